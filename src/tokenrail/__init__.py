@@ -1,0 +1,74 @@
+"""Make a language model's output obey a regex, a JSON Schema, a list of choices or a grammar."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tokenrail.errors import (
+    ConfigError,
+    ConstraintError,
+    RequestError,
+    TokenizerError,
+    TokenrailError,
+)
+from tokenrail.types.backend import BackendType
+from tokenrail.types.constraints import Choice, Grammar, JsonSchema, Regex
+from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
+
+if TYPE_CHECKING:
+    from tokenrail.api.llm import LLM
+    from tokenrail.api.one_call import generate
+    from tokenrail.config import SpeculativeConfig
+    from tokenrail.registry.constraints import compile_constraint
+    from tokenrail.registry.hooks import hookimpl
+    from tokenrail.registry.loader import load_tokenizer
+    from tokenrail.tokenizer.base import Tokenizer
+    from tokenrail.tokenizer.pretrained import PretrainedTokenizer
+
+# Imported on first use, so that `import tokenrail` loads neither torch nor numba.
+_LAZY = {
+    "LLM": "api.llm",
+    "generate": "api.one_call",
+    "SpeculativeConfig": "config",
+    "compile_constraint": "registry.constraints",
+    "hookimpl": "registry.hooks",
+    "load_tokenizer": "registry.loader",
+    "Tokenizer": "tokenizer.base",
+    "PretrainedTokenizer": "tokenizer.pretrained",
+}
+_PUBLIC_MODULES = ("kernels", "integrations", "testing")
+
+__all__ = [
+    "LLM",
+    "BackendType",
+    "Choice",
+    "ConfigError",
+    "ConstraintError",
+    "Grammar",
+    "JsonSchema",
+    "PretrainedTokenizer",
+    "Regex",
+    "RequestError",
+    "SpeculativeConfig",
+    "TaggedArguments",
+    "Tokenizer",
+    "TokenizerError",
+    "TokenrailError",
+    "ToolCall",
+    "ToolSyntax",
+    "compile_constraint",
+    "generate",
+    "hookimpl",
+    "load_tokenizer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PUBLIC_MODULES:
+        return importlib.import_module(f"tokenrail.{name}")
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"tokenrail.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'tokenrail' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_PUBLIC_MODULES]

@@ -1,0 +1,174 @@
+"""From settings to an engine."""
+
+import os
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+from tokenrail.api.requests import Requests
+from tokenrail.config import EngineConfig, SpeculativeConfig
+from tokenrail.engine.engine import Engine
+from tokenrail.errors import ConfigError, TokenizerError
+from tokenrail.grammar.compiler import compiler_for
+from tokenrail.kernels.backends import choose_backend, require_available
+from tokenrail.registry.constraints import grammar_backend_named
+from tokenrail.registry.loader import as_tokenizer, load_tokenizer
+from tokenrail.runner.loading import LoadedModel, prepare, read_model
+from tokenrail.speculation.draft_model import ModelDrafter
+from tokenrail.speculation.drafter import Drafter
+from tokenrail.speculation.lookup import LookupDrafter
+from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.types.backend import BackendType
+
+# In a larger batch the cores are busy, and a wrong guess costs more than a right one saves.
+_DEFAULT_LOOKUP = SpeculativeConfig(
+    method="ngram",
+    num_speculative_tokens=6,
+    prompt_lookup_min=1,
+    prompt_lookup_max=4,
+    disable_by_batch_size=3,
+)
+
+
+class Assembly(NamedTuple):
+    tokenizer: Tokenizer
+    backend: BackendType
+    requests: Requests
+    engine: Engine
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def assemble(config: EngineConfig) -> Assembly:
+    grammar_backend_named(config.grammar_backend)
+    if config.backend:
+        require_available(config.backend)
+    is_shared = not _is_name(config.model)
+    wants_cuda = torch.cuda.is_available() and config.backend is not BackendType.CPU
+    tokenizer, failure = None, None
+    try:
+        tokenizer = _tokenizer(config)
+    except TokenizerError as error:
+        # Where the model's own name is wrong, that is the error to report.
+        if config.custom_tokenizer or config.tokenizer or is_shared:
+            raise
+        failure = error
+    model = _model(
+        config.model, config, torch.device("cuda" if wants_cuda else "cpu"), config.model_kwargs
+    )
+    if tokenizer is None:
+        raise failure or AssertionError
+    backend = choose_backend(config.backend, model.device)
+    loaded = prepare(model, backend, is_shared)
+    if (config.max_seq_len or 0) > loaded.context:
+        raise ConfigError(
+            f"max_seq_len={config.max_seq_len} is past the model's context. Use at most {loaded.context}."
+        )
+    context = config.max_seq_len or loaded.context
+    tokenizer = tokenizer.for_model(loaded.stop_ids, loaded.width)
+    engine = Engine(
+        loaded.runner,
+        _drafter(config, loaded, context, tokenizer, backend),
+        backend,
+        vocabulary_size=max(len(tokenizer), max(tokenizer.stop_ids, default=0) + 1),
+        max_batch_size=config.max_batch_size,
+        has_shared_weights=is_shared,
+    )
+    requests = Requests(
+        tokenizer, loaded.width, context, config.grammar_backend, config.jump_forward
+    )
+    return Assembly(tokenizer, backend, requests, engine)
+
+
+def _model(model: Any, config: EngineConfig, device: torch.device, options: dict[str, Any]) -> Any:
+    if _is_name(model):
+        return read_model(model, device, config.dtype, config.trust_remote_code, options)
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+        raise ConfigError(
+            f"model is a {type(model).__name__}. Give a hub name, a folder or a transformers model."
+        )
+    if options or config.dtype not in (None, "auto", str(model.dtype).removeprefix("torch.")):
+        raise ConfigError(
+            "dtype and model_kwargs cannot change a loaded model. Load it that way, or give its name."
+        )
+    return model
+
+
+def _tokenizer(config: EngineConfig) -> Tokenizer:
+    source = config.tokenizer
+    if source is not None and not _is_name(source):
+        if config.custom_tokenizer:
+            raise ConfigError(
+                "custom_tokenizer cannot apply to a tokenizer object. Give only one of them."
+            )
+        return as_tokenizer(source)
+    source = source or (
+        config.model if _is_name(config.model) else getattr(config.model, "name_or_path", "")
+    )
+    if not source:
+        raise ConfigError(
+            "model has no name to load its tokenizer from. Give a hub name or a folder, or a tokenizer."
+        )
+    return load_tokenizer(
+        source,
+        custom_tokenizer=config.custom_tokenizer,
+        trust_remote_code=config.trust_remote_code,
+        revision=None if config.tokenizer else config.model_kwargs.get("revision"),
+    )
+
+
+def _drafter(
+    config: EngineConfig,
+    target: LoadedModel,
+    context: int,
+    tokenizer: Tokenizer,
+    backend: BackendType,
+) -> Drafter | None:
+    wanted = config.speculative
+    if wanted is None and target.runner.favours_drafts:
+        wanted = _DEFAULT_LOOKUP
+    if not wanted:
+        return None
+    count, draft = wanted.num_speculative_tokens, None
+    if wanted.method == "draft_model":
+        options = {"revision": wanted.revision} if wanted.revision else {}
+        draft = prepare(
+            _model(wanted.model, config, target.runner.device, options),
+            backend,
+            not _is_name(wanted.model),
+        )
+        count, context = _checked_count(count, draft, target), min(context, draft.context)
+    if (wanted.max_model_len or 0) > context:
+        raise ConfigError(
+            f"max_model_len={wanted.max_model_len} is past a model's context. Use at most {context}."
+        )
+    limits = (
+        count or 0,
+        (wanted.disable_by_batch_size or sys.maxsize) - 1,
+        wanted.max_model_len or context,
+    )
+    if draft:
+        return ModelDrafter(draft.runner, backend, *limits)
+    sizes = range(wanted.prompt_lookup_min or 1, (wanted.prompt_lookup_max or 1) + 1)
+    return LookupDrafter(compiler_for(tokenizer).vocabulary, sizes, *limits)
+
+
+def _checked_count(count: int | None, draft: LoadedModel, target: LoadedModel) -> int:
+    if draft.width != target.width:
+        raise ConfigError(
+            f"The speculative model has a vocabulary of {draft.width} (vocab_size), and the target "
+            f"one of {target.width}. Use a draft of the same family."
+        )
+    predicted = getattr(draft.config, "n_predict", None)
+    if not (count or predicted):
+        raise ConfigError(
+            "num_speculative_tokens is missing, and the draft's config has no n_predict. Give it."
+        )
+    if count and predicted and count > predicted and count % predicted:
+        raise ConfigError(
+            f"num_speculative_tokens={count} must be a multiple of the draft's n_predict={predicted}."
+        )
+    return count or predicted or 0

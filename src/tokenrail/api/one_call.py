@@ -1,0 +1,52 @@
+"""One call from a prompt to a value."""
+
+import inspect
+import threading
+from typing import Any
+
+from tokenrail.api.llm import LLM
+from tokenrail.errors import RequestError
+from tokenrail.types.results import Result
+
+_SETTINGS = set(inspect.signature(LLM).parameters)
+_lock = threading.Lock()
+_loaded: list[tuple[dict[str, Any], LLM]] = []
+
+
+def answer(llm: LLM, prompt: Any, constraint: Any, raw: bool, **options: Any) -> Result:
+    """A text goes through the chat template, unless there is none or `raw` is set."""
+    if isinstance(prompt, str) and prompt and not raw and llm.tokenizer.has_chat_template:
+        prompt = [{"role": "user", "content": prompt}]
+    is_chat = isinstance(prompt, list | tuple) and any(
+        isinstance(first, dict) for first in prompt[:1]
+    )
+    return (llm.chat if is_chat else llm.generate)([prompt], constraint=[constraint], **options)[0]
+
+
+def _llm_for(settings: dict[str, Any]) -> LLM:
+    with _lock:
+        if not _loaded or _loaded[0][0] != settings:
+            _loaded.clear()
+            _loaded.append((settings, LLM(**settings)))
+        return _loaded[0][1]
+
+
+def generate(
+    model: Any, prompt: Any, constraint: Any = None, *, raw: bool = False, **options: Any
+) -> Any:
+    """The value that `model` gives for a text or messages; a list of them if `n` is above 1.
+
+    `options` are sampling options and arguments of `LLM`. The model stays loaded until a call asks
+    for another. An output that is not valid raises `RequestError`.
+    """
+    settings = {name: options.pop(name) for name in _SETTINGS.intersection(options)}
+    llm = (
+        model if isinstance(model, LLM) and not settings else _llm_for({"model": model, **settings})
+    )
+    outputs = answer(llm, prompt, constraint, raw, **options).outputs
+    for output in outputs:
+        if output.error:
+            raise RequestError(
+                f"The output is not valid: {output.error}. It was {output.text!r:.200}."
+            )
+    return outputs[0].value if len(outputs) == 1 else [output.value for output in outputs]

@@ -1,0 +1,85 @@
+"""OpenAI's `tools` and `tool_choice`, as what a reply must be."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tokenrail.errors import RequestError, unknown_name
+from tokenrail.grammar.reply import Reply
+from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.tools import ToolSyntax
+
+_NAME = re.compile(r"[^\s\"<>\\\x00-\x1f]+")
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def _function_of(tool: Any) -> Mapping[str, Any]:
+    if callable(tool):
+        from transformers.utils import get_json_schema
+
+        try:
+            tool = get_json_schema(tool)
+        except Exception as error:
+            raise RequestError(f"tools has a function that cannot be described: {error}") from None
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if (
+        not isinstance(name, str)
+        or not _NAME.fullmatch(name)
+        or tool.get("type", "function") != "function"
+    ):
+        raise RequestError(
+            'Each of tools must be {"type": "function", "function": {"name": ..., "parameters": ...}}, '
+            "with no space, quote or angle bracket in its name."
+        )
+    assert function is not None
+    return function
+
+
+def _schema_of(function: Mapping[str, Any]) -> JsonSchema:
+    parameters = function.get("parameters") or _NO_PARAMETERS
+    if not isinstance(parameters, Mapping):
+        raise RequestError(
+            f"The parameters of tool {function['name']!r} must be a JSON Schema object."
+        )
+    return JsonSchema({"type": "object", **parameters})
+
+
+def with_tools(
+    reply: Reply, tools: Any, choice: Any, is_parallel: bool, syntax: ToolSyntax
+) -> Reply:
+    if not isinstance(tools, list | tuple | None):
+        raise RequestError("tools must be a list of tools.")
+    functions = list(map(_function_of, tools or ()))
+    schemas = {function["name"]: _schema_of(function) for function in functions}
+    if len(schemas) < len(functions):
+        raise RequestError("Two of tools have the same name. Rename one.")
+    mode, names, is_named = choice or "auto", list(schemas), False
+    if isinstance(choice, Mapping) and isinstance(allowed := choice.get("allowed_tools"), Mapping):
+        mode, listed = allowed.get("mode"), allowed.get("tools")
+        names = [
+            _function_of(tool)["name"]
+            for tool in (listed if isinstance(listed, list) else [listed])
+        ]
+    elif mode not in ("none", "auto", "required"):
+        mode, is_named = "required", True
+        names = [choice if isinstance(choice, str) else _function_of(choice)["name"]]
+    for name in names:
+        if name not in schemas:
+            raise RequestError(
+                unknown_name("tool_choice", name, ["none", "auto", "required", *schemas])
+            )
+    if mode == "required" and (not names or reply.constraint):
+        raise RequestError(
+            "A tool_choice that requires a call needs tools, and leaves no place for a constraint."
+        )
+    if mode == "none" or not names:
+        return reply
+    return dataclasses.replace(
+        reply,
+        tools=tuple((name, schemas[name]) for name in dict.fromkeys(names)),
+        syntax=syntax,
+        least_calls=int(mode == "required"),
+        most_calls=None if is_parallel and not is_named else 1,
+    )

@@ -1,0 +1,99 @@
+"""Turn a finished sequence into an output, and judge it."""
+
+import bisect
+import json
+import math
+import re
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tokenrail.engine.sequence import Sequence
+from tokenrail.grammar.schema.validator import pointer_of
+from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.results import Output
+
+_JSON_PARTS = re.compile(rb'("(?:[^"\\]+|\\.)*+")(\s*:)?|[][{},]')
+
+
+def output_of(sequence: Sequence) -> Output:
+    request, reply = sequence.request, sequence.request.reply
+    whole = sequence.data[: sequence.cut].decode(errors="replace")
+    reasoning, text, calls = reply.split(whole[len(request.healed) :])
+    output = Output(
+        text=text,
+        token_ids=sequence.tokens[len(request.prompt) :],
+        finish_reason=sequence.finish_reason or "error",
+        value=None if sequence.error else text,
+        error=sequence.error,
+        reasoning=reasoning,
+        tool_calls=[replace(call, id=f"call_{secrets.token_hex(12)}") for call in calls],
+    )
+    if request.params.logprobs is not None:
+        output.logprobs = list(filter(None, sequence.logprobs))
+    if calls and output.finish_reason == "stop":
+        output.finish_reason = "tool_calls"
+    if reply.constraint or reply.least_calls or (reply.tools and reply.syntax.trigger in whole):
+        _judge(output, sequence, whole)
+        output.removed_probability = -math.expm1(sum(sequence.kept)) + 0.0
+        if isinstance(reply.constraint, JsonSchema) and not calls:
+            output.removed_by_field = _removed_by_field(sequence, text.encode())
+    return output
+
+
+def _judge(output: Output, sequence: Sequence, whole: str) -> None:
+    rails, constraint = sequence.request.rails, sequence.request.reply.constraint
+    assert rails and sequence.guide
+    was_stopped = output.token_ids[-1:] and output.token_ids[-1] in sequence.request.stop_ids
+    if output.error:
+        problem: str | None = output.error
+    elif sequence.cut is not None:
+        fault = rails.language.first_fault(whole)
+        problem = fault and f"a stop string cut the output, and {fault[1]}"
+    elif was_stopped or sequence.guide.matcher.is_complete:
+        problem = rails.language.problem(whole)
+    else:
+        problem = f"the output was cut off after {sequence.length} tokens; raise max_tokens"
+    if problem is None and constraint and not output.tool_calls:
+        try:
+            output.value = constraint.value_of(output.text)
+        except ValueError as error:
+            problem = " ".join(str(error).split())
+    output.valid, output.error = problem is None, problem
+    if problem:
+        output.value = None
+
+
+def _removed_by_field(sequence: Sequence, document: bytes) -> dict[str, float]:
+    fields = list(_fields(document))
+    offset = len(sequence.data[: sequence.cut]) - len(document)
+    kept: dict[str, float] = {}
+    for start, amount in zip([0, *sequence.ends], sequence.kept, strict=False):
+        if start >= offset:
+            pointer = fields[bisect.bisect(fields, start - offset, key=lambda field: field[0]) - 1][
+                1
+            ]
+            kept[pointer] = kept.get(pointer, 0.0) + amount
+    return {pointer: -math.expm1(kept.get(pointer, 0.0)) + 0.0 for _, pointer in fields}
+
+
+def _fields(document: bytes) -> Iterator[tuple[int, str]]:
+    """Where each field's text begins, key included, and its JSON pointer."""
+    path: list[str | int] = []
+    yield 0, ""
+    for part in _JSON_PARTS.finditer(document):
+        mark, start = part[0], part.end()
+        if part[2]:
+            path[-1], start = json.loads(part[1]), part.start()
+        elif mark in (b"]", b"}"):
+            path.pop()
+        elif mark == b"{" or (mark == b"[" and document[start:].lstrip()[:1] == b"]"):
+            path.append("")
+            continue
+        elif mark == b"[":
+            path.append(0)
+        elif mark == b"," and isinstance(path[-1], int):
+            path[-1] += 1
+        else:
+            continue
+        yield start, pointer_of(path)[1:]

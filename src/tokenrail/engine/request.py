@@ -1,0 +1,37 @@
+"""A request that has been checked and compiled, and can no longer fail for being malformed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenrail.grammar.compiler import CompiledConstraint
+from tokenrail.grammar.language import Language
+from tokenrail.grammar.masks.vocabulary import Vocabulary
+from tokenrail.grammar.reply import Reply
+from tokenrail.speculation.jump import Jumper
+from tokenrail.types.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Rails:
+    """What keeps a request's outputs to their constraint."""
+
+    language: Language
+    compiled: CompiledConstraint
+    vocabulary: Vocabulary
+    # None turns jump-forward off.
+    jumper: Jumper | None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    max_tokens: int
+    token_bytes: Sequence[bytes | None]
+    stop_ids: frozenset[int]
+    reply: Reply
+    rails: Rails | None = None
+    # The text of a token that was taken off the prompt, for the output to write again.
+    healed: str = ""
+    # Tokens to score in place of drawing any.
+    script: tuple[int, ...] = ()

@@ -1,0 +1,32 @@
+"""The errors that tokenrail raises for bad input. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TokenrailError(Exception):
+    """The root of every error that tokenrail raises on purpose."""
+
+
+class ConfigError(TokenrailError):
+    """A model or an engine setting cannot be used."""
+
+
+class ConstraintError(TokenrailError):
+    """A constraint is malformed, or cannot be enforced."""
+
+
+class TokenizerError(TokenrailError):
+    """A tokenizer or its chat template cannot be loaded or used."""
+
+
+class RequestError(TokenrailError):
+    """A prompt or a sampling option cannot be used."""
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among `known`, with the closest one suggested."""
+    choices = list(known)
+    closest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    hint = f" Did you mean {closest[0]!r}?" if closest else ""
+    return f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(choices)}."

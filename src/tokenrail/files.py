@@ -1,0 +1,42 @@
+"""Text files as people save them: with a byte-order mark, in UTF-16, or with CRLF."""
+
+import codecs
+import os
+from pathlib import Path
+from typing import TextIO
+
+from tokenrail.errors import TokenrailError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def encoding_of(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    if 0 in head[:2]:
+        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def open_text(path: Path, newline: str | None = None) -> TextIO:
+    with path.open("rb") as file:
+        return path.open(encoding=encoding_of(file.read(4)), newline=newline)
+
+
+def read_text(path: str | os.PathLike[str], what: str, error_type: type[TokenrailError]) -> str:
+    try:
+        # Read once, as the path may be a pipe.
+        data = Path(path).read_bytes()
+        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise error_type(
+            f"Cannot read the {what} {path}: {error.strerror}. Check the path."
+        ) from None
+    except UnicodeError as error:
+        raise error_type(f"Cannot read the {what} {path}: {error}. Save it as UTF-8.") from None

@@ -1,0 +1,1 @@
+"""Constraint to matcher. docs/architecture.md explains how the parts fit."""

@@ -1,0 +1,52 @@
+"""The `outlines` back end, for constraints that a regex can describe."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import outlines_core
+
+from tokenrail.grammar import limits
+from tokenrail.grammar.backends.export import ExportedGrammar
+from tokenrail.tokenizer.base import Tokenizer
+
+# outlines-core visits every token in every state before the first mask.
+_LARGEST_REGEX = 10_000
+
+
+class _Source:
+    def __init__(self, index: Any, states: list[int]) -> None:
+        self._index, self._states = index, states
+
+    def fill(self, words: np.ndarray) -> None:
+        allowed = np.zeros(32 * len(words) + 1, bool)
+        allowed[self._index.get_allowed_tokens(self._states[-1]) or []] = True
+        words[:] = np.packbits(allowed[:-1], bitorder="little").view(np.int32)
+
+    def accept(self, token: int) -> bool:
+        state = self._index.get_next_state(self._states[-1], token)
+        if state is not None:
+            self._states.append(state)
+        return state is not None
+
+    def rollback(self, count: int) -> None:
+        del self._states[-count:]
+
+    def fork(self) -> "_Source":
+        return _Source(self._index, self._states.copy())
+
+
+class OutlinesBackend:
+    def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
+        ids: dict[bytes, list[int]] = {}
+        for token, spelled in enumerate(token_bytes):
+            if spelled:
+                ids.setdefault(spelled, []).append(token)
+        self._vocabulary = outlines_core.Vocabulary(len(token_bytes), ids)
+
+    def compile(self, grammar: ExportedGrammar) -> Callable[[], _Source]:
+        pattern = grammar.regex()
+        limits.require(grammar.regex_size(), "characters of an outlines regex", _LARGEST_REGEX)
+        # Without the anchor, the first option that matches would hide the longer ones.
+        index = outlines_core.Index(f"(?:{pattern})$", self._vocabulary)
+        return _Source(index, [index.get_initial_state()]).fork

@@ -1,0 +1,1 @@
+"""Context-free grammars: GBNF and Lark text to expressions, and expressions to symbols."""

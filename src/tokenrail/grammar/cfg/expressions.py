@@ -1,0 +1,110 @@
+"""The right-hand side of a rule. The constructors fold whatever is regular into one term."""
+
+from dataclasses import dataclass
+
+from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.regex import terms
+from tokenrail.grammar.regex.terms import EMPTY, NOTHING, Term
+
+
+@dataclass(frozen=True)
+class Sequence:
+    parts: tuple["Expression", ...]
+
+
+@dataclass(frozen=True)
+class Options:
+    parts: tuple["Expression", ...]
+
+
+@dataclass(frozen=True)
+class Repetition:
+    body: "Expression"
+    low: int
+    high: int | None
+
+
+# A string is the name of a rule.
+Expression = Term | Symbol | str | Sequence | Options | Repetition
+
+
+def sequence(*parts: Expression) -> Expression:
+    joined: list[Expression] = []
+    for part in parts:
+        for item in part.parts if isinstance(part, Sequence) else (part,):
+            if item is NOTHING:
+                return NOTHING
+            if item is not EMPTY:
+                joined.append(item)
+    merged: list[Expression] = []
+    for item in reversed(joined):
+        if merged and isinstance(item, Term) and isinstance(merged[-1], Term):
+            merged[-1] = terms.pair(item, merged[-1])
+        else:
+            merged.append(item)
+    return Sequence(tuple(merged[::-1])) if len(merged) > 1 else merged[0] if merged else EMPTY
+
+
+def options(*parts: Expression) -> Expression:
+    flat = [
+        item for part in parts for item in (part.parts if isinstance(part, Options) else (part,))
+    ]
+    regular = terms.either(*[item for item in flat if isinstance(item, Term)])
+    others = [item for item in flat if not isinstance(item, Term)]
+    merged = others if others and regular is NOTHING else [*others, regular]
+    return Options(tuple(merged)) if len(merged) > 1 else merged[0]
+
+
+def repetition(body: Expression, low: int = 0, high: int | None = None) -> Expression:
+    if isinstance(body, Term):
+        return terms.repeat(body, low, high)
+    if high is not None and high <= 1:
+        return options(body if high else NOTHING, NOTHING if low else EMPTY)
+    return Repetition(body, low, high)
+
+
+def names_in(expression: Expression) -> set[str]:
+    if isinstance(expression, Sequence | Options):
+        return set().union(*map(names_in, expression.parts))
+    if isinstance(expression, Repetition):
+        return names_in(expression.body)
+    return {expression} if isinstance(expression, str) else set()
+
+
+def substitute(expression: Expression, known: dict[str, Term]) -> Expression:
+    if isinstance(expression, Sequence | Options):
+        combine = sequence if isinstance(expression, Sequence) else options
+        return combine(*[substitute(part, known) for part in expression.parts])
+    if isinstance(expression, Repetition):
+        return repetition(substitute(expression.body, known), expression.low, expression.high)
+    return known.get(expression, expression) if isinstance(expression, str) else expression
+
+
+def as_loop(name: str, expression: Expression) -> Expression:
+    """A rule that calls itself first or last, as a repetition, which may make it regular."""
+    if name in names_in(expression):
+        for is_last in (True, False):
+            again, done = _split_at_call(name, expression, is_last)
+            if name not in names_in(again) | names_in(done):
+                return sequence(*(repetition(again), done)[:: 1 if is_last else -1])
+    return expression
+
+
+def _split_at_call(
+    name: str, expression: Expression, is_last: bool
+) -> tuple[Expression, Expression]:
+    """What stands beside the call in the options that have it, and the other options."""
+    if expression == name:
+        return EMPTY, NOTHING
+    if isinstance(expression, Options):
+        again, done = zip(
+            *[_split_at_call(name, p, is_last) for p in expression.parts], strict=True
+        )
+        return options(*again), options(*done)
+    if isinstance(expression, Sequence):
+        parts = expression.parts
+        with_call, without = _split_at_call(name, parts[-1 if is_last else 0], is_last)
+        if is_last:
+            return sequence(*parts[:-1], with_call), sequence(*parts[:-1], without)
+        return sequence(with_call, *parts[1:]), sequence(without, *parts[1:])
+    return NOTHING, expression

@@ -1,0 +1,151 @@
+"""Expressions to the parser's symbols."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from tokenrail.errors import ConstraintError
+from tokenrail.grammar import lexemes, limits
+from tokenrail.grammar.cfg import expressions
+from tokenrail.grammar.cfg.expressions import Expression, Options, Repetition, Sequence
+from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
+from tokenrail.grammar.regex import search
+from tokenrail.grammar.regex.terms import Term
+
+Item = Term | Symbol
+# Each round of a body that can be empty is a step of the parser that reads nothing.
+_MOST_EMPTY_ROUNDS = 1000
+
+
+def _readable(item: Item) -> lexemes.Lexeme | Symbol:
+    return lexemes.text(item) if isinstance(item, Term) else item
+
+
+class Rule(Symbol):
+    """Any of `options`, between `low` and `high` times."""
+
+    __slots__ = ("high", "low", "one_round", "options")
+
+    def __init__(self, low: int = 1, high: int | None = 1) -> None:
+        self.options: list[tuple[Item, ...]] = []
+        self.low, self.high = low, high
+        self.one_round: bytes | None = None
+
+    def start(self, then: Continuation) -> Iterable[Step]:
+        return self.read_once(then) if self.high == 1 else [(None, _Rounds(self, 0, then))]
+
+    def read_once(self, then: Continuation) -> Iterator[Step]:
+        for first, *others in self.options:
+            rest = then
+            for item in reversed(others):
+                rest = Then(_readable(item), rest)
+            yield _readable(first), rest
+
+    def shortest(self) -> bytes:
+        return (self.one_round or b"") * self.low
+
+
+class _Rounds(Continuation):
+    __slots__ = ("_count", "_rule", "_then")
+
+    def __init__(self, rule: Rule, count: int, then: Continuation) -> None:
+        self.closures, self._rule, self._count, self._then = None, rule, count, then
+
+    def follow(self, label: int) -> Iterator[Step]:
+        rule, count = self._rule, self._count
+        if count >= rule.low:
+            yield None, self._then
+        if rule.high is None and count >= rule.low:
+            yield from rule.read_once(self)
+        elif count != rule.high:
+            yield from rule.read_once(_Rounds(rule, count + 1, self._then))
+
+    def finish(self, label: int) -> Iterator[tuple[bytes, int, Continuation]]:
+        yield (self._rule.one_round or b"") * (self._rule.low - self._count), 0, self._then
+
+
+def build(start: Expression, definitions: dict[str, Expression] | None = None) -> Rule:
+    """The symbol for `start`. Whatever can match no text is left out."""
+    definitions = dict(definitions or {})
+    regular = _inline_regular_rules(definitions)
+    rules: list[Rule] = []
+    named: dict[str, Rule] = {}
+    pending: list[tuple[Rule, Expression]] = []
+
+    def new_rule(body: Expression, low: int = 1, high: int | None = 1) -> Rule:
+        rules.append(Rule(low, high))
+        pending.append((rules[-1], body))
+        return rules[-1]
+
+    def item_for(part: Expression) -> Item:
+        if isinstance(part, str):
+            return named.get(part) or named.setdefault(part, new_rule(definitions[part]))
+        if isinstance(part, Repetition):
+            return new_rule(part.body, part.low, part.high)
+        return new_rule(part) if isinstance(part, Sequence | Options) else part
+
+    root = new_rule(expressions.substitute(start, regular))
+    for rule, body in pending:
+        for option in body.parts if isinstance(body, Options) else (body,):
+            parts = option.parts if isinstance(option, Sequence) else (option,)
+            rule.options.append(tuple(map(item_for, parts)))
+    _find_shortest(rules)
+    if root.one_round is None:
+        raise ConstraintError("No text can satisfy the constraint. Remove what contradicts itself.")
+    return root
+
+
+def _inline_regular_rules(definitions: dict[str, Expression]) -> dict[str, Term]:
+    """Long lexemes make for cheap masks. Returns the rules that became terms."""
+    regular: dict[str, Term] = {}
+    waiting = {name: expressions.names_in(body) - {name} for name, body in definitions.items()}
+    callers = defaultdict(list)
+    for name, called in waiting.items():
+        for other in called:
+            callers[other].append(name)
+    ready = [name for name, called in waiting.items() if not called]
+    for name in ready:
+        body = expressions.as_loop(name, expressions.substitute(definitions[name], regular))
+        if isinstance(body, Term):
+            regular[name] = body
+            for caller in callers[name]:
+                waiting[caller].remove(name)
+                ready += [] if waiting[caller] else [caller]
+    for name, body in definitions.items():
+        definitions[name] = expressions.substitute(body, regular)
+    return regular
+
+
+def _find_shortest(rules: list[Rule]) -> None:
+    own = set(rules)
+    callers = defaultdict(set)
+    for rule in rules:
+        for option in rule.options:
+            for item in own.intersection(option):
+                callers[item].add(rule)
+
+    def spell(item: Item) -> bytes | None:
+        if isinstance(item, Term):
+            text = search.shortest(item)
+            return None if text is None else text.encode()
+        if isinstance(item, Rule) and item.low:
+            if item.one_round is None:
+                return None
+            size = len(item.one_round) * item.low
+            limits.require(size, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
+        return item.shortest()
+
+    pending = dict.fromkeys(rules)
+    while pending:
+        rule = pending.popitem()[0]
+        for option in rule.options:
+            parts = [spell(item) for item in option]
+            text = None if None in parts else b"".join(filter(None, parts))
+            if text is not None and (rule.one_round is None or len(text) < len(rule.one_round)):
+                rule.one_round = text
+                pending |= dict.fromkeys(callers[rule])
+    for rule in rules:
+        rule.options = [option for option in rule.options if None not in map(spell, option)]
+    for rule in rules:
+        if rule.one_round == b"" and rule.high != 1:
+            limits.require(rule.high or 0, "repetition of what can be empty", _MOST_EMPTY_ROUNDS)
+            rule.low = 0

@@ -1,0 +1,156 @@
+"""A constraint as a symbol of the parser, with the validator that judges a finished text."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import regex
+
+from tokenrail.errors import ConstraintError
+from tokenrail.grammar import limits, machine
+from tokenrail.grammar.cfg import gbnf, lark, rules
+from tokenrail.grammar.lexemes import Words
+from tokenrail.grammar.machine import Continuation, Step, Symbol
+from tokenrail.grammar.regex import python
+from tokenrail.grammar.schema import frames
+from tokenrail.grammar.schema.document import Document
+from tokenrail.grammar.schema.layout import layout
+from tokenrail.grammar.schema.nodes import Normaliser
+from tokenrail.grammar.schema.validator import read_json
+from tokenrail.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
+
+_STRINGS = re.compile(r'"(?:[^"\\]+|\\.)*+"')
+_VALIDATOR_SECONDS = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Language:
+    symbol: Symbol
+    # What is wrong with a text that the parser has read whole, if anything.
+    problem: Callable[[str], str | None]
+    run_time_checks: Callable[[], list[str]] = list
+    # Whether `problem` can refuse what the parser lets through, so that the matcher must ask it.
+    is_judged_at_end: bool = False
+
+    def first_fault(self, text: str) -> tuple[int, str] | None:
+        """The index of the first character that breaks the constraint, and how."""
+        position, read = machine.Position.start(self.symbol), bytearray()
+        for index, character in enumerate(text):
+            following = position.after(character.encode(errors="surrogatepass"), read)
+            if following is None:
+                expected = [chr(b) for b in range(128) if position.next_bytes >> b & 1]
+                hint = (
+                    f"; expected {' or '.join(map(repr, expected))}"
+                    if 0 < len(expected) <= 12
+                    else ""
+                )
+                return (
+                    index,
+                    f"{character!r} cannot come here{'' if character in expected else hint}",
+                )
+            position = following
+        problem = self.problem(text) if position.is_final else "the text ends too early"
+        return None if problem is None else (len(text), problem)
+
+
+class OneOf(Symbol):
+    __slots__ = ("_lexeme", "texts")
+
+    def __init__(self, texts: tuple[str, ...]) -> None:
+        self.texts = texts
+        self._lexeme = Words((text.encode(), 0) for text in texts).offering()
+
+    def start(self, then: Continuation) -> list[Step]:
+        return [(self._lexeme, then)]
+
+    def shortest(self) -> bytes:
+        return min(self.texts, key=len).encode()
+
+
+@functools.lru_cache(maxsize=128)
+def language_of(constraint: Constraint) -> Language:
+    try:
+        if isinstance(constraint, JsonSchema):
+            return _of_schema(constraint)
+        if isinstance(constraint, Regex):
+            return _of_regex(constraint)
+        if isinstance(constraint, Choice):
+            return _of_choice(constraint)
+        assert isinstance(constraint, Grammar)
+        return _of_grammar(constraint)
+    except RecursionError:
+        raise limits.exceeded("nesting", limits.NESTING) from None
+    except UnicodeEncodeError:
+        raise ConstraintError("The constraint holds a lone surrogate. Remove it.") from None
+
+
+def _require_shallow(source: str) -> None:
+    if source.count("{") + source.count("[") > limits.NESTING:
+        steps = (1 if c in "[{" else -1 for c in re.findall(r"[][{}]", _STRINGS.sub("", source)))
+        limits.require(max(itertools.accumulate(steps), default=0), "nesting", limits.NESTING)
+
+
+def _of_schema(constraint: JsonSchema) -> Language:
+    limits.require(len(constraint.source), "characters of a schema", limits.SOURCE_CHARACTERS)
+    _require_shallow(constraint.source)
+    document = Document(constraint.source)
+    normaliser = Normaliser(document)
+    if normaliser.root.example() is None:
+        raise ConstraintError(
+            normaliser.passed_limit
+            or f"No JSON value can satisfy the schema at {normaliser.contradiction()}. "
+            "Remove what contradicts itself."
+        )
+
+    def problem(text: str) -> str | None:
+        try:
+            return document.validator.problem(read_json(text))
+        except ValueError as error:
+            return f"the text is not JSON: {error}"
+
+    symbol = frames.value(normaliser.root, layout(constraint.whitespace))
+    return Language(symbol, problem, normaliser.run_time_checks, is_judged_at_end=True)
+
+
+def _of_regex(constraint: Regex) -> Language:
+    pattern, flags = constraint.pattern, constraint.flags
+
+    def problem(text: str) -> str | None:
+        # `re` can backtrack for ever, and `regex` has a clock but differs on a few characters.
+        try:
+            own_flags = sum(regex.RegexFlag[flag.name or ""] for flag in re.RegexFlag(flags))
+            if regex.fullmatch(pattern, text, own_flags, timeout=_VALIDATOR_SECONDS):
+                return None
+        except (TimeoutError, MemoryError):
+            return None
+        except regex.error:
+            pass
+        return None if re.fullmatch(pattern, text, flags) else "the text does not match the regex"
+
+    return Language(_warmed(rules.build(python.parse(pattern, flags))), problem)
+
+
+def _of_choice(constraint: Choice) -> Language:
+    values = frozenset(constraint.values)
+    limits.require(sum(map(len, values)), "characters of all choices", limits.SOURCE_CHARACTERS)
+    symbol = OneOf(constraint.values)
+    return Language(symbol, lambda text: None if text in values else "the text is not a choice")
+
+
+def _of_grammar(constraint: Grammar) -> Language:
+    symbol = (gbnf.parse if gbnf.is_gbnf(constraint.text) else lark.parse)(constraint.text)
+
+    def problem(text: str) -> str | None:
+        position = machine.Position.start(symbol).after(text.encode(), bytearray())
+        return None if position and position.is_final else "the grammar does not derive the text"
+
+    return Language(_warmed(symbol), problem)
+
+
+def _warmed(symbol: Symbol) -> Symbol:
+    """Takes the first step, so that a constraint too deep for it is refused when it compiles."""
+    for lexeme in machine.Position.start(symbol).threads:
+        lexeme.step(0)
+    return symbol

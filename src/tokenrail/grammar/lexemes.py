@@ -1,0 +1,246 @@
+"""Lexemes: immutable states of byte automata, in which every state can still reach an end."""
+
+import bisect
+import json
+from collections.abc import Iterable, Sequence
+
+from tokenrail.grammar import spelling
+from tokenrail.grammar.limits import LimitError
+from tokenrail.grammar.regex import derivatives, search
+from tokenrail.grammar.regex.terms import Term
+from tokenrail.grammar.spelling import UTF8, Spelling
+
+Moves = list[tuple[bytes, "Lexeme"]]
+# Bytes that end a lexeme, and the label that it then has.
+Ending = tuple[bytes, int]
+
+UNFINISHED = -1
+QUOTE = ord('"')
+_MOST_WORD_STATES = 50_000
+
+
+class Lexeme:
+    """`label` is UNFINISHED, or tells what follows which of the lexeme's words has ended."""
+
+    __slots__ = ("_first", "_moves", "label")
+    # Whether the next byte begins a character. A closing quote counts as one.
+    at_boundary = False
+
+    def __init__(self, label: int = UNFINISHED, moves: Moves | None = None) -> None:
+        self.label, self._moves, self._first = label, moves, -1
+
+    @property
+    def moves(self) -> Moves:
+        if self._moves is None:
+            self._moves = self._find_moves()
+        return self._moves
+
+    @property
+    def first(self) -> int:
+        """One bit for each byte that may come next."""
+        if self._first < 0:
+            self._first = sum(1 << byte for written, _ in self.moves for byte in written)
+        return self._first
+
+    def step(self, byte: int) -> "Lexeme | None":
+        for written, target in self._moves or self.moves:
+            if byte in written:
+                return target
+        return None
+
+    def endings(self, at_least: int = 0) -> Iterable[Ending]:
+        """The shortest way to each label, in `at_least` more characters."""
+        if self.label != UNFINISHED:
+            return [(b"", self.label)]
+        options = [
+            (written[:1] + rest, label)
+            for written, target in self.moves
+            for rest, label in target.endings(at_least)
+        ]
+        return sorted(options, key=lambda ending: len(ending[0]))[:1]
+
+    def fits(self, low: int, high: int | None) -> bool:
+        """Whether it can end after between `low` and `high` more characters."""
+        return low <= 0 and (high is None or high >= 0)
+
+    def _find_moves(self) -> Moves:
+        raise NotImplementedError
+
+
+CLOSED = Lexeme(0, [])
+CLOSING_QUOTE = Lexeme(moves=[(b'"', CLOSED)])
+
+
+class Text(Lexeme):
+    """A regex's matches in UTF-8, or else as the rest of a JSON string with its closing quote."""
+
+    __slots__ = ("spelling", "term")
+    at_boundary = True
+
+    def __init__(self, term: Term, written_as: Spelling) -> None:
+        super().__init__(0 if written_as is UTF8 and derivatives.is_final(term) else UNFINISHED)
+        self.term, self.spelling = term, written_as
+
+    def _find_moves(self) -> Moves:
+        edges = search.live_edges(self.term)
+        node = spelling.start(tuple([charset for charset, _ in edges]), self.spelling)
+        moves = _follow(node, [text(target, self.spelling) for _, target in edges], {})
+        if self.spelling is not UTF8 and derivatives.is_final(self.term):
+            moves.append((b'"', CLOSED))
+        return moves
+
+    def endings(self, at_least: int = 0) -> Iterable[Ending]:
+        try:
+            rest = search.shortest(self.term, at_least - 1)
+        except LimitError:
+            return []
+        if rest is None:
+            return []
+        written = rest if self.spelling is UTF8 else json.dumps(rest, ensure_ascii=False)[1:]
+        return [(written.encode(), 0)]
+
+    def fits(self, low: int, high: int | None) -> bool:
+        return search.has_match(self.term, low - 1, None if high is None else high - 1)
+
+
+def text(term: Term, written_as: Spelling = UTF8) -> Text:
+    lexeme = term.memo.get(written_as)
+    return lexeme or term.memo.setdefault(written_as, Text(term, written_as))
+
+
+class _MidCharacter(Lexeme):
+    __slots__ = ("_node", "_siblings", "_targets")
+
+    def __init__(self, node: spelling.Node, targets: list[Text], siblings: dict) -> None:
+        super().__init__()
+        self._node, self._targets, self._siblings = node, targets, siblings
+
+    def _find_moves(self) -> Moves:
+        return _follow(self._node, self._targets, self._siblings)
+
+    def endings(self, at_least: int = 0) -> Iterable[Ending]:
+        options = [
+            (_finish_character(self._node, index) + rest, label)
+            for index in self._node.charsets
+            for rest, label in self._targets[index].endings(at_least)
+        ]
+        return sorted(options, key=lambda ending: len(ending[0]))[:1]
+
+    def fits(self, low: int, high: int | None) -> bool:
+        return any(self._targets[index].fits(low, high) for index in self._node.charsets)
+
+
+def _follow(node: spelling.Node, targets: list[Text], siblings: dict) -> Moves:
+    moves: Moves = []
+    for written, to in node.moves:
+        if isinstance(to, int):
+            moves.append((written, targets[to]))
+        else:
+            if to not in siblings:
+                siblings[to] = _MidCharacter(to, targets, siblings)
+            moves.append((written, siblings[to]))
+    return moves
+
+
+def _finish_character(node: spelling.Node, index: int) -> bytes:
+    for written, to in node.moves:
+        if to == index:
+            return written[:1]
+    written, to = next(
+        m for m in node.moves if not isinstance(m[1], int) and index in m[1].charsets
+    )
+    assert isinstance(to, spelling.Node)
+    return written[:1] + _finish_character(to, index)
+
+
+class Counted(Lexeme):
+    """The rest of a JSON string that has between `low` and `high` more characters."""
+
+    __slots__ = ("high", "inner", "low")
+
+    def __init__(self, inner: Lexeme, low: int, high: int | None) -> None:
+        super().__init__()
+        self.inner, self.low, self.high = inner, low, high
+
+    def _enter(self, target: Lexeme | None) -> Lexeme | None:
+        used = self.inner.at_boundary
+        low, high = self.low - used, None if self.high is None else self.high - used
+        if target is None or not target.fits(low, high):
+            return None
+        return counted(target, low, high)
+
+    def step(self, byte: int) -> Lexeme | None:
+        return self._enter(self.inner.step(byte))
+
+    def _find_moves(self) -> Moves:
+        return [(written, to) for written, inner in self.inner.moves if (to := self._enter(inner))]
+
+    def endings(self, at_least: int = 0) -> Iterable[Ending]:
+        return self.inner.endings(self.low)
+
+
+def counted(inner: Lexeme, low: int, high: int | None) -> Lexeme:
+    if inner is CLOSED or (low <= 1 and high is None):
+        return inner
+    return Counted(inner, max(low, 0), high)
+
+
+class Words:
+    """A list of fixed byte strings, of which a lexeme may offer any subset."""
+
+    def __init__(self, words: Iterable[Ending]) -> None:
+        ordered = sorted(set(words))
+        self.words: Sequence[bytes] = [word for word, _ in ordered]
+        self.labels: Sequence[int] = [label for _, label in ordered]
+        self._states: dict[tuple[int, int, int], Lexeme] = {}
+
+    def bits_by_label(self) -> dict[int, int]:
+        bits: dict[int, int] = {}
+        for index, label in enumerate(self.labels):
+            bits[label] = bits.get(label, 0) | 1 << index
+        return bits
+
+    def offering(self, bits: int | None = None, start: int = 0, depth: int = 0) -> Lexeme:
+        """Bit `i` offers word `start + i`, whose first `depth` bytes are already read."""
+        if bits is None:
+            bits = (1 << len(self.words)) - 1
+        skipped = (bits & -bits).bit_length() - 1
+        key = (bits >> skipped, start + skipped, depth)
+        state = self._states.get(key)
+        if state is None:
+            if len(self._states) > _MOST_WORD_STATES:
+                self._states.clear()
+            state = self._states[key] = Offered(self, *key)
+        return state
+
+
+class Offered(Lexeme):
+    __slots__ = ("_bits", "_depth", "_start", "_table")
+
+    def __init__(self, table: Words, bits: int, start: int, depth: int) -> None:
+        super().__init__(table.labels[start] if len(table.words[start]) == depth else UNFINISHED)
+        self._table, self._bits, self._start, self._depth = table, bits, start, depth
+
+    def _find_moves(self) -> Moves:
+        words, depth = self._table.words, self._depth
+        bits, start = self._bits & ~(self.label != UNFINISHED), self._start
+        moves: Moves = []
+        while bits:
+            skipped = (bits & -bits).bit_length() - 1
+            bits, start = bits >> skipped, start + skipped
+            prefix = words[start][: depth + 1]
+            # No UTF-8 holds the byte 0xFF, so this sorts after every word with the prefix.
+            count = 1 if bits == 1 else bisect.bisect(words, prefix + b"\xff", start) - start
+            moves.append(
+                (prefix[-1:], self._table.offering(bits & (1 << count) - 1, start, depth + 1))
+            )
+            bits, start = bits >> count, start + count
+        return moves
+
+    def remainders(self) -> list[Ending]:
+        offered = (i for i, bit in enumerate(f"{self._bits:b}"[::-1], self._start) if bit == "1")
+        return [(self._table.words[i][self._depth :], self._table.labels[i]) for i in offered]
+
+    def endings(self, at_least: int = 0) -> Iterable[Ending]:
+        longest_first = sorted(self.remainders(), key=lambda ending: -len(ending[0]))
+        return {ending[1]: ending for ending in longest_first}.values()

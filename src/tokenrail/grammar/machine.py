@@ -1,0 +1,245 @@
+"""The parser that every constraint runs on.
+
+A state maps each lexeme that may be under way to the continuations that wait for its end. All
+readings of the text advance together, and those that call one symbol at one place share its
+work, so ambiguity and left recursion cost polynomial time.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tokenrail.grammar.lexemes import UNFINISHED, Ending, Lexeme
+
+Threads = dict[Lexeme, tuple["Continuation", ...]]
+# What to read, if anything, and what comes after it.
+Step = tuple["Lexeme | Symbol | None", "Continuation"]
+_MOST_COMPLETIONS = 8
+
+
+class Symbol:
+    """A rule of a grammar, or a JSON value of some schema."""
+
+    __slots__ = ()
+
+    def start(self, then: "Continuation") -> Iterable[Step]:
+        raise NotImplementedError
+
+    def shortest(self) -> bytes:
+        raise NotImplementedError
+
+
+class Continuation:
+    """What remains to be read. `label` is that of the lexeme which has just ended."""
+
+    __slots__ = ("closures",)
+    # Whether `settle` needs to see the text.
+    is_check = False
+
+    def __init__(self) -> None:
+        self.closures: dict[object, Closure] | None = None
+
+    def follow(self, label: int) -> Iterable[Step]:
+        return ()
+
+    def settle(self, text: bytearray) -> "Continuation | None":
+        """What to go on with, given the output so far, or None if that breaks the constraint."""
+        return self
+
+    def finish(self, label: int) -> Iterator[tuple[bytes, int, "Continuation"]]:
+        """Short texts that make headway to the end, each with its label and what follows it."""
+        for item, then in self.follow(label):
+            endings: Iterable[Ending] = [(b"", 0)]
+            if item is not None:
+                endings = item.endings() if isinstance(item, Lexeme) else [(item.shortest(), 0)]
+            for text, next_label in endings:
+                yield text, next_label, then
+
+
+class End(Continuation):
+    __slots__ = ()
+
+
+class Then(Continuation):
+    __slots__ = ("_step",)
+
+    def __init__(self, item: Lexeme | Symbol | None, then: Continuation) -> None:
+        self.closures, self._step = None, (item, then)
+
+    def follow(self, label: int) -> Iterable[Step]:
+        return (self._step,)
+
+
+class _Return(Continuation):
+    """Everything that waits for one symbol that began at one place."""
+
+    __slots__ = ("callers",)
+
+    def __init__(self) -> None:
+        self.closures = None
+        self.callers: list[Continuation] = []
+
+    def follow(self, label: int) -> Iterable[Step]:
+        return [(None, caller) for caller in self.callers]
+
+    def skip_tail_calls(self) -> None:
+        """Without this, each end of a right-recursive rule would climb through every level."""
+        seen: dict[Continuation, None] = {}
+        pending = self.callers[::-1]
+        while pending:
+            caller = pending.pop()
+            if caller not in seen:
+                seen[caller] = None
+                if type(caller) is _Return:
+                    pending += caller.callers
+        self.callers = [caller for caller in seen if type(caller) is not _Return]
+
+
+class Closure:
+    """The lexemes that may begin at some place, and whether the text may end there."""
+
+    __slots__ = ("_first", "has_checks", "is_final", "threads")
+
+    def __init__(self, thens: Iterable[Continuation], label: int, text: bytearray | None) -> None:
+        """Without `text`, every check is taken to pass."""
+        self.threads: Threads = {}
+        self.is_final = self.has_checks = False
+        self._first = -1
+        returns: dict[Symbol, _Return] = {}
+        visited: set[Continuation] = set()
+        pending: list[Step] = [(None, then) for then in thens]
+        for item, then in pending:
+            if item is None:
+                if then in visited:
+                    continue
+                visited.add(then)
+                settled: Continuation | None = then
+                if then.is_check:
+                    self.has_checks = True
+                    settled = then if text is None else then.settle(text)
+                if type(settled) is End:
+                    self.is_final = True
+                elif settled is not None:
+                    pending += settled.follow(label)
+            elif isinstance(item, Lexeme):
+                waiting = self.threads.get(item, ())
+                if then not in waiting:
+                    if item.label == UNFINISHED or item.moves:
+                        self.threads[item] = (*waiting, then)
+                    if item.label != UNFINISHED:
+                        pending.append((None, then))
+            else:
+                back = returns.get(item)
+                if back is None:
+                    back = returns[item] = _Return()
+                    pending += item.start(back)
+                elif back in visited:
+                    pending.append((None, then))
+                back.callers.append(then)
+        for back in returns.values():
+            if _Return in map(type, back.callers):
+                back.skip_tail_calls()
+
+    @property
+    def first(self) -> int:
+        if self._first < 0:
+            self._first = _first_bytes(self.threads)
+        return self._first
+
+
+def closure(thens: tuple[Continuation, ...], label: int, text: bytearray | None = None) -> Closure:
+    holder, key = thens[-1], label if len(thens) == 1 else (label, thens)
+    if holder.closures is None:
+        holder.closures = {}
+    known = holder.closures.get(key)
+    if known is None:
+        known = holder.closures[key] = Closure(thens, label, None)
+    return Closure(thens, label, text) if known.has_checks and text is not None else known
+
+
+def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, bool]:
+    """The state after `byte`, which `text` already ends with, and whether it may end there."""
+    moved: Threads = {}
+    ended: dict[int, tuple[Continuation, ...]] | None = None
+    for lexeme, thens in threads.items():
+        target = lexeme.step(byte)
+        if target is None:
+            continue
+        if target.label != UNFINISHED:
+            ended = ended or {}
+            ended[target.label] = _join(ended.get(target.label), thens)
+            if not target.moves:
+                continue
+        moved[target] = _join(moved[target], thens) if target in moved else thens
+    is_final = False
+    for label, thens in ended.items() if ended else ():
+        begun = closure(thens, label, text)
+        is_final |= begun.is_final
+        for lexeme, waiting in begun.threads.items():
+            moved[lexeme] = _join(moved[lexeme], waiting) if lexeme in moved else waiting
+    return moved, is_final
+
+
+def _join(first: tuple | None, second: tuple) -> tuple:
+    return second if first is None else tuple(dict.fromkeys(first + second))
+
+
+class Position(NamedTuple):
+    """The state of the parser after some text."""
+
+    threads: Threads
+    is_final: bool
+
+    @staticmethod
+    def start(symbol: Symbol) -> "Position":
+        begun = Closure([Then(symbol, End())], 0, None)
+        return Position(begun.threads, begun.is_final)
+
+    def after(self, data: bytes, text: bytearray) -> "Position | None":
+        """Read `data` and add it to `text`. If it cannot be read, `text` stays as it was."""
+        threads, is_final = self
+        length = len(text)
+        for byte in data:
+            text.append(byte)
+            threads, is_final = _advance(threads, byte, text)
+            if not threads and not is_final:
+                del text[length:]
+                return None
+        return Position(threads, is_final)
+
+    @property
+    def next_bytes(self) -> int:
+        return _first_bytes(self.threads)
+
+
+def _first_bytes(threads: Threads) -> int:
+    """One bit for each byte that some thread can read."""
+    first = 0
+    for lexeme in threads:
+        first |= lexeme.first
+    return first
+
+
+def completions(threads: Threads) -> Iterator[bytes]:
+    """A few ways to end the text, shortest first. A run-time check may still refuse one."""
+    order = itertools.count()
+    queue = [
+        (len(text), next(order), text, label, then)
+        for lexeme, thens in threads.items()
+        for text, label in lexeme.endings()
+        for then in thens
+    ]
+    heapq.heapify(queue)
+    visits: dict[tuple[Continuation, int], list[bytes]] = {}
+    while queue:
+        _, _, text, label, then = heapq.heappop(queue)
+        earlier = visits.setdefault((then, label), [])
+        if len(earlier) >= _MOST_COMPLETIONS or text in earlier:
+            continue
+        earlier.append(text)
+        if type(then) is End:
+            yield text
+        for more, next_label, following in then.finish(label):
+            longer = text + more
+            heapq.heappush(queue, (len(longer), next(order), longer, next_label, following))

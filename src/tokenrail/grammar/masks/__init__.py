@@ -1,0 +1,1 @@
+"""Parser state to token bitmask."""

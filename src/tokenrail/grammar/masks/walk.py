@@ -1,0 +1,112 @@
+"""The numba loops over a trie of tokens.
+
+A trie is an array of nodes in depth-first order. The entries that end at a node are those from
+its FIRST up to the next node's.
+"""
+
+import numpy as np
+from numba import njit
+
+entry_point = njit(error_model="numpy", cache=True, no_cfunc_wrapper=True)
+
+BYTE, DEPTH, SKIP, FIRST = range(4)
+# A row of the transition table holds the next state for each byte, or 0, and then these.
+IS_KNOWN, LABEL, AT_BOUNDARY = 256, 257, 258
+ROW_WIDTH = 259
+# Where a walk has got to, so that it can go on after an unknown state is filled in.
+NODE, FOUND, EXITS = range(3)
+
+
+@entry_point
+def build_trie(spelled: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The trie of the sorted, non-empty entries `spelled[starts[i]:ends[i]]`."""
+    nodes = np.empty(((ends - starts).sum() + 1, 4), np.int32)
+    path = np.empty((ends - starts).max() + 1, np.int32)
+    count = depth = 0
+    for entry in range(len(starts)):
+        start, length = starts[entry], ends[entry] - starts[entry]
+        shared = 0
+        while shared < min(depth, length) and spelled[start + shared] == nodes[path[shared], BYTE]:
+            shared += 1
+        for level in range(shared, depth):
+            nodes[path[level], SKIP] = count
+        for level in range(shared, length):
+            nodes[count, BYTE], nodes[count, DEPTH] = spelled[start + level], level
+            nodes[count, FIRST], path[level] = entry, count
+            count += 1
+        depth = length
+    for level in range(depth):
+        nodes[path[level], SKIP] = count
+    nodes[count, FIRST] = len(starts)
+    return nodes[: count + 1].copy()
+
+
+@entry_point
+def walk(
+    nodes: np.ndarray,
+    tokens: np.ndarray,
+    table: np.ndarray,
+    path: np.ndarray,
+    found: np.ndarray,
+    exits: np.ndarray,
+    progress: np.ndarray,
+) -> int:
+    """Run the automaton down the trie. Returns 0 when done, or a state whose row is needed first.
+
+    `path` holds the state and the characters begun at each depth. A row of `found` gets a token
+    that the automaton reads whole, its last state and its characters. A row of `exits` gets a node
+    before whose byte the automaton may end, that state's label and its characters.
+    """
+    node, found_count, exit_count = progress[NODE], progress[FOUND], progress[EXITS]
+    needed = 0
+    while node < len(nodes) - 1:
+        depth = nodes[node, DEPTH]
+        state, characters = path[depth, 0], path[depth, 1]
+        if not table[state, IS_KNOWN]:
+            needed = state
+            break
+        if depth and table[state, LABEL] >= 0:
+            exits[0, exit_count], exits[1, exit_count] = node, table[state, LABEL]
+            exits[2, exit_count] = characters
+            exit_count += 1
+        target = table[state, nodes[node, BYTE]]
+        if not target:
+            node = nodes[node, SKIP]
+            continue
+        characters += table[state, AT_BOUNDARY]
+        path[depth + 1, 0], path[depth + 1, 1] = target, characters
+        for entry in range(nodes[node, FIRST], nodes[node + 1, FIRST]):
+            found[0, found_count], found[1, found_count] = tokens[entry], target
+            found[2, found_count] = characters
+            found_count += 1
+        node += 1
+    progress[NODE], progress[FOUND], progress[EXITS] = node, found_count, exit_count
+    return needed
+
+
+@entry_point
+def set_bits(words: np.ndarray, tokens: np.ndarray) -> None:
+    for token in tokens:
+        words[token >> 5] |= np.int32(1) << (token & 31)
+
+
+@entry_point
+def group_tokens(found: np.ndarray, count: int, most_characters: int) -> tuple:
+    """Number the distinct (state, characters) pairs: each token's number, and the pairs."""
+    lowest = found[1, :count].min()
+    ranks = np.full(found[1, :count].max() - lowest + 1, -1, np.int32)
+    states = 0
+    for state in found[1, :count]:
+        if ranks[state - lowest] < 0:
+            ranks[state - lowest] = states
+            states += 1
+    numbers = np.full((states, most_characters + 1), -1, np.int32)
+    groups, pairs, size = np.empty(count, np.int32), np.empty((count, 2), np.int32), 0
+    for index in range(count):
+        state, characters = found[1, index], found[2, index]
+        if numbers[ranks[state - lowest], characters] < 0:
+            numbers[ranks[state - lowest], characters] = size
+            pairs[size, 0], pairs[size, 1] = state, characters
+            size += 1
+        groups[index] = numbers[ranks[state - lowest], characters]
+    return groups, pairs[:size].copy()

@@ -1,0 +1,96 @@
+"""Sets of code points, as sorted inclusive ranges. No set holds a surrogate."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+Charset = tuple[tuple[int, int], ...]
+
+LAST = 0x10FFFF
+ANY: Charset = ((0, 0xD7FF), (0xE000, LAST))
+DIGITS: Charset = ((0x30, 0x39),)
+LINE_FEED: Charset = ((0x0A, 0x0A),)
+
+
+def of(ranges: Iterable[tuple[int, int]]) -> Charset:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    if merged and merged[-1][1] >= 0xD800:
+        return intersect(tuple(merged), ANY)
+    return tuple(merged)
+
+
+def of_text(characters: Iterable[str]) -> Charset:
+    return of((ord(character), ord(character)) for character in characters)
+
+
+def intersect(first: Charset, second: Charset) -> Charset:
+    shared = []
+    i = j = 0
+    while i < len(first) and j < len(second):
+        low, high = max(first[i][0], second[j][0]), min(first[i][1], second[j][1])
+        if low <= high:
+            shared.append((low, high))
+        if first[i][1] < second[j][1]:
+            i += 1
+        else:
+            j += 1
+    return tuple(shared)
+
+
+def complement(charset: Charset) -> Charset:
+    starts = [0, *(high + 1 for _, high in charset)]
+    ends = [*(low - 1 for low, _ in charset), LAST]
+    return of((low, high) for low, high in zip(starts, ends, strict=True) if low <= high)
+
+
+def contains(charset: Charset, code_point: int) -> bool:
+    return any(low <= code_point <= high for low, high in charset)
+
+
+@functools.lru_cache(maxsize=8192)
+def partition(charsets: tuple[Charset, ...]) -> list[tuple[Charset, tuple[int, ...]]]:
+    """Disjoint sets that cover `charsets`, each with the indices of those it lies in."""
+    toggles = defaultdict(list)
+    for index, charset in enumerate(charsets):
+        for low, high in charset:
+            toggles[low].append(index)
+            toggles[high + 1].append(index)
+    classes = defaultdict(list)
+    inside: set[int] = set()
+    start = 0
+    for point in sorted(toggles):
+        if inside:
+            classes[tuple(sorted(inside))].append((start, point - 1))
+        inside.symmetric_difference_update(toggles[point])
+        start = point
+    return [(tuple(ranges), members) for members, ranges in classes.items()]
+
+
+@functools.lru_cache(maxsize=8192)
+def plainest(charset: Charset) -> str:
+    """The member to write where any will do: readable, and one byte with no escape if possible."""
+    for preferred in ((0x61, 0x7A), (0x30, 0x39), (0x41, 0x5A), (0x23, 0x5B), (0x5D, 0x7E)):
+        if shared := intersect(charset, (preferred,)):
+            return chr(shared[0][0])
+    return chr((intersect(charset, ((0x20, LAST),)) or charset)[0][0])
+
+
+@functools.cache
+def every_character() -> str:
+    """Each code point at its own index."""
+    return np.arange(LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+@functools.cache
+def matching(character_class: str) -> Charset:
+    """What a class such as `\\w` matches in this Python's `re`."""
+    runs = re.finditer(f"{character_class}+", every_character())
+    return of((run.start(), run.end() - 1) for run in runs)

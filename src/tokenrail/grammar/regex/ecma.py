@@ -1,0 +1,106 @@
+"""ECMA-262 patterns, as JSON Schema uses them, rewritten into syntax that Python shares."""
+
+import functools
+import re
+
+import regex
+
+from tokenrail.errors import ConstraintError
+from tokenrail.grammar.regex import charsets, python
+from tokenrail.grammar.regex.charsets import Charset
+from tokenrail.grammar.regex.terms import Term
+
+_ESCAPE = (
+    r"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|[upP]\{[^}]*\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}"
+    r"|c[a-zA-Z]|.)"
+)
+_PIECES = re.compile(
+    rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*\]|\(\?<(?![=!])|\{{\d+(?:,\d*)?\}}|.", re.DOTALL
+)
+_MEMBERS = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
+_CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "0": 0, "b": 8}
+_SHORTHANDS = {
+    "d": charsets.DIGITS,
+    "w": charsets.of([(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)]),
+    "s": charsets.of(
+        [
+            (0x2000, 0x200A),
+            *charsets.of_text("\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"),
+        ]
+    ),
+}
+_DOT = charsets.complement(charsets.of_text("\n\r\u2028\u2029"))
+
+
+@functools.lru_cache(maxsize=4096)
+def parse(pattern: str) -> Term | None:
+    """The strings in which `pattern` finds a match, or None if no automaton can tell."""
+    try:
+        return python.parse(portable(pattern, end=r"\Z"), re.ASCII, search=True)
+    except (ConstraintError, ValueError, regex.error):
+        return None
+
+
+def portable(pattern: str, end: str = "$") -> str:
+    """The same pattern with each class spelled out and each stray bracket escaped."""
+    renamed = {"$": end, "{": r"\{", "}": r"\}", "]": r"\]", "(?<": "(?P<", r"\A": "^"}
+    renamed |= {r"\Z": end, r"\z": end, r"\k": r"\1"}
+    pieces = []
+    for piece in _PIECES.findall(pattern):
+        if piece in renamed:
+            piece = renamed[piece]
+        elif piece == ".":
+            piece = _spell(_DOT)
+        elif piece[0] == "[" and len(piece) > 1:
+            piece = _spell(_class(piece[1:-1]))
+        elif piece[0] == "\\" and piece[1:] not in "bB123456789":
+            piece = _spell(_member(piece))
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def _spell(charset: Charset) -> str:
+    def one(point: int) -> str:
+        return f"\\x{point:02x}" if point < 0x100 and not chr(point).isalnum() else chr(point)
+
+    ranges = [one(low) if low == high else f"{one(low)}-{one(high)}" for low, high in charset]
+    return f"[{''.join(ranges)}]" if ranges else "(?!)"
+
+
+def _class(body: str) -> Charset:
+    members = _MEMBERS.findall(body.removeprefix("^"))
+    ranges: list[tuple[int, int]] = []
+    while members:
+        first = _member(members.pop(0))
+        if len(members) > 1 and members[0] == "-" and _is_single(first):
+            last = _member(members[1])
+            if _is_single(last):
+                first, members = ((first[0][0], last[0][0]),), members[2:]
+        ranges += first
+    return charsets.complement(charsets.of(ranges)) if body[:1] == "^" else charsets.of(ranges)
+
+
+def _is_single(charset: Charset) -> bool:
+    return len(charset) == 1 and charset[0][0] == charset[0][1]
+
+
+def _member(text: str) -> Charset:
+    letter, argument = text[1:2], text[2:].strip("{}")
+    if letter.lower() in _SHORTHANDS or (letter in ("p", "P") and argument):
+        charset = _property(argument) if argument else _SHORTHANDS[letter.lower()]
+        return charsets.complement(charset) if letter.isupper() else charset
+    if not argument:
+        point = _CONTROLS.get(letter, ord(text[-1]))
+    elif letter == "c":
+        point = ord(argument) % 32
+    elif "\\" in argument:
+        point = ord(bytes.fromhex(text.replace("\\u", "")).decode("utf-16-be"))
+    else:
+        point = int(argument, 16)
+    return ((point, point),)
+
+
+@functools.cache
+def _property(name: str) -> Charset:
+    runs = regex.finditer(rf"\p{{{name}}}+", charsets.every_character())
+    return charsets.of((run.start(), run.end() - 1) for run in runs)

@@ -1,0 +1,138 @@
+"""Short matches of a term. They show that a state is no dead end, and finish an output on time."""
+
+import heapq
+import itertools
+
+from tokenrail.grammar import limits
+from tokenrail.grammar.regex import charsets
+from tokenrail.grammar.regex.derivatives import Edges, edges, is_final
+from tokenrail.grammar.regex.terms import Kind, Term
+
+
+def _too_hard() -> limits.LimitError:
+    fix = "Use fewer lookaheads, or smaller counts beside them."
+    return limits.exceeded("states searched for a match", limits.SEARCH_STATES, fix)
+
+
+def is_live(term: Term) -> bool:
+    """False only if `term` is known to match nothing."""
+    if term.plain:
+        return True
+    try:
+        return shortest(term) is not None
+    except limits.LimitError:
+        return True
+
+
+def live_edges(term: Term) -> Edges:
+    if term.plain:
+        return edges(term)
+    if "live" not in term.memo:
+        term.memo["live"] = [edge for edge in edges(term) if is_live(edge[1])]
+    return term.memo["live"]
+
+
+def shortest(term: Term, at_least: int = 0) -> str | None:
+    """A shortest match with `at_least` characters or more, or None if there is none."""
+    if "shortest" not in term.memo:
+        if term.memo.get("too hard"):
+            raise _too_hard()
+        term.memo["shortest"] = _spell(term) if term.plain else _search(term)
+    text = term.memo["shortest"]
+    return text if text is None or len(text) >= at_least else _lengthen(term, at_least)
+
+
+def has_match(term: Term, low: int, high: int | None) -> bool:
+    """Whether a match of the live `term` can have a length in `[low, high]`."""
+    if high is not None and high < max(low, term.least):
+        return False
+    if term.plain and (low <= term.least or _loop(term)):
+        return True
+    try:
+        text = shortest(term, low)
+    except limits.LimitError:
+        return True
+    return text is not None and (high is None or len(text) <= high)
+
+
+def _spell(term: Term) -> str:
+    limits.require(term.least, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
+    pieces = []
+    while term.least:
+        head, rest = term.args if term.kind is Kind.CAT else (term, None)
+        if head.kind is Kind.CHARS:
+            pieces.append(charsets.plainest(head.args[0]))
+        elif head.kind is Kind.ALT:
+            options = [option for option in head.args if option.least == head.least]
+            pieces.append(min(map(_spell, options), key=lambda text: (len(text.encode()), text)))
+        elif head.kind is Kind.REPEAT:
+            pieces.append(_spell(head.args[0]) * head.args[1])
+        else:
+            pieces.append(_spell(head))
+        if rest is None:
+            break
+        term = rest
+    return "".join(pieces)
+
+
+def _search(start: Term) -> str | None:
+    """A* over the automaton. Of equal estimates the deepest goes first."""
+    order = itertools.count()
+    queue: list[tuple] = [(start.least, 0, 0, start, None, "")]
+    reached: dict[Term, tuple[Term | None, str]] = {}
+    while queue:
+        _, depth, _, term, parent, character = heapq.heappop(queue)
+        if term in reached:
+            continue
+        reached[term] = (parent, character)
+        if term.plain or term.memo.get("shortest") is not None or is_final(term):
+            text = "" if is_final(term) else shortest(term) or ""
+            while parent is not None:
+                text = reached[term][1] + text
+                term, parent = parent, reached[parent][0]
+                if len(text) < 256:
+                    term.memo["shortest"] = text
+            return text
+        if len(reached) > limits.SEARCH_STATES:
+            start.memo["too hard"] = True
+            raise _too_hard()
+        for charset, target in edges(term):
+            known = target.memo.get("shortest", "")
+            if known is not None and target not in reached:
+                estimate = 1 - depth + max(target.least, len(known))
+                step = charsets.plainest(charset)
+                heapq.heappush(queue, (estimate, depth - 1, next(order), target, term, step))
+    for term in reached:
+        term.memo["shortest"] = None
+    return None
+
+
+def _loop(term: Term) -> str:
+    """A character that leads from `term` back to it, if any does."""
+    if "loop" not in term.memo:
+        loops = [charsets.plainest(charset) for charset, to in edges(term) if to is term]
+        term.memo["loop"] = loops[0] if loops else ""
+    return term.memo["loop"]
+
+
+def _lengthen(start: Term, at_least: int) -> str | None:
+    """Read `at_least` characters in every way, and end as soon as possible after them."""
+    key = ("at least", at_least)
+    if key in start.memo:
+        return start.memo[key]
+    layer, work = {start: ""}, 0
+    for length in range(at_least):
+        following: dict[Term, str] = {}
+        for term, text in layer.items():
+            ending = shortest(term) or ""
+            if length + len(ending) <= at_least and (filler := _loop(term)):
+                return text + filler * (at_least - length - len(ending)) + ending
+            for charset, target in live_edges(term):
+                following.setdefault(target, text + charsets.plainest(charset))
+        layer = following
+        work += len(layer)
+        if work > limits.SEARCH_STATES:
+            raise _too_hard()
+    texts = [text + (shortest(term) or "") for term, text in layer.items()]
+    start.memo[key] = min(texts, key=len, default=None)
+    return start.memo[key]

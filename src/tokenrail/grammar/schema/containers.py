@@ -1,0 +1,298 @@
+"""The shapes of arrays and objects."""
+
+import functools
+import itertools
+import json
+from collections.abc import Container, Hashable, Iterator
+from typing import TYPE_CHECKING
+
+from tokenrail.grammar import limits
+from tokenrail.grammar.lexemes import Words
+from tokenrail.grammar.regex import derivatives, ecma, search, terms
+from tokenrail.grammar.regex.terms import EVERYTHING, Term
+from tokenrail.grammar.schema import atoms as keywords
+from tokenrail.grammar.schema.atoms import Atoms
+from tokenrail.grammar.schema.scalars import Listed, Shape, String, check_of, spellings
+from tokenrail.grammar.schema.validator import Schema
+
+if TYPE_CHECKING:
+    from tokenrail.grammar.schema.nodes import Node, Normaliser
+
+_STRINGS = {"type": "string"}
+_MOST_KEY_CLASSES = 64
+_MOST_SOUGHT_VALUES = 64
+
+
+def _joined(parts: list[bytes], brackets: bytes) -> bytes:
+    size = sum(map(len, parts))
+    limits.require(size, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
+    return brackets[:1] + b",".join(parts) + brackets[1:]
+
+
+class Array(Shape):
+    """With `contains`, an item is a `hit` or else is `rest`, and the hits are counted."""
+
+    def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
+        self.low, self.high = keywords.counts(atoms, "Items")
+        rules = [keywords.item_schemas(atom) for atom in atoms]
+        self.first = [
+            normaliser.node([first[index] if index < len(first) else rest for first, rest in rules])
+            for index in range(max((len(first) for first, _ in rules), default=0))
+        ]
+        others = [rest for _, rest in rules]
+        self.rest = normaliser.node(others)
+        self.hit: Node | None = None
+        self.least_hits, self.most_hits = 0, None
+        for atom in atoms:
+            if "contains" not in atom:
+                continue
+            if self.first or self.hit:
+                names = ("contains", "minContains", "maxContains")
+                self.checks += (check_of(normaliser.document, atom, *names),)
+                continue
+            self.hit = normaliser.node([*others, atom["contains"]])
+            self.least_hits, self.most_hits = keywords.counts(
+                [{"minContains": 1} | atom], "Contains"
+            )
+            if self.most_hits is not None:
+                self.rest = normaliser.node([*others, normaliser.negated(atom["contains"])])
+        self._unique = [atom for atom in atoms if atom.get("uniqueItems")]
+        self._document = normaliser.document
+
+    @property
+    def is_unique(self) -> bool:
+        return bool(self._unique) and (self.high is None or self.high > 1)
+
+    @functools.cached_property
+    def choices(self) -> list[str] | None:
+        """The only items of a unique array, if they are listed strings. Masks then skip repeats."""
+        shapes = self.rest.shapes
+        if not self.is_unique or self.first or self.hit or len(shapes) != 1:
+            return None
+        shape = shapes[0]
+        is_plain = isinstance(shape, Listed) and shape.is_quoted and not shape.checks
+        return shape.values if isinstance(shape, Listed) and is_plain else None
+
+    @functools.cached_property
+    def words(self) -> tuple[Words, dict[int, int]]:
+        return _words(self.choices or [])
+
+    @property
+    def unique_place(self) -> str:
+        return check_of(self._document, self._unique[0], "uniqueItems").place
+
+    def options(self, count: int, hits: int) -> Iterator[tuple["Node", int]]:
+        """What the item after `count` others may be, and the hits after it."""
+        room = None if self.high is None else self.high - count
+        if room == 0:
+            return
+        if count < len(self.first):
+            candidates = [(self.first[count], hits)]
+        else:
+            has_slack = room is None or room > self.least_hits - hits
+            candidates = [(self.rest, hits)] if has_slack else []
+            most = self.least_hits if self.most_hits is None else self.most_hits
+            candidates += [(self.hit, hits + 1)] if self.hit and hits < most else []
+        yield from (candidate for candidate in candidates if candidate[0].example() is not None)
+
+    def may_close(self, count: int, hits: int) -> bool:
+        return count >= self.low and hits >= self.least_hits
+
+    def missing(self, count: int, hits: int, seen: Container[Hashable]) -> list[bytes] | None:
+        """The fewest items that let the array close, or None if none do."""
+        limits.require(
+            max(self.low, self.least_hits),
+            "bytes of the shortest output",
+            limits.SHORTEST_OUTPUT_BYTES,
+        )
+        items: list[bytes] = []
+        while not self.may_close(count + len(items), hits):
+            options = list(self.options(count + len(items), hits))
+            if not options or (hits < self.least_hits and options[-1][1] == hits):
+                return None
+            node, hits = options[-1 if hits < self.least_hits else 0]
+            is_sought = self.is_unique and len(items) < _MOST_SOUGHT_VALUES
+            item = node.example_besides(seen, items) if is_sought else node.example()
+            if item is None:
+                return None
+            items.append(item)
+            if count + len(items) > len(self.first) and not self.hit and not is_sought:
+                items += [item] * (self.low - count - len(items))
+        return items
+
+    def example(self) -> bytes | None:
+        is_crossed = self.most_hits is not None and self.most_hits < self.least_hits
+        if is_crossed or (self.high is not None and self.high < max(self.low, self.least_hits)):
+            return None
+        items = self.missing(0, 0, ())
+        return None if items is None else _joined(items, b"[]")
+
+    def children(self) -> list["Node"]:
+        return [*self.first, self.rest, *filter(None, [self.hit])][: self.high]
+
+
+def _words(texts: list[str]) -> tuple[Words, dict[int, int]]:
+    """`texts` labelled by their indices, and the bits that offer each."""
+    words = Words((word, index) for index, text in enumerate(texts) for word in spellings(text))
+    return words, words.bits_by_label()
+
+
+class Object(Shape):
+    """A key waits for the required keys before it in its `properties`; undeclared ones for all."""
+
+    def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
+        self._normaliser = normaliser
+        self.low, self.high = keywords.counts(atoms, "Properties")
+        self._rules = list(self._read_rules(atoms))
+        self._name_term, listed = self._read_property_names(atoms)
+        required = dict.fromkeys(name for atom in atoms for name in atom.get("required", ()))
+        self.indices: dict[str, int] = {}
+        # Where the `properties` that first declares each key ends.
+        self._list_ends: list[int] = []
+        for atom in atoms:
+            if keywords.Extra.ANY_ORDER not in atom:
+                self._add(atom.get("properties", ()))
+                self._list_ends += [len(self.indices)] * (len(self.indices) - len(self._list_ends))
+        self._add(itertools.chain(required, *[rule[0] for rule in self._rules], listed or ()))
+        limits.require(len(self.indices), "properties of one object", limits.PROPERTIES)
+        self.names = list(self.indices)
+        self.required = sorted(self.indices[name] for name in required)
+        self._is_open = listed is None
+        self._nodes: dict[int, Node] = {}
+
+    def _add(self, names: Iterator[str] | dict) -> None:
+        for name in names:
+            self.indices.setdefault(name, len(self.indices))
+
+    def _read_rules(self, atoms: Atoms) -> Iterator[tuple[dict, list[tuple[Term, Schema]], Schema]]:
+        for atom in atoms:
+            declared, others = atom.get("properties", {}), atom.get("additionalProperties")
+            patterns = [
+                (ecma.parse(p), sub) for p, sub in atom.get("patternProperties", {}).items()
+            ]
+            enforced = [(term, sub) for term, sub in patterns if term is not None]
+            if len(enforced) < len(patterns):
+                self._check_members(atom)
+                others = None
+            if declared or enforced or others is not None:
+                yield declared, enforced, others
+
+    def _check_members(self, atom: dict) -> None:
+        members = {name: dict(atom.get(name, {})) for name in ("properties", "patternProperties")}
+        names = ("patternProperties", "properties", "additionalProperties")
+        copy = {**atom, **members, keywords.Extra.UNDER_NOT: atom}
+        self.checks += (check_of(self._normaliser.document, copy, *names),)
+
+    def _read_property_names(self, atoms: Atoms) -> tuple[Term, list[str] | None]:
+        """What every key matches, and the keys themselves if they are listed."""
+        naming = [atom for atom in atoms if "propertyNames" in atom]
+        if not naming:
+            return EVERYTHING, None
+        shapes = self._normaliser.node([_STRINGS, *[a["propertyNames"] for a in naming]]).shapes
+        if any(shape.checks for shape in shapes):
+            document = self._normaliser.document
+            self.checks += tuple(check_of(document, atom, "propertyNames") for atom in naming)
+        listed = [name for shape in shapes if isinstance(shape, Listed) for name in shape.values]
+        free = [shape.whole_term for shape in shapes if isinstance(shape, String)]
+        return terms.either(*free, *map(terms.literal, listed)), None if free else listed
+
+    def node(self, index: int) -> "Node":
+        if index not in self._nodes:
+            name = self.names[index]
+            is_named = self._name_term is EVERYTHING or derivatives.matches(self._name_term, name)
+            schemas: list[Schema] = [is_named and (name.isascii() or bool(spellings(name)))]
+            for declared, patterns, others in self._rules:
+                own = [declared[name]] if name in declared else []
+                own += [schema for term, schema in patterns if derivatives.matches(term, name)]
+                schemas += own or [others]
+            self._nodes[index] = self._normaliser.node(schemas)
+        return self._nodes[index]
+
+    @functools.cached_property
+    def _classes(self) -> list[tuple[Term, "Node"]]:
+        """Undeclared keys, split by the patterns that they match, and what each part's values are."""
+        classes: list[tuple[Term, list[Schema]]] = [(self._name_term, [])] * self._is_open
+        for _, patterns, others in self._rules:
+            split: list[tuple[Term, list[Schema], bool]] = [(*each, False) for each in classes]
+            for pattern, schema in patterns:
+                matching = [
+                    (terms.both(term, pattern), [*own, schema], True) for term, own, _ in split
+                ]
+                rest = [(terms.both(term, terms.negate(pattern)), *more) for term, *more in split]
+                # Past the limit, keys that match several patterns are not offered.
+                split = [each for each in matching + rest if search.is_live(each[0])]  # type: ignore[misc]
+                split = split[-_MOST_KEY_CLASSES:]
+            classes = [(term, own if hit else [*own, others]) for term, own, hit in split]
+            classes = [each for each in classes if False not in each[1]]
+        return [(term, self._normaliser.node(schemas)) for term, schemas in classes]
+
+    def undeclared(self) -> list[tuple[Term, "Node"]]:
+        return [(term, node) for term, node in self._classes if node.example() is not None]
+
+    @functools.cached_property
+    def words(self) -> tuple[Words, dict[int, int]]:
+        usable = [self.node(index).example() is not None for index in range(len(self.names))]
+        words = Words(
+            (word, index)
+            for index, name in enumerate(self.names)
+            if usable[index]
+            for word in spellings(name)
+        )
+        return words, words.bits_by_label()
+
+    @functools.cached_property
+    def waiting_for(self) -> dict[int, int]:
+        """For each required key that is declared, the bits of the keys that must come after it."""
+        bits, later, waiting = self.words[1], 0, {}
+        required = set(self.required)
+        for index in reversed(range(len(self._list_ends))):
+            later = 0 if self._list_ends[index] == index + 1 else later
+            if index in required:
+                waiting[index] = later
+            later |= bits.get(index, 0)
+        return waiting
+
+    def missing(self, owed: list[int], count: int, seen: Container[str]) -> list[bytes] | None:
+        """The fewest members that let the object close, or None if none do."""
+        members = [(self.names[index], self.node(index).example()) for index in owed]
+        if count + len(members) < self.low:
+            limits.require(self.low, "properties of one object", limits.PROPERTIES)
+            spare = self._spare_members(seen)
+            members += itertools.islice(spare, self.low - count - len(members))
+        if count + len(members) < self.low or any(value is None for _, value in members):
+            return None
+        return [json.dumps(k, ensure_ascii=False).encode() + b":" + (v or b"") for k, v in members]
+
+    def _spare_members(self, seen: Container[str]) -> Iterator[tuple[str, bytes | None]]:
+        required = set(self.required)
+        optional = [
+            (name, example)
+            for index, name in enumerate(self.names)
+            if index not in required and name not in seen
+            if (example := self.node(index).example()) is not None
+        ]
+        yield from sorted(optional, key=lambda member: len(member[0]) + len(member[1]))
+        for term, node in self.undeclared():
+            for name in _matches(term):
+                if name not in seen and name not in self.indices:
+                    yield name, node.example()
+
+    def example(self) -> bytes | None:
+        if self.high is not None and self.high < max(self.low, len(self.required)):
+            return None
+        members = self.missing(self.required, 0, ())
+        return None if members is None else _joined(members, b"{}")
+
+    def children(self) -> list["Node"]:
+        return [*map(self.node, range(len(self.names))), *(node for _, node in self._classes)]
+
+
+def _matches(term: Term) -> Iterator[str]:
+    """Distinct matches of `term`, short ones first."""
+    if term is EVERYTHING:
+        yield from map(str, itertools.count())
+    for _ in range(_MOST_SOUGHT_VALUES):
+        if (text := search.shortest(term)) is None:
+            return
+        yield text
+        term = terms.both(term, terms.negate(terms.literal(text)))

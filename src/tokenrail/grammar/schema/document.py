@@ -1,0 +1,187 @@
+"""A schema as its author wrote it: its draft, its references, and where each part stands."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import quote, unquote, urldefrag, urljoin
+
+import jsonschema_rs
+
+from tokenrail.grammar.schema.validator import Schema, Validator, pointer_of
+
+_DATA_KEYWORDS = frozenset(["enum", "const", "default", "examples", "example"])
+_MAP_KEYWORDS = frozenset(
+    ["properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas"]
+)
+_DRAFT_OF_KEYWORD = {
+    **dict.fromkeys(["const", "contains", "propertyNames"], 6),
+    **dict.fromkeys(["if", "then", "else"], 7),
+    **dict.fromkeys(["dependentRequired", "dependentSchemas", "minContains", "maxContains"], 2019),
+    **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], 2019),
+    "prefixItems": 2020,
+}
+# `urljoin` only joins under a scheme that it knows.
+_DEFAULT_BASE = "https://schema.invalid/"
+_Place = tuple[Any, str | int]
+
+
+def _walk(root: Schema) -> Iterator[tuple[Any, _Place | None, bool]]:
+    """Each object and array that is not data, its parent and key, and whether it is a schema."""
+    pending: list[tuple[Any, _Place | None, bool]] = [(root, None, True)]
+    for part, place, is_schema in pending:
+        if isinstance(part, dict):
+            yield part, place, is_schema
+            for key, child in part.items():
+                if isinstance(child, dict | list) and not (is_schema and key in _DATA_KEYWORDS):
+                    pending.append((child, (part, key), not (is_schema and key in _MAP_KEYWORDS)))
+        elif isinstance(part, list):
+            yield part, place, False
+            pending += [(child, (part, index), True) for index, child in enumerate(part)]
+
+
+def _expand_nullable(schema: dict) -> None:
+    """OpenAPI's `nullable`, in plain JSON Schema."""
+    if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "const", "not"}:
+        # Pointers into these, and the draft, must stay where they are.
+        staying = ("$schema", "$id", "id", "$defs", "definitions", "components", "nullable")
+        moved = {key: schema.pop(key) for key in list(schema) if key not in staying}
+        schema["anyOf"] = [moved, {"type": "null"}]
+        return
+    types = schema.get("type", ["null"])
+    types = types if isinstance(types, list) else [types]
+    if "null" not in types:
+        schema["type"] = [*types, "null"]
+    if isinstance(schema.get("enum"), list) and None not in schema["enum"]:
+        schema["enum"].append(None)
+
+
+class Document:
+    def __init__(self, source: str) -> None:
+        self.root = json.loads(source)
+        self.has_unevaluated = '"unevaluated' in source
+        if '"nullable"' in source:
+            for schema in self._schemas():
+                if schema.get("nullable") is True:
+                    _expand_nullable(schema)
+        self.validator = Validator(self.root)
+        self.draft = self.validator.draft
+        self._id_keyword = "id" if self.draft == 4 else "$id"
+        self._later_keywords = {
+            key for key, since in _DRAFT_OF_KEYWORD.items() if since > self.draft
+        }
+
+    def _schemas(self) -> list[dict]:
+        return [part for part, _, is_schema in _walk(self.root) if is_schema]
+
+    def drop_foreign_keywords(self, schema: dict) -> None:
+        """A later draft's keyword is enforced too, unless it is plainly used for something else."""
+        for key in self._later_keywords.intersection(schema):
+            if not jsonschema_rs.meta.is_valid({key: schema[key]}):
+                del schema[key]
+
+    @functools.cached_property
+    def _places(self) -> dict[int, _Place | None]:
+        return {id(part): place for part, place, _ in _walk(self.root)}
+
+    def _ancestry(self, part: Any) -> list[_Place]:
+        places = []
+        while place := self._places.get(id(part)):
+            places.append(place)
+            part = place[0]
+        return places
+
+    def pointer(self, schema: Schema) -> str:
+        return pointer_of(key for _, key in reversed(self._ancestry(schema)))
+
+    def _own_id(self, schema: Any) -> str:
+        name = schema.get(self._id_keyword) if isinstance(schema, dict) else None
+        is_ignored = self.draft <= 7 and name and "$ref" in schema
+        return name if isinstance(name, str) and not is_ignored else ""
+
+    def _resources(self, schema: dict) -> list[dict]:
+        """`schema` and its ancestors that set a base URI, innermost first, and then the root."""
+        chain = [schema, *(parent for parent, _ in self._ancestry(schema))]
+        return [part for part in chain[:-1] if self._own_id(part)[:1] not in "#"] + [self.root]
+
+    def _base(self, schema: dict) -> str:
+        base = _DEFAULT_BASE
+        for resource in reversed(self._resources(schema)):
+            base = urldefrag(urljoin(base, self._own_id(resource))).url or base
+        return base
+
+    @functools.cached_property
+    def _named(self) -> dict[tuple[str, str], dict]:
+        """Schemas by base URI and anchor."""
+        named = {}
+        for schema in self._schemas():
+            own = self._own_id(schema)
+            anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")]
+            anchors += [own.partition("#")[2]] if own or schema is self.root else []
+            for anchor in anchors:
+                if isinstance(anchor, str):
+                    named[self._base(schema), anchor] = schema
+        return named
+
+    def target(self, schema: dict, keyword: str) -> Schema | None:
+        """What a reference leads to, or None where only the validator can tell."""
+        address, _, fragment = schema[keyword].partition("#")
+        fragment = unquote(fragment)
+        if keyword != "$ref" and not self._has_one_target(keyword, fragment):
+            return None
+        is_pointer = fragment[:1] in "/"
+        part: Any = self._resources(schema)[0]
+        try:
+            if address or not is_pointer:
+                base = urljoin(self._base(schema), address) if address else self._base(schema)
+                part = self._named[base, "" if is_pointer else fragment]
+            for step in fragment.split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                part = part[int(key) if isinstance(part, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return part if isinstance(part, dict | bool) else None
+
+    def _has_one_target(self, keyword: str, anchor: str) -> bool:
+        mark = (
+            ("$dynamicAnchor", anchor) if keyword == "$dynamicRef" else ("$recursiveAnchor", True)
+        )
+        return sum(schema.get(mark[0]) == mark[1] for schema in self._schemas()) < 2
+
+    def test_for(self, schema: Schema) -> Callable[[Any], bool]:
+        """A validator for a part of this document, or for a schema built from such parts."""
+        return self.validator.test_for(self._by_reference(schema))
+
+    def _by_reference(self, part: Any) -> Any:
+        if isinstance(part, list):
+            return [self._by_reference(child) for child in part]
+        if not isinstance(part, dict):
+            return part
+        if id(part) in self._places:
+            return self.validator.reference("#" + quote(self.pointer(part)[1:]))
+        return {
+            key: child if key in _DATA_KEYWORDS else self._by_reference(child)
+            for key, child in part.items()
+        }
+
+
+class Check:
+    """A schema that a value must satisfy once it is whole, because masks cannot enforce it."""
+
+    def __init__(self, document: Document, schema: Schema, origin: Schema, keyword: str) -> None:
+        self._document, self._schema = document, schema
+        self._origin, self._keyword = origin, keyword
+
+    @property
+    def place(self) -> str:
+        return f"{self._document.pointer(self._origin)}/{self._keyword}".rstrip("/")
+
+    @functools.cached_property
+    def _test(self) -> Callable[[Any], bool]:
+        return self._document.test_for(self._schema)
+
+    def passes(self, written: bytes | bytearray) -> bool:
+        try:
+            return self._test(json.loads(written))
+        except (ValueError, RecursionError, jsonschema_rs.ReferencingError):
+            return False

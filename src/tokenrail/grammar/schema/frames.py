@@ -1,0 +1,253 @@
+"""The parser's symbols and continuations for JSON."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from tokenrail.grammar import lexemes, spelling
+from tokenrail.grammar.limits import LimitError
+from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
+from tokenrail.grammar.regex.terms import EMPTY, Term
+from tokenrail.grammar.schema.atoms import identity
+from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.document import Check
+from tokenrail.grammar.schema.history import Seen, last_value
+from tokenrail.grammar.schema.layout import Layout, shortest, token
+from tokenrail.grammar.schema.nodes import Node
+from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
+
+_NOTHING_SEEN = Seen()
+
+
+class Value(Symbol):
+    """A gap, and then a value of `node`."""
+
+    __slots__ = ("gap", "layout", "node")
+
+    def __init__(self, node: Node, gap: Term, layout: Layout) -> None:
+        self.node, self.gap, self.layout = node, gap, layout
+
+    def start(self, then: Continuation) -> Iterable[Step]:
+        return [self.begin(shape, then) for shape in self.node.live_shapes]
+
+    def begin(self, shape: Shape, then: Continuation) -> Step:
+        if shape.checks:
+            then = _Checked(shape.checks, then)
+        if isinstance(shape, Bare):
+            return token(self.gap, shape.term), then
+        if isinstance(shape, Array):
+            return token(self.gap, "["), Items(shape, self.layout, then)
+        if isinstance(shape, Object):
+            return token(self.gap, "{"), Members(shape, self.layout, then)
+        assert isinstance(shape, String | Listed)
+        is_quoted = isinstance(shape, String) or shape.is_quoted
+        return token(self.gap, '"' * is_quoted), Then(shape.lexeme, then)
+
+    def shortest(self) -> bytes:
+        return shortest(self.gap) + self.layout.restyle(self.node.example() or b"")
+
+
+def value(node: Node, layout: Layout, gap: Term = EMPTY) -> Value:
+    symbol = node.symbols.get((gap, layout))
+    return symbol or node.symbols.setdefault((gap, layout), Value(node, gap, layout))
+
+
+class _Checked(Then):
+    __slots__ = ("_checks",)
+    is_check = True
+
+    def __init__(self, checks: tuple[Check, ...], then: Continuation) -> None:
+        super().__init__(None, then)
+        self._checks = checks
+
+    def settle(self, text: bytearray) -> Continuation | None:
+        written = last_value(text)
+        return self if all(check.passes(written) for check in self._checks) else None
+
+
+class _Container(Continuation):
+    """Inside an array or an object, after its opening bracket or after `count` members."""
+
+    __slots__ = ("count", "layout", "seen", "then")
+    closer = ""
+
+    def _missing(self) -> list[bytes] | None:
+        raise NotImplementedError
+
+    def _close(self) -> Step:
+        gap = self.layout.before_close if self.count else self.layout.when_empty
+        return token(gap, self.closer), self.then
+
+    def _open_string(self) -> lexemes.Lexeme:
+        if self.count:
+            return token(self.layout.before_separator, ",", self.layout.after_comma, '"')
+        return token(self.layout.after_open, '"')
+
+    def finish(self, label: int) -> Iterator[tuple[bytes, int, Continuation]]:
+        try:
+            missing = self._missing()
+        except LimitError:
+            return
+        if missing is None:
+            return
+        text = b",".join([b""] * bool(self.count) + missing) + self.closer.encode()
+        if self.count or missing:
+            gap = b"" if self.count else shortest(self.layout.after_open)
+            text = gap + self.layout.restyle(text, is_inside=True)
+        yield text, 0, self.then
+
+
+class Items(_Container):
+    __slots__ = ("hits", "offered", "shape")
+    closer = "]"
+
+    def __init__(self, shape: Array, layout: Layout, then: Continuation) -> None:
+        self.closures, self.shape, self.layout, self.then = None, shape, layout, then
+        self.count, self.hits, self.seen = 0, 0, _NOTHING_SEEN
+        # The bits of the shape's listed strings that are still unused.
+        self.offered = -1
+
+    def plus(self, hits: int) -> "Items":
+        items = Items(self.shape, self.layout, self.then)
+        items.count, items.hits = self.count + 1, hits
+        items.seen, items.offered = self.seen, self.offered
+        return items
+
+    def follow(self, label: int) -> Iterator[Step]:
+        shape, layout = self.shape, self.layout
+        if shape.may_close(self.count, self.hits):
+            yield self._close()
+        for node, hits in shape.options(self.count, self.hits):
+            if shape.choices is not None:
+                words = shape.words[0]
+                if offered := self.offered & (1 << len(words.words)) - 1:
+                    yield self._open_string(), Then(words.offering(offered), _Chosen(self))
+                continue
+            after = _Distinct(self, hits) if shape.is_unique else self.plus(hits)
+            if self.count:
+                item = value(node, layout.inner, layout.after_comma)
+                yield token(layout.before_separator, ","), Then(item, after)
+            else:
+                yield value(node, layout.inner, layout.after_open), after
+
+    def _missing(self) -> list[bytes] | None:
+        return self.shape.missing(self.count, self.hits, self.seen)
+
+
+class _Chosen(Continuation):
+    """After one of a unique array's listed strings."""
+
+    __slots__ = ("_items",)
+
+    def __init__(self, items: Items) -> None:
+        self.closures, self._items = None, items
+
+    def follow(self, label: int) -> Iterable[Step]:
+        items = self._items.plus(0)
+        items.offered &= ~items.shape.words[1][label]
+        items.seen = items.seen.plus((items.shape.choices or [])[label])
+        return [(None, items)]
+
+
+class _Distinct(Then):
+    """After an item of any other unique array."""
+
+    __slots__ = ("_hits", "_items")
+    is_check = True
+
+    def __init__(self, items: Items, hits: int) -> None:
+        super().__init__(None, items.plus(hits))
+        self._items, self._hits = items, hits
+
+    def settle(self, text: bytearray) -> Continuation | None:
+        try:
+            item = identity(json.loads(last_value(text)))
+        except (ValueError, RecursionError):
+            return None
+        if item in self._items.seen:
+            return None
+        items = self._items.plus(self._hits)
+        items.seen = items.seen.plus(item)
+        return items
+
+
+class Members(_Container):
+    __slots__ = ("owed", "shape", "used")
+    closer = "}"
+
+    def __init__(self, shape: Object, layout: Layout, then: Continuation) -> None:
+        self.closures, self.shape, self.layout, self.then = None, shape, layout, then
+        self.count, self.seen = 0, _NOTHING_SEEN
+        # The required keys still to come, and the bits of the shape's words that are written.
+        self.owed, self.used = shape.required, 0
+
+    def plus(self, name: str | None, index: int | None = None) -> "Members":
+        members = Members(self.shape, self.layout, self.then)
+        members.count, members.owed, members.used = self.count + 1, self.owed, self.used
+        members.seen = self.seen if name is None else self.seen.plus(name)
+        if index is not None:
+            members.owed = [other for other in self.owed if other != index]
+            members.used |= self.shape.words[1][index]
+        return members
+
+    def choices(self) -> tuple[int, bool]:
+        """The bits of the named keys that may come next, and whether an undeclared one may."""
+        shape = self.shape
+        words, bits = shape.words
+        has_room = shape.high is None or self.count + len(self.owed) < shape.high
+        offered = (1 << len(words.words)) - 1 if has_room else sum(bits[i] for i in self.owed)
+        for index in self.owed:
+            if (waiting := shape.waiting_for.get(index)) is not None:
+                offered, has_room = offered & ~waiting, False
+        return offered & ~self.used, has_room
+
+    def follow(self, label: int) -> Iterator[Step]:
+        if not self.owed and self.count >= self.shape.low:
+            yield self._close()
+        offered, may_add = self.choices()
+        if offered:
+            yield self._open_string(), Then(self.shape.words[0].offering(offered), _Named(self))
+        for term, node in self.shape.undeclared() if may_add else ():
+            key = lexemes.text(term, spelling.JSON)
+            yield self._open_string(), Then(key, _Undeclared(self, node))
+
+    def value_step(self, node: Node, after: "Members") -> Step:
+        layout = self.layout
+        member = value(node, layout.inner, layout.after_colon)
+        return token(layout.before_separator, ":"), Then(member, after)
+
+    def _missing(self) -> list[bytes] | None:
+        return self.shape.missing(self.owed, self.count, self.seen)
+
+
+class _Named(Continuation):
+    """After a key that the schema names."""
+
+    __slots__ = ("_members",)
+
+    def __init__(self, members: Members) -> None:
+        self.closures, self._members = None, members
+
+    def follow(self, label: int) -> Iterable[Step]:
+        members, shape = self._members, self._members.shape
+        # Only `minProperties` needs to know which named keys are written.
+        after = members.plus(shape.names[label] if shape.low else None, label)
+        return [members.value_step(shape.node(label), after)]
+
+
+class _Undeclared(Continuation):
+    """After any other key: the guard against a repeat, and against a named key in disguise."""
+
+    __slots__ = ("_members", "_node")
+    is_check = True
+
+    def __init__(self, members: Members, node: Node) -> None:
+        self.closures, self._members, self._node = None, members, node
+
+    def follow(self, label: int) -> Iterable[Step]:
+        return [self._members.value_step(self._node, self._members.plus(None))]
+
+    def settle(self, text: bytearray) -> Continuation | None:
+        members, name = self._members, json.loads(last_value(text))
+        if name in members.shape.indices or name in members.seen:
+            return None
+        return Then(*members.value_step(self._node, members.plus(name)))

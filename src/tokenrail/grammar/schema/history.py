@@ -1,0 +1,49 @@
+"""What run-time checks need to know about the text so far."""
+
+from collections.abc import Hashable
+
+_QUOTE, _BACKSLASH = b'"\\'
+_BARE = frozenset(b"+-.0123456789Eaeflnrstu")
+
+
+class Seen:
+    """An immutable set that grows in constant time, by sharing one dict with its ancestors."""
+
+    __slots__ = ("_order", "_size")
+
+    def __init__(self, order: dict[Hashable, int] | None = None) -> None:
+        self._order = order or {}
+        self._size = len(self._order)
+
+    def __contains__(self, key: object) -> bool:
+        return self._order.get(key, self._size) < self._size
+
+    def plus(self, key: Hashable) -> "Seen":
+        order = self._order
+        if order.get(key) != self._size:
+            if len(order) != self._size or not order:
+                order = dict(list(order.items())[: self._size])
+            order[key] = self._size
+        larger = Seen(order)
+        larger._size = self._size + 1
+        return larger
+
+
+def last_value(text: bytearray) -> bytearray:
+    """The JSON value that `text` ends with."""
+    start, depth = len(text), 0
+    if text[-1] in _BARE:
+        while start and text[start - 1] in _BARE:
+            start -= 1
+        return text[start:]
+    while True:
+        start -= 1
+        if text[start] == _QUOTE:
+            start = text.rfind(_QUOTE, 0, start)
+            # Inside a string every quote is escaped, and no backslash comes before the first.
+            while start > 0 and text[start - 1] == _BACKSLASH:
+                start = text.rfind(_QUOTE, 0, start)
+        else:
+            depth += (text[start] in b"]}") - (text[start] in b"[{")
+        if depth == 0:
+            return text[start:]

@@ -1,0 +1,70 @@
+"""Where a JSON text may have whitespace."""
+
+import functools
+import re
+
+from tokenrail.grammar import lexemes
+from tokenrail.grammar.lexemes import Lexeme
+from tokenrail.grammar.regex import python, search, terms
+from tokenrail.grammar.regex.terms import EMPTY, Term
+
+_SPACE = terms.literal(" ")
+_ANY_BLANKS = python.parse(r"[ \t\n\r]*")
+_INDENT = "  "
+_PARTS = re.compile(rb'"(?:[^"\\]+|\\.)*+"|\{\}|\[\]|[][{},:]')
+
+
+class Layout:
+    """The gaps of one `whitespace` mode, at one depth of nesting."""
+
+    def __init__(self, mode: str, depth: int) -> None:
+        self._mode, self._depth = mode, depth
+        loose = _ANY_BLANKS if mode == "flexible" else EMPTY
+        spaced = {"compact": EMPTY, "flexible": _ANY_BLANKS}.get(mode, _SPACE)
+        self.before_separator = self.when_empty = self.after_open = self.before_close = loose
+        self.after_colon = self.after_comma = spaced
+        if mode == "indented":
+            self.after_open = self.after_comma = terms.literal("\n" + _INDENT * (depth + 1))
+            self.before_close = terms.literal("\n" + _INDENT * depth)
+
+    @functools.cached_property
+    def inner(self) -> "Layout":
+        return layout(self._mode, self._depth + 1) if self._mode == "indented" else self
+
+    def restyle(self, compact: bytes, is_inside: bool = False) -> bytes:
+        """A compact value with the least whitespace of this mode.
+
+        With `is_inside`, the text is instead the end of a container that has members.
+        """
+        if self._mode in ("compact", "flexible"):
+            return compact
+        stack = [self] * is_inside
+
+        def spaced(match: re.Match[bytes]) -> bytes:
+            part = match[0]
+            if part in (b"{", b"["):
+                stack.append(stack[-1].inner if stack else self)
+                return part + shortest(stack[-1].after_open)
+            if part in (b"}", b"]"):
+                return shortest(stack.pop().before_close) + part
+            if part in (b",", b":"):
+                gap = stack[-1].after_comma if part == b"," else stack[-1].after_colon
+                return part + shortest(gap)
+            return part
+
+        return _PARTS.sub(spaced, compact)
+
+
+@functools.lru_cache(maxsize=1024)
+def layout(mode: str, depth: int = 0) -> Layout:
+    return Layout(mode, depth)
+
+
+def shortest(gap: Term) -> bytes:
+    return (search.shortest(gap) or "").encode()
+
+
+@functools.lru_cache(maxsize=16384)
+def token(*parts: Term | str) -> Lexeme:
+    """The lexeme for gaps and punctuation in a row."""
+    return lexemes.text(terms.cat(*[terms.literal(p) if isinstance(p, str) else p for p in parts]))

@@ -1,0 +1,259 @@
+"""Flatten references, `allOf`, `anyOf`, `oneOf`, `not`, `if` and dependencies into alternatives."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from tokenrail.grammar import limits
+from tokenrail.grammar.schema import atoms
+from tokenrail.grammar.schema.atoms import ALL_TYPES, OBJECT, Atoms, Extra
+from tokenrail.grammar.schema.document import Check, Document
+from tokenrail.grammar.schema.negation import REFERENCES, ways_to_break
+from tokenrail.grammar.schema.validator import Schema
+
+_COMBINATORS = frozenset(
+    [
+        *REFERENCES,
+        *("allOf", "anyOf", "oneOf", "not", "if", "unevaluatedProperties", "unevaluatedItems"),
+        *("dependencies", "dependentRequired", "dependentSchemas"),
+    ]
+)
+_MOST_COMBINED_OPTIONS = 3
+_MOST_COMPARED_ALTERNATIVES = 200
+_MOST_PRODUCT_PAIRS = 16 * limits.ALTERNATIVES
+
+
+class _TooMany(Exception):
+    """More alternatives than the limit."""
+
+
+class _Summary(NamedTuple):
+    """A cheap outer bound on a schema: its types, and its values where they are listed."""
+
+    types: int = ALL_TYPES
+    values: frozenset[Hashable] | None = None
+
+    def __and__(self, other: "_Summary") -> "_Summary":
+        values = other.values if self.values is None else self.values
+        if values is not None and other.values is not None:
+            values &= other.values
+        return _Summary(0 if values == frozenset() else self.types & other.types, values)
+
+
+class Logic:
+    """Caches go by `id`, and hold on to each schema so that its id stays its own."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._alternatives: dict[int, tuple[Schema, list[Atoms]]] = {}
+        self._negations: dict[int, tuple[Schema, Schema]] = {}
+        self._summaries: dict[int, tuple[Schema, _Summary]] = {}
+
+    def all_of(self, schemas: Iterable[Schema]) -> list[Atoms]:
+        alternatives: list[Atoms] = [()]
+        for schema in schemas:
+            try:
+                alternatives = self._product(alternatives, self._expand(schema))
+            except _TooMany:
+                alternatives = self._checked(alternatives, schema, "")
+        return alternatives
+
+    def _checked(self, alternatives: list[Atoms], schema: Schema, keyword: str) -> list[Atoms]:
+        check = {Extra.CHECK: Check(self._document, schema, schema, keyword)}
+        return [(*alternative, check) for alternative in alternatives]
+
+    def _expand(self, schema: Schema) -> list[Atoms]:
+        if isinstance(schema, bool):
+            return [()] if schema else []
+        self._document.drop_foreign_keywords(schema)
+        if _COMBINATORS.isdisjoint(schema):
+            return [(schema,)]
+        if id(schema) not in self._alternatives:
+            # A schema that needs itself for the same value is never satisfied by that route.
+            self._alternatives[id(schema)] = schema, []
+            self._alternatives[id(schema)] = schema, self._combine(schema)
+        return self._alternatives[id(schema)][1]
+
+    def _combine(self, schema: dict) -> list[Atoms]:
+        alternatives: list[Atoms] = [(schema,)]
+        if self._document.draft <= 7 and "$ref" in schema:
+            alternatives, factors = [()], [("$ref", lambda: self._follow(schema, "$ref"))]
+        else:
+            factors = list(self._factors(schema))
+        for keyword, factor in factors:
+            try:
+                alternatives = self._product(alternatives, factor())
+            except _TooMany:
+                alternatives = self._checked(alternatives, schema, keyword)
+        if "oneOf" in schema and alternatives and alternatives[0][:1] == (schema,):
+            alternatives = self._exactly_one(alternatives, schema)
+        if self._document.has_unevaluated:
+            alternatives = [(*each, *_unevaluated(schema, each)) for each in alternatives]
+        return alternatives
+
+    def _factors(self, schema: dict) -> Iterator[tuple[str, Callable[[], list[Atoms]]]]:
+        for keyword in REFERENCES:
+            if keyword in schema:
+                yield keyword, lambda keyword=keyword: self._follow(schema, keyword)  # type: ignore[misc]
+        if "allOf" in schema:
+            yield "allOf", lambda: self.all_of(schema["allOf"])
+        if "anyOf" in schema:
+            yield "anyOf", lambda: self._any_of(schema["anyOf"])
+        if "not" in schema:
+            yield "not", lambda: self._none_of(schema["not"])
+        if "if" in schema:
+            yield "if", lambda: self._conditional(schema)
+        for name, needed in atoms.dependencies(schema):
+            absent = {"properties": {name: False}}
+            options = [absent, {"type": "object", "required": [name], "allOf": [needed]}]
+            yield "dependencies", lambda options=options: self._any_of(options)  # type: ignore[misc]
+
+    def _follow(self, schema: dict, keyword: str) -> list[Atoms]:
+        target = self._document.target(schema, keyword)
+        if target is not None:
+            return self._expand(target)
+        if keyword == "$ref":
+            return self._checked([()], schema, keyword)
+        # Its target depends on the path from the root, so only the final validator can judge.
+        return [({Extra.CHECK: Check(self._document, True, schema, keyword)},)]
+
+    def _any_of(self, options: list[Schema]) -> list[Atoms]:
+        alternatives = [alternative for option in options for alternative in self._expand(option)]
+        if self._document.has_unevaluated and len(options) <= _MOST_COMBINED_OPTIONS:
+            # Options that hold together evaluate more than either does alone.
+            for size in range(2, len(options) + 1):
+                for chosen in itertools.combinations(options, size):
+                    alternatives += self.all_of(chosen)
+        return alternatives
+
+    def _conditional(self, schema: dict) -> list[Atoms]:
+        holds = self._product(self._expand(schema["if"]), self._expand(schema.get("then", True)))
+        fails = self._product(self._none_of(schema["if"]), self._expand(schema.get("else", True)))
+        return holds + fails
+
+    def _none_of(self, schema: Schema) -> list[Atoms]:
+        if isinstance(schema, bool):
+            return self._expand(not schema)
+        if id(schema) not in self._negations:
+            self._document.drop_foreign_keywords(schema)
+            self._negations[id(schema)] = schema, list(ways_to_break(schema, self._document))
+        ways = self._negations[id(schema)][1]
+        alternatives = [alternative for way in ways for alternative in self._expand(way)]
+        if not self._document.has_unevaluated:
+            return alternatives
+        return [tuple({**atom, Extra.UNDER_NOT: atom} for atom in each) for each in alternatives]
+
+    def _exactly_one(self, context: list[Atoms], schema: dict) -> list[Atoms]:
+        try:
+            options = [self._product(context, self._expand(each)) for each in schema["oneOf"]]
+        except _TooMany:
+            return self._checked(context, schema, "oneOf")
+        if sum(map(len, options)) > _MOST_COMPARED_ALTERNATIVES:
+            merged = list(itertools.chain(*options))
+            return (
+                merged if self._have_own_values(merged) else self._checked(merged, schema, "oneOf")
+            )
+        chosen: list[Atoms] = []
+        for index, alternatives in enumerate(options):
+            rivals = [each for other, each in enumerate(schema["oneOf"]) if other != index]
+            for alternative in alternatives:
+                try:
+                    chosen += self._without(alternative, rivals)
+                except _TooMany:
+                    chosen += self._checked([alternative], schema, "oneOf")
+        return chosen
+
+    def _have_own_values(self, alternatives: list[Atoms]) -> bool:
+        listed = [atoms.listed_values(alternative) for alternative in alternatives]
+        values = [value for each in listed for value in each or ()]
+        return None not in listed and len(set(values)) == len(values)
+
+    def _without(self, alternative: Atoms, rivals: list[Schema]) -> list[Atoms]:
+        remaining = [alternative]
+        for rival in rivals:
+            if any(self._may_hold(alternative + each) for each in self._expand(rival)):
+                remaining = self._product(remaining, self._none_of(rival))
+                if len(remaining) > limits.ALTERNATIVES // 16:
+                    raise _TooMany
+        return remaining
+
+    def _product(self, first: list[Atoms], second: list[Atoms]) -> list[Atoms]:
+        if first == [()]:
+            return second
+        if len(first) == 1 == len(second):
+            return [first[0] + second[0]]
+        may_grow = min(len(first), len(second)) > 1
+        if may_grow and len(first) * len(second) > _MOST_PRODUCT_PAIRS:
+            raise _TooMany
+        joined = [a + b for a in first for b in second if self._may_hold(a + b)]
+        if may_grow and len(joined) > limits.ALTERNATIVES:
+            raise _TooMany
+        return joined
+
+    def _may_hold(self, alternative: Atoms) -> bool:
+        """False only if a glance shows that no value satisfies all the atoms."""
+        summary = _Summary()
+        for atom in alternative:
+            summary &= self._own_summary(atom)
+        if summary.types != OBJECT:
+            return summary.types != 0
+        for name in {name for atom in alternative for name in atom.get("required", ())}:
+            member = _Summary()
+            for atom in alternative:
+                if name in atom.get("properties", ()):
+                    member &= self._summary(atom["properties"][name])
+                elif "additionalProperties" in atom and "patternProperties" not in atom:
+                    member &= self._summary(atom["additionalProperties"])
+            if not member.types:
+                return False
+        return True
+
+    def _own_summary(self, atom: dict) -> _Summary:
+        listed = atoms.listed_values([atom])
+        if listed is None:
+            return _Summary(atoms.types_of(atom))
+        types = sum({atoms.type_of(value) for value in listed.values()})
+        return _Summary(atoms.types_of(atom) & types, frozenset(listed))
+
+    def _summary(self, schema: Schema) -> _Summary:
+        if isinstance(schema, bool):
+            return _Summary(ALL_TYPES if schema else 0)
+        if id(schema) not in self._summaries:
+            self._summaries[id(schema)] = schema, _Summary()
+            self._summaries[id(schema)] = schema, self._summarise(schema)
+        return self._summaries[id(schema)][1]
+
+    def _summarise(self, schema: dict) -> _Summary:
+        summary = _Summary()
+        if "$ref" in schema and (target := self._document.target(schema, "$ref")) is not None:
+            summary = self._summary(target)
+        if "$ref" in schema and self._document.draft <= 7:
+            return summary
+        summary &= self._own_summary(schema)
+        for part in schema.get("allOf", ()):
+            summary &= self._summary(part)
+        for options in (schema.get("anyOf"), schema.get("oneOf")):
+            types = 0
+            for option in options or [True]:
+                types |= self._summary(option).types
+            summary &= _Summary(types)
+        return summary
+
+
+def _unevaluated(schema: dict, alternative: Atoms) -> Iterator[dict]:
+    """`unevaluated*` as `additional*`, now that it is known which schemas hold."""
+    evaluating = [atom for atom in alternative if Extra.UNDER_NOT not in atom]
+    if "unevaluatedProperties" in schema and all(
+        "additionalProperties" not in a for a in evaluating
+    ):
+        closed = {"additionalProperties": schema["unevaluatedProperties"]}
+        for keyword in ("properties", "patternProperties"):
+            closed[keyword] = {name: True for atom in evaluating for name in atom.get(keyword, ())}
+        yield closed
+    items = [atoms.item_schemas(atom) for atom in evaluating]
+    if "unevaluatedItems" in schema and all(rest is None for _, rest in items):
+        contained = [atom["contains"] for atom in evaluating if "contains" in atom]
+        yield {
+            "prefixItems": [True] * max((len(first) for first, _ in items), default=0),
+            "items": {"anyOf": [schema["unevaluatedItems"], *contained]},
+        }

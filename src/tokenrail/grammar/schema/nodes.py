@@ -1,0 +1,248 @@
+"""Nodes: everything that one value must satisfy, as a list of shapes."""
+
+import json
+import threading
+from collections.abc import Container, Hashable, Iterable, Iterator
+from typing import Any
+
+from tokenrail.grammar.limits import LimitError
+from tokenrail.grammar.schema import atoms as keywords
+from tokenrail.grammar.schema import scalars
+from tokenrail.grammar.schema.atoms import ALL_TYPES, ARRAY, NUMBER, OBJECT, STRING, Atoms, Extra
+from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.document import Document
+from tokenrail.grammar.schema.logic import Logic
+from tokenrail.grammar.schema.scalars import Listed, NumberRules, Shape, String
+from tokenrail.grammar.schema.validator import Schema
+
+_UNKNOWN, _SEEKING = b"?", b"..."
+_MOST_SURVEYED_NODES = 50_000
+_MOST_TRIED_VALUES = 64
+_NOT_STRINGS = {"type": ["null", "boolean", "number", "array", "object"]}
+
+
+class Normaliser:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.logic = Logic(document)
+        self.lock = threading.RLock()
+        # Why some part of the schema, being too large, is never written.
+        self.passed_limit: str | None = None
+        # The nodes that had no example while that of one of their ancestors was being sought.
+        self.doubtful: list[Node] = []
+        self._nodes: dict[tuple[int, ...], Node] = {}
+        self._negated: dict[int, Schema] = {}
+        self.root = self.node([document.root])
+
+    def node(self, schemas: Iterable[Schema | None]) -> "Node":
+        parts = {
+            id(schema): schema
+            for schema in schemas
+            if schema is False or (schema and schema is not True)
+        }
+        node = self._nodes.get(key := tuple(parts))
+        return node or self._nodes.setdefault(key, Node(self, list(parts.values())))
+
+    def negated(self, schema: Schema) -> Schema:
+        return self._negated.setdefault(id(schema), {"not": schema})
+
+    def contradiction(self) -> str:
+        """The innermost part that must be written and cannot be."""
+        path = [self.root]
+        while True:
+            objects = [shape for shape in path[-1].shapes if isinstance(shape, Object)]
+            needed = [shape.node(index) for shape in objects for index in shape.required]
+            failed = [node for node in needed if node not in path and node.example() is None]
+            if not failed:
+                places = [self.document.pointer(part) for node in path for part in node.schemas]
+                return max(places, key=len, default="#")
+            path.append(failed[0])
+
+    def run_time_checks(self) -> list[str]:
+        places: dict[str, None] = {}
+        nodes, seen = [self.root], {self.root}
+        for node in nodes:
+            if len(nodes) > _MOST_SURVEYED_NODES:
+                return [*places, "#"]
+            for shape in node.live_shapes:
+                places |= {check.place: None for check in shape.checks}
+                if isinstance(shape, Array) and shape.is_unique and shape.choices is None:
+                    places[shape.unique_place] = None
+                if isinstance(shape, Array | Object):
+                    fresh = [
+                        child for child in dict.fromkeys(shape.children()) if child not in seen
+                    ]
+                    seen.update(fresh)
+                    nodes += fresh
+        return list(places)
+
+    def shapes_of(self, atoms: Atoms) -> list[Shape]:
+        types = ALL_TYPES
+        for atom in atoms:
+            types &= keywords.types_of(atom)
+        listed = keywords.listed_values(atoms)
+        excluded = {keywords.identity(v) for atom in atoms for v in atom.get(Extra.EXCLUDED, ())}
+
+        def is_allowed(value: Any) -> bool:
+            key = keywords.identity(value)
+            return key not in excluded and (listed is None or key in listed)
+
+        shapes = list(scalars.constants(types, is_allowed))
+        if listed is None:
+            shapes += self._free_shapes(atoms, types)
+        else:
+            values = [
+                v
+                for key, v in listed.items()
+                if key not in excluded and keywords.type_of(v) & types
+            ]
+            shapes += self._listed_shapes(atoms, types, values)
+        if checks := tuple(atom[Extra.CHECK] for atom in atoms if Extra.CHECK in atom):
+            for shape in shapes:
+                shape.checks += checks
+        return shapes
+
+    def _free_shapes(self, atoms: Atoms, types: int) -> Iterator[Shape]:
+        if types & NUMBER:
+            yield from NumberRules(atoms, types, self.document).shapes()
+        if types & STRING:
+            yield String(atoms, self.document)
+        if types & ARRAY:
+            yield Array(atoms, self)
+        if types & OBJECT:
+            yield Object(atoms, self)
+
+    def _listed_shapes(self, atoms: Atoms, types: int, values: list[Any]) -> Iterator[Shape]:
+        if texts := [value for value in values if isinstance(value, str)]:
+            free = String(tuple(a for a in atoms if Extra.EXCLUDED not in a), self.document)
+            written = {text: scalars.spellings(text) for text in texts if free.admits(text)}
+            if free.checks:
+                passing = [
+                    t for t in written if all(c.passes(json.dumps(t).encode()) for c in free.checks)
+                ]
+                written = {text: written[text] for text in passing}
+            words = [word for each in written.values() for word in sorted(each)]
+            yield Listed([text for text, each in written.items() if each], words, True)
+        if amounts := [value for value in values if type(value) in (int, float)]:
+            rules = NumberRules(atoms, types, self.document)
+            yield rules.listed(list(filter(rules.admits, amounts)))
+        for value in values:
+            if isinstance(value, list):
+                items = [{"const": item} for item in value]
+                yield Array(
+                    ({"prefixItems": items, "items": False, "minItems": len(items)}, *atoms), self
+                )
+            elif isinstance(value, dict):
+                members = {key: {"const": member} for key, member in value.items()}
+                closed = {"properties": members, "additionalProperties": False}
+                yield Object(
+                    (closed | {"required": list(value), Extra.ANY_ORDER: True}, *atoms), self
+                )
+
+
+class Node:
+    def __init__(self, normaliser: Normaliser, schemas: list[Schema]) -> None:
+        self._normaliser, self.schemas = normaliser, schemas
+        self._example: bytes | None = _UNKNOWN
+        self._shape_examples: dict[Shape, bytes] = {}
+        self._was_needed_by_itself = False
+        self._shapes: list[Shape] | None = None
+        self._live_shapes: list[Shape] | None = None
+        # The parser's symbols for this node.
+        self.symbols: dict[Hashable, Any] = {}
+
+    @property
+    def shapes(self) -> list[Shape]:
+        if self._shapes is None:
+            with self._normaliser.lock:
+                self._shapes = self._shapes or self._shapes_with()
+        return self._shapes
+
+    def without_strings(self) -> "Node":
+        return self._normaliser.node([*self.schemas, _NOT_STRINGS])
+
+    def _shapes_with(self, *more: dict) -> list[Shape]:
+        alternatives = self._normaliser.logic.all_of(self.schemas)
+        return [
+            shape for atoms in alternatives for shape in self._normaliser.shapes_of(atoms + more)
+        ]
+
+    @property
+    def live_shapes(self) -> list[Shape]:
+        """The shapes that some value has."""
+        if self._live_shapes is None:
+            with self._normaliser.lock:
+                shapes = self.shapes if self.example() else []
+                self._live_shapes = [shape for shape in shapes if self._example_of(shape)]
+        return self._live_shapes
+
+    def example(self) -> bytes | None:
+        """A short value in compact JSON, or None if the node is unsatisfiable."""
+        if self._example is not _UNKNOWN and self._example is not _SEEKING and self._example:
+            return self._example
+        with self._normaliser.lock:
+            if self._example is _SEEKING:
+                self._was_needed_by_itself = True
+                return None
+            if self._example is _UNKNOWN:
+                self._seek_example()
+            return self._example
+
+    def _seek_example(self) -> None:
+        doubtful = self._normaliser.doubtful
+        earlier = len(doubtful)
+        self._example = _SEEKING
+        example = None
+        try:
+            example = _best([(shape, self._example_of(shape)) for shape in self.shapes])
+        except LimitError as error:
+            self._normaliser.passed_limit = str(error)
+        except RecursionError:
+            self._normaliser.passed_limit = (
+                "The schema's references nest past the limit on nesting."
+            )
+        finally:
+            self._example = example
+        if example is None:
+            doubtful.append(self)
+        elif self._was_needed_by_itself:
+            for node in doubtful[earlier:]:
+                node._example = _UNKNOWN
+            del doubtful[earlier:]
+
+    def _example_of(self, shape: Shape) -> bytes | None:
+        example = self._shape_examples.get(shape)
+        if example is None:
+            try:
+                example = shape.example()
+            except LimitError as error:
+                self._normaliser.passed_limit = str(error)
+            if example is not None:
+                self._shape_examples[shape] = example
+        return example
+
+    def example_besides(self, seen: Container[Hashable], chosen: list[bytes]) -> bytes | None:
+        """An example whose identity is not in `seen` or among `chosen`, if one is easily found."""
+        taken = [json.loads(text) for text in chosen]
+        example = self.example()
+        for _ in range(_MOST_TRIED_VALUES):
+            value = json.loads(example or b"[]")
+            is_new = keywords.identity(value) not in seen and example not in chosen
+            if is_new or isinstance(value, list | dict):
+                break
+            taken.append(value)
+            with self._normaliser.lock:
+                shapes = self._shapes_with({Extra.EXCLUDED: taken})
+                example = _best([(shape, shape.example()) for shape in shapes])
+        return example
+
+
+def _best(examples: list[tuple[Shape, bytes | None]]) -> bytes | None:
+    """The shortest example that passes its shape's checks, or else the shortest."""
+    found = sorted(
+        [(text, shape) for shape, text in examples if text], key=lambda pair: len(pair[0])
+    )
+    for text, shape in found:
+        if len(found) == 1 or all(check.passes(text) for check in shape.checks):
+            return text
+    return found[0][0] if found else None

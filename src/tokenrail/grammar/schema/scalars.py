@@ -1,0 +1,222 @@
+"""The shapes of nulls, booleans, numbers and strings."""
+
+import functools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+from tokenrail.grammar import lexemes, limits, spelling
+from tokenrail.grammar.lexemes import Lexeme, Words
+from tokenrail.grammar.regex import derivatives, ecma, search, terms
+from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Term
+from tokenrail.grammar.schema import atoms as keywords
+from tokenrail.grammar.schema import formats, numbers
+from tokenrail.grammar.schema.atoms import BOOLEAN, FRACTION, INTEGER, NULL, Atoms, Extra
+from tokenrail.grammar.schema.document import Check, Document
+
+# Each remainder is a state, and one token of digits can reach them all.
+_LARGEST_MODULUS = 100
+_CONSTANTS = ((NULL, None), (BOOLEAN, True), (BOOLEAN, False))
+
+
+class Shape:
+    """One kind of value that a schema allows, with all its keywords merged."""
+
+    checks: tuple[Check, ...] = ()
+
+    def example(self) -> bytes | None:
+        """A short value in compact JSON, or None if there is none."""
+        raise NotImplementedError
+
+
+def origin(atom: dict) -> dict:
+    while Extra.UNDER_NOT in atom:
+        atom = atom[Extra.UNDER_NOT]
+    return atom
+
+
+def check_of(document: Document, atom: dict, *names: str) -> Check:
+    """A run-time check of some keywords of `atom`."""
+    return Check(
+        document, {name: atom[name] for name in names if name in atom}, origin(atom), names[0]
+    )
+
+
+def spellings(text: str) -> set[bytes]:
+    """The rest of a JSON string after its opening quote, with and without `\\u` escapes."""
+    if text.isascii():
+        return {json.dumps(text, ensure_ascii=False)[1:].encode()}
+    try:
+        return {json.dumps(text, ensure_ascii=escape)[1:].encode() for escape in (False, True)}
+    except UnicodeEncodeError:
+        return set()
+
+
+class Bare(Shape):
+    """Values that have no quotes or brackets."""
+
+    def __init__(self, term: Term, known: bytes | None = None) -> None:
+        self.term, self._known = term, known
+
+    def example(self) -> bytes | None:
+        text = None if self._known else search.shortest(self.term)
+        return self._known if text is None else text.encode()
+
+
+class Listed(Shape):
+    """The strings, or else the numbers, of an enum."""
+
+    def __init__(self, values: list[Any], written: Iterable[bytes], is_quoted: bool) -> None:
+        self.values, self.is_quoted, self.written = values, is_quoted, list(written)
+
+    @functools.cached_property
+    def lexeme(self) -> Lexeme:
+        return Words((word, 0) for word in self.written).offering()
+
+    def example(self) -> bytes | None:
+        return b'"' * self.is_quoted + min(self.written, key=len) if self.written else None
+
+
+class String(Shape):
+    def __init__(self, atoms: Atoms, document: Document) -> None:
+        self.low, self.high = keywords.counts(atoms, "Length")
+        self.spelling = spelling.JSON
+        parts = []
+        for atom in atoms:
+            if "pattern" in atom:
+                parts.append(ecma.parse(atom["pattern"]))
+                if parts[-1] is None:
+                    self.checks += (check_of(document, atom, "pattern"),)
+            if formats.is_known(name := atom.get("format")):
+                known = formats.FORMATS[name]
+                parts.append(formats.term_of(name))
+                self.high = min(filter(_is_set, (self.high, known.longest)), default=None)
+                self.spelling = spelling.PLAIN_JSON
+                self.checks += (check_of(document, atom, "format"),) * known.is_loose
+            if Extra.NOT_PATTERN in atom:
+                parts.append(terms.negate(atom[Extra.NOT_PATTERN]))
+            if excluded := [v for v in atom.get(Extra.EXCLUDED, ()) if isinstance(v, str)]:
+                parts.append(terms.negate(terms.either(*map(terms.literal, excluded))))
+        self.term = terms.both(*filter(None, parts)) if parts else EVERYTHING
+
+    @functools.cached_property
+    def lexeme(self) -> Lexeme:
+        inner = lexemes.text(self.term, self.spelling)
+        return lexemes.counted(inner, self.low + 1, None if self.high is None else self.high + 1)
+
+    @property
+    def whole_term(self) -> Term:
+        """The term, with the lengths in it."""
+        lengths = terms.repeat(terms.ANY, self.low, self.high)
+        return terms.both(self.term, lengths) if self.low <= (self.high or self.low) else NOTHING
+
+    def admits(self, text: str) -> bool:
+        fits = self.low <= len(text) and (self.high is None or len(text) <= self.high)
+        return fits and (self.term is EVERYTHING or derivatives.matches(self.term, text))
+
+    def example(self) -> bytes | None:
+        limits.require(self.low, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
+        text = search.shortest(self.term, self.low)
+        if text is None or (self.high is not None and len(text) > self.high):
+            return None
+        return json.dumps(text, ensure_ascii=False).encode()
+
+
+def _is_set(value: int | None) -> bool:
+    return value is not None
+
+
+class NumberRules:
+    def __init__(self, atoms: Atoms, types: int, document: Document) -> None:
+        self._types, self._document = types, document
+        self._interval = numbers.Interval()
+        self._steps = [(atom["multipleOf"], atom) for atom in atoms if "multipleOf" in atom]
+        self._not_steps = [atom[Extra.NOT_MULTIPLE] for atom in atoms if Extra.NOT_MULTIPLE in atom]
+        excluded = [value for atom in atoms for value in atom.get(Extra.EXCLUDED, ())]
+        self._excluded = [value for value in excluded if type(value) in (int, float)]
+        for atom in atoms:
+            for is_lower, value, is_exclusive in keywords.bounds(atom):
+                narrow = self._interval.above if is_lower else self._interval.below
+                self._interval = narrow((value, is_exclusive))
+
+    def admits(self, value: int | float) -> bool:
+        def is_multiple(step: int | float) -> bool:
+            return numbers.exact(value) % numbers.exact(step) == 0
+
+        return (
+            self._interval.holds(value)
+            and value not in self._excluded
+            and all(is_multiple(step) for step, _ in self._steps)
+            and not any(is_multiple(step) for step, _ in self._not_steps)
+        )
+
+    def listed(self, values: list[int | float]) -> Listed:
+        written = {json.dumps(value) for value in values}
+        for value in values:
+            if value == int(value) and abs(value) <= 2**53:
+                written |= {f"{int(value)}", f"{int(value)}.0" if self._types & FRACTION else ""}
+        return Listed(values, sorted(word.encode() for word in written if word), False)
+
+    def shapes(self) -> Iterator[Shape]:
+        steps = [(*rule, True) for rule in self._steps] + [
+            (*rule, False) for rule in self._not_steps
+        ]
+        parts, checks, places = [], [], None
+        for step, atom, is_wanted in steps:
+            modulus, own_places = numbers.multiples_of(numbers.exact(step))
+            places = max(places or 0, own_places)
+            if modulus <= _LARGEST_MODULUS:
+                term = terms.multiple(modulus, own_places)
+                parts.append(term if is_wanted else terms.negate(term))
+            else:
+                rule = {"multipleOf": step} if is_wanted else {"not": {"multipleOf": step}}
+                checks.append(Check(self._document, rule, origin(atom), "multipleOf"))
+        pieces = [self._numerals(piece, places) for piece in self._interval.without(self._excluded)]
+        term = terms.both(terms.either(*pieces), *parts)
+        known = None
+        if checks and self._steps and not self._not_steps and not self._excluded:
+            known = self._nearest_multiple()
+            if known is None:
+                return
+        shape = Bare(term, known if known and derivatives.matches(term, known.decode()) else None)
+        shape.checks = tuple(checks)
+        yield shape
+
+    def _numerals(self, interval: numbers.Interval, places: int | None) -> Term:
+        if not self._types & FRACTION:
+            return numbers.integers(interval)
+        if not self._types & INTEGER:
+            return numbers.fractions(interval)
+        if places is None:
+            return numbers.numbers(interval)
+        return terms.either(numbers.integers(interval), numbers.precise_decimals(interval, places))
+
+    def _nearest_multiple(self) -> bytes | None:
+        steps = [numbers.exact(step) for step, _ in self._steps]
+        steps += [] if self._types & FRACTION else [Fraction(1)]
+        numerator = math.lcm(*[step.numerator for step in steps])
+        step = Fraction(numerator, math.gcd(*[step.denominator for step in steps]))
+        near = [numbers.exact(bound[0]) // step for bound in self._interval if bound]
+        for count in sorted(
+            [0, *(base + offset for base in near for offset in (-1, 0, 1))], key=abs
+        ):
+            value = count * step
+            if self._interval.holds(int(value) if value.denominator == 1 else float(value)):
+                decimal = Decimal(value.numerator) / value.denominator
+                return (str(value) if value.denominator == 1 else f"{decimal:f}").encode()
+        return None
+
+
+def constants(types: int, is_allowed: Any) -> Iterator[Shape]:
+    """null, true and false, as far as `types` and `is_allowed(value)` let them."""
+    words = [json.dumps(value) for kind, value in _CONSTANTS if types & kind and is_allowed(value)]
+    if words:
+        yield Bare(_one_of(*words))
+
+
+@functools.cache
+def _one_of(*words: str) -> Term:
+    return terms.either(*map(terms.literal, words))

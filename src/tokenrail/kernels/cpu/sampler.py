@@ -1,0 +1,284 @@
+"""The fused mask-and-sample kernel: each allowed logit is read from memory once."""
+
+import threading
+
+import numpy as np
+import torch
+
+from tokenrail.kernels.cpu import simd
+from tokenrail.kernels.cpu.draw import CHUNK, draw
+from tokenrail.kernels.cpu.simd import (
+    LANES,
+    NEGATIVE_INFINITY,
+    Pointer,
+    Vector,
+    entry_point,
+    helper,
+    pointer,
+    splat,
+)
+from tokenrail.kernels.cpu.threads import Pool, current_pool, threaded
+from tokenrail.kernels.options import NO_TOKEN, Options, RowOptions
+
+_FLOAT32, _FLOAT16, _BFLOAT16 = range(3)
+_FORMATS = {torch.float32: _FLOAT32, torch.float16: _FLOAT16, torch.bfloat16: _BFLOAT16}
+# Picking logits out one by one beats masking whole vectors while under 1 in 16 is allowed.
+_SPARSE_SHARE = 16
+_SCRATCH_ARRAYS = 5
+
+# An address, a row stride in bytes, a width in items, and one of `_FORMATS`.
+_Logits = tuple[int, int, int, int]
+# An address (0 allows every token), a row stride in bytes and a width in words.
+_Bitmask = tuple[int, int, int]
+
+
+@helper
+def _load(address: int, token: int, number_format: int) -> Vector:
+    if number_format == _FLOAT32:
+        return simd.load(pointer(address, np.float32), token)
+    if number_format == _FLOAT16:
+        return simd.load_float16(pointer(address, np.uint16), token)
+    return simd.load_bfloat16(pointer(address, np.uint16), token)
+
+
+@helper
+def _load_one(address: int, token: int, number_format: int) -> float:
+    """One logit, with NaN as -inf."""
+    if number_format == _FLOAT32:
+        value = pointer(address, np.float32)[token]
+    elif number_format == _FLOAT16:
+        value = simd.widen_float16(pointer(address, np.uint16)[token])
+    else:
+        value = simd.float_from_bits(pointer(address, np.uint16)[token] << 16)
+    return value if value > NEGATIVE_INFINITY else NEGATIVE_INFINITY
+
+
+@helper
+def _gather(
+    address: int, number_format: int, words: Pointer, width: int, values: Pointer, tokens: Pointer
+) -> int:
+    """List the allowed tokens and their logits. Returns how many, or -1 if the mask is dense."""
+    word_count = (width + 31) // 32
+    count = 0
+    for first in range(0, word_count, LANES):
+        if first + LANES <= word_count:
+            live = simd.nonzero_words(words, first)
+        else:
+            live = (1 << (word_count - first)) - 1
+        while live:
+            word = first + simd.lowest_bit(live)
+            live &= live - 1
+            bits = np.int64(words[word])
+            while bits:
+                tokens[count] = word * 32 + simd.lowest_bit(bits)
+                count += 1
+                bits &= bits - 1
+        if count > CHUNK + first * 32 // _SPARSE_SHARE + width // 64:
+            return -1
+    while count and tokens[count - 1] >= width:
+        count -= 1
+    # Apart from the scan, so that the cache misses overlap.
+    for index in range(count):
+        values[index] = _load_one(address, tokens[index], number_format)
+    return count
+
+
+@helper
+def _copy_masked(address: int, number_format: int, mask: int, width: int, values: Pointer) -> None:
+    """Copy the logits as float32, with -inf for NaN and for forbidden tokens."""
+    halves = pointer(mask, np.uint16)
+    forbidden = splat(NEGATIVE_INFINITY)
+    for half in range(width // LANES):
+        bits = halves[half] if mask else 0xFFFF
+        logits = forbidden
+        if bits:
+            logits = simd.maximum(_load(address, half * LANES, number_format), forbidden)
+        simd.store(values, half * LANES, simd.select(bits, logits, forbidden))
+    for token in range(width - width % LANES, width):
+        allowed = not mask or halves[token // LANES] >> (token % LANES) & 1
+        values[token] = _load_one(address, token, number_format) if allowed else NEGATIVE_INFINITY
+
+
+@helper
+def _close_chunks(values: Pointer, count: int, peaks: Pointer) -> int:
+    """Pad `values` to whole chunks and note each one's peak. Returns the number of chunks."""
+    chunks = (count + CHUNK - 1) // CHUNK
+    for start in range(count, chunks * CHUNK, LANES):
+        simd.store(values, start, splat(NEGATIVE_INFINITY))
+    for chunk in range(chunks):
+        peak = splat(NEGATIVE_INFINITY)
+        for start in range(chunk * CHUNK, (chunk + 1) * CHUNK, LANES):
+            peak = simd.maximum(simd.load(values, start), peak)
+        peaks[chunk] = simd.lane_max(peak)
+    return chunks
+
+
+@threaded
+def _sample_rows(
+    row: int,
+    thread: int,
+    logits: _Logits,
+    bitmask: _Bitmask,
+    shared: RowOptions,
+    per_row: tuple[int, ...],
+    scratch: tuple[int, int],
+    out: np.ndarray,
+) -> None:
+    address, width, number_format = logits[0] + row * logits[1], logits[2], logits[3]
+    mask = bitmask[0] + row * bitmask[1]
+    array_bytes = scratch[1]
+    own = scratch[0] + thread * _SCRATCH_ARRAYS * array_bytes
+    values = pointer(own, np.float32)
+    tokens = pointer(own + array_bytes, np.int32)
+    peaks = pointer(own + 2 * array_bytes, np.float32)
+    masses = pointer(own + 3 * array_bytes, np.float32)
+    spare = pointer(own + 4 * array_bytes, np.float32)
+
+    count = -1
+    if mask:
+        width = min(width, bitmask[2] * 32)
+        count = _gather(address, number_format, pointer(mask, np.uint32), width, values, tokens)
+    is_dense = count < 0
+    if is_dense:
+        _copy_masked(address, number_format, mask, width, values)
+        count = width
+    options = (
+        pointer(per_row[0], np.float32)[row] if per_row[0] else shared[0],
+        pointer(per_row[1], np.int64)[row] if per_row[1] else shared[1],
+        pointer(per_row[2], np.float32)[row] if per_row[2] else shared[2],
+        pointer(per_row[3], np.float32)[row] if per_row[3] else shared[3],
+        pointer(per_row[4], np.int64)[row] if per_row[4] else shared[4],
+        pointer(per_row[5], np.int64)[row] if per_row[5] else shared[5],
+    )
+    index = draw(values, peaks, masses, spare, _close_chunks(values, count, peaks), options)
+    out[row] = index if is_dense or index == NO_TOKEN else tokens[index]
+
+
+@entry_point
+def _sample(pool: Pool, rows: int, arguments: tuple) -> None:
+    _sample_rows(pool, rows, arguments)
+
+
+@threaded
+def _mask_rows(row: int, thread: int, logits: _Logits, bitmask: _Bitmask) -> None:
+    address, width, number_format = logits[0] + row * logits[1], logits[2], logits[3]
+    words = pointer(bitmask[0] + row * bitmask[1], np.uint32)
+    for word in range((width + 31) // 32):
+        first, count = word * 32, min(32, width - word * 32)
+        bits = np.int64(words[word]) if word < bitmask[2] else 0
+        if bits == 0xFFFFFFFF:
+            continue
+        if number_format == _FLOAT32 and count == 32:
+            floats = pointer(address, np.float32)
+            for lane in (0, LANES):
+                kept = simd.load(floats, first + lane)
+                masked = simd.select(bits >> lane, kept, splat(NEGATIVE_INFINITY))
+                simd.store(floats, first + lane, masked)
+            continue
+        forbidden = ~bits & ((1 << count) - 1)
+        while forbidden:
+            token = first + simd.lowest_bit(forbidden)
+            forbidden &= forbidden - 1
+            if number_format == _FLOAT32:
+                pointer(address, np.float32)[token] = NEGATIVE_INFINITY
+            else:
+                pointer(address, np.uint16)[token] = 0xFC00 if number_format == _FLOAT16 else 0xFF80
+
+
+@entry_point
+def _mask(pool: Pool, rows: int, logits: _Logits, bitmask: _Bitmask) -> None:
+    _mask_rows(pool, rows, (logits, bitmask))
+
+
+@threaded
+def _weigh_rows(row: int, thread: int, logits: _Logits, bitmask: _Bitmask, out: np.ndarray) -> None:
+    address, width, number_format = logits[0] + row * logits[1], logits[2], logits[3]
+    halves, lowest = pointer(bitmask[0] + row * bitmask[1], np.uint16), splat(NEGATIVE_INFINITY)
+    tail = simd.stack_floats()
+    simd.store(tail, 0, lowest)
+    for token in range(width - width % LANES, width):
+        tail[token % LANES] = _load_one(address, token, number_format)
+
+    def read(half: int) -> tuple[Vector, int]:
+        values = (
+            _load(address, half * LANES, number_format)
+            if half < width // LANES
+            else simd.load(tail, 0)
+        )
+        return simd.maximum(values, lowest), halves[half] if half < 2 * bitmask[2] else 0
+
+    peaks = allowed_peaks = lowest
+    for half in range((width + LANES - 1) // LANES):
+        values, bits = read(half)
+        peaks = simd.maximum(values, peaks)
+        allowed_peaks = simd.maximum(simd.select(bits, values, lowest), allowed_peaks)
+    peak, allowed_peak = simd.lane_max(peaks), simd.lane_max(allowed_peaks)
+    total = allowed = splat(0.0)
+    for half in range((width + LANES - 1) // LANES):
+        values, bits = read(half)
+        total = total + simd.exp(values - splat(peak))
+        if bits:
+            allowed = simd.select(bits, allowed + simd.exp(values - splat(allowed_peak)), allowed)
+    out[row, 0] = peak + np.log(np.float64(simd.lane_sum(total)))
+    out[row, 1] = allowed_peak + np.log(np.float64(simd.lane_sum(allowed)))
+
+
+@entry_point
+def _weigh(pool: Pool, logits: _Logits, bitmask: _Bitmask, out: np.ndarray) -> None:
+    _weigh_rows(pool, len(out), (logits, bitmask, out))
+
+
+class _Scratch(threading.local):
+    """Working memory that outlives a call, because fresh pages cost more than the kernel."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8)
+        self._size = 0
+
+    def reserve(self, threads: int, width: int) -> tuple[int, int]:
+        """The address of every thread's arrays, and the bytes of one array."""
+        array_bytes = (width // CHUNK + 2) * CHUNK * 4
+        size = threads * _SCRATCH_ARRAYS * array_bytes
+        if size > self._size:
+            self._memory, self._size = torch.empty(size, dtype=torch.uint8, device="cpu"), size
+        return self._memory.data_ptr(), array_bytes
+
+
+_scratch = _Scratch()
+
+
+def _describe_logits(logits: torch.Tensor) -> _Logits:
+    stride = logits.stride(0) * logits.element_size()
+    return logits.data_ptr(), stride, logits.shape[1], _FORMATS[logits.dtype]
+
+
+def _describe_bitmask(bitmask: torch.Tensor | None) -> _Bitmask:
+    if bitmask is None:
+        return 0, 0, 0
+    return bitmask.data_ptr(), bitmask.stride(0) * 4, bitmask.shape[1]
+
+
+def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options) -> torch.Tensor:
+    rows, width = logits.shape
+    pool = current_pool()
+    out = np.empty(rows, np.int64)
+    arguments = (
+        _describe_logits(logits),
+        _describe_bitmask(bitmask),
+        options.shared,
+        tuple([0 if values is None else values.data_ptr() for values in options.per_row]),
+        _scratch.reserve(pool[1], width),
+        out,
+    )
+    _sample(pool, rows, arguments)
+    return torch.from_numpy(out)
+
+
+def apply_bitmask(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
+    _mask(current_pool(), len(logits), _describe_logits(logits), _describe_bitmask(bitmask))
+
+
+def log_masses(logits: torch.Tensor, bitmask: torch.Tensor) -> torch.Tensor:
+    out = np.empty((len(logits), 2))
+    _weigh(current_pool(), _describe_logits(logits), _describe_bitmask(bitmask), out)
+    return torch.from_numpy(out)

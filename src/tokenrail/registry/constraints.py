@@ -1,0 +1,26 @@
+"""Compile a constraint with the grammar back end of a given name."""
+
+from typing import Any
+
+from tokenrail.grammar.backends.native import NativeBackend
+from tokenrail.grammar.compiler import CompiledConstraint, GrammarBackend, compiler_for
+from tokenrail.grammar.language import language_of
+from tokenrail.registry.loader import as_tokenizer
+from tokenrail.registry.plugins import installed
+from tokenrail.types.constraints import as_constraint
+
+
+def grammar_backend_named(name: str | None) -> tuple[str, type[GrammarBackend]]:
+    # `native` is the quickest on every kind of constraint in docs/performance.md.
+    if name is None or str(name).lower() == "auto":
+        return "native", NativeBackend
+    return str(name).lower(), installed().grammar_backends.resolve(str(name))
+
+
+def compile_constraint(
+    constraint: Any, tokenizer: Any, *, grammar_backend: str = "auto"
+) -> CompiledConstraint:
+    """A constraint made ready for `tokenizer`. Equal constraints compile once."""
+    compiler = compiler_for(as_tokenizer(tokenizer))
+    language = language_of(as_constraint(constraint))
+    return compiler.compile(language, *grammar_backend_named(grammar_backend))

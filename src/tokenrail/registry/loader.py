@@ -1,0 +1,95 @@
+"""The one way that a tokenizer gets loaded."""
+
+import inspect
+import os
+from typing import Any
+
+from tokenrail.errors import TokenizerError
+from tokenrail.registry.plugins import installed
+from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.tokenizer.checkpoint import Checkpoint
+from tokenrail.tokenizer.pretrained import PretrainedTokenizer
+
+# By the id of what each wraps, which it keeps alive; the most recently used come last.
+_wrappers: dict[int, tuple[Any, Tokenizer]] = {}
+_MOST_WRAPPERS = 4
+
+
+def load_tokenizer(
+    path: str | os.PathLike[str],
+    *,
+    custom_tokenizer: str | None = None,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+) -> Tokenizer:
+    """The tokenizer of a hub name or a folder, with the stop ids of the model's configs.
+
+    `custom_tokenizer` is a plugin's alias, `module.Class` or `module:Class`. Without it, the plugin
+    named as the checkpoint's `model_type` is used, and failing that transformers.
+    """
+    if not isinstance(path, str | os.PathLike) or not isinstance(custom_tokenizer, str | None):
+        raise TokenizerError("Give the tokenizer's path, and custom_tokenizer, as strings.")
+    checkpoint = Checkpoint(path, revision)
+    aliases = installed().tokenizers
+    identifier = custom_tokenizer
+    if identifier is None:
+        model_type = str(checkpoint.read_json("config.json").get("model_type"))
+        identifier = model_type if model_type in aliases.claims else None
+    loader = aliases.resolve("transformers:AutoTokenizer" if identifier is None else identifier)
+    options = {"trust_remote_code": trust_remote_code} | (
+        {"revision": revision} if revision else {}
+    )
+    try:
+        loaded = loader.from_pretrained(
+            checkpoint.name, **_accepted(loader.from_pretrained, options)
+        )
+        tokenizer = as_tokenizer(loaded)
+        if not any(tokenizer.token_bytes):
+            raise TokenizerError(f"{checkpoint.name} has no tokenizer.json or other vocabulary.")
+    except Exception as error:
+        how = f" with custom_tokenizer {identifier!r}" if identifier else ""
+        raise TokenizerError(
+            f"Cannot load the tokenizer of {checkpoint.name}{how}: {_cause(error, checkpoint)}"
+        ) from error
+    return tokenizer.for_model(checkpoint.stop_ids())
+
+
+def _accepted(function: Any, options: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
+
+
+def _cause(error: Exception, checkpoint: Checkpoint) -> str:
+    if isinstance(error, TokenizerError):
+        return str(error)
+    try:
+        # transformers does not say which file it could not parse.
+        for filename in ("tokenizer_config.json", "tokenizer.json"):
+            checkpoint.read_json(filename)
+    except TokenizerError as corrupt:
+        return str(corrupt)
+    return f"{type(error).__name__}: {' '.join(str(error).split())} Check the name and its tokenizer.json."
+
+
+def as_tokenizer(given: Any) -> Tokenizer:
+    """`given` itself, or one wrapper for each transformers tokenizer, so that caches are shared."""
+    if isinstance(given, Tokenizer):
+        return given
+    # TensorRT-LLM's classes keep theirs in `.tokenizer`.
+    inner: Any = (
+        given if hasattr(type(given), "added_tokens_decoder") else getattr(given, "tokenizer", None)
+    )
+    if not hasattr(inner, "added_tokens_decoder"):
+        raise TokenizerError(
+            f"Got a {type(given).__name__} as a tokenizer. Give a tokenrail.Tokenizer, such as "
+            "load_tokenizer returns, or a tokenizer of transformers."
+        )
+    state = (given, len(inner), inner.chat_template, inner.eos_token_id)
+    known = _wrappers.pop(id(given), None)
+    if known is None or known[0] != state:
+        known = state, PretrainedTokenizer(inner, given)
+    _wrappers[id(given)] = known
+    if len(_wrappers) > _MOST_WRAPPERS:
+        del _wrappers[next(iter(_wrappers))]
+    return known[1]

@@ -1,0 +1,67 @@
+"""What the engine asks of a runner."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Slot:
+    """One sequence's share of the cache. `tokens` are those that it holds, or will after `run`."""
+
+    def __init__(self, tokens: list[int], state: Any) -> None:
+        self.tokens, self.state = tokens, state
+
+
+class Work(NamedTuple):
+    """The slot's tokens from `start` on, with logits after each of those at `wanted`."""
+
+    slot: Slot
+    start: int
+    wanted: list[int]
+
+
+class Runner:
+    device: torch.device
+    # The tokens that one pass should have, and those that the cache has room for.
+    step_tokens = capacity = sys.maxsize
+    # Whether a few more tokens in a small pass cost next to nothing.
+    favours_drafts = False
+
+    def __init__(self) -> None:
+        self._queued: list[Work] = []
+
+    def open(self, prompt: list[int], is_repeated: bool = False) -> Slot:
+        """A slot that already holds as much of `prompt` as is cached, but not its last token."""
+        raise NotImplementedError
+
+    def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
+        """Add `tokens` to the next pass. `wanted` are positions in the whole sequence."""
+        self._queued.append(Work(slot, len(slot.tokens), wanted))
+        slot.tokens += tokens
+
+    def share_prefix(self, slot: Slot, length: int) -> None:
+        """Let later slots begin from the first `length` tokens, even in the same pass."""
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._queued)
+
+    def run(self) -> torch.Tensor:
+        """The logits at the wanted positions, in order. They hold until the next pass."""
+        queued, self._queued = self._queued, []
+        with torch.inference_mode():
+            return self._forward(queued)
+
+    def _forward(self, queued: list[Work]) -> torch.Tensor:
+        raise NotImplementedError
+
+    def rewind(self, slot: Slot, length: int) -> None:
+        del slot.tokens[length:]
+
+    def close(self, slot: Slot) -> None:
+        self._queued = [work for work in self._queued if work.slot is not slot]
+        self.rewind(slot, 0)
+
+    def forget_prefixes(self) -> None:
+        raise NotImplementedError

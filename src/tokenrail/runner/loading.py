@@ -1,0 +1,104 @@
+"""Load a model, and choose the runner for it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from tokenrail.errors import ConfigError
+from tokenrail.runner import packed
+from tokenrail.runner.base import Runner
+from tokenrail.runner.simple import SimpleRunner
+from tokenrail.tokenizer.checkpoint import as_ids
+from tokenrail.types.backend import BackendType
+
+_UNSTATED_CONTEXT = 4096
+
+
+class LoadedModel(NamedTuple):
+    runner: Runner
+    # The logits of one position.
+    width: int
+    context: int
+    stop_ids: list[int]
+    config: Any
+
+
+def read_model(
+    name: str | os.PathLike[str],
+    device: torch.device,
+    dtype: str | None,
+    trust_remote_code: bool,
+    model_kwargs: Mapping[str, Any],
+) -> Any:
+    import transformers
+
+    # Half precision is slow or inexact on most CPUs, whatever the checkpoint is stored in.
+    default = "float32" if device.type == "cpu" else "auto"
+    options = {"dtype": default if dtype in (None, "auto") else dtype, **model_kwargs}
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            os.fspath(name), **{"trust_remote_code": trust_remote_code, **options}
+        )
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot load model {os.fspath(name)!r}: {' '.join(str(error).split())[:600]} "
+            "Give a hub name or a folder of a causal language model."
+        ) from error
+    if (
+        getattr(model.config, "attn_logit_softcapping", None)
+        and "attn_implementation" not in options
+    ):
+        model.set_attn_implementation("eager")
+    is_placed = "device_map" in options or getattr(model, "is_quantized", False)
+    return model if is_placed else model.to(device)
+
+
+def _can_pack(model: Any) -> bool:
+    config = model.config
+    if config.model_type not in packed.MODEL_TYPES or not type(model).__module__.startswith(
+        "transformers."
+    ):
+        return False
+    ropes = str(getattr(config, "rope_parameters", ""))
+    unusual = (
+        "use_bidirectional_attention",
+        "attn_logit_softcapping",
+        "scale_attn_by_inverse_layer_idx",
+    )
+    return not (
+        any(getattr(config, name, None) for name in (*unusual, "quantization_config"))
+        # These rotations depend on the longest position in the pass.
+        or "dynamic" in ropes
+        or "longrope" in ropes
+        or len({parameter.device for parameter in model.parameters()}) > 1
+        or any("forward" in vars(module) for module in model.modules())
+    )
+
+
+def _runner_for(model: Any, backend: BackendType, is_shared: bool) -> Runner:
+    if not _can_pack(model):
+        return SimpleRunner(model)
+    if backend is BackendType.CPU and not is_shared:
+        from tokenrail.runner import fused
+
+        if fused.can_fuse(model):
+            return fused.FusedRunner(model)
+    return packed.PackedRunner(model, fixed_shapes=model.device.type == "cuda")
+
+
+def prepare(model: Any, backend: BackendType, is_shared: bool) -> LoadedModel:
+    config = model.config.get_text_config()
+    if getattr(model.config, "is_encoder_decoder", False) or model.get_output_embeddings() is None:
+        raise ConfigError(
+            f"model is a {type(model).__name__}, not a causal language model. For an "
+            "encoder-decoder, use tokenrail.integrations.transformers.LogitsProcessor."
+        )
+    width = getattr(model.get_output_embeddings(), "out_features", config.vocab_size)
+    context = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
+    sources = (getattr(model, "generation_config", None), config)
+    stop_ids = [
+        token for source in sources for token in as_ids(getattr(source, "eos_token_id", None))
+    ]
+    return LoadedModel(_runner_for(model, backend, is_shared), width, context, stop_ids, config)

@@ -1,0 +1,113 @@
+"""A KV cache in which each token has a cell of its own, so that prefixes can be shared."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+
+from tokenrail.runner.base import Runner, Slot, Work
+
+_FIRST_CELLS = 1024
+_CACHED_PROMPTS = 32
+# Older prompts are dropped past this, whatever the length of the newest.
+_CACHED_TOKENS = 16_384
+_MEMORY_SHARE = 0.4
+
+
+class _Prefix(NamedTuple):
+    tokens: np.ndarray
+    cells: np.ndarray
+
+
+def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = (first[:length] != second[:length]).nonzero()[0]
+    return int(differences[0]) if len(differences) else length
+
+
+class PagedRunner(Runner):
+    """A slot's state is the array of its tokens' cells. Cell 0 takes what padding writes."""
+
+    def __init__(self, device: torch.device, cell_bytes: int) -> None:
+        super().__init__()
+        self.device = device
+        is_cuda = device.type == "cuda"
+        free = torch.cuda.mem_get_info(device)[0] if is_cuda else psutil.virtual_memory().available
+        self.capacity = int(free * _MEMORY_SHARE) // cell_bytes
+        self._users = np.ones(1, np.int32)
+        self._free: list[int] = []
+        self._prefixes: list[_Prefix] = []
+
+    @property
+    def cells(self) -> int:
+        """How many cells the cache must have."""
+        return len(self._users)
+
+    @property
+    def cells_in_use(self) -> int:
+        return self.cells - len(self._free) - 1
+
+    def open(self, prompt: list[int], is_repeated: bool = False) -> Slot:
+        tokens = np.array(prompt[:-1], np.int32)
+        lengths = [_shared_length(prefix.tokens, tokens) for prefix in self._prefixes]
+        length = max(lengths, default=0)
+        cells = self._prefixes[lengths.index(length)].cells[:length] if length else tokens[:0]
+        self._users[cells] += 1
+        return Slot(prompt[:length], cells)
+
+    def share_prefix(self, slot: Slot, length: int) -> None:
+        fresh = _Prefix(np.array(slot.tokens[:length], np.int32), slot.state[:length])
+        self._users[fresh.cells] += 1
+        kept, room = [fresh], _CACHED_TOKENS - length
+        for prefix in self._prefixes:
+            is_covered = _shared_length(prefix.tokens, fresh.tokens) == len(prefix.tokens)
+            if is_covered or len(kept) == _CACHED_PROMPTS or len(prefix.tokens) > room:
+                self._release(prefix.cells)
+            else:
+                kept.append(prefix)
+                room -= len(prefix.tokens)
+        self._prefixes = kept
+
+    def forget_prefixes(self) -> None:
+        while self._prefixes:
+            self._release(self._prefixes.pop().cells)
+
+    def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
+        super().queue(slot, tokens, wanted)
+        while len(self._free) < len(tokens):
+            if self._prefixes and self.cells >= self.capacity:
+                self._release(self._prefixes.pop().cells)
+            else:
+                added = max(self.cells // 2, _FIRST_CELLS)
+                self._free[:0] = reversed(range(self.cells, self.cells + added))
+                self._users = np.pad(self._users, (0, added))
+        cells = np.array([self._free.pop() for _ in tokens], np.int32)
+        self._users[cells] = 1
+        slot.state = np.concatenate([slot.state, cells])
+
+    def rewind(self, slot: Slot, length: int) -> None:
+        if length < len(slot.tokens):
+            super().rewind(slot, length)
+            self._release(slot.state[length:])
+            slot.state = slot.state[:length]
+
+    def _release(self, cells: np.ndarray) -> None:
+        self._users[cells] -= 1
+        self._free += cells[self._users[cells] == 0][::-1].tolist()
+
+
+def wanted_rows(queued: list[Work], stride: int | None = None) -> Iterator[int]:
+    """Where the wanted positions lie in a pass, whose works are packed or `stride` apart."""
+    offset = 0
+    for slot, start, wanted in queued:
+        yield from (offset + position - start for position in wanted)
+        offset += stride or len(slot.tokens) - start
+
+
+def grown(cache: torch.Tensor, cells: int) -> torch.Tensor:
+    """A layer's `[2, heads, cells, size]` keys and values, with room for `cells`."""
+    larger = cache.new_empty((*cache.shape[:2], cells, cache.shape[3]))
+    larger[:, :, : cache.shape[2]] = cache
+    return larger

@@ -1,0 +1,113 @@
+"""Draw a token for each row of a step, and answer for its logprobs."""
+
+import functools
+import hashlib
+import math
+from typing import NamedTuple
+
+import torch
+
+from tokenrail.kernels.backends import kernels_for
+from tokenrail.kernels.options import parse_options
+from tokenrail.sampling import penalties
+from tokenrail.sampling.masks import MaskRows, allows
+from tokenrail.types.backend import BackendType
+from tokenrail.types.results import Logprob
+from tokenrail.types.sampling import SamplingParams
+
+# A second draw at one position takes its random number from far past any output's end.
+_ATTEMPT_STRIDE = 1 << 24
+
+
+def seed_for(seed: int | None, index: int) -> int:
+    """The seed of a request's sample. Without one, it comes from torch's generator."""
+    if seed is None or seed == -1:
+        return int(torch.empty((), dtype=torch.int64).random_())
+    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+class Row(NamedTuple):
+    """The token after `tokens[:length]`, under the mask in row `mask`."""
+
+    params: SamplingParams
+    seed: int
+    tokens: list[int]
+    length: int
+    prompt_length: int
+    mask: int
+
+
+class Draws:
+    def __init__(
+        self, logits: torch.Tensor, rows: list[Row], masks: MaskRows, backend: BackendType
+    ) -> None:
+        self._rows, self._masks = rows, masks
+        self._kernels = kernels_for(backend, logits.device)
+        self._logits = self._adjusted = logits if logits.dtype.itemsize <= 4 else logits.float()
+        if any(row.params.adjusts_logits for row in rows):
+            self._adjusted = logits.to(torch.float32, copy=True)
+            for scores, row in zip(self._adjusted, rows, strict=True):
+                penalties.adjust(scores, row.params, row.tokens[: row.length], row.prompt_length)
+        self._bitmask = masks.on_device([row.mask for row in rows])
+        self.tokens = self._draw(self._adjusted, self._bitmask, rows, 0)
+
+    def _draw(
+        self, logits: torch.Tensor, bitmask: torch.Tensor, rows: list[Row], attempt: int
+    ) -> list[int]:
+        options = [
+            (
+                p.temperature,
+                p.top_k,
+                p.top_p,
+                p.min_p,
+                seed,
+                length - prompt + attempt * _ATTEMPT_STRIDE,
+            )
+            for p, seed, _, length, prompt, _ in rows
+        ]
+        is_greedy = not any(option[0] for option in options)
+        columns = [
+            column[0] if is_greedy or len(set(column)) == 1 else torch.tensor(column)
+            for column in zip(*options, strict=True)
+        ]
+        return self._kernels.sample(logits, bitmask, parse_options(logits, columns)).tolist()
+
+    def redraw(self, index: int, attempt: int) -> int:
+        """Draw again, after the row's mask has lost some tokens."""
+        row = self._rows[index]
+        bitmask = torch.from_numpy(self._masks.words[row.mask])[None].to(self._logits.device)
+        return self._draw(self._adjusted[index : index + 1], bitmask, [row], attempt)[0]
+
+    @functools.cached_property
+    def log_masses(self) -> list[list[float]]:
+        """Each row's log-sum-exp over all tokens, and over those that its first mask allowed."""
+        return self._kernels.log_masses(self._logits, self._bitmask).tolist()
+
+    def logprob(
+        self, index: int, token: int, count: int, is_constrained: bool, is_forced: bool
+    ) -> Logprob:
+        """The entry for `token`, with the `count` likeliest."""
+        logits, words = self._logits[index], self._masks.words[self._rows[index].mask]
+        total, allowed = self.log_masses[index]
+        allowed = allowed if is_constrained else total
+
+        def likeliest(scores: torch.Tensor) -> tuple[Logprob, ...]:
+            values, tokens = scores.topk(min(count, len(scores)))
+            return tuple(
+                Logprob(
+                    other, value - total, value - allowed if allows(words, other) else -math.inf
+                )
+                for value, other in zip(values.tolist(), tokens.tolist(), strict=True)
+                if value > -math.inf
+            )
+
+        top = top_allowed = likeliest(logits) if count else ()
+        if any(entry.constrained_logprob == -math.inf for entry in top):
+            masked = logits[None].clone()
+            self._kernels.apply_bitmask(masked, self._bitmask[index : index + 1])
+            top_allowed = likeliest(masked[0])
+        value = float(logits[token])
+        return Logprob(
+            token, min(value - total, 0.0), min(value - allowed, 0.0), top, top_allowed, is_forced
+        )

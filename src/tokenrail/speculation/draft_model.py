@@ -1,0 +1,40 @@
+"""A small model guesses, under the same masks and with the same random numbers as the target."""
+
+from collections.abc import Hashable
+
+from tokenrail.runner.base import Runner, Slot
+from tokenrail.sampling.draws import Draws
+from tokenrail.sampling.masks import MaskRows
+from tokenrail.speculation.drafter import Drafter, Question
+from tokenrail.types.backend import BackendType
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, runner: Runner, backend: BackendType, *limits: int) -> None:
+        super().__init__(*limits)
+        self._runner, self._backend = runner, backend
+        self._slots: dict[Hashable, Slot] = {}
+
+    def guess(self, questions: list[Question], masks: MaskRows) -> list[int | None]:
+        runner = self._runner
+        for sequence, row, _ in questions:
+            is_new = sequence not in self._slots
+            if is_new:
+                self._slots[sequence] = runner.open(row.tokens[: row.prompt_length])
+            slot = self._slots[sequence]
+            kept = min(len(slot.tokens), row.length - 1)
+            while slot.tokens[:kept] != row.tokens[:kept]:
+                kept -= 1
+            runner.rewind(slot, kept)
+            runner.queue(slot, row.tokens[kept : row.length], [row.length - 1])
+            if is_new:
+                runner.share_prefix(slot, row.prompt_length)
+        draws = Draws(runner.run(), [question.row for question in questions], masks, self._backend)
+        return [token if token >= 0 else None for token in draws.tokens]
+
+    def forget(self, sequence: Hashable) -> None:
+        if slot := self._slots.pop(sequence, None):
+            self._runner.close(slot)
+
+    def forget_prefixes(self) -> None:
+        self._runner.forget_prefixes()

@@ -1,0 +1,35 @@
+"""Checks on conversations, which come straight from users."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenrail.errors import RequestError
+
+
+def is_batch(conversation: Any) -> bool:
+    return isinstance(conversation, list | tuple) and any(
+        isinstance(first, list | tuple) for first in conversation[:1]
+    )
+
+
+def checked(conversation: Any) -> list[Mapping[str, Any]]:
+    if not isinstance(conversation, list | tuple) or not conversation:
+        raise RequestError(
+            'A conversation must be a non-empty list of messages such as {"role": "user", '
+            '"content": "Hello"}.'
+        )
+    for index, message in enumerate(conversation):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise RequestError(f'Message {index} must be a mapping with a "role" and a "content".')
+    return list(conversation)
+
+
+def text_of(content: Any) -> str:
+    """The text of a message's `content`, which may be null or a list of parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = content if isinstance(content, list | tuple) else [content]
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError("A message's content must be a string or a list of text parts.")
+    return "".join(texts)  # type: ignore[arg-type]

@@ -1,0 +1,103 @@
+"""A tokenizer of transformers, behind tokenrail's interface."""
+
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any, Self
+
+from tokenrail.errors import TokenizerError
+from tokenrail.tokenizer.base import Message, Tokenizer
+from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
+from tokenrail.tokenizer.token_bytes import read_token_bytes
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class PretrainedTokenizer(Tokenizer):
+    """The base for a family whose vocabulary is a `tokenizer.json`."""
+
+    def __init__(self, wrapped: Any, renderer: Any = None) -> None:
+        """`renderer` has the `apply_chat_template` to use, if `wrapped` does not."""
+        self._wrapped = wrapped
+        self._renderer = renderer if hasattr(renderer, "apply_chat_template") else wrapped
+        self._backend = getattr(wrapped, "backend_tokenizer", None)
+        added = {added.content: token for token, added in wrapped.added_tokens_decoder.items()}
+        self.chat_template = wrapped.chat_template
+        super().__init__(read_token_bytes(wrapped), as_ids(wrapped.eos_token_id), added)
+        # A class with a method of its own knows better than its back end.
+        if not type(wrapped).encode.__module__.startswith("transformers.tokenization_"):
+            self._backend = None
+
+    @classmethod
+    def from_pretrained(
+        cls, path: str | os.PathLike[str], *, revision: str | None = None, **_: Any
+    ) -> Self:
+        """Read `tokenizer.json` as it stands, whatever class the config names."""
+        import tokenizers
+        import transformers
+
+        checkpoint = Checkpoint(path, revision)
+        file = checkpoint.require("tokenizer.json")
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(file))
+        except Exception as error:
+            raise TokenizerError(f"{file} is corrupt: {error}. Download it again.") from None
+        config = checkpoint.read_json("tokenizer_config.json")
+        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+
+        def known(token: Any) -> str | None:
+            name = token.get("content") if isinstance(token, dict) else token
+            return name if isinstance(name, str) and backend.token_to_id(name) is not None else None
+
+        wrapped = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            extra_special_tokens=list(
+                filter(None, map(known, extra.values() if isinstance(extra, dict) else extra))
+            ),
+            **{key: name for key in _NAMED_TOKENS if (name := known(config.get(key)))},
+        )
+        templates = checkpoint.chat_templates() or config.get("chat_template")
+        if isinstance(templates, list):
+            templates = {entry["name"]: entry["template"] for entry in templates}
+        is_single = isinstance(templates, dict) and list(templates) == ["default"]
+        wrapped.chat_template = templates["default"] if templates and is_single else templates
+        wrapped.name_or_path = checkpoint.name
+        return cls(wrapped)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        backend = self._backend
+        # transformers leaves the padding and truncation of its last call on the back end.
+        if backend is None or backend.truncation or backend.padding:
+            return self._wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        if self._plain_backend is None:
+            return self._wrapped.encode(text, add_special_tokens=False, split_special_tokens=True)
+        return self._plain_backend.encode(text, add_special_tokens=False).ids
+
+    @functools.cached_property
+    def _plain_backend(self) -> Any:
+        import tokenizers
+
+        backend = getattr(self._wrapped, "backend_tokenizer", None)
+        if backend is None:
+            return None
+        plain = tokenizers.Tokenizer(backend.model)
+        plain.normalizer, plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        return plain
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = [token for token in map(int, token_ids) if 0 <= token < len(self)]
+        return self._wrapped.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False)
+
+    @property
+    def has_chat_template(self) -> bool:
+        is_own = not self._renderer.apply_chat_template.__module__.startswith("transformers.")
+        return super().has_chat_template or is_own
+
+    def _render_template(self, conversation: list[Message], **options: Any) -> str:
+        return self._renderer.apply_chat_template(conversation, tokenize=False, **options)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._wrapped.name_or_path!r})"

@@ -1,0 +1,172 @@
+"""The four kinds of constraint. Each is plain data that can be compared, hashed and pickled."""
+
+import enum
+import json
+import os
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Self
+
+from tokenrail.errors import ConstraintError, unknown_name
+from tokenrail.files import read_text
+
+WHITESPACE_MODES = ("default", "compact", "flexible", "indented")
+_PACKAGE = Path(__file__).parent.parent
+# The wheel has the grammars inside the package, and a checkout has them at its top.
+_GRAMMAR_FOLDERS = (_PACKAGE / "grammars", _PACKAGE.parent.parent / "grammars")
+
+
+class Constraint:
+    def _key(self) -> tuple:
+        """All that decides which texts are allowed."""
+        raise NotImplementedError
+
+    def value_of(self, text: str) -> Any:
+        """What a valid `text` means. Raises ValueError if a pydantic validator refuses it."""
+        return text
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._key()[0]!r})"
+
+
+def _require_text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise ConstraintError(f"{what} must be a string, not {type(value).__name__}.")
+    return value
+
+
+def _plain_data(value: object) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) else float(value)
+    raise TypeError(f"{type(value).__name__} is not JSON")
+
+
+class JsonSchema(Constraint):
+    """A mapping, a boolean, JSON text, a `Path`, or any type that pydantic can describe.
+
+    `whitespace` is "compact", "flexible", "indented", or by default the spacing of `json.dumps`.
+    """
+
+    def __init__(self, schema: Any, *, whitespace: str | None = None) -> None:
+        self.whitespace = "default" if whitespace is None else whitespace
+        if self.whitespace not in WHITESPACE_MODES:
+            raise ConstraintError(unknown_name("whitespace", whitespace, WHITESPACE_MODES))
+        self._type: Any = None
+        self._adapter: Any = None
+        if isinstance(schema, os.PathLike):
+            schema = read_text(schema, "schema", ConstraintError)
+        try:
+            if isinstance(schema, str | bytes):
+                schema = json.loads(
+                    schema.removeprefix("\ufeff") if isinstance(schema, str) else schema
+                )
+            elif not isinstance(schema, Mapping | bool | list | int | float | None):
+                self._type, schema = schema, self._describe(schema)
+            if not isinstance(schema, Mapping | bool):
+                raise TypeError(f"it is a {type(schema).__name__}, not an object or a boolean")
+            self.source = json.dumps(schema, allow_nan=False, default=_plain_data)
+        except RecursionError:
+            raise ConstraintError("The schema is past the limit on nesting. Flatten it.") from None
+        except (TypeError, ValueError) as error:
+            raise ConstraintError(
+                f"The schema cannot be read: {error}. Give a mapping, JSON text, a Path or a type."
+            ) from None
+
+    def _describe(self, python_type: Any) -> dict[str, Any]:
+        import pydantic
+
+        try:
+            self._adapter = pydantic.TypeAdapter(python_type)
+            return self._adapter.json_schema()
+        except (pydantic.PydanticUserError, AttributeError) as error:
+            raise TypeError(f"pydantic cannot describe {python_type!r} ({error})") from None
+
+    def _key(self) -> tuple:
+        return self.source, self.whitespace
+
+    def value_of(self, text: str) -> Any:
+        if self._type is None:
+            return json.loads(text)
+        if self._adapter is None:
+            self._describe(self._type)
+        return self._adapter.validate_json(text)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_adapter": None}
+
+
+class Regex(Constraint):
+    """A pattern of Python's `re`, which the whole output matches."""
+
+    def __init__(self, pattern: Any) -> None:
+        self.flags = getattr(pattern, "flags", 0)
+        self.pattern = _require_text(getattr(pattern, "pattern", pattern), "A regex")
+
+    def _key(self) -> tuple:
+        return self.pattern, self.flags
+
+
+class Choice(Constraint):
+    """One of some strings, or of an Enum's values; the output's `value` is then the member."""
+
+    def __init__(self, values: Iterable[str] | type[enum.Enum]) -> None:
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+            raise ConstraintError(f"Choice got {values!r}. Give a list of strings, or an Enum.")
+        self._meanings = {
+            str(value.value)
+            if isinstance(value, enum.Enum)
+            else _require_text(value, "A choice"): value
+            for value in values
+        }
+        self.values = tuple(self._meanings)
+        if not self.values:
+            raise ConstraintError("Choice got no values. Give at least one.")
+
+    def _key(self) -> tuple:
+        return (self.values,)
+
+    def value_of(self, text: str) -> Any:
+        return self._meanings[text]
+
+
+class Grammar(Constraint):
+    """GBNF with the start rule `root`, or Lark with `start`; as text or a `Path`."""
+
+    def __init__(self, text: str | os.PathLike[str]) -> None:
+        if isinstance(text, os.PathLike):
+            text = read_text(text, "grammar", ConstraintError)
+        self.text = _require_text(text, "A grammar").removeprefix("\ufeff")
+
+    @classmethod
+    def builtin(cls, name: str) -> Self:
+        folder = next(folder for folder in _GRAMMAR_FOLDERS if folder.is_dir())
+        paths = {path.stem: path for path in sorted(folder.glob("*.gbnf"))}
+        stem = str(name).removesuffix(".gbnf")
+        if stem not in paths:
+            raise ConstraintError(unknown_name("built-in grammar", name, paths))
+        return cls(paths[stem])
+
+    def _key(self) -> tuple:
+        return (self.text,)
+
+
+def as_constraint(given: Any) -> Constraint:
+    """Lets a bare schema, pydantic class or Enum stand for its constraint."""
+    if isinstance(given, Constraint):
+        return given
+    if isinstance(given, enum.EnumType):
+        return Choice(given)  # type: ignore[arg-type]
+    if isinstance(given, str | bytes | list | tuple | int | float | None):
+        raise ConstraintError(
+            f"constraint is a {type(given).__name__}. Wrap it in Regex, Choice, JsonSchema or Grammar."
+        )
+    return JsonSchema(given)
