@@ -43,6 +43,8 @@ class SpeculativeConfig(Settings):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _infer(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(given, dict):
+            return given
         values = dict(given)
         model, method = values.get("model"), values.get("method")
         hint = os.path.basename(model) if isinstance(model, str) and not method else ""  # noqa: PTH119
@@ -98,7 +100,7 @@ class EngineConfig(Settings):
     max_batch_size: int = Field(32, ge=1)
     max_seq_len: int | None = Field(None, ge=2)
     # None turns n-gram lookup on where it pays, and False turns it off.
-    speculative: SpeculativeConfig | Literal[False] | None = None
+    speculative: pydantic.InstanceOf[SpeculativeConfig] | Literal[False] | None = None
     jump_forward: bool = True
     trust_remote_code: bool = False
     model_kwargs: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.grammar.compiler import compiler_for
 from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.registry.constraints import grammar_backend_named
-from tokenrail.registry.loader import as_tokenizer, load_tokenizer
+from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer
 from tokenrail.runner.loading import LoadedModel, prepare, read_model
 from tokenrail.speculation.draft_model import ModelDrafter
 from tokenrail.speculation.drafter import Drafter
@@ -105,19 +105,12 @@ def _tokenizer(config: EngineConfig) -> Tokenizer:
                 "custom_tokenizer cannot apply to a tokenizer object. Give only one of them."
             )
         return as_tokenizer(source)
-    source = source or (
-        config.model if _is_name(config.model) else getattr(config.model, "name_or_path", "")
-    )
-    if not source:
+    name = config.model if _is_name(config.model) else getattr(config.model, "name_or_path", "")
+    if not (source or name):
         raise ConfigError(
             "model has no name to load its tokenizer from. Give a hub name or a folder, or a tokenizer."
         )
-    return load_tokenizer(
-        source,
-        custom_tokenizer=config.custom_tokenizer,
-        trust_remote_code=config.trust_remote_code,
-        revision=None if config.tokenizer else config.model_kwargs.get("revision"),
-    )
+    return load_configured_tokenizer(dict(config) | {"model": name})
 
 
 def _drafter(

@@ -15,7 +15,7 @@ from tokenrail.engine.request import Request
 from tokenrail.engine.sequence import Sequence
 from tokenrail.engine.streaming import Streamer
 from tokenrail.errors import RequestError
-from tokenrail.tokenizer.messages import is_batch
+from tokenrail.tokenizer.messages import is_batch, is_chat
 from tokenrail.types.constraints import Choice
 from tokenrail.types.results import Output, Piece, Result
 from tokenrail.types.sampling import SamplingParams
@@ -108,7 +108,7 @@ class LLM:
     ) -> Iterator[Piece]:
         """Yield the output in pieces. Closing the iterator cancels the request."""
         params = SamplingParams(**sampling)
-        if _is_chat(prompt_or_messages):
+        if is_chat(prompt_or_messages):
             options = (tools, tool_choice, chat_template_kwargs, parallel_tool_calls)
             return self._pieces(
                 self._requests.of_chat(prompt_or_messages, constraint, params, *options)
@@ -132,7 +132,7 @@ class LLM:
             raise RequestError(
                 "labels has an empty string, which has no tokens to score. Remove it."
             )
-        if _is_chat(prompt_or_messages):
+        if is_chat(prompt_or_messages):
             prompt = requests.encode_chat(prompt_or_messages, None, chat_template_kwargs)
         else:
             prompt = requests.encode(prompt_or_messages)
@@ -181,13 +181,13 @@ class LLM:
                 for sequence in engine.step_and_collect(active):
                     yield active.pop(sequence), sequence.index, output_of(sequence)
         finally:
-            engine.abort(active)
+            engine.cancel(active)
 
     def _pieces(self, request: Request) -> Iterator[Piece]:
         pieces: collections.deque[Piece] = collections.deque()
         sequences = [Sequence(request, index) for index in range(request.params.n)]
         for sequence in sequences:
-            sequence.listener = Streamer(pieces.append)
+            sequence.listener = Streamer(pieces.append, sequence.index)
         self._engine.add(sequences)
         try:
             is_done = False
@@ -196,13 +196,7 @@ class LLM:
                 while pieces:
                     yield pieces.popleft()
         finally:
-            self._engine.abort(sequences)
-
-
-def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and any(
-        isinstance(first, Mapping) for first in prompt[:1]
-    )
+            self._engine.cancel(sequences)
 
 
 def _paired(prompts: Any, constraint: Any) -> Iterable[tuple[Any, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenrail.api.llm import LLM
 from tokenrail.errors import RequestError
+from tokenrail.tokenizer.messages import is_chat
 from tokenrail.types.results import Result
 
 _SETTINGS = set(inspect.signature(LLM).parameters)
@@ -13,14 +14,16 @@ _lock = threading.Lock()
 _loaded: list[tuple[dict[str, Any], LLM]] = []
 
 
-def answer(llm: LLM, prompt: Any, constraint: Any, raw: bool, **options: Any) -> Result:
+def as_asked(llm: LLM, prompt: Any, raw: bool) -> Any:
     """A text goes through the chat template, unless there is none or `raw` is set."""
-    if isinstance(prompt, str) and prompt and not raw and llm.tokenizer.has_chat_template:
-        prompt = [{"role": "user", "content": prompt}]
-    is_chat = isinstance(prompt, list | tuple) and any(
-        isinstance(first, dict) for first in prompt[:1]
-    )
-    return (llm.chat if is_chat else llm.generate)([prompt], constraint=[constraint], **options)[0]
+    is_question = isinstance(prompt, str) and prompt and not raw and llm.tokenizer.has_chat_template
+    return [{"role": "user", "content": prompt}] if is_question else prompt
+
+
+def answer(llm: LLM, prompt: Any, constraint: Any, raw: bool, **options: Any) -> Result:
+    prompt = as_asked(llm, prompt, raw)
+    run = llm.chat if is_chat(prompt) else llm.generate
+    return run([prompt], constraint=[constraint], **options)[0]
 
 
 def _llm_for(settings: dict[str, Any]) -> LLM:

@@ -43,7 +43,7 @@ def _schema_of(function: Mapping[str, Any]) -> JsonSchema:
         raise RequestError(
             f"The parameters of tool {function['name']!r} must be a JSON Schema object."
         )
-    return JsonSchema({"type": "object", **parameters})
+    return JsonSchema({"type": "object", **parameters}, whitespace="spaced")
 
 
 def with_tools(

@@ -40,19 +40,25 @@ class Engine:
         is_token = np.arange(32 * self._masks.words.shape[1]) < vocabulary_size
         self._free_words = np.packbits(is_token, bitorder="little").view(np.int32)
         self._lock = threading.RLock()
+        # Held only for a moment, so that adding never waits for a step.
+        self._arrivals = threading.Lock()
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
+        self._cancelled: collections.deque[Sequence] = collections.deque()
         self.passes = 0
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        self.waiting.extend(list(sequences))
+        with self._arrivals:
+            self.waiting.extend(sequences)
 
-    def abort(self, sequences: Iterable[Sequence]) -> None:
-        with self._lock:
-            for sequence in sequences:
-                if not sequence.finish_reason:
-                    sequence.fail("the request was cancelled")
-            self._retire()
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
+        """It never waits: if a step is under way, the sequences leave at its end."""
+        self._cancelled.extend(list(sequences))
+        if self._lock.acquire(blocking=False):
+            try:
+                self._retire()
+            finally:
+                self._lock.release()
 
     def reset_prefix_cache(self) -> None:
         with self._lock:
@@ -135,8 +141,6 @@ class Engine:
         return drafts
 
     def _admit(self) -> Sequence | None:
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
         if not self.waiting or len(self.running) >= self.max_batch_size:
             return None
         requests = [sequence.request for sequence in (*self.running, self.waiting[0])]
@@ -199,6 +203,12 @@ class Engine:
         return len(fresh)
 
     def _retire(self) -> None:
+        while self._cancelled:
+            sequence = self._cancelled.pop()
+            if not sequence.finish_reason:
+                sequence.fail("the request was cancelled")
+                with self._arrivals, contextlib.suppress(ValueError):
+                    self.waiting.remove(sequence)
         for sequence in self.running:
             if sequence.finish_reason and sequence.slot:
                 self.runner.close(sequence.slot)
@@ -206,8 +216,6 @@ class Engine:
                 if self._drafter:
                     self._drafter.forget(sequence)
         self.running = [sequence for sequence in self.running if not sequence.finish_reason]
-        while self.waiting and self.waiting[0].finish_reason:
-            self.waiting.popleft()
         if self._has_shared_weights and not self.running and not self.waiting:
             # Their owner may train them before the next call.
             self.reset_prefix_cache()

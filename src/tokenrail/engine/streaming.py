@@ -22,11 +22,15 @@ def _before_possible(text: str, markers: Iterable[str]) -> str:
 class Streamer:
     """A sequence's listener, which hands each piece to `send`."""
 
-    def __init__(self, send: Callable[[Piece], object]) -> None:
-        self._send = send
+    def __init__(
+        self, send: Callable[[Piece], object], index: int, is_streamed: bool = True
+    ) -> None:
+        self._send, self._index, self._is_streamed = send, index, is_streamed
         self._tokens = self._text = self._reasoning = 0
 
     def __call__(self, sequence: Sequence) -> None:
+        if not (self._is_streamed or sequence.finish_reason):
+            return
         settled, start = sequence.settled(), len(sequence.request.prompt)
         output = output_of(sequence) if sequence.finish_reason else None
         if output is None and settled == self._tokens:
@@ -42,7 +46,7 @@ class Streamer:
             logprobs=list(filter(None, sequence.logprobs[self._tokens : settled]))
             if has_logprobs
             else None,
-            index=sequence.index,
+            index=self._index,
             output=output,
         )
         self._tokens = settled

@@ -16,7 +16,6 @@ from tokenrail.grammar.machine import Continuation, Step, Symbol
 from tokenrail.grammar.regex import python
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.document import Document
-from tokenrail.grammar.schema.layout import layout
 from tokenrail.grammar.schema.nodes import Normaliser
 from tokenrail.grammar.schema.validator import read_json
 from tokenrail.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
@@ -110,7 +109,7 @@ def _of_schema(constraint: JsonSchema) -> Language:
         except ValueError as error:
             return f"the text is not JSON: {error}"
 
-    symbol = frames.value(normaliser.root, layout(constraint.whitespace))
+    symbol = frames.document(normaliser.root, constraint.whitespace)
     return Language(symbol, problem, normaliser.run_time_checks, is_judged_at_end=True)
 
 

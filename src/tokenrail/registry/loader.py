@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from tokenrail.errors import TokenizerError
@@ -52,6 +53,17 @@ def load_tokenizer(
             f"Cannot load the tokenizer of {checkpoint.name}{how}: {_cause(error, checkpoint)}"
         ) from error
     return tokenizer.for_model(checkpoint.stop_ids())
+
+
+def load_configured_tokenizer(settings: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer that the arguments of `LLM` name."""
+    own = settings.get("tokenizer")
+    return load_tokenizer(
+        own or settings["model"],
+        custom_tokenizer=settings.get("custom_tokenizer"),
+        trust_remote_code=bool(settings.get("trust_remote_code")),
+        revision=None if own else (settings.get("model_kwargs") or {}).get("revision"),
+    )
 
 
 def _accepted(function: Any, options: dict[str, Any]) -> dict[str, Any]:

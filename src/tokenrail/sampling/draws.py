@@ -19,11 +19,11 @@ from tokenrail.types.sampling import SamplingParams
 _ATTEMPT_STRIDE = 1 << 24
 
 
-def seed_for(seed: int | None, index: int) -> int:
+def seed_for(seed: int | None, index: object) -> int:
     """The seed of a request's sample. Without one, it comes from torch's generator."""
     if seed is None or seed == -1:
         return int(torch.empty((), dtype=torch.int64).random_())
-    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(f"{seed} {index!a}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 

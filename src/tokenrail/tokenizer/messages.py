@@ -12,6 +12,12 @@ def is_batch(conversation: Any) -> bool:
     )
 
 
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(
+        isinstance(first, Mapping) for first in prompt[:1]
+    )
+
+
 def checked(conversation: Any) -> list[Mapping[str, Any]]:
     if not isinstance(conversation, list | tuple) or not conversation:
         raise RequestError(

@@ -11,7 +11,7 @@ from typing import Any, Self
 from tokenrail.errors import ConstraintError, unknown_name
 from tokenrail.files import read_text
 
-WHITESPACE_MODES = ("default", "compact", "flexible", "indented")
+WHITESPACE_MODES = ("default", "spaced", "compact", "flexible", "indented")
 _PACKAGE = Path(__file__).parent.parent
 # The wheel has the grammars inside the package, and a checkout has them at its top.
 _GRAMMAR_FOLDERS = (_PACKAGE / "grammars", _PACKAGE.parent.parent / "grammars")
@@ -53,7 +53,8 @@ def _plain_data(value: object) -> Any:
 class JsonSchema(Constraint):
     """A mapping, a boolean, JSON text, a `Path`, or any type that pydantic can describe.
 
-    `whitespace` is "compact", "flexible", "indented", or by default the spacing of `json.dumps`.
+    `whitespace` is "compact", "spaced" (as `json.dumps`), "indented" or "flexible". By default the
+    model chooses between spaced and indented.
     """
 
     def __init__(self, schema: Any, *, whitespace: str | None = None) -> None:
@@ -149,8 +150,8 @@ class Grammar(Constraint):
     @classmethod
     def builtin(cls, name: str) -> Self:
         folder = next(folder for folder in _GRAMMAR_FOLDERS if folder.is_dir())
-        paths = {path.stem: path for path in sorted(folder.glob("*.gbnf"))}
-        stem = str(name).removesuffix(".gbnf")
+        paths = {path.stem: path for path in sorted(folder.iterdir())}
+        stem = str(name).removesuffix(".gbnf").removesuffix(".lark")
         if stem not in paths:
             raise ConstraintError(unknown_name("built-in grammar", name, paths))
         return cls(paths[stem])

@@ -4,7 +4,9 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+from tokenrail.errors import RequestError
 
 _MOST_READINGS = 256
 
@@ -14,6 +16,19 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     id: str = field(default="", compare=False)
+
+    @classmethod
+    def from_openai(cls, call: Any) -> Self:
+        """An entry of an assistant message's `tool_calls`. Its arguments may be a JSON string."""
+        try:
+            function = call.get("function") or call
+            arguments = function.get("arguments") or {}
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            return cls(function["name"], {**arguments}, call.get("id") or "")
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise RequestError(
+                f"The tool call {call!r:.200} is malformed. Give it a name, and a JSON object as its arguments."
+            ) from None
 
     def to_openai(self) -> dict[str, Any]:
         """The call as it stands in an assistant message."""

@@ -34,9 +34,9 @@ _COMMON = {
     "CR": "\r",
     "LF": "\n",
     "NEWLINE": "(?:\r?\n)+",
-    "SH_COMMENT": "#.*(?![^\n])",
-    "CPP_COMMENT": "//.*(?![^\n])",
-    "SQL_COMMENT": "--.*(?![^\n])",
+    "SH_COMMENT": "#.*",
+    "CPP_COMMENT": "//.*",
+    "SQL_COMMENT": "--.*",
     "C_COMMENT": r"/\*(?:[^*]|\*+[^*/])*\*+/",
 }
 _FLAGS = {"i": re.I, "m": re.M, "s": re.S, "x": re.X, "u": re.U, "l": 0}
@@ -126,7 +126,8 @@ class _Lark(Reader):
         if _LAZY.match(body):
             # A lazy terminal ends at its first match.
             return terms.both(term, terms.negate(terms.cat(term, terms.ANY, terms.EVERYTHING)))
-        return term
+        # The double complement keeps a lookahead from seeing past its own terminal.
+        return term if term.plain else terms.negate(terms.negate(term))
 
     def _text(self, token: Token) -> str:
         return "".join(c for c, _ in self.characters(token, token.text[1 : token.text.rindex('"')]))

@@ -11,7 +11,7 @@ from tokenrail.grammar.schema.atoms import identity
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.document import Check
 from tokenrail.grammar.schema.history import Seen, last_value
-from tokenrail.grammar.schema.layout import Layout, shortest, token
+from tokenrail.grammar.schema.layout import Layout, layout, shortest, token
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
 
@@ -44,6 +44,25 @@ class Value(Symbol):
 
     def shortest(self) -> bytes:
         return shortest(self.gap) + self.layout.restyle(self.node.example() or b"")
+
+
+class SpacedOrIndented(Value):
+    """The default whitespace. The first gap decides the layout, and every later one is forced.
+
+    Small models answer better in the layout that they would choose, and most choose to indent.
+    """
+
+    __slots__ = ()
+
+    def start(self, then: Continuation) -> Iterable[Step]:
+        indented = Value(self.node, self.gap, layout("indented"))
+        containers = [shape for shape in self.node.live_shapes if isinstance(shape, Array | Object)]
+        return [*super().start(then), *(indented.begin(shape, then) for shape in containers)]
+
+
+def document(node: Node, whitespace: str) -> Value:
+    kind = SpacedOrIndented if whitespace == "default" else Value
+    return kind(node, EMPTY, layout(whitespace))
 
 
 def value(node: Node, layout: Layout, gap: Term = EMPTY) -> Value:

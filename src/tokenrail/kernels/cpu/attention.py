@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from tokenrail.kernels.cpu import simd
-from tokenrail.kernels.cpu.matmul import TILE_ROWS
+from tokenrail.kernels.cpu.matmul import WIDTH
 from tokenrail.kernels.cpu.simd import (
     FLOATS,
     LANES,
@@ -27,7 +27,7 @@ from tokenrail.kernels.cpu.simd import (
 from tokenrail.kernels.cpu.threads import threaded
 
 # How many sums are kept in registers at once.
-_KEYS, _DIMENSIONS = (8, 16) if TILE_ROWS == 8 else (4, 4)
+_KEYS, _DIMENSIONS = (8, 16) if WIDTH == LANES else (4, 4)
 # Past its last cell, a tile's list has this many that no lane sees.
 PADDING = 8
 _INT64 = ir.IntType(64)
@@ -97,7 +97,7 @@ def _score_keys(
         simd.emit_store(builder, scores, builder.mul(entry, _INT64(LANES)), builder.load(total))
 
 
-@simd.instruction(types.void, None, types.int64, types.int64, None, None, None, types.int64, None)
+@simd.instruction(types.void, None, types.int64, types.int64, None, None, types.int64, None)
 def _mix_values(
     builder: Any,
     weights: Any,
@@ -105,7 +105,6 @@ def _mix_values(
     last: Any,
     values: Any,
     cells: Any,
-    lanes: Any,
     stride: Any,
     out: Any,
 ) -> None:
@@ -117,14 +116,9 @@ def _mix_values(
     with cgutils.for_range(builder, last, start=first) as loop:
         weight = simd.emit_load(builder, weights, builder.mul(loop.index, _INT64(LANES)), FLOATS)
         row = _emit_row(builder, values, cells, loop.index, stride)
-        # A zero weight would not keep another sequence's NaN out.
-        sees = builder.bitcast(builder.load(builder.gep(lanes, [loop.index])), simd.FLAGS)
         for index, total in enumerate(sums):
             value = simd.emit_splat(builder, builder.load(builder.gep(row, [_INT64(index)])))
-            before = builder.load(total)
-            builder.store(
-                builder.select(sees, simd.emit_fma(builder, value, weight, before), before), total
-            )
+            builder.store(simd.emit_fma(builder, value, weight, builder.load(total)), total)
     for at, total in zip(places, sums, strict=True):
         simd.emit_store(builder, out, at, builder.load(total))
 
@@ -191,7 +185,6 @@ def attend(
                 last,
                 advance(values, index),
                 cells,
-                lanes,
                 size,
                 advance(across, index * LANES),
             )

@@ -87,11 +87,10 @@ def _rotate_and_cache(
             place = ((index - query_heads) * cache[2] + pointer(cells, np.int32)[token]) * size
             _rotate(head, turn, size, 1.0, advance(pointer(cache[0], np.float32), place))
             for offset in range(0, size, LANES):
-                simd.store(
-                    pointer(cache[1], np.float32),
-                    place + offset,
-                    simd.load(head, key_heads * size + offset),
-                )
+                # A tile mixes sequences, and a weight of zero would not keep another's NaN out.
+                value = simd.load(head, key_heads * size + offset)
+                finite = simd.select(simd.at_least(value - value, splat(0.0)), value, splat(0.0))
+                simd.store(pointer(cache[1], np.float32), place + offset, finite)
 
 
 @helper

@@ -13,15 +13,16 @@ from numba import config, types
 from numba.core import cgutils
 
 from tokenrail.kernels.cpu import simd
-from tokenrail.kernels.cpu.simd import FLOATS, INTS, LANES, Pointer, advance, helper, pointer, splat
+from tokenrail.kernels.cpu.simd import LANES, Pointer, advance, helper, pointer, splat
 from tokenrail.kernels.cpu.threads import Pool, threaded
 
 PANEL = 2 * LANES
-# The rows of one tile: as many as the registers can hold the sums of.
 _FEATURES = config.CPU_FEATURES or (
     "" if config.CPU_NAME else binding.get_host_cpu_features().flatten()
 )
-TILE_ROWS = 8 if "+avx512f" in _FEATURES else 3
+# The floats in a register, and the rows of a tile: as many as the registers hold two sums for.
+WIDTH, TILE_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 6)
+_STRIPS = LANES // WIDTH
 # The bytes of input rows that stay in a core's own cache while the panels pass.
 _ROW_BYTES = 400_000
 _RUNS_PER_THREAD = 2
@@ -46,9 +47,8 @@ class PackedMatrix:
         if padding:
             source = torch.nn.functional.pad(source, (0, 0, 0, padding))
         # A narrow word holds a column and the one 16 further on, which a shift and a mask part.
-        panels = source.view(-1, 2, LANES, inputs).permute(
-            (0, 3, 2, 1) if is_narrow else (0, 3, 1, 2)
-        )
+        order = (0, 2, 4, 3, 1) if is_narrow else (0, 2, 4, 1, 3)
+        panels = source.reshape(-1, 2, _STRIPS, WIDTH, inputs).permute(order)
         self._weights = panels.contiguous()
         self._bias = torch.zeros(columns + padding, dtype=torch.float32)
         if bias is not None:
@@ -63,37 +63,33 @@ def interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return torch.stack(pairs, dim=1).flatten(0, 2)
 
 
-def _emit_tile(builder: Any, rows: int, is_narrow: bool, operands: tuple) -> None:
+def _emit_strip(builder: Any, rows: int, is_narrow: bool, strip: Any, operands: tuple) -> None:
+    """Two registers of columns, for each row."""
     source, inputs, weights, upcoming, stride, tile = operands
     int64, int32 = ir.IntType(64), ir.IntType(32)
-    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(2 * rows)]
+    floats, ints = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(int32, WIDTH)
+    sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(2 * rows)]
     starts = [builder.gep(source, [builder.mul(inputs, int64(row))]) for row in range(rows)]
     with cgutils.for_range(builder, inputs) as loop:
-        ahead = builder.inttoptr(
-            builder.add(upcoming, builder.mul(loop.index, stride)), cgutils.voidptr_t
-        )
-        simd.call_llvm(
-            builder, "llvm.prefetch.p0", ir.VoidType(), ahead, int32(0), int32(2), int32(1)
-        )
-        offset = builder.mul(loop.index, int64(LANES if is_narrow else PANEL))
+        step = builder.add(builder.mul(strip, inputs), loop.index)
+        simd.emit_prefetch(builder, builder.add(upcoming, builder.mul(step, stride)))
         if is_narrow:
-            words = simd.emit_load(builder, weights, offset, INTS)
+            words = simd.emit_load(builder, weights, builder.mul(step, int64(WIDTH)), ints)
             parts = (
-                builder.shl(words, simd.constant_ints(16)),
-                builder.and_(words, simd.constant_ints(-65536)),
+                builder.shl(words, ints([16] * WIDTH)),
+                builder.and_(words, ints([-65536] * WIDTH)),
             )
-            halves = [builder.bitcast(part, FLOATS) for part in parts]
+            halves = [builder.bitcast(part, floats) for part in parts]
         else:
-            halves = [
-                simd.emit_load(builder, weights, builder.add(offset, int64(at)), FLOATS)
-                for at in (0, LANES)
-            ]
+            first = builder.gep(weights, [builder.mul(step, int64(2 * WIDTH))])
+            halves = [simd.emit_load(builder, first, int64(at), floats) for at in (0, WIDTH)]
         for row, start in enumerate(starts):
-            value = simd.emit_splat(builder, builder.load(builder.gep(start, [loop.index])))
+            value = simd.emit_splat(builder, builder.load(builder.gep(start, [loop.index])), WIDTH)
             for total, half in zip(sums[2 * row :], halves, strict=False):
                 builder.store(simd.emit_fma(builder, value, half, builder.load(total)), total)
     for index, total in enumerate(sums):
-        simd.emit_store(builder, tile, int64(index * LANES), builder.load(total))
+        place = builder.add(builder.mul(strip, int64(WIDTH)), int64(index * LANES))
+        simd.emit_store(builder, tile, place, builder.load(total))
 
 
 @simd.instruction(
@@ -107,7 +103,8 @@ def _multiply_tile(builder: Any, rows: Any, weight_bytes: Any, *operands: Any) -
         for size in (2, 4):
             choice.add_case(rows.type(count * 8 + size), case := builder.append_basic_block())
             builder.position_at_end(case)
-            _emit_tile(builder, count, size == 2, operands)
+            with cgutils.for_range(builder, rows.type(_STRIPS)) as strip:
+                _emit_strip(builder, count, size == 2, strip.index, operands)
             builder.branch(done)
     builder.position_at_end(done)
 
@@ -143,14 +140,18 @@ def _multiply_run(
     for first in range(0, rows, band):
         count = min(band, rows - first)
         tiles = (count + TILE_ROWS - 1) // TILE_ROWS
-        stride = (PANEL * weight_bytes + tiles - 1) // tiles
+        stride = (2 * WIDTH * weight_bytes + tiles - 1) // tiles
         for panel in range(panels * run // runs, panels * (run + 1) // runs):
             address = weights + panel * panel_bytes
             for index in range(tiles):
                 # Tiles of even size, as one of a row or two waits on its own sums.
                 row = first + count * index // tiles
                 height = first + count * (index + 1) // tiles - row
-                upcoming = address + (panel_bytes if tiles > 1 else 4096) + index * inputs * stride
+                upcoming = (
+                    address
+                    + (panel_bytes if tiles > 1 else 4096)
+                    + index * _STRIPS * inputs * stride
+                )
                 rows_in = advance(pointer(source, np.float32), row * inputs)
                 _multiply_tile(
                     height,

@@ -20,7 +20,7 @@ NEGATIVE_INFINITY = np.float32(-np.inf)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(ir.IntType(32), LANES)
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
-FLAGS = ir.VectorType(ir.IntType(1), LANES)
+_FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
 # What numba and LLVM types a value has is only known while numba compiles.
 Pointer = Any
@@ -72,13 +72,21 @@ def call_llvm(builder: Any, name: str, result: Any, *values: Any, **options: Any
     return builder.call(function, values, **options)
 
 
-def emit_splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(FLOATS(ir.Undefined), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, INTS([0] * LANES))
+def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    int32 = ir.IntType(32)
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, int32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(int32, lanes)(None))
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """For reading, into the second-level cache."""
+    options = map(ir.IntType(32), (0, 2, 1))
+    line = builder.inttoptr(address, cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, *options)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return call_llvm(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+    return call_llvm(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
 def emit_load(builder: Any, base: Any, index: Any, vector_type: Any) -> Any:
@@ -87,7 +95,7 @@ def emit_load(builder: Any, base: Any, index: Any, vector_type: Any) -> Any:
 
 
 def emit_store(builder: Any, base: Any, index: Any, value: Any) -> None:
-    address = builder.bitcast(builder.gep(base, [index]), FLOATS.as_pointer())
+    address = builder.bitcast(builder.gep(base, [index]), value.type.as_pointer())
     builder.store(value, address, align=1)
 
 
@@ -207,7 +215,7 @@ def at_least(builder: Any, a: Any, b: Any) -> Any:
 @instruction(VECTOR, types.uint16, VECTOR, VECTOR)
 def select(builder: Any, bits: Any, chosen: Any, otherwise: Any) -> Any:
     """`chosen` in the lanes whose bit is set."""
-    return builder.select(builder.bitcast(bits, FLAGS), chosen, otherwise)
+    return builder.select(builder.bitcast(bits, _FLAGS), chosen, otherwise)
 
 
 @instruction(types.int64, types.uint64)

@@ -1,0 +1,115 @@
+"""Valid records per second on the extraction workload, beside transformers and llama.cpp.
+
+Each engine runs in a process of its own, one after the other, greedy and with equal threads.
+"""
+
+import argparse
+import concurrent.futures
+import json
+import multiprocessing
+import resource
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jsonschema
+
+from benchmarks import engines
+from benchmarks.data import SHARED, read_cases
+from benchmarks.report import print_machine, print_table
+
+BATCH_SIZES = (1, 16)
+
+
+class Measurement(NamedTuple):
+    valid: int
+    valid_per_second: float
+    right_share: float
+    peak_megabytes: float
+
+
+def record_of(text: str, schema: dict[str, Any]) -> Any:
+    try:
+        record = json.loads(text)
+        jsonschema.validate(record, schema, format_checker=jsonschema.FormatChecker())
+    except (ValueError, jsonschema.ValidationError):
+        return None
+    return record
+
+
+def is_same(found: Any, expected: Any) -> bool:
+    """Case does not count, as the texts begin sentences with some of the values."""
+    return json.dumps(found).lower() == json.dumps(expected).lower()
+
+
+def measure(name: str, batch: int, arguments: argparse.Namespace) -> Measurement:
+    requests = read_cases(arguments.data)[: arguments.requests] * arguments.repeat
+    with engines.ENGINES[name](batch, arguments) as run:
+        run(requests[:4])
+        start = time.perf_counter()
+        texts = run(requests)
+        seconds = time.perf_counter() - start
+    records = [record_of(text, each["schema"]) for text, each in zip(texts, requests, strict=True)]
+    right = [
+        is_same((record or {}).get(key), expected)
+        for record, each in zip(records, requests, strict=True)
+        for key, expected in each["expected"].items()
+    ]
+    valid = sum(record is not None for record in records)
+    who = resource.RUSAGE_CHILDREN if name == "llama.cpp" else resource.RUSAGE_SELF
+    peak = resource.getrusage(who).ru_maxrss / 1024
+    return Measurement(valid, valid / seconds, sum(right) / len(right), peak)
+
+
+def in_own_process(*arguments: Any) -> Measurement:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def plot(results: dict[str, dict[int, Measurement]], batches: list[int], path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(1, len(batches), figsize=(10, 3), sharey=True, squeeze=False)
+    colours = ["#1f6feb" if name.startswith("tokenrail") else "#8b949e" for name in results]
+    for axis, batch in zip(axes[0], batches, strict=True):
+        speeds = [by_batch[batch].valid_per_second for by_batch in results.values()]
+        axis.bar_label(axis.barh(list(results), speeds, color=colours), fmt="%.2f", padding=2)
+        axis.set(xlabel=f"Valid records per second, batch {batch}", xlim=(0, 1.15 * max(speeds)))
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0][0].invert_yaxis()
+    figure.savefig(path, bbox_inches="tight", metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", type=Path, default=SHARED / "data" / "extraction.jsonl")
+    parser.add_argument("--requests", type=int, default=64)
+    parser.add_argument("--repeat", type=int, default=1, help="run the requests this many times")
+    parser.add_argument("--max-tokens", type=int, default=160)
+    parser.add_argument("--batch", type=int, nargs="+", default=list(BATCH_SIZES))
+    parser.add_argument("--engines", nargs="+", choices=engines.ENGINES, default=engines.COMPARED)
+    parser.add_argument("--llama-server", help="llama.cpp's server program")
+    parser.add_argument("--gguf", help="the model as float32 GGUF, for llama.cpp")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    print_machine("transformers", "xgrammar")
+    names = [name for name in arguments.engines if name != "llama.cpp" or arguments.llama_server]
+    results: dict[str, dict[int, Measurement]] = {}
+
+    def rows() -> Any:
+        for name in names:
+            for batch in arguments.batch:
+                found = results.setdefault(name, {})[batch] = in_own_process(name, batch, arguments)
+                speed, right = f"{found.valid_per_second:.2f}", f"{found.right_share:.1%}"
+                yield name, batch, found.valid, speed, right, f"{found.peak_megabytes:,.0f}"
+
+    print_table(["Engine", "Batch", "Valid", "Valid per second", "Right fields", "Peak MB"], rows())
+    if arguments.plot:
+        plot(results, arguments.batch, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

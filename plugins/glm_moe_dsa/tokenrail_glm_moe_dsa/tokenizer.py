@@ -1,0 +1,60 @@
+"""GLM's markers, and OpenAI-style messages in the form that its templates expect."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenrail import PretrainedTokenizer, RequestError, TaggedArguments, ToolCall, ToolSyntax
+
+# GLM has no end-of-turn token. It stops by writing the next role's marker.
+_STOP_TOKENS = ("<|endoftext|>", "<|user|>", "<|observation|>")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+
+
+class GlmTokenizer(PretrainedTokenizer):
+    think_markers = ("<think>", "</think>")
+    tool_syntax = ToolSyntax(
+        trigger="<tool_call>",
+        before_name="<tool_call>",
+        after_name="",
+        after_call="</tool_call>",
+        separator="",
+        arguments=TaggedArguments(
+            before_key="<arg_key>",
+            before_string="</arg_key><arg_value>",
+            before_json="</arg_key><arg_value>",
+            after_value="</arg_value>",
+        ),
+    )
+
+    def __init__(self, wrapped: Any) -> None:
+        super().__init__(wrapped)
+        named = [self.added_tokens[name] for name in _STOP_TOKENS if name in self.added_tokens]
+        self.stop_ids = list(dict.fromkeys([*self.stop_ids, *named]))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.chat_template)
+
+    def render_chat(self, conversation: list[Mapping[str, Any]], **options: Any) -> str:
+        return super().render_chat([self._native(message) for message in conversation], **options)
+
+    def _native(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """The template would drop an unknown role or part, and print a null as "None"."""
+        if message["role"] not in _ROLES:
+            raise RequestError(
+                f"GLM has no role {message['role']!r}. Use one of: {', '.join(_ROLES)}."
+            )
+        content = message.get("content")
+        has_own_parts = message["role"] == "tool" and isinstance(content, list)
+        if not has_own_parts or all(isinstance(p, Mapping) and "text" in p for p in content or ()):
+            content = self.text_of(content)
+        calls = map(ToolCall.from_openai, message.get("tool_calls") or ())
+        return {
+            **message,
+            "role": _ROLES[message["role"]],
+            "content": content,
+            "tool_calls": [
+                {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+                for call in calls
+            ],
+        }

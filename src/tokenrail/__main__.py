@@ -1,0 +1,3 @@
+from tokenrail.cli import main
+
+main()

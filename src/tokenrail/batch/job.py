@@ -1,0 +1,164 @@
+"""Run a task over a file, so that a killed run goes on where it stopped."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+from tqdm import tqdm
+
+from tokenrail.batch.readers import Row, read_rows
+from tokenrail.batch.task import RESULT_COLUMNS, Task
+from tokenrail.batch.writers import Writer, writer_for
+from tokenrail.errors import ConfigError
+
+Worker = Callable[[Iterable[tuple[int, Row]]], Iterator[tuple[Row, dict[str, Any]]]]
+
+_FORMAT = 1
+# These change how fast the results come, and not what they are.
+_SPEED_SETTINGS = ("max_batch_size", "speculative", "backend")
+_LOG_SECONDS = 30
+
+
+class Summary(NamedTuple):
+    rows: int
+    resumed: int
+    # Of the rows that this run did.
+    failed: int
+
+
+def output_names(columns: Iterable[str]) -> dict[str, str]:
+    """An input column that has a result's name gets a prefix."""
+    names = {name: name for name in columns}
+    for name in RESULT_COLUMNS:
+        while name in names and (
+            names[name] == name or list(names.values()).count(names[name]) > 1
+        ):
+            names[name] = "input_" + names[name]
+    return names
+
+
+def _stamp(source: Path, task: Task, settings: dict[str, Any]) -> dict[str, Any]:
+    with source.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    constraint = task.constraint and [type(task.constraint).__name__, *task.constraint._key()]
+    own = {
+        name: getattr(task, name)
+        for name in ("prompt_column", "template", "constraint_column", "raw")
+    }
+    engine = {name: value for name, value in settings.items() if name not in _SPEED_SETTINGS}
+    stamp = {
+        "format": _FORMAT,
+        "input": digest,
+        "constraint": constraint,
+        **own,
+        **task.sampling,
+        **engine,
+    }
+    return json.loads(json.dumps({k: v for k, v in stamp.items() if v is not None}, default=str))
+
+
+def _claim(writer: Writer, state: Path, stamp: dict[str, Any]) -> None:
+    """Make sure that the output is new, or is this very job's."""
+    existing = [path for path in (writer.path, writer.journal) if path.exists()]
+    if not existing:
+        state.write_text(json.dumps(stamp, indent=2))
+        return
+    try:
+        earlier = dict(json.loads(state.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise ConfigError(
+            f"{existing[0]} exists, and is not the output of a batch. Remove it, or choose another name."
+        ) from None
+    if changed := sorted(
+        name for name in earlier.keys() | stamp.keys() if earlier.get(name) != stamp.get(name)
+    ):
+        raise ConfigError(
+            f"{writer.path} was begun with another {', '.join(changed)}, so it cannot be resumed. "
+            f"Run it as {state} records, or choose another output."
+        )
+    _require_own_rows(writer, state)
+
+
+def _require_own_rows(writer: Writer, state: Path) -> None:
+    """The state file may have outlived its output."""
+    if writer.journal.exists() and writer.journal.stat().st_size:
+        with writer.journal.open("rb") as file:
+            first = file.readline()
+        is_torn = not first.endswith(b"\n") and (
+            first.startswith(b'{"') or writer.columns[0].encode().startswith(first[:1])
+        )
+        if b"finish_reason" not in first and not is_torn:
+            raise ConfigError(
+                f"{writer.journal} is not the output that {state} describes. Remove it, or choose another name."
+            )
+
+
+@contextlib.contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    path = target.with_name(target.name + ".lock")
+    try:
+        if not target.parent.is_dir():
+            raise ConfigError(f"The folder {target.parent} does not exist. Make it first.")
+        with filelock.FileLock(path, timeout=0):
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+    except filelock.Timeout:
+        raise ConfigError(
+            f"Another batch is writing {target}. Wait for it, or choose another output."
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write {target}: {error}. Run the same command again once that is mended."
+        ) from None
+
+
+def run_job(
+    source: Path,
+    target: Path,
+    task: Task,
+    settings: dict[str, Any],
+    start_worker: Callable[[], Worker],
+) -> Summary:
+    total, columns = 0, {}
+    for row in read_rows(source, task.columns):
+        total += 1
+        columns |= dict.fromkeys(row.fields)
+    if missing := [name for name in task.columns if total and name not in columns]:
+        raise ConfigError(
+            f"{source} has no column {missing[0]!r}. It has: {', '.join(columns)}. See --prompt-column."
+        )
+    names = output_names(columns)
+    writer = writer_for(target, [*names.values(), *RESULT_COLUMNS], source)
+    failed = 0
+
+    def records(worker: Worker | None, done: int) -> Iterator[dict[str, Any]]:
+        nonlocal failed
+        rows = itertools.islice(enumerate(read_rows(source, task.columns)), done, None)
+        interval = 0.2 if sys.stderr.isatty() else _LOG_SECONDS
+        for row, result in tqdm(
+            worker(rows) if worker else (),
+            initial=done,
+            total=total,
+            unit="row",
+            mininterval=interval,
+        ):
+            failed += result["error"] is not None
+            yield {names[name]: value for name, value in row.fields.items()} | result
+
+    with _locked(target):
+        state, stamp = target.with_name(target.name + ".tokenrail"), _stamp(source, task, settings)
+        _claim(writer, state, stamp)
+        # The model loads first, so that a wrong name leaves no output behind.
+        worker = None if writer.journal.exists() or target.exists() else start_worker()
+        done = writer.resume()
+        writer.write(records(worker or (start_worker() if done < total else None), done))
+    return Summary(total, done, failed)

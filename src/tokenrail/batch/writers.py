@@ -1,0 +1,182 @@
+"""Result files that can be cut off at any byte and go on from their last whole row."""
+
+import csv
+import io
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenrail.batch.readers import format_of, parquet
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_PARQUET_ROWS = 4096
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _cell(value: Any) -> str:
+    if not isinstance(value, str):
+        return (
+            ""
+            if value is None
+            else _as_json(value)
+            if isinstance(value, dict | list | bool)
+            else str(value)
+        )
+    is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
+    return "'" + value if is_formula else value
+
+
+class Writer:
+    """JSON Lines."""
+
+    def __init__(self, path: Path, columns: list[str]) -> None:
+        self.path, self.columns = path, columns
+        # The file that grows row by row.
+        self.journal = path
+
+    def _encode(self, record: dict[str, Any]) -> str:
+        return _as_json(record) + "\n"
+
+    def _whole_rows(self) -> Iterator[int]:
+        """The length in bytes of each."""
+        with self.journal.open("rb") as file:
+            yield from (len(line) for line in file if line.endswith(b"\n"))
+
+    def resume(self) -> int:
+        """Drop a torn last row, and return how many rows are done."""
+        self.journal.touch()
+        count = size = 0
+        for length in self._whole_rows():
+            count, size = count + 1, size + length
+        os.truncate(self.journal, size)
+        return count
+
+    def write(self, records: Iterator[dict[str, Any]]) -> None:
+        with self.journal.open("ab") as file:
+            for record in records:
+                file.write(self._encode(record).encode(errors="backslashreplace"))
+                file.flush()
+            os.fsync(file.fileno())
+
+
+class _CsvWriter(Writer):
+    def _encode(self, record: dict[str, Any]) -> str:
+        line = io.StringIO()
+        separator = "\t" if self.path.suffix.lower() == ".tsv" else ","
+        csv.writer(line, delimiter=separator).writerow(
+            [_cell(record.get(name)) for name in self.columns]
+        )
+        return line.getvalue()
+
+    def _whole_rows(self) -> Iterator[int]:
+        length = quotes = 0
+        with self.journal.open("rb") as file:
+            for line in file:
+                length, quotes = length + len(line), quotes + line.count(b'"')
+                if quotes % 2 == 0 and line.endswith(b"\n"):
+                    yield length
+                    length = 0
+
+    def resume(self) -> int:
+        count = super().resume()
+        if not count:
+            self.write(iter([{name: name for name in self.columns}]))
+        return max(count - 1, 0)
+
+
+class _ParquetWriter(Writer):
+    """Parquet cannot be appended to, so the rows gather as JSON Lines first."""
+
+    def __init__(self, path: Path, columns: list[str], source: Path) -> None:
+        super().__init__(path, columns)
+        self.journal = path.with_name(path.name + ".partial")
+        self._parquet, self._source = parquet(), source
+
+    def resume(self) -> int:
+        if self.path.exists() and not self.journal.exists():
+            return self._parquet.ParquetFile(self.path).metadata.num_rows
+        return super().resume()
+
+    def write(self, records: Iterator[dict[str, Any]]) -> None:
+        if not self.journal.exists():
+            return
+        super().write(records)
+        unfinished = self.path.with_name(self.path.name + ".converting")
+        schema = self._schema()
+        with self._parquet.ParquetWriter(unfinished, schema) as out:
+            for table in self._tables(schema):
+                out.write_table(table)
+        unfinished.replace(self.path)
+        self.journal.unlink()
+
+    def _records(self) -> Iterator[dict[str, Any]]:
+        with self.journal.open("rb") as file:
+            yield from map(json.loads, file)
+
+    def _source_fields(self) -> dict[str, Any]:
+        """A Parquet input's columns, by their names in the output, in which they come first."""
+        is_parquet = format_of(self._source) == "parquet"
+        return dict(
+            zip(
+                self.columns,
+                self._parquet.read_schema(self._source) if is_parquet else (),
+                strict=False,
+            )
+        )
+
+    def _schema(self) -> Any:
+        import pyarrow
+
+        kinds: dict[str, set[type]] = {name: set() for name in self.columns}
+        for record in self._records():
+            for name, value in record.items():
+                is_huge = isinstance(value, int) and abs(value) >= 2**63
+                kinds[name] |= set() if value is None else {str if is_huge else type(value)}
+        plain = [({bool}, pyarrow.bool_()), ({int}, pyarrow.int64()), ({float}, pyarrow.float64())]
+        types = {
+            name: next((t for k, t in plain if k == kinds[name]), pyarrow.string())
+            for name in self.columns
+        }
+        types |= {name: field.type for name, field in self._source_fields().items()}
+        return pyarrow.schema(types | {"valid": pyarrow.bool_(), "value": pyarrow.string()})
+
+    def _tables(self, schema: Any) -> Iterator[Any]:
+        import pyarrow
+
+        def convert(value: Any, field: Any) -> Any:
+            is_plain = value is None or field.type != pyarrow.string()
+            if is_plain:
+                return value
+            text = value if isinstance(value, str) and field.name != "value" else _as_json(value)
+            return text.encode(errors="backslashreplace").decode()
+
+        kept, records = self._source_fields(), self._records()
+        originals = (
+            self._parquet.ParquetFile(self._source).iter_batches(_PARQUET_ROWS) if kept else None
+        )
+        while True:
+            original = next(originals, None) if originals else None
+            chunk = list(itertools.islice(records, len(original) if original else _PARQUET_ROWS))
+            if not chunk:
+                return
+            columns = [
+                original[kept[field.name].name]
+                if original and field.name in kept
+                else pyarrow.array(
+                    [convert(record.get(field.name), field) for record in chunk], field.type
+                )
+                for field in schema
+            ]
+            yield pyarrow.table(columns, schema=schema)
+
+
+def writer_for(path: Path, columns: list[str], source: Path) -> Writer:
+    if format_of(path) == "parquet":
+        return _ParquetWriter(path, columns, source)
+    return (_CsvWriter if format_of(path) == "csv" else Writer)(path, columns)

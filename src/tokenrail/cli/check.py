@@ -1,0 +1,76 @@
+"""tokenrail check"""
+
+import sys
+from typing import Any
+
+import click
+
+from tokenrail.cli import options
+from tokenrail.errors import ConstraintError, RequestError
+from tokenrail.files import read_text
+from tokenrail.types.constraints import Constraint, JsonSchema
+
+_CONTEXT_CHARACTERS = 60
+
+
+@click.command()
+@click.argument("argument", metavar="[TEXT]", required=False)
+@options.constraint_options
+@click.option("--text", help="A text to check, if not the argument.")
+@click.option("--file", "path", help="A file whose text to check.")
+@options.tokenizer_options
+def check(argument: str | None, text: str | None, path: str | None, **values: Any) -> None:
+    """Say whether a constraint compiles, and whether a text satisfies it (exit 1 if not).
+
+    It loads no weights. With --model it compiles for that model's tokenizer.
+    """
+    from tokenrail.registry.constraints import compile_constraint
+    from tokenrail.registry.loader import load_configured_tokenizer
+    from tokenrail.tokenizer.bytewise import ByteTokenizer
+
+    constraint, settings = (
+        options.take_constraint(values),
+        options.take_settings(values, needs_model=False),
+    )
+    if constraint is None:
+        raise ConstraintError(
+            "There is nothing to check. Give --schema, --regex, --choice or --grammar."
+        )
+    has_model = settings.get("model") or settings.get("tokenizer")
+    tokenizer = load_configured_tokenizer(settings) if has_model else ByteTokenizer()
+    compiled = compile_constraint(
+        constraint, tokenizer, grammar_backend=settings.get("grammar_backend", "auto")
+    )
+    click.echo(f"The constraint compiles.\nGrammar back end: {compiled.grammar_backend}")
+    click.echo(f"Checked at run time: {', '.join(compiled.run_time_checks) or 'nothing'}")
+    texts = [each for each in (argument, text) if each is not None]
+    for each in texts + ([read_text(path, "text", RequestError)] if path else []):
+        fault = _fault(constraint, each)
+        click.echo(fault or "The text is valid.")
+        if fault:
+            sys.exit(1)
+
+
+def _fault(constraint: Constraint, text: str) -> str | None:
+    from tokenrail.grammar.language import language_of
+
+    skipped, problem = 0, None
+    if isinstance(constraint, JsonSchema):
+        # Layout and the order of keys bind what the model writes, and not what is valid.
+        constraint = JsonSchema(constraint.source, whitespace="flexible")
+        skipped, problem = len(text) - len(text.lstrip()), language_of(constraint).problem(text)
+        if problem is None:
+            return None
+    fault = language_of(constraint).first_fault(text.strip() if problem else text)
+    index, reason = (fault[0] + skipped, fault[1]) if fault else (len(text), problem)
+    if reason is None:
+        return None
+    start = text.rfind("\n", 0, index) + 1
+    before = text[max(start, index - _CONTEXT_CHARACTERS) : index]
+    line = before + text[index : index + _CONTEXT_CHARACTERS].partition("\n")[0]
+    shown = "".join(character if character.isprintable() else "·" for character in line)
+    place = (
+        f"line {text.count(chr(10), 0, index) + 1}, column {index - start + 1} (position {index})"
+    )
+    also = f"\nThe validator says: {problem}." if problem not in (None, reason) else ""
+    return f"The text is not valid at {place}: {reason}.\n  {shown}\n  {' ' * len(before)}^{also}"

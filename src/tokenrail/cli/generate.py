@@ -1,0 +1,58 @@
+"""tokenrail generate"""
+
+import dataclasses
+import json
+import sys
+from typing import Any
+
+import click
+
+from tokenrail.cli import options
+from tokenrail.errors import RequestError
+
+
+@click.command()
+@click.argument("text", metavar="[PROMPT]", required=False)
+@click.option("--prompt", help="The prompt, if not the argument or standard input.")
+@options.constraint_options
+@options.raw_option
+@click.option("-n", "--n", "n", type=int, help="How many outputs to write.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Write each output as a JSON line with all its fields."
+)
+@options.sampling_options
+@options.tokenizer_options
+@options.engine_options
+def generate(
+    text: str | None, prompt: str | None, raw: bool, n: int | None, as_json: bool, **values: Any
+) -> None:
+    """Answer a prompt under a constraint. Exits with 1 if an output is not valid."""
+    from tokenrail.grammar.language import language_of
+    from tokenrail.types.sampling import SamplingParams
+
+    if text is not None and prompt is not None:
+        raise click.UsageError("Give the prompt once: as the argument, or with --prompt.")
+    constraint, sampling = options.take_constraint(values), options.sampling_options.take(values)
+    # Whatever is wrong with these is said before the model loads.
+    SamplingParams(n=n, **sampling)
+    if constraint:
+        language_of(constraint)
+    settings = options.take_settings(values)
+    prompt = text if prompt is None else prompt
+    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
+        prompt = sys.stdin.read()
+    if not prompt:
+        raise RequestError("The prompt is empty. Give it as the argument, or on standard input.")
+
+    from tokenrail.api.llm import LLM
+    from tokenrail.api.one_call import answer
+
+    outputs = answer(LLM(**settings), prompt, constraint, raw, n=n, **sampling).outputs
+    for output in outputs:
+        click.echo(
+            json.dumps(dataclasses.asdict(output), ensure_ascii=False) if as_json else output.text,
+            color=True,
+        )
+        if output.error:
+            click.echo(f"The output is not valid: {output.error}.", err=True)
+    sys.exit(int(any(output.error for output in outputs)))

@@ -1,0 +1,148 @@
+"""Options that several commands share. Each group has a function that takes its values."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tokenrail.errors import ConfigError, ConstraintError
+from tokenrail.types.backend import BackendType
+from tokenrail.types.constraints import (
+    WHITESPACE_MODES,
+    Choice,
+    Constraint,
+    Grammar,
+    JsonSchema,
+    Regex,
+)
+
+Values = dict[str, Any]
+
+
+class _Group:
+    def __init__(self, *options: Callable[[Any], Any]) -> None:
+        self._options = options
+        self.names = [option.name or "" for option in click.command()(self(lambda: None)).params]
+
+    def __call__(self, command: Any) -> Any:
+        for option in reversed(self._options):
+            command = option(command)
+        return command
+
+    def take(self, values: Values) -> Values:
+        """Remove this group's values, and return those that were given."""
+        own = {name: values.pop(name) for name in self.names}
+        return {name: value for name, value in own.items() if value is not None and value != ()}
+
+
+_BACKENDS = ", ".join(f"{each.value} ({', '.join(each.aliases)})" for each in BackendType)
+
+tokenizer_options = _Group(
+    click.option("--model", "-m", help="A hub name or a folder."),
+    click.option(
+        "--config",
+        "--extra-llm-api-options",
+        "config",
+        help="YAML or JSON with the arguments of LLM. Flags win.",
+    ),
+    click.option("--tokenizer", help="A hub name or a folder, if not the model's."),
+    click.option("--custom-tokenizer", help="A plugin's alias, module.Class or module:Class."),
+    click.option(
+        "--grammar-backend", help="auto, native, xgrammar, outlines, llguidance or a plugin's."
+    ),
+    click.option(
+        "--trust-remote-code/--no-trust-remote-code",
+        default=None,
+        help="Run the checkpoint's own code.",
+    ),
+)
+engine_options = _Group(
+    click.option("--backend", help=f"The kernels: {_BACKENDS}. By default the best available."),
+    click.option("--dtype", help="float32, float16 or bfloat16."),
+    click.option("--max-batch-size", type=int),
+    click.option("--max-seq-len", type=int),
+    click.option(
+        "--speculative", "--speculative-config", "speculative", help="vLLM's JSON, or false."
+    ),
+    click.option("--jump-forward/--no-jump-forward", default=None),
+)
+constraint_options = _Group(
+    click.option("--schema", help="A JSON Schema: a file, or its text."),
+    click.option("--regex", help="A pattern that the whole output matches."),
+    click.option("--choice", multiple=True, help="An allowed output. Repeat it for each."),
+    click.option("--grammar", help="GBNF or Lark: a file, a built-in grammar's name, or its text."),
+    click.option("--whitespace", type=click.Choice(WHITESPACE_MODES), help="The layout of JSON."),
+)
+sampling_options = _Group(
+    click.option("--max-tokens", type=int),
+    click.option("--temperature", type=float, help="0 is greedy. The default is 1."),
+    click.option("--top-k", type=int),
+    click.option("--top-p", type=float),
+    click.option("--min-p", type=float),
+    click.option("--repetition-penalty", type=float),
+    click.option("--presence-penalty", type=float),
+    click.option("--frequency-penalty", type=float),
+    click.option("--stop", multiple=True),
+    click.option("--seed", type=int),
+    click.option("--on-length", type=click.Choice(["finish", "truncate"])),
+    click.option("--thinking-budget", type=int),
+)
+raw_option = click.option("--raw", is_flag=True, help="Do not use the chat template.")
+
+
+def take_settings(values: Values, needs_model: bool = True) -> Values:
+    """The arguments of `LLM`: the config file's, under the flags."""
+    from tokenrail.config import read_config
+
+    flags = tokenizer_options.take(values) | (
+        engine_options.take(values) if "backend" in values else {}
+    )
+    if str(flags.get("speculative")).lower() == "false":
+        flags["speculative"] = False
+    settings = (read_config(flags.pop("config")) if "config" in flags else {}) | flags
+    if needs_model and not settings.get("model"):
+        raise ConfigError("No model was given. Give --model, or a --config that has one.")
+    return settings
+
+
+def take_constraint(values: Values) -> Constraint | None:
+    given = constraint_options.take(values)
+    whitespace = given.pop("whitespace", None)
+    if len(given) > 1 or (whitespace and "schema" not in given):
+        raise ConstraintError(
+            "Give one of --schema, --regex, --choice and --grammar, and --whitespace only with --schema."
+        )
+    if (schema := given.get("schema")) is not None:
+        is_text = schema.lstrip().startswith("{") or schema in ("true", "false")
+        return JsonSchema(schema if is_text else Path(schema), whitespace=whitespace)
+    if (grammar := given.get("grammar")) is not None:
+        if os.path.exists(grammar):  # noqa: PTH110 (a Path raises on a long text)
+            return Grammar(Path(grammar))
+        return (
+            Grammar(grammar)
+            if ":" in grammar
+            else Grammar.builtin(grammar)
+            if grammar.isidentifier()
+            else Grammar(Path(grammar))
+        )
+    if "choice" in given:
+        return Choice(given["choice"])
+    return Regex(given["regex"]) if "regex" in given else None
+
+
+def load_announced(settings: Values) -> Any:
+    """An `LLM`, with its back end in the log."""
+    from tokenrail.api.llm import LLM
+
+    logger = logging.getLogger("tokenrail")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    llm = LLM(**settings)
+    logger.info(
+        "Backend: %s%s", llm.backend.display_name, "" if settings.get("backend") else " (default)"
+    )
+    return llm

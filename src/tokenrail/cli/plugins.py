@@ -1,0 +1,50 @@
+"""tokenrail plugins"""
+
+import sys
+from typing import Any
+
+import click
+
+from tokenrail.cli import options
+from tokenrail.errors import TokenizerError
+
+
+@click.command()
+@click.option(
+    "--check", "alias", help="Run the tokenizer contract on this alias or class, with --model."
+)
+@options.tokenizer_options
+def plugins(alias: str | None, **values: Any) -> None:
+    """List the aliases, their packages and any plugin that failed, or check a tokenizer."""
+    from tokenrail.registry.plugins import installed
+
+    if alias or values["model"] or values["config"]:
+        return _check(
+            options.take_settings(values) | ({"custom_tokenizer": alias} if alias else {})
+        )
+    found = installed()
+    for title, aliases in (
+        ("Tokenizers", found.tokenizers),
+        ("Grammar back ends", found.grammar_backends),
+    ):
+        click.echo(f"{title}:")
+        for name, claims in sorted(aliases.claims.items()):
+            clash = " (claimed more than once, so it cannot be used)" * (len(claims) > 1)
+            click.echo(f"  {name:<16} {', '.join(claim.package for claim in claims)}{clash}")
+    if found.failures:
+        click.echo("\n  ".join(["Failures:", *found.failures]))
+
+
+def _check(settings: dict[str, Any]) -> None:
+    from tokenrail.registry.loader import load_configured_tokenizer
+    from tokenrail.testing import check_tokenizer
+
+    tokenizer = load_configured_tokenizer(settings)
+    try:
+        check_tokenizer(tokenizer)
+    except TokenizerError as error:
+        click.echo(str(error))
+        sys.exit(1)
+    click.echo(
+        f"{tokenizer} passes the tokenizer contract: {len(tokenizer):,} tokens, stop ids {tokenizer.stop_ids}."
+    )

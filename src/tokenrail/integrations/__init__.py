@@ -1,0 +1,10 @@
+"""tokenrail inside other libraries: `transformers`, `trl` and `ray`."""
+
+import importlib
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("transformers", "trl", "ray"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,80 @@
+"""The application, and running it."""
+
+import signal
+import socket
+import sys
+from importlib import resources
+
+import fastapi
+import prometheus_client
+import uvicorn
+
+from tokenrail.api.llm import LLM
+from tokenrail.api.service import Service
+from tokenrail.errors import ConfigError
+from tokenrail.server.dispatch import Dispatcher
+from tokenrail.server.errors import handle_errors
+from tokenrail.server.guard import Guard
+from tokenrail.server.openai_routes import openai_routes
+from tokenrail.server.settings import ServerSettings
+from tokenrail.server.trl_routes import trl_routes
+from tokenrail.types.constraints import JsonSchema
+
+_PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+# A thread that compiles a grammar holds the interpreter this long each time the engine wants it.
+_SWITCH_SECONDS = 0.0005
+
+
+def create_app(service: Service, settings: ServerSettings) -> fastapi.FastAPI:
+    dispatcher = Dispatcher(service, settings)
+    # The interactive docs would load scripts from another host.
+    app = fastapi.FastAPI(title="tokenrail", docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, settings=settings, metrics=dispatcher.metrics)
+    handle_errors(app)
+    app.include_router(openai_routes(dispatcher))
+    app.include_router(trl_routes(dispatcher))
+    page = resources.files(__package__).joinpath("playground.html").read_bytes()
+
+    @app.get("/", include_in_schema=False)
+    async def playground() -> fastapi.Response:
+        return fastapi.responses.HTMLResponse(
+            page, headers={"Content-Security-Policy": _PAGE_POLICY}
+        )
+
+    @app.get("/health")
+    @app.get("/health/", include_in_schema=False)
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics", include_in_schema=False)
+    async def metrics() -> fastapi.Response:
+        report = prometheus_client.generate_latest(dispatcher.metrics.registry)
+        return fastapi.Response(report, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def require_free_port(host: str, port: int) -> None:
+    """Asked before the model loads, which can take minutes."""
+    try:
+        socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ).close()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Change --host or --port."
+        ) from None
+
+
+def serve(llm: LLM, settings: ServerSettings, host: str, port: int) -> None:
+    # The first step compiles the kernels, which no client should wait for.
+    warm_up = JsonSchema({"type": "string", "maxLength": 2})
+    llm.generate([[0]], constraint=warm_up, max_tokens=3, on_length="truncate", logprobs=1)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # uvicorn drains on SIGTERM and then raises it again, which would look like a crash.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    service = Service(llm)
+    try:
+        uvicorn.run(create_app(service, settings), host=host, port=port)
+    finally:
+        service.close()

@@ -1,0 +1,181 @@
+"""The bodies of requests. A field that would change the output is honoured or refused by name."""
+
+from typing import Any, Self
+
+import pydantic
+from pydantic import Field
+
+from tokenrail.server.constraints import constraint_of
+from tokenrail.server.errors import Refusal
+from tokenrail.types.constraints import Constraint
+from tokenrail.types.sampling import SamplingParams
+
+MOST_LOGPROBS = 20
+# These do not change the output. Every back end gives the same guarantee.
+_HARMLESS = frozenset(
+    [
+        *(
+            "user",
+            "metadata",
+            "store",
+            "service_tier",
+            "safety_identifier",
+            "prediction",
+            "priority",
+        ),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id"),
+        "guided_decoding_backend",
+    ]
+)
+# Unsupported, but taken at the value that changes nothing.
+_NEUTRAL = {"skip_special_tokens": True, "spaces_between_special_tokens": True, "best_of": 1}
+_NEUTRAL |= {"modalities": ["text"], "length_penalty": 1}
+_SAMPLING_FIELDS = SamplingParams.model_fields.keys() - {"logprobs"}
+
+
+class Body(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="allow", protected_namespaces=())
+
+    model: str | None = None
+    n: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    stop: str | list[str] | None = Field(None, max_length=1024)
+    max_tokens: int | None = None
+    seed: int | None = None
+    on_length: str | None = None
+    thinking_budget: int | None = None
+    jump_forward: bool | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=1)
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    def refuse_unsupported(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            is_neutral = value is None or (
+                value == _NEUTRAL[name] if name in _NEUTRAL else not value
+            )
+            if not is_neutral and name not in _HARMLESS:
+                raise Refusal(
+                    f"{name} is not supported, and would not be honoured. Remove it.", name
+                )
+        return self
+
+    def constraint(self) -> Constraint | None:
+        guided = {
+            kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")
+        }
+        return constraint_of(self.response_format, self.structured_outputs, guided)
+
+    def sampling(self, *, masks_alone: bool, **defaults: Any) -> SamplingParams:
+        """With `masks_alone`, the samples are the policy's own, as RL needs."""
+        if masks_alone:
+            defaults |= {"on_length": "truncate", "jump_forward": False}
+        return SamplingParams(
+            **defaults | self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        )
+
+    def truncated(self, prompt: list[int]) -> list[int]:
+        return prompt[-self.truncate_prompt_tokens :] if self.truncate_prompt_tokens else prompt
+
+
+class ChatFields(pydantic.BaseModel):
+    tools: list[dict[str, Any]] | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def template_options(self, allows_template: bool) -> dict[str, Any]:
+        options = dict(self.chat_template_kwargs or {})
+        options |= {"chat_template": self.chat_template} if self.chat_template else {}
+        if "chat_template" in options and not allows_template:
+            raise Refusal(
+                "chat_template is refused unless the server runs with --allow-chat-template.",
+                "chat_template",
+            )
+        return options
+
+
+class StreamOptions(pydantic.BaseModel):
+    include_usage: bool | None = None
+
+
+class OpenAIBody(Body):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: list[int] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+    @property
+    def is_rollout(self) -> bool:
+        return bool(self.return_token_ids or self.return_tokens_as_token_ids)
+
+
+class ChatBody(OpenAIBody, ChatFields):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: list[dict[str, str]] | None = None
+    # Adds `forced` and `constrained_logprob` to each entry of the logprobs.
+    return_mask_details: bool | None = None
+
+
+class CompletionBody(OpenAIBody):
+    prompt: str | list[str] | list[pydantic.StrictInt] | list[list[pydantic.StrictInt]]
+    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    echo: bool | None = None
+    add_special_tokens: bool = True
+
+    @pydantic.field_validator("logprobs", mode="before")
+    @classmethod
+    def _count_of_flag(cls, value: Any) -> Any:
+        return (0 if value else None) if isinstance(value, bool) else value
+
+
+class RolloutBody(Body):
+    """What TRL's older client sends."""
+
+    logprobs: int | None = Field(0, ge=0, le=100)
+    guided_decoding_regex: str | None = None
+    structured_outputs_regex: str | None = None
+    generation_kwargs: dict[str, Any] | None = None
+
+    def resolved(self) -> Self:
+        """With `generation_kwargs` laid over the other fields, and the regex over both."""
+        fields = self.model_dump(exclude_unset=True) | (self.generation_kwargs or {})
+        if "guided_decoding" in fields:
+            fields["structured_outputs"] = fields.pop("guided_decoding")
+        if regex := self.structured_outputs_regex or self.guided_decoding_regex:
+            fields["structured_outputs"] = {"regex": regex}
+        try:
+            return self.model_validate(fields).refuse_unsupported()
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise Refusal(
+                f"generation_kwargs.{first['loc'][0]}: {first['msg']}.", "generation_kwargs"
+            ) from None
+
+
+class RolloutPromptsBody(RolloutBody):
+    prompts: list[str] | list[list[pydantic.StrictInt]]
+
+
+class RolloutChatsBody(RolloutBody, ChatFields):
+    messages: list[list[dict[str, Any]]]

@@ -1,0 +1,79 @@
+"""Every spelling of a constraint in a request. A string is always the text itself, never a file."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenrail.server.errors import Refusal
+from tokenrail.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
+
+_ANY_OBJECT = {"type": "object"}
+_FORMAT_KEYS = {
+    "json": ("json", "schema"),
+    "regex": ("regex", "regex"),
+    "ebnf": ("grammar", "ebnf"),
+}
+_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+_OPTIONS = ("disable_any_whitespace", "whitespace", "backend", "disable_fallback")
+
+
+def _of_response_format(given: dict[str, Any]) -> list[tuple[str, Any]]:
+    kind = str(given.get("type"))
+    if kind == "text":
+        return []
+    if kind == "json_object":
+        return [("json", given.get("schema", _ANY_OBJECT))]
+    if kind == "json_schema":
+        wrapper = given.get("json_schema")
+        if not isinstance(wrapper, dict):
+            raise Refusal(
+                "response_format of type json_schema needs a json_schema object.", "response_format"
+            )
+        # Older TensorRT-LLM clients put the schema itself here.
+        return [("json", wrapper.get("schema", _ANY_OBJECT if "name" in wrapper else wrapper))]
+    if kind not in _FORMAT_KEYS:
+        raise Refusal(
+            f"response_format of type {kind!r} is not supported. Use text, json_object, json_schema, json, regex or ebnf.",
+            "response_format",
+        )
+    return [(_FORMAT_KEYS[kind][0], given.get(_FORMAT_KEYS[kind][1]))]
+
+
+def constraint_of(
+    response_format: dict[str, Any] | None,
+    structured_outputs: dict[str, Any] | None,
+    guided: dict[str, Any],
+) -> Constraint | None:
+    """`guided` maps kinds to the values of the `guided_*` fields."""
+    found = [(kind, value) for kind, value in guided.items() if value is not None]
+    found += _of_response_format(response_format) if response_format is not None else []
+    options = {
+        k: v
+        for k, v in (structured_outputs or {}).items()
+        if v is not None and (v is not False or k == "json")
+    }
+    for key in options.keys() - {*_KINDS, *_OPTIONS}:
+        raise Refusal(
+            f"structured_outputs.{key} is not supported. Remove it.", "structured_outputs"
+        )
+    named = [(kind, options[kind]) for kind in _KINDS if kind in options]
+    if structured_outputs is not None and not named and not found:
+        raise Refusal(
+            f"structured_outputs needs one of: {', '.join(_KINDS)}.", "structured_outputs"
+        )
+    found += named
+    if len(found) > 1:
+        raise Refusal("The request has more than one constraint. Keep one.", "structured_outputs")
+    if not found:
+        return None
+    kind, value = found[0]
+    if kind == "choice" and not isinstance(value, list):
+        raise Refusal("choice must be a list of strings.", "structured_outputs")
+    others: dict[str, Callable[[Any], Constraint]] = {
+        "regex": Regex,
+        "choice": Choice,
+        "grammar": Grammar,
+    }
+    if kind in others:
+        return others[kind](value)
+    whitespace = "spaced" if options.get("disable_any_whitespace") else options.get("whitespace")
+    return JsonSchema(_ANY_OBJECT if kind == "json_object" else value, whitespace=whitespace)

@@ -1,0 +1,73 @@
+"""Logprobs in the shapes of the OpenAI routes."""
+
+import codecs
+from typing import Any
+
+from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.types.results import Logprob
+
+_LOWEST = -9999.0
+
+
+def figure(entry: Logprob, is_constrained: bool) -> float:
+    value = entry.constrained_logprob if is_constrained else entry.logprob
+    return value if value > _LOWEST else _LOWEST
+
+
+def alternatives(entry: Logprob, is_constrained: bool) -> tuple[Logprob, ...]:
+    return entry.top_allowed if is_constrained else entry.top
+
+
+class LogprobWriter:
+    """For one choice, whose entries come in order."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, is_constrained: bool, as_ids: bool, with_details: bool = False
+    ) -> None:
+        self._tokenizer, self._is_constrained = tokenizer, is_constrained
+        self._as_ids, self._with_details = as_ids, with_details
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
+
+    def _name(self, entry: Logprob) -> str:
+        if self._as_ids:
+            return f"token_id:{entry.token_id}"
+        return self._tokenizer.spelling_of(entry.token_id).decode(errors="backslashreplace")
+
+    def _token(self, entry: Logprob) -> dict[str, Any]:
+        details = {"forced": entry.forced, "constrained_logprob": figure(entry, True)}
+        return {
+            "token": self._name(entry),
+            "logprob": figure(entry, self._is_constrained),
+            "bytes": list(self._tokenizer.bytes_of(entry.token_id)),
+            **(details if self._with_details else {}),
+        }
+
+    def for_chat(self, entries: list[Logprob]) -> dict[str, Any]:
+        content = [
+            {
+                **self._token(entry),
+                "top_logprobs": list(map(self._token, alternatives(entry, self._is_constrained))),
+            }
+            for entry in entries
+        ]
+        return {"content": content, "refusal": None}
+
+    def for_completion(self, entries: list[Logprob]) -> dict[str, Any]:
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(self._tokenizer.bytes_of(entry.token_id)))
+        mode = self._is_constrained
+        return {
+            "tokens": list(map(self._name, entries)),
+            "token_logprobs": [figure(entry, mode) for entry in entries],
+            "top_logprobs": [
+                {
+                    self._name(each): figure(each, mode)
+                    for each in (*alternatives(entry, mode), entry)
+                }
+                for entry in entries
+            ],
+            "text_offset": offsets,
+        }

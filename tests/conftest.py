@@ -1,0 +1,53 @@
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+import tokenrail
+from tests.support import SMOL, save_checkpoint, tiny_model
+from tokenrail.cli import main
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tokenrail.load_tokenizer(SMOL)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return tokenrail.LLM(SMOL, backend="cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return save_checkpoint(tiny_model(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return tokenrail.LLM(tiny_folder)
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, **options):
+        return CliRunner().invoke(
+            main, list(map(str, arguments)), catch_exceptions=False, **options
+        )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def family_folders(tmp_path_factory):
+    from tests.tokenizer.families import make_folders
+
+    return make_folders(tmp_path_factory.mktemp("families"))

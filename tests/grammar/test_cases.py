@@ -1,0 +1,50 @@
+"""The reported cases, and the two public suites."""
+
+import collections
+
+import pytest
+
+import tokenrail
+from benchmarks.data import SHARED, constraint_of, read_cases
+from tests.support import GRAMMAR_BACKENDS, ROOT, needs_shared, walks
+
+REPORTED = read_cases(ROOT / "tests" / "data" / "reported-cases.jsonl")
+
+
+def verdict(case, tokenizer, backend="auto"):
+    try:
+        constraint = constraint_of(case)
+        tokenrail.compile_constraint(constraint, tokenizer, grammar_backend=backend)
+    except tokenrail.ConstraintError:
+        return "pass" if case["expect"] == "error" else "refused"
+    if any(walks(constraint, text, tokenizer, backend) for text in case["reject"]):
+        return "invalid"
+    return (
+        "pass"
+        if all(walks(constraint, text, tokenizer, backend) for text in case["accept"])
+        else "narrow"
+    )
+
+
+@pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
+@pytest.mark.parametrize("case", REPORTED, ids=lambda case: case["id"])
+def test_reported_case(case, backend, tokenizer):
+    assert verdict(case, tokenizer, backend) in (
+        ("pass", "refused") if backend == "outlines" else ("pass",)
+    )
+
+
+@needs_shared
+def test_json_schema_test_suite(tokenizer):
+    cases = read_cases(SHARED / "data" / "json-schema-test-suite.jsonl.gz")
+    counts = collections.Counter(verdict(case, tokenizer) for case in cases)
+    assert counts["invalid"] == 0
+    assert counts["pass"] >= 325
+
+
+@needs_shared
+def test_a_third_of_the_maskbench_sample(tokenizer):
+    cases = read_cases(SHARED / "data" / "maskbench-sample.jsonl.gz")[::3]
+    counts = collections.Counter(verdict(case, tokenizer) for case in cases)
+    assert counts["invalid"] == 0
+    assert counts["pass"] >= 0.97 * len(cases)

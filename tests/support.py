@@ -1,0 +1,131 @@
+"""What the tests share: names, tiny models, and walking a text through a matcher."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import tokenrail
+from benchmarks.data import SHARED, read_cases
+from tokenrail.tokenizer.bytewise import ByteTokenizer
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+GRAMMAR_BACKENDS = ["native", "xgrammar", "llguidance", "outlines"]
+BYTES = ByteTokenizer()
+EXTRACTION = read_cases(ROOT / "tests" / "data" / "extraction.jsonl")
+COMMAND = [sys.executable, "-m", "tokenrail"]
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside the clone")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+
+_SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+_GROUPED = _SMALL | {"num_key_value_heads": 2, "head_dim": 32}
+_SPARSE = _SMALL | {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+    "index_head_dim": 16,
+    "index_n_heads": 2,
+}
+_WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": _GROUPED | {"attention_bias": True, "mlp_bias": True},
+    "mistral": _GROUPED | {"sliding_window": 6},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2},
+    "gemma": _GROUPED,
+    "gemma2": _GROUPED | _WINDOWED | {"attn_implementation": "eager"},
+    "gemma3_text": _GROUPED | _WINDOWED,
+    "glm_moe_dsa": _SPARSE,
+    "deepseek_v32": _SPARSE,
+}
+
+
+def tiny_model(model_type="llama", seed=0, **overrides):
+    """Random weights, wide enough apart that each token depends on its context."""
+    torch.manual_seed(seed)
+    common = {"vocab_size": 49152, "eos_token_id": 2, "bos_token_id": 1, "pad_token_id": 2}
+    common |= {"initializer_range": 0.2, "tie_word_embeddings": False}
+    config = transformers.AutoConfig.for_model(
+        model_type, **ARCHITECTURES[model_type] | common | overrides
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def save_checkpoint(model, folder):
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return str(folder)
+
+
+def allowed_tokens(matcher, tokenizer):
+    bitmask = np.zeros((1, (len(tokenizer) + 31) // 32), np.int32)
+    matcher.fill_bitmask(bitmask, 0)
+    return np.flatnonzero(np.unpackbits(bitmask.view(np.uint8), bitorder="little"))
+
+
+def walks(constraint, text, tokenizer=BYTES, backend="auto"):
+    """Whether each token of `text`, and then the stop token, is in the mask and is accepted."""
+    matcher = tokenrail.compile_constraint(constraint, tokenizer, grammar_backend=backend).matcher()
+    bitmask = np.zeros((1, (len(tokenizer) + 31) // 32), np.int32)
+    for token in [*tokenizer.encode(text), tokenizer.stop_ids[0]]:
+        matcher.fill_bitmask(bitmask, 0)
+        if not (int(bitmask[0, token >> 5]) >> (token & 31) & 1 and matcher.accept(token)):
+            return False
+    return True
+
+
+def sample_text(compiled, tokenizer, random, limit=120):
+    """A random text under the masks that leans towards closing, or None if it does not finish."""
+    matcher, data = compiled.matcher(), b""
+    closers = [token for text in '"]}),\n' for token in tokenizer.encode(text)]
+    for _ in range(limit):
+        allowed = allowed_tokens(matcher, tokenizer)
+        ending = np.intersect1d(allowed, [*tokenizer.stop_ids, *closers])
+        if not len(allowed):
+            return None
+        token = int(random.choice(ending if len(ending) and random.random() < 0.3 else allowed))
+        if matcher.accept(token):
+            if token in tokenizer.stop_ids:
+                return data.decode()
+            data += tokenizer.token_bytes[token]
+    return None
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def run_python(*arguments, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
