@@ -16,7 +16,7 @@ import jsonschema
 
 from benchmarks import engines
 from benchmarks.data import SHARED, read_cases
-from benchmarks.report import print_machine, print_table
+from benchmarks.report import plot_bars, print_machine, print_table
 
 BATCH_SIZES = (1, 16)
 
@@ -67,21 +67,6 @@ def in_own_process(*arguments: Any) -> Measurement:
         return pool.submit(measure, *arguments).result()
 
 
-def plot(results: dict[str, dict[int, Measurement]], batches: list[int], path: Path) -> None:
-    from matplotlib import pyplot
-
-    pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(1, len(batches), figsize=(10, 3), sharey=True, squeeze=False)
-    colours = ["#1f6feb" if name.startswith("tokenrail") else "#8b949e" for name in results]
-    for axis, batch in zip(axes[0], batches, strict=True):
-        speeds = [by_batch[batch].valid_per_second for by_batch in results.values()]
-        axis.bar_label(axis.barh(list(results), speeds, color=colours), fmt="%.2f", padding=2)
-        axis.set(xlabel=f"Valid records per second, batch {batch}", xlim=(0, 1.15 * max(speeds)))
-        axis.spines[["top", "right"]].set_visible(False)
-    axes[0][0].invert_yaxis()
-    figure.savefig(path, bbox_inches="tight", metadata={"Date": None})
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -108,7 +93,13 @@ def main() -> None:
 
     print_table(["Engine", "Batch", "Valid", "Valid per second", "Right fields", "Peak MB"], rows())
     if arguments.plot:
-        plot(results, arguments.batch, arguments.plot)
+        panels = {
+            f"Valid records per second, batch {batch}": {
+                name: own[batch].valid_per_second for name, own in results.items()
+            }
+            for batch in arguments.batch
+        }
+        plot_bars(panels, arguments.plot, lambda name: name.startswith("tokenrail"))
 
 
 if __name__ == "__main__":

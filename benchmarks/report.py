@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -25,3 +25,26 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
+
+
+def plot_bars(
+    panels: dict[str, dict[str, float]], path: Path, is_marked: Callable[[str], bool]
+) -> None:
+    """One panel of labelled bars above another."""
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    heights = [len(bars) for bars in panels.values()]
+    size = (8, 0.3 * sum(heights) + 0.6 * len(panels))
+    figure, axes = pyplot.subplots(
+        len(panels), squeeze=False, figsize=size, height_ratios=heights, layout="constrained"
+    )
+    for (axis,), (title, bars) in zip(axes, panels.items(), strict=True):
+        colours = ["#1f6feb" if is_marked(name) else "#8b949e" for name in bars]
+        axis.bar_label(
+            axis.barh(list(bars), list(bars.values()), color=colours), fmt="%.3g", padding=2
+        )
+        axis.set(title=title, xticks=[], xlim=(0, 1.1 * max(bars.values())))
+        axis.spines[["top", "right", "bottom"]].set_visible(False)
+        axis.invert_yaxis()
+    figure.savefig(path, metadata={"Date": None})

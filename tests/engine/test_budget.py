@@ -59,7 +59,7 @@ def test_valid_is_never_wrongly_true(tiny, schema, whitespace):
             jsonschema.validate(json.loads(output.text)[0], schema)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(1, 6))
 def test_an_output_that_just_fits_is_unchanged(tiny, seed):
     def run(**options):
         return tiny.generate("x", constraint=SCHEMA, seed=seed, **options)[0].outputs[0]
@@ -127,7 +127,7 @@ def test_the_engine_gets_past_run_time_checks(tiny, schema):
 
 
 def test_past_its_bound_the_engine_says_why(tiny):
-    output = tiny.generate(
-        "x", constraint={"type": "string", "pattern": r"(a)\1{9}", "maxLength": 3}, seed=0
-    )[0].outputs[0]
+    output = tiny.generate("x", constraint={"type": "string", "pattern": r"^(?<=ab)c$"}, seed=0)[
+        0
+    ].outputs[0]
     assert output.valid is False and "run-time checks" in output.error

@@ -7,6 +7,7 @@ from scipy import stats
 
 from tests.support import EXTRACTION, SMOL, tiny_model
 from tokenrail import LLM, Choice, ConfigError, JsonSchema, Regex, SpeculativeConfig
+from tokenrail.types.sampling import SamplingParams
 
 LOOKUP = {
     "method": "ngram",
@@ -94,12 +95,15 @@ def test_text_that_a_longer_token_could_cover_is_not_forced(tiny, tokenizer):
         ("See http:", Regex("//www"), "//www"),
     ],
 )
-def test_the_prompts_last_token_is_healed(smol, prompt, constraint, text):
+def test_the_prompts_last_token_is_healed(prompt, constraint, text, smol):
+    request = smol._requests.of_prompt(prompt, constraint, SamplingParams())
+    assert request.prompt == smol.tokenizer.encode(prompt)[:-1]
     result = smol.generate(prompt, constraint=constraint, temperature=0)[0]
-    assert result.outputs[0].text == text and result.outputs[0].valid
-    assert result.prompt_token_ids + result.outputs[0].token_ids[:-1] == smol.tokenizer.encode(
-        prompt + text
-    )
+    output = result.outputs[0]
+    assert output.valid and output.text == text == smol.tokenizer.decode(output.token_ids[:-1])
+    assert result.prompt_token_ids == smol.tokenizer.encode(prompt)
+    pieces = smol.stream(prompt, constraint=constraint, temperature=0)
+    assert [token for piece in pieces for token in piece.token_ids] == output.token_ids
 
 
 def test_an_llm_frees_its_caches_and_its_drafter(tiny_folder):

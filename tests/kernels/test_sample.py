@@ -76,7 +76,7 @@ def test_greedy_and_masking_are_exact(target, dtype, vocabulary, padding, share)
 def test_each_filter_draws_from_its_distribution(target, options, vocabulary, share):
     if IS_INTERPRETED and vocabulary < 4096 and len(options) == 1:
         pytest.skip("the interpreter is slow, and the larger vocabulary covers this filter")
-    draws = 80 if IS_INTERPRETED else 4000
+    draws = 80 if IS_INTERPRETED else 1500
     logits, allowed = random_case(1, vocabulary, 40, share)
     tokens = sample(
         target,

@@ -9,7 +9,7 @@ from benchmarks.data import SHARED
 from tests.support import GPT2, tiny_model
 
 GLM_FACTS = SHARED / "facts" / "glm"
-_GLM_SPECIAL = "[MASK] [gMASK] [sMASK] <sop> <eop> <|system|> <|user|> <|assistant|> <|observation|> /nothink".split()
+_GLM_SPECIAL = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "/nothink"]
 _GLM_MARKERS = [
     f"<{end}{name}>"
     for name in ("think", "tool_call", "tool_response", "arg_key", "arg_value")

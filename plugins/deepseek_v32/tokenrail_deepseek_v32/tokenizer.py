@@ -38,6 +38,7 @@ class DeepSeekTokenizer(PretrainedTokenizer):
     def render_chat(self, conversation: list[Message], **options: Any) -> str:
         if options.get("chat_template"):
             return super().render_chat(conversation, **options)
+        conversation = [*self.normalised(conversation)]
         thinks = bool(options.get("thinking") or options.get("enable_thinking"))
         if options["tools"]:
             conversation = [{"role": "system", "tools": options["tools"]}, *conversation]
@@ -64,7 +65,7 @@ class DeepSeekTokenizer(PretrainedTokenizer):
         turns = []
         calls = results = 0
         for index, message in enumerate(conversation):
-            role, content = message["role"], self.text_of(message.get("content"))
+            role, content = message["role"], message.get("content", "")
             opening = _THINK if thinks and index >= last else _END_THINK
             if role == "tool":
                 results += 1

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenrail import PretrainedTokenizer, RequestError, TaggedArguments, ToolCall, ToolSyntax
+from tokenrail import PretrainedTokenizer, RequestError, TaggedArguments, ToolSyntax
 
 # GLM has no end-of-turn token. It stops by writing the next role's marker.
 _STOP_TOKENS = ("<|endoftext|>", "<|user|>", "<|observation|>")
@@ -36,25 +36,12 @@ class GlmTokenizer(PretrainedTokenizer):
         return bool(self.chat_template)
 
     def render_chat(self, conversation: list[Mapping[str, Any]], **options: Any) -> str:
-        return super().render_chat([self._native(message) for message in conversation], **options)
-
-    def _native(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """The template would drop an unknown role or part, and print a null as "None"."""
-        if message["role"] not in _ROLES:
-            raise RequestError(
-                f"GLM has no role {message['role']!r}. Use one of: {', '.join(_ROLES)}."
-            )
-        content = message.get("content")
-        has_own_parts = message["role"] == "tool" and isinstance(content, list)
-        if not has_own_parts or all(isinstance(p, Mapping) and "text" in p for p in content or ()):
-            content = self.text_of(content)
-        calls = map(ToolCall.from_openai, message.get("tool_calls") or ())
-        return {
-            **message,
-            "role": _ROLES[message["role"]],
-            "content": content,
-            "tool_calls": [
-                {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
-                for call in calls
-            ],
-        }
+        messages = self.normalised(conversation)
+        for message in messages:
+            # The template would drop any other role in silence.
+            if message["role"] not in _ROLES:
+                raise RequestError(
+                    f"GLM has no role {message['role']!r}. Use one of: {', '.join(_ROLES)}."
+                )
+            message["role"] = _ROLES[message["role"]]
+        return super().render_chat([*messages], **options)

@@ -85,7 +85,9 @@ def assemble(config: EngineConfig) -> Assembly:
 
 def _model(model: Any, config: EngineConfig, device: torch.device, options: dict[str, Any]) -> Any:
     if _is_name(model):
-        return read_model(model, device, config.dtype, config.trust_remote_code, options)
+        options = {"trust_remote_code": config.trust_remote_code, **options}
+        may_fuse = device.type == "cpu" and config.backend in (None, BackendType.CPU)
+        return read_model(model, device, config.dtype, options, may_fuse)
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise ConfigError(
             f"model is a {type(model).__name__}. Give a hub name, a folder or a transformers model."

@@ -160,7 +160,10 @@ class LLM:
             for number, index, output in self._outputs(requests):
                 outputs[number][index] = output
                 bar.update()
-        return [Result(request.prompt, own) for request, own in zip(requests, outputs, strict=True)]
+        return [
+            Result(request.given_prompt, own)
+            for request, own in zip(requests, outputs, strict=True)
+        ]
 
     def _outputs(self, requests: Iterable[Request]) -> Iterator[tuple[int, int, Output]]:
         """Each output as it finishes, after the number of its request and its own index."""

@@ -15,11 +15,14 @@ from tokenrail.grammar.reply import Reply, language_of_reply
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.speculation.jump import Jumper
 from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.tokenizer.messages import normalised
 from tokenrail.types.constraints import as_constraint
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, SamplingParams
 
 # A prompt ends with the think marker if its last few tokens do.
 _TAIL_TOKENS = 16
+# A healed token may be reported as several, which must still fit the budget.
+_HEALING_ROOM = 6
 _NOT_TEMPLATE_OPTIONS = (
     "tokenize",
     "return_dict",
@@ -73,7 +76,8 @@ class Requests:
             raise RequestError(
                 f"chat_template_kwargs must be a mapping without {', '.join(_NOT_TEMPLATE_OPTIONS)}."
             )
-        _require_encodable(messages)
+        _require_encodable([messages, tools, options])
+        messages = normalised(messages)
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         return self._tokenizer.apply_chat_template(
             messages, tools or None, return_dict=False, **options
@@ -117,7 +121,8 @@ class Requests:
             tail = b"".join(map(tokenizer.spelling_of, prompt[-_TAIL_TOKENS:]))
             if tail.rstrip().endswith(markers[0].encode()):
                 reply = dataclasses.replace(reply, think_close=markers[1])
-        rails, healed = None, ""
+        rails = None
+        healed: tuple[int, ...] = ()
         if (
             reply.constraint
             or reply.tools
@@ -136,8 +141,10 @@ class Requests:
                     f"The shortest output found for the constraint needs {needed} tokens, and max_tokens "
                     f"and the context leave {max_tokens}. {fix}, or use on_length='truncate'."
                 )
-            if may_heal and needed < max_tokens and (healed := self._text_to_heal(prompt, rails)):
-                prompt, rails = prompt[:-1], self._rails(reply, healed, jumps)
+            # Logprobs must be those of the tokens that are reported.
+            may_heal &= params.logprobs is None and needed + _HEALING_ROOM <= max_tokens
+            if may_heal and (text := self._text_to_heal(prompt, rails)):
+                prompt, healed, rails = prompt[:-1], (prompt[-1],), self._rails(reply, text, jumps)
         token_bytes = tokenizer.reply_bytes if reply.has_markers else tokenizer.token_bytes
         return Request(
             prompt,

@@ -47,7 +47,7 @@ class Task:
         """Each row with its results, in order. A row comes with a key that its seed depends on."""
         waiting: dict[int, Row] = {}
         finished: dict[int, dict[str, Any]] = {}
-        places: dict[int, int] = {}
+        places: dict[int, tuple[int, Request]] = {}
 
         def requests() -> Iterator[Request]:
             number = 0
@@ -61,7 +61,7 @@ class Task:
                         "error": str(error),
                     }
                 else:
-                    places[number], number = place, number + 1
+                    places[number], number = (place, request), number + 1
                     yield request
 
         def in_order() -> Iterator[tuple[Row, dict[str, Any]]]:
@@ -70,12 +70,12 @@ class Task:
 
         for number, _, output in llm._outputs(requests()):
             result = {name: getattr(output, name) for name in RESULT_COLUMNS}
-            if not isinstance(output.value, str | None):
-                # Plain data, where the constraint gives an instance or a member.
-                result["value"] = (
-                    output.text if isinstance(self.constraint, Choice) else json.loads(output.text)
-                )
-            finished[places.pop(number)] = result
+            place, request = places.pop(number)
+            if not output.error:
+                # Plain data, even where the constraint gives an instance or a member.
+                is_json = isinstance(request.reply.constraint, JsonSchema)
+                result["value"] = json.loads(output.text) if is_json else output.text
+            finished[place] = result
             yield from in_order()
         yield from in_order()
 

@@ -19,10 +19,10 @@ _JSON_PARTS = re.compile(rb'("(?:[^"\\]+|\\.)*+")(\s*:)?|[][{},]')
 def output_of(sequence: Sequence) -> Output:
     request, reply = sequence.request, sequence.request.reply
     whole = sequence.data[: sequence.cut].decode(errors="replace")
-    reasoning, text, calls = reply.split(whole[len(request.healed) :])
+    reasoning, text, calls = reply.split(whole[request.healed_size :])
     output = Output(
         text=text,
-        token_ids=sequence.tokens[len(request.prompt) :],
+        token_ids=sequence.reported_tokens(sequence.length),
         finish_reason=sequence.finish_reason or "error",
         value=None if sequence.error else text,
         error=sequence.error,

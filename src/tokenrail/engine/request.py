@@ -31,7 +31,16 @@ class Request:
     stop_ids: frozenset[int]
     reply: Reply
     rails: Rails | None = None
-    # The text of a token that was taken off the prompt, for the output to write again.
-    healed: str = ""
+    # The prompt's last token, if it was taken off for the output to write again.
+    healed: tuple[int, ...] = ()
     # Tokens to score in place of drawing any.
     script: tuple[int, ...] = ()
+
+    @property
+    def given_prompt(self) -> list[int]:
+        return [*self.prompt, *self.healed]
+
+    @property
+    def healed_size(self) -> int:
+        """How many of the output's first bytes are the prompt's. They are ASCII."""
+        return sum(len(self.token_bytes[token] or b"") for token in self.healed)

@@ -5,6 +5,7 @@ dead end, it goes back to the last place from which it could finish, and from th
 tokens that keep a way to finish. So an output that fits is never touched.
 """
 
+import bisect
 import math
 import sys
 from collections.abc import Callable
@@ -56,7 +57,20 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        return self.request.max_tokens - len(self.ends)
+        used = len(self.reported_tokens(self.length)) if self.request.healed else self.length
+        return max(self.request.max_tokens - used, 0)
+
+    def reported_tokens(self, count: int) -> list[int]:
+        """The first `count` output tokens, spelled without what they repeat of the prompt."""
+        request, size = self.request, self.request.healed_size
+        tokens = self.tokens[len(request.prompt) : len(request.prompt) + count]
+        if not size or not request.rails:
+            return tokens
+        joint = bisect.bisect_left(self.ends, size)
+        if joint >= count:
+            return []
+        own = request.rails.vocabulary.fewest_tokens(bytes(self.data[size : self.ends[joint]]))
+        return [*(own or ()), *tokens[joint + 1 :]]
 
     def row(self, tokens: list[int], mask: int) -> Row:
         return Row(
@@ -173,7 +187,7 @@ class Sequence:
             )
         self.logprobs.append(entry)
         self.kept.append(kept)
-        first = len(request.healed.encode())
+        first = request.healed_size
         found = [self.data.find(stop, max(searched - len(stop) + 1, first)) for stop in self._stops]
         self.cut = min((place for place in found if place >= 0), default=None)
         matcher = self.guide and self.guide.matcher

@@ -31,7 +31,7 @@ class Streamer:
     def __call__(self, sequence: Sequence) -> None:
         if not (self._is_streamed or sequence.finish_reason):
             return
-        settled, start = sequence.settled(), len(sequence.request.prompt)
+        settled = sequence.settled()
         output = output_of(sequence) if sequence.finish_reason else None
         if output is None and settled == self._tokens:
             return
@@ -42,7 +42,9 @@ class Streamer:
         piece = Piece(
             text=text[self._text :],
             reasoning=reasoning[self._reasoning :],
-            token_ids=sequence.tokens[start + self._tokens : start + settled],
+            token_ids=sequence.reported_tokens(settled)[
+                len(sequence.reported_tokens(self._tokens)) :
+            ],
             logprobs=list(filter(None, sequence.logprobs[self._tokens : settled]))
             if has_logprobs
             else None,
@@ -60,7 +62,7 @@ class Streamer:
         request, reply = sequence.request, sequence.request.reply
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         text = decoder.decode(bytes(sequence.data[: sequence.ends[settled - 1]]))[
-            len(request.healed) :
+            request.healed_size :
         ]
         reasoning, text = "", _before_possible(text, request.params.stop)
         if reply.think_close:

@@ -110,11 +110,10 @@ class Matcher:
 
     def _fill(self, words: np.ndarray) -> None:
         words.fill(0)
-        link = self._link
+        link, words = self._link, words[: self._vocabulary.words]
         if link.fed >= 0 and self._source and link.position.threads:
-            own = words[: self._vocabulary.words]
-            self._source.fill(own)
-            own &= self._vocabulary.ordinary
+            self._source.fill(words)
+            words &= self._vocabulary.ordinary
         if link.fed < 0 or not words.any():
             self._scanner.allow(words, link.position.threads, self._text)
         if self._is_complete():
@@ -167,6 +166,9 @@ class Lookahead(Matcher):
         """A few short texts that should make the output whole. `is_completed_by` makes sure."""
         if self._link.position.is_final:
             yield b""
+        elif not self._text:
+            # This one was chosen with the run-time checks in mind.
+            yield self._language.symbol.shortest()
         yield from machine.completions(self._link.position.threads)
 
     def is_completed_by(self, data: bytes) -> bool:

@@ -16,7 +16,7 @@ _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _NO_WINDOW = 1 << 40
 
 
-def can_fuse(model: Any) -> bool:
+def fits_the_kernels(model: Any) -> bool:
     config = model.config
     if config.model_type not in _MODEL_TYPES or not runs_in_parallel():
         return False
@@ -65,7 +65,8 @@ class FusedRunner(PagedRunner):
         # The kernels know these only by address.
         self._held: list[Any] = []
         self._layers = np.array([self._layer_row(layer) for layer in body.layers], np.int64)
-        self._embeddings = body.embed_tokens.weight.detach()
+        # A copy, or it would keep the whole mapped checkpoint in memory.
+        self._embeddings = body.embed_tokens.weight.detach().clone()
         head = _pack(model.lm_head)
         self._head = (self._address(body.norm), head.fields)
         self._held.append(head)

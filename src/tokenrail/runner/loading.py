@@ -4,13 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import safetensors
 import torch
+import transformers
 
-from tokenrail.errors import ConfigError
-from tokenrail.runner import packed
+from tokenrail.errors import ConfigError, TokenizerError
+from tokenrail.runner import fused, packed
 from tokenrail.runner.base import Runner
 from tokenrail.runner.simple import SimpleRunner
-from tokenrail.tokenizer.checkpoint import as_ids
+from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
 from tokenrail.types.backend import BackendType
 
 _UNSTATED_CONTEXT = 4096
@@ -29,18 +31,51 @@ def read_model(
     name: str | os.PathLike[str],
     device: torch.device,
     dtype: str | None,
-    trust_remote_code: bool,
+    model_kwargs: Mapping[str, Any],
+    may_fuse: bool,
+) -> Any:
+    is_plain = model_kwargs.keys() <= {"revision", "trust_remote_code"} and dtype in (
+        None,
+        "auto",
+        "float32",
+    )
+    if (
+        may_fuse
+        and is_plain
+        and _is_stored_in_bfloat16(Checkpoint(name, model_kwargs.get("revision")))
+    ):
+        # The fused kernels widen each weight as they use it, so no float32 copy is ever needed.
+        model = _from_pretrained(name, device, "bfloat16", model_kwargs)
+        if _can_fuse(model):
+            return model
+        del model
+    return _from_pretrained(name, device, dtype, model_kwargs)
+
+
+def _is_stored_in_bfloat16(checkpoint: Checkpoint) -> bool:
+    """The config's word for it is not enough, as a wrong one would round the weights."""
+    try:
+        shards = checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+        for filename in set(shards) or ["model.safetensors"]:
+            with safetensors.safe_open(checkpoint.require(filename), "pt") as file:
+                if any(file.get_slice(key).get_dtype() != "BF16" for key in file.keys()):  # noqa: SIM118
+                    return False
+    except (TokenizerError, safetensors.SafetensorError):
+        return False
+    return True
+
+
+def _from_pretrained(
+    name: str | os.PathLike[str],
+    device: torch.device,
+    dtype: str | None,
     model_kwargs: Mapping[str, Any],
 ) -> Any:
-    import transformers
-
     # Half precision is slow or inexact on most CPUs, whatever the checkpoint is stored in.
     default = "float32" if device.type == "cpu" else "auto"
     options = {"dtype": default if dtype in (None, "auto") else dtype, **model_kwargs}
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            os.fspath(name), **{"trust_remote_code": trust_remote_code, **options}
-        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(os.fspath(name), **options)
     except Exception as error:
         raise ConfigError(
             f"Cannot load model {os.fspath(name)!r}: {' '.join(str(error).split())[:600]} "
@@ -77,14 +112,15 @@ def _can_pack(model: Any) -> bool:
     )
 
 
+def _can_fuse(model: Any) -> bool:
+    return _can_pack(model) and fused.fits_the_kernels(model)
+
+
 def _runner_for(model: Any, backend: BackendType, is_shared: bool) -> Runner:
+    if backend is BackendType.CPU and not is_shared and _can_fuse(model):
+        return fused.FusedRunner(model)
     if not _can_pack(model):
         return SimpleRunner(model)
-    if backend is BackendType.CPU and not is_shared:
-        from tokenrail.runner import fused
-
-        if fused.can_fuse(model):
-            return fused.FusedRunner(model)
     return packed.PackedRunner(model, fixed_shapes=model.device.type == "cuda")
 
 

@@ -70,7 +70,7 @@ class Answer:
         return choice
 
     def _usage(self, outputs: list[Output]) -> dict[str, int]:
-        prompt = sum(len(request.prompt) for request in self.requests)
+        prompt = sum(len(request.given_prompt) for request in self.requests)
         completion = sum(len(output.token_ids) for output in outputs)
         return {
             "prompt_tokens": prompt,
@@ -160,9 +160,7 @@ class CompletionAnswer(Answer):
             "logprobs": None if entries is None else writer.for_completion(entries),
         }
         if is_first and getattr(self.body, "echo", None):
-            fields["text"] = (
-                self.dispatcher.tokenizer.decode(request.prompt) + request.healed + piece.text
-            )
+            fields["text"] = self.dispatcher.tokenizer.decode(request.given_prompt) + piece.text
         if is_first and self.body.return_token_ids:
-            fields["prompt_token_ids"] = request.prompt
+            fields["prompt_token_ids"] = request.given_prompt
         return fields | ({"reasoning": piece.reasoning} if piece.reasoning else {})

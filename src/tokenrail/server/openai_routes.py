@@ -73,7 +73,7 @@ def _completion_requests(
     built = []
     for prompt in prompts:
         ids = body.truncated(requests.encode(prompt, body.add_special_tokens))
-        may_heal = isinstance(prompt, str) and body.logprobs is None
+        may_heal = isinstance(prompt, str)
         built.append(_with_stop_ids(requests.build(ids, reply, params, may_heal), body))
     return built
 

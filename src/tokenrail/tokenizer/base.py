@@ -43,8 +43,8 @@ class Tokenizer:
         if self.think_markers is None and all(m in added_tokens for m in _THINK_MARKERS):
             self.think_markers = _THINK_MARKERS
 
-    # For `render_chat`: the text of a message's content, which may be null or a list of parts.
-    text_of = staticmethod(messages.text_of)
+    # For `render_chat`: messages with text for their content, and mappings for their arguments.
+    normalised = staticmethod(messages.normalised)
 
     def __len__(self) -> int:
         return len(self.token_bytes)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenrail.errors import RequestError
+from tokenrail.types.tools import ToolCall
 
 
 def is_batch(conversation: Any) -> bool:
@@ -39,3 +40,31 @@ def text_of(content: Any) -> str:
     if not all(isinstance(text, str) for text in texts):
         raise RequestError("A message's content must be a string or a list of text parts.")
     return "".join(texts)  # type: ignore[arg-type]
+
+
+def has_own_parts(content: Any) -> bool:
+    """Whether a tool's result is structured, which some templates render in their own way."""
+    parts = (
+        content if isinstance(content, list) else [content] if isinstance(content, Mapping) else []
+    )
+    return not all(isinstance(part, Mapping) and "text" in part for part in parts)
+
+
+def normalised(conversation: Any) -> list[dict[str, Any]]:
+    """OpenAI-style messages as templates expect them: text for content, and mappings for arguments."""
+    plain = []
+    for message in map(dict, checked(conversation)):
+        content = message.get("content")
+        if message["role"] != "tool" or not has_own_parts(content):
+            message["content"] = text_of(content)
+        if isinstance(calls := message.get("tool_calls"), list):
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in map(ToolCall.from_openai, calls)
+            ]
+        plain.append(message)
+    return plain

@@ -1,27 +1,31 @@
 """A constraint written out for a grammar back end: as GBNF, as Lark, or as one regex."""
 
-from typing import TYPE_CHECKING
+import sys
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.backends import plain
 from tokenrail.grammar.backends.lowering import Lowering
+from tokenrail.grammar.cfg import expressions
 from tokenrail.grammar.cfg.expressions import Expression, Options, Repetition, Sequence
 from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.regex import derivatives, terms
+from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import EMPTY, Kind, Term
 
-if TYPE_CHECKING:
-    from tokenrail.grammar.regex.charsets import Charset
+# xgrammar takes minutes over a count of thousands, so those are left to tokenrail's own check.
+_LARGEST_GBNF_COUNT = 128
 
 
 class _Regex:
-    """The syntax of Rust's regex crate. Each rule is written in place."""
+    """The syntax of Rust's regex crate."""
 
     empty, joiner, group = "", "", "(?:{})"
 
-    def __init__(self, definitions: dict[str, Expression]) -> None:
-        self._definitions = definitions
-        self._written: dict[Term | str, str | None] = {}
+    def __init__(self, largest_count: int = sys.maxsize) -> None:
+        self._largest_count = largest_count
+        self.is_loose = False
+        self._written: dict[Term, str] = {}
 
     def write(self, expression: Expression) -> str:
         if isinstance(expression, Sequence):
@@ -29,7 +33,7 @@ class _Regex:
         elif isinstance(expression, Options):
             text = self.group.format("|".join(map(self.write, expression.parts)))
         elif isinstance(expression, Repetition):
-            low, high = expression.low, expression.high
+            low, high = self._counts(expression.low, expression.high)
             counts = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get((low, high))
             text = self.group.format(self.write(expression.body))
             text += counts or f"{{{low},{'' if high is None else high}}}"
@@ -39,17 +43,18 @@ class _Regex:
         limits.require(len(text), "characters for another back end", limits.EXPORT_CHARACTERS)
         return text
 
-    def _leaf(self, leaf: Term | str) -> str:
-        if leaf not in self._written:
-            self._written[leaf] = None
-            self._written[leaf] = self._name(leaf) if isinstance(leaf, str) else self._term(leaf)
-        text = self._written[leaf]
-        if text is None:
-            raise ConstraintError("it is recursive, so no regex describes it")
-        return text
+    def _counts(self, low: int, high: int | None) -> tuple[int, int | None]:
+        if (high or low) <= self._largest_count:
+            return low, high
+        self.is_loose = True
+        return min(low, 1), None
 
-    def _name(self, name: str) -> str:
-        return self.write(self._definitions[name])
+    def _leaf(self, leaf: Term | str) -> str:
+        if isinstance(leaf, str):
+            return leaf
+        if leaf not in self._written:
+            self._written[leaf] = self._term(leaf)
+        return self._written[leaf]
 
     def _term(self, term: Term) -> str:
         if term is EMPTY:
@@ -62,7 +67,7 @@ class _Regex:
             Options(term.args) if term.kind is Kind.ALT else Sequence(tuple(plain.chain(term)))
         )
 
-    def _charset(self, charset: "Charset") -> str:
+    def _charset(self, charset: Charset) -> str:
         ranges = ["-".join(map(self._character, dict.fromkeys(span))) for span in charset]
         return f"[{''.join(ranges)}]"
 
@@ -73,25 +78,45 @@ class _Regex:
 class _Gbnf(_Regex):
     empty, joiner, group = '""', " ", "({})"
 
-    def _name(self, name: str) -> str:
-        return name
-
-    def _charset(self, charset: "Charset") -> str:
+    def _charset(self, charset: Charset) -> str:
         if len(charset) == 1 and charset[0][0] == charset[0][1] != 0:
             return f'"{self._character(charset[0][0])}"'
         return super()._charset(charset)
 
 
+class _GbnfWithLoops(_Gbnf):
+    """xgrammar's masks are a thousand times quicker for `r ::= a r | b r | c` than for `(a | b)* c`."""
+
+    def __init__(self) -> None:
+        super().__init__(_LARGEST_GBNF_COUNT)
+        self.loops: list[str] = []
+
+    def _term(self, term: Term) -> str:
+        parts = plain.chain(term)
+        for index, part in enumerate(parts[:-1]):
+            if part.kind is Kind.REPEAT and part.args[0].kind is Kind.ALT:
+                body, (low, high) = part.args[0], self._counts(*part.args[1:])
+                if high is None:
+                    ending = self.write(terms.cat(*parts[index + 1 :]))
+                    rounds = list(map(self.write, body.args))
+                    name = f"loop{len(self.loops)}"
+                    self.loops.append(
+                        f"{name} ::= {''.join(f'{r} {name} | ' for r in rounds)}{ending}"
+                    )
+                    return f"{self.write(terms.cat(*parts[:index], terms.repeat(body, low, low)))} {name}"
+        return super()._term(term)
+
+
 class _Lark(_Gbnf):
     """Each character is a terminal, so that a greedy lexer has nothing to decide."""
 
-    def _charset(self, charset: "Charset") -> str:
+    def _charset(self, charset: Charset) -> str:
         return f"/{_Regex._charset(self, charset)}/"
 
 
 class _LarkWithLexemes(_Lark):
     def _term(self, term: Term) -> str:
-        return self.empty if term is EMPTY else f"/{_Regex({}).write(term)}/"
+        return self.empty if term is EMPTY else f"/{_Regex().write(term)}/"
 
 
 class ExportedGrammar:
@@ -108,14 +133,15 @@ class ExportedGrammar:
 
     def gbnf(self) -> str:
         definitions = self._lower().definitions
-        writer = _Gbnf(definitions)
+        writer = _GbnfWithLoops()
         lines = [f"{name} ::= {writer.write(body)}" for name, body in definitions.items()]
-        return "\n".join(["root ::= r0", *lines])
+        self.is_loose |= writer.is_loose
+        return "\n".join(["root ::= r0", *lines, *writer.loops])
 
     def lark(self) -> str:
         lowering = self._lower()
         definitions = lowering.definitions
-        by_character, by_lexeme = _Lark(definitions), _LarkWithLexemes(definitions)
+        by_character, by_lexeme = _Lark(), _LarkWithLexemes()
         lines = ["start: r0"]
         for name, body in definitions.items():
             is_one_term = len(definitions) == 1 and _is_one_term(body)
@@ -123,33 +149,18 @@ class ExportedGrammar:
             lines.append(f"{name}: {writer.write(body)}")
         return "\n".join(lines)
 
-    def regex(self) -> str:
-        """Raises ConstraintError if the constraint is recursive."""
-        return _Regex(self._lower(is_flat=True).definitions).write("r0")
-
-    def regex_size(self) -> int:
-        """How many characters the regex has once each count is written out."""
-        definitions = self._lower(is_flat=True).definitions
-        sizes: dict[Expression, int] = {}
-
-        def size(part: Expression) -> int:
-            if isinstance(part, Sequence | Options):
-                return sum(map(size, part.parts))
-            if isinstance(part, Repetition):
-                return size(part.body) * max(part.high or part.low, 1)
-            if part not in sizes:
-                sizes[part] = 1
-                if isinstance(part, str):
-                    sizes[part] = size(definitions[part])
-                elif isinstance(part, Term) and part.kind is Kind.REPEAT:
-                    sizes[part] = size(Repetition(*part.args))
-                elif isinstance(part, Term) and part.kind is not Kind.CHARS:
-                    sizes[part] = size(
-                        Options(tuple(plain.chain(part) if part.kind is Kind.CAT else part.args))
-                    )
-            return sizes[part]
-
-        return size("r0")
+    def regex(self, most_states: int = sys.maxsize) -> str:
+        """Raises ConstraintError if the constraint is recursive, or its automaton is too large."""
+        term = expressions.inline_regular_rules(self._lower(is_flat=True).definitions).get("r0")
+        if term is None:
+            raise ConstraintError("it is recursive, so no regex describes it")
+        states, seen = [term], {term}
+        for state in states:
+            limits.require(len(states), "states of a regex for this back end", most_states)
+            fresh = {target for _, target in derivatives.edges(state)} - seen
+            states += fresh
+            seen |= fresh
+        return _Regex().write(term)
 
 
 def _is_one_term(body: Expression) -> bool:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import outlines_core
 
-from tokenrail.grammar import limits
 from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.tokenizer.base import Tokenizer
 
 # outlines-core visits every token in every state before the first mask.
-_LARGEST_REGEX = 10_000
+_MOST_STATES = 2000
+# Without an end of its own, an option that matches would hide the longer ones after it.
+_END = "\U0010fffe\U0010ffff"
 
 
 class _Source:
@@ -19,9 +20,9 @@ class _Source:
         self._index, self._states = index, states
 
     def fill(self, words: np.ndarray) -> None:
-        allowed = np.zeros(32 * len(words) + 1, bool)
+        allowed = np.zeros(32 * len(words) + 3, bool)
         allowed[self._index.get_allowed_tokens(self._states[-1]) or []] = True
-        words[:] = np.packbits(allowed[:-1], bitorder="little").view(np.int32)
+        words[:] = np.packbits(allowed[:-3], bitorder="little").view(np.int32)
 
     def accept(self, token: int) -> bool:
         state = self._index.get_next_state(self._states[-1], token)
@@ -38,15 +39,16 @@ class _Source:
 
 class OutlinesBackend:
     def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
-        ids: dict[bytes, list[int]] = {}
+        # Three tokens of its own come after the last: the stop, the end and the start.
+        self._start = len(token_bytes) + 2
+        ids = {_END.encode(): [len(token_bytes) + 1], b"\0": [self._start]}
         for token, spelled in enumerate(token_bytes):
             if spelled:
                 ids.setdefault(spelled, []).append(token)
         self._vocabulary = outlines_core.Vocabulary(len(token_bytes), ids)
 
     def compile(self, grammar: ExportedGrammar) -> Callable[[], _Source]:
-        pattern = grammar.regex()
-        limits.require(grammar.regex_size(), "characters of an outlines regex", _LARGEST_REGEX)
-        # Without the anchor, the first option that matches would hide the longer ones.
-        index = outlines_core.Index(f"(?:{pattern})$", self._vocabulary)
-        return _Source(index, [index.get_initial_state()]).fork
+        # The automaton also searches from every place, which a first byte that is rare keeps small.
+        pattern = f"\\x00(?:{grammar.regex(_MOST_STATES)}){_END}"
+        index = outlines_core.Index(pattern, self._vocabulary)
+        return _Source(index, [index.get_next_state(index.get_initial_state(), self._start)]).fork

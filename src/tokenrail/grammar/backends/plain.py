@@ -45,11 +45,14 @@ def _map(term: Term, change: "functools._lru_cache_wrapper[Term]") -> Term:
 
 
 def chain(term: Term) -> list[Term]:
-    parts = []
-    while term.kind is Kind.CAT:
-        parts.append(term.args[0])
-        term = term.args[1]
-    return [*parts, term]
+    """The parts of a concatenation, however it is nested."""
+    parts, pending = [], [term]
+    while pending:
+        if (part := pending.pop()).kind is Kind.CAT:
+            pending += reversed(part.args)
+        else:
+            parts.append(part)
+    return parts
 
 
 @functools.lru_cache(maxsize=16384)

@@ -1,5 +1,6 @@
 """The right-hand side of a rule. The constructors fold whatever is regular into one term."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from tokenrail.grammar.machine import Symbol
@@ -63,11 +64,11 @@ def repetition(body: Expression, low: int = 0, high: int | None = None) -> Expre
     return Repetition(body, low, high)
 
 
-def names_in(expression: Expression) -> set[str]:
+def _names_in(expression: Expression) -> set[str]:
     if isinstance(expression, Sequence | Options):
-        return set().union(*map(names_in, expression.parts))
+        return set().union(*map(_names_in, expression.parts))
     if isinstance(expression, Repetition):
-        return names_in(expression.body)
+        return _names_in(expression.body)
     return {expression} if isinstance(expression, str) else set()
 
 
@@ -80,12 +81,33 @@ def substitute(expression: Expression, known: dict[str, Term]) -> Expression:
     return known.get(expression, expression) if isinstance(expression, str) else expression
 
 
-def as_loop(name: str, expression: Expression) -> Expression:
+def inline_regular_rules(definitions: dict[str, Expression]) -> dict[str, Term]:
+    """Long lexemes make for cheap masks. Returns the rules that became terms."""
+    regular: dict[str, Term] = {}
+    waiting = {name: _names_in(body) - {name} for name, body in definitions.items()}
+    callers = defaultdict(list)
+    for name, called in waiting.items():
+        for other in called:
+            callers[other].append(name)
+    ready = [name for name, called in waiting.items() if not called]
+    for name in ready:
+        body = _as_loop(name, substitute(definitions[name], regular))
+        if isinstance(body, Term):
+            regular[name] = body
+            for caller in callers[name]:
+                waiting[caller].remove(name)
+                ready += [] if waiting[caller] else [caller]
+    for name, body in definitions.items():
+        definitions[name] = substitute(body, regular)
+    return regular
+
+
+def _as_loop(name: str, expression: Expression) -> Expression:
     """A rule that calls itself first or last, as a repetition, which may make it regular."""
-    if name in names_in(expression):
+    if name in _names_in(expression):
         for is_last in (True, False):
             again, done = _split_at_call(name, expression, is_last)
-            if name not in names_in(again) | names_in(done):
+            if name not in _names_in(again) | _names_in(done):
                 return sequence(*(repetition(again), done)[:: 1 if is_last else -1])
     return expression
 

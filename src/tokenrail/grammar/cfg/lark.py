@@ -49,7 +49,7 @@ class _Lark(Reader):
     pattern = re.compile(
         r"(?P<blank>\s+|(?://|#)[^\n]*|\\\n)"
         r"|(?P<head>(?:(?<!\S)[?!]{1,2})?\w++(?:\.-?\d+)?[ \t]*+:)|(?P<directive>%\w+)"
-        r"|(?P<template>\w++\{\s*[^\s\d,}])|(?P<name>\w++(?:\.\w+)*)"
+        r"|(?P<template>\w++\{\s*[^\s\d,}][^}]*\})|(?P<name>\w++(?:\.\w+)*)"
         r'|(?P<literal>"(?:[^"\\\n]|\\.)*+"(?:i(?!\w))?)|(?P<regex>/(?:[^/\\]|\\.)++/[imslux]*)'
         rf"|(?P<quantifier>{QUANTIFIER}|~\s*\d+(?:\s*\.\.\s*\d+)?)"
         r"|(?P<close>[)\]])|(?P<mark>[(\[|,]|->|\.\.)",

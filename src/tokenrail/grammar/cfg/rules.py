@@ -66,7 +66,7 @@ class _Rounds(Continuation):
 def build(start: Expression, definitions: dict[str, Expression] | None = None) -> Rule:
     """The symbol for `start`. Whatever can match no text is left out."""
     definitions = dict(definitions or {})
-    regular = _inline_regular_rules(definitions)
+    regular = expressions.inline_regular_rules(definitions)
     rules: list[Rule] = []
     named: dict[str, Rule] = {}
     pending: list[tuple[Rule, Expression]] = []
@@ -92,27 +92,6 @@ def build(start: Expression, definitions: dict[str, Expression] | None = None) -
     if root.one_round is None:
         raise ConstraintError("No text can satisfy the constraint. Remove what contradicts itself.")
     return root
-
-
-def _inline_regular_rules(definitions: dict[str, Expression]) -> dict[str, Term]:
-    """Long lexemes make for cheap masks. Returns the rules that became terms."""
-    regular: dict[str, Term] = {}
-    waiting = {name: expressions.names_in(body) - {name} for name, body in definitions.items()}
-    callers = defaultdict(list)
-    for name, called in waiting.items():
-        for other in called:
-            callers[other].append(name)
-    ready = [name for name, called in waiting.items() if not called]
-    for name in ready:
-        body = expressions.as_loop(name, expressions.substitute(definitions[name], regular))
-        if isinstance(body, Term):
-            regular[name] = body
-            for caller in callers[name]:
-                waiting[caller].remove(name)
-                ready += [] if waiting[caller] else [caller]
-    for name, body in definitions.items():
-        definitions[name] = expressions.substitute(body, regular)
-    return regular
 
 
 def _find_shortest(rules: list[Rule]) -> None:

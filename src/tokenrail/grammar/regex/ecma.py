@@ -33,18 +33,21 @@ _DOT = charsets.complement(charsets.of_text("\n\r\u2028\u2029"))
 
 
 @functools.lru_cache(maxsize=4096)
-def parse(pattern: str) -> Term | None:
-    """The strings in which `pattern` finds a match, or None if no automaton can tell."""
+def parse(pattern: str, loose: bool = False) -> Term | None:
+    """The strings in which `pattern` finds a match, or None if no automaton can tell.
+
+    With `loose`, the term may allow other strings too.
+    """
     try:
-        return python.parse(portable(pattern, end=r"\Z"), re.ASCII, search=True)
-    except (ConstraintError, ValueError, regex.error):
+        return python.parse(portable(pattern, end=r"\Z"), re.ASCII, search=True, loose=loose)
+    except (ConstraintError, ValueError):
         return None
 
 
 def portable(pattern: str, end: str = "$") -> str:
     """The same pattern with each class spelled out and each stray bracket escaped."""
     renamed = {"$": end, "{": r"\{", "}": r"\}", "]": r"\]", "(?<": "(?P<", r"\A": "^"}
-    renamed |= {r"\Z": end, r"\z": end, r"\k": r"\1"}
+    renamed |= {r"\Z": end, r"\z": end}
     pieces = []
     for piece in _PIECES.findall(pattern):
         if piece in renamed:
@@ -53,7 +56,7 @@ def portable(pattern: str, end: str = "$") -> str:
             piece = _spell(_DOT)
         elif piece[0] == "[" and len(piece) > 1:
             piece = _spell(_class(piece[1:-1]))
-        elif piece[0] == "\\" and piece[1:] not in "bB123456789":
+        elif piece[0] == "\\" and piece[1:] not in "bBk123456789":
             piece = _spell(_member(piece))
         pieces.append(piece)
     return "".join(pieces)
@@ -102,5 +105,8 @@ def _member(text: str) -> Charset:
 
 @functools.cache
 def _property(name: str) -> Charset:
-    runs = regex.finditer(rf"\p{{{name}}}+", charsets.every_character())
+    try:
+        runs = regex.finditer(rf"\p{{{name}}}+", charsets.every_character())
+    except regex.error:
+        raise ValueError(f"{name} is not a Unicode property") from None
     return charsets.of((run.start(), run.end() - 1) for run in runs)

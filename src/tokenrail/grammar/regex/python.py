@@ -38,15 +38,22 @@ class _Mode(NamedTuple):
     flags: int
     # Where a match forbids text, `\d` must mean every digit, or narrowing it would widen the whole.
     exact_digits: bool = False
+    # If given, it collects each group's term, which then stands in for references to the group.
+    groups: dict[int, Term] | None = None
 
 
-def parse(pattern: str, flags: int = 0, *, search: bool = False) -> Term:
-    """What `re.fullmatch` accepts, or with `search` the texts in which `re.search` finds a match."""
+def parse(pattern: str, flags: int = 0, *, search: bool = False, loose: bool = False) -> Term:
+    """What `re.fullmatch` accepts, or with `search` the texts in which `re.search` finds a match.
+
+    With `loose`, backreferences and long lookbehinds let more through in place of being refused.
+    """
     limits.require(len(pattern), "characters of a regex", limits.PATTERN_CHARACTERS)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             tree = _parser.parse(pattern, flags)
-        return _top_level(list(tree), _Mode(tree.state.flags), search, True, True)
+        return _top_level(
+            list(tree), _Mode(tree.state.flags, groups={} if loose else None), search, True, True
+        )
     except re.error as error:
         raise ConstraintError(
             f"The regex is malformed at position {error.pos} (line {error.lineno}, column "
@@ -114,7 +121,12 @@ def _item(operator: Any, value: Any, mode: _Mode) -> Term:
         case "BRANCH":
             return terms.either(*[_sequence(option, mode) for option in value[1]])
         case "SUBPATTERN":
-            return _sequence(value[3], _scoped(mode, value[1], value[2]))
+            term = _sequence(value[3], _scoped(mode, value[1], value[2]))
+            if mode.groups is not None and term.plain:
+                mode.groups[value[0]] = term
+            return term
+        case "GROUPREF" if mode.groups is not None and not mode.exact_digits:
+            return mode.groups.get(value, EVERYTHING)
         case "MAX_REPEAT" | "MIN_REPEAT":
             return terms.repeat(_sequence(value[2], mode), *_counts(*value[:2]))
         case "ATOMIC_GROUP":
@@ -140,7 +152,9 @@ def _assertion(direction: int, items: Any, wanted: bool, mode: _Mode) -> Term:
     if direction > 0:
         return _followed_by(term, wanted)
     if term.kind is not terms.Kind.CHARS:
-        raise _Unsupported("lookbehind")
+        if mode.groups is None or mode.exact_digits:
+            raise _Unsupported("lookbehind")
+        return EMPTY
     return terms.behind(term.args[0] if wanted else charsets.complement(term.args[0]), not wanted)
 
 

@@ -94,7 +94,9 @@ def _search(start: Term) -> str | None:
                     term.memo["shortest"] = text
             return text
         if len(reached) > limits.SEARCH_STATES:
-            start.memo["too hard"] = True
+            # Or each of these would be searched in turn, when a mask asks whether it is live.
+            for hard in (*reached, *(entry[3] for entry in queue)):
+                hard.memo["too hard"] = not hard.plain
             raise _too_hard()
         for charset, target in edges(term):
             known = target.memo.get("shortest", "")

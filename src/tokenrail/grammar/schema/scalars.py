@@ -4,7 +4,6 @@ import functools
 import json
 import math
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -17,8 +16,9 @@ from tokenrail.grammar.schema import formats, numbers
 from tokenrail.grammar.schema.atoms import BOOLEAN, FRACTION, INTEGER, NULL, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
 
-# Each remainder is a state, and one token of digits can reach them all.
+# Each combination of remainders is a state, and one token of digits can reach them all.
 _LARGEST_MODULUS = 100
+_MOST_LISTED_MULTIPLES = 500
 _CONSTANTS = ((NULL, None), (BOOLEAN, True), (BOOLEAN, False))
 
 
@@ -89,6 +89,7 @@ class String(Shape):
             if "pattern" in atom:
                 parts.append(ecma.parse(atom["pattern"]))
                 if parts[-1] is None:
+                    parts.append(ecma.parse(atom["pattern"], loose=True))
                     self.checks += (check_of(document, atom, "pattern"),)
             if formats.is_known(name := atom.get("format")):
                 known = formats.FORMATS[name]
@@ -155,20 +156,23 @@ class NumberRules:
 
     def listed(self, values: list[int | float]) -> Listed:
         written = {json.dumps(value) for value in values}
+        # 1 and 1.0 are equal, but only a schema that asks for numbers expects to get the second.
+        is_float = self._types & FRACTION and self._types != keywords.ALL_TYPES
         for value in values:
             if value == int(value) and abs(value) <= 2**53:
-                written |= {f"{int(value)}", f"{int(value)}.0" if self._types & FRACTION else ""}
+                written |= {f"{int(value)}", f"{int(value)}.0" if is_float else ""}
         return Listed(values, sorted(word.encode() for word in written if word), False)
 
     def shapes(self) -> Iterator[Shape]:
         steps = [(*rule, True) for rule in self._steps] + [
             (*rule, False) for rule in self._not_steps
         ]
-        parts, checks, places = [], [], None
+        parts, checks, places, remainders = [], [], None, 1
         for step, atom, is_wanted in steps:
             modulus, own_places = numbers.multiples_of(numbers.exact(step))
             places = max(places or 0, own_places)
-            if modulus <= _LARGEST_MODULUS:
+            if remainders * modulus <= _LARGEST_MODULUS:
+                remainders *= modulus
                 term = terms.multiple(modulus, own_places)
                 parts.append(term if is_wanted else terms.negate(term))
             else:
@@ -177,11 +181,17 @@ class NumberRules:
         pieces = [self._numerals(piece, places) for piece in self._interval.without(self._excluded)]
         term = terms.both(terms.either(*pieces), *parts)
         known = None
-        if checks and self._steps and not self._not_steps and not self._excluded:
-            known = self._nearest_multiple()
-            if known is None:
+        if checks and self._steps:
+            multiples = self._multiples()
+            if None not in self._interval and len(multiples) < _MOST_LISTED_MULTIPLES:
+                kinds = [value for value in multiples if keywords.type_of(value) & self._types]
+                yield self.listed(list(filter(self.admits, kinds)))
                 return
-        shape = Bare(term, known if known and derivatives.matches(term, known.decode()) else None)
+            fitting = (json.dumps(value) for value in multiples if self.admits(value))
+            known = next(
+                (text.encode() for text in fitting if derivatives.matches(term, text)), None
+            )
+        shape = Bare(term, known)
         shape.checks = tuple(checks)
         yield shape
 
@@ -194,20 +204,19 @@ class NumberRules:
             return numbers.numbers(interval)
         return terms.either(numbers.integers(interval), numbers.precise_decimals(interval, places))
 
-    def _nearest_multiple(self) -> bytes | None:
+    def _multiples(self) -> list[int | float]:
+        """The first common multiples of the steps, from the range's end that is nearest to zero."""
         steps = [numbers.exact(step) for step, _ in self._steps]
         steps += [] if self._types & FRACTION else [Fraction(1)]
         numerator = math.lcm(*[step.numerator for step in steps])
         step = Fraction(numerator, math.gcd(*[step.denominator for step in steps]))
-        near = [numbers.exact(bound[0]) // step for bound in self._interval if bound]
-        for count in sorted(
-            [0, *(base + offset for base in near for offset in (-1, 0, 1))], key=abs
-        ):
-            value = count * step
-            if self._interval.holds(int(value) if value.denominator == 1 else float(value)):
-                decimal = Decimal(value.numerator) / value.denominator
-                return (str(value) if value.denominator == 1 else f"{decimal:f}").encode()
-        return None
+        low, high = (bound and numbers.exact(bound[0]) / step for bound in self._interval)
+        first = -math.inf if low is None else math.ceil(low)
+        last = math.inf if high is None else math.floor(high)
+        start, reach = int(min(max(first, 0), last)), _MOST_LISTED_MULTIPLES
+        counts = range(int(max(first, start - reach)), int(min(last, start + reach)) + 1)
+        values = (count * step for count in sorted(counts, key=abs))
+        return [int(value) if value.denominator == 1 else float(value) for value in values]
 
 
 def constants(types: int, is_allowed: Any) -> Iterator[Shape]:

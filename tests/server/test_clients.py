@@ -1,0 +1,167 @@
+"""Real clients against a real server process."""
+
+import json
+import os
+import re
+import shutil
+
+import openai
+import pydantic
+import pytest
+
+from tests.support import EXTRACTION, SMOL, run_python
+
+MESSAGES = EXTRACTION[0]["messages"]
+TEXT = "你好 🙂 naïve"
+
+
+class Person(pydantic.BaseModel):
+    full_name: str
+    age_in_years: int
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as opened:
+        yield opened
+
+
+def test_parse_gives_an_instance(client):
+    model = client.models.list().data[0].id
+    answer = client.chat.completions.parse(
+        model=model, messages=MESSAGES, response_format=Person, temperature=0
+    )
+    assert answer.choices[0].message.parsed == Person(full_name="Lea Roth", age_in_years=67)
+    assert answer.usage.total_tokens == answer.usage.prompt_tokens + answer.usage.completion_tokens
+
+
+def test_a_stream_equals_the_whole_answer(client):
+    request = {
+        "model": SMOL,
+        "messages": MESSAGES,
+        "n": 2,
+        "seed": 4,
+        "max_tokens": 20,
+        "stop": ["."],
+    }
+    whole = client.chat.completions.create(**request)
+    *chunks, last = client.chat.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
+    )
+    for choice in whole.choices:
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(each.delta.content for each in own) == choice.message.content
+        assert own[-1].finish_reason == choice.finish_reason
+    assert last.usage == whole.usage
+
+
+def test_a_forced_tool_call(client):
+    tool = openai.pydantic_function_tool(Person)
+    choice = {"type": "function", "function": {"name": "Person"}}
+    request = {
+        "model": SMOL,
+        "messages": MESSAGES,
+        "tools": [tool],
+        "tool_choice": choice,
+        "temperature": 0,
+    }
+    with client.chat.completions.stream(**request) as stream:
+        answers = [client.chat.completions.parse(**request), stream.get_final_completion()]
+    for answer in answers:
+        assert answer.choices[0].finish_reason == "tool_calls"
+        assert isinstance(answer.choices[0].message.tool_calls[0].function.parsed_arguments, Person)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_the_logprobs_bytes_spell_the_text(client, is_streamed):
+    options = {
+        "logprobs": True,
+        "top_logprobs": 20,
+        "stream": is_streamed,
+        "extra_body": {"guided_choice": [TEXT]},
+    }
+    answer = client.chat.completions.create(model=SMOL, messages=MESSAGES, **options)
+    entries = [
+        entry
+        for part in (answer if is_streamed else [answer])
+        for entry in part.choices[0].logprobs.content
+    ]
+    assert b"".join(bytes(entry.bytes) for entry in entries) == TEXT.encode()
+    assert all(
+        len(entry.top_logprobs) == 20 and entry.logprob <= entry.top_logprobs[0].logprob
+        for entry in entries
+    )
+
+
+def test_completions(client):
+    options = {"n": 2, "logprobs": 2, "extra_body": {"guided_regex": " [a-z]{2} [a-z]{3}"}}
+    choices = client.completions.create(model=SMOL, prompt=["One", "Two"], **options).choices
+    assert [choice.index for choice in choices] == [0, 1, 2, 3]
+    for choice in choices:
+        assert "".join(choice.logprobs.tokens) == choice.text
+        assert choice.logprobs.text_offset[:2] == [0, len(choice.logprobs.tokens[0])]
+    assert (
+        client.completions.create(model=SMOL, prompt="One", echo=True, max_tokens=1)
+        .choices[0]
+        .text.startswith("One")
+    )
+    with pytest.raises(openai.NotFoundError):
+        client.completions.create(model="other", prompt="One")
+
+
+TRL_CLIENT = """
+import json, sys
+import trl.generation.vllm_client as module
+module.is_vllm_available = lambda: True
+client = module.VLLMClient(base_url=sys.argv[1])
+options = {"n": 2, "structured_outputs_regex": r" \\d{4}"}
+answers = [client.generate(["a", "b c"], **options), client.chat([[{"role": "user", "content": "a"}]] * 2, **options)]
+print(json.dumps(answers))
+"""
+
+
+@pytest.mark.parametrize("release", ["installed", "1.10.0"])
+def test_trls_own_client(release, server, tokenizer, tmp_path):
+    if release != "installed":
+        run_python(
+            "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"trl=={release}"
+        )
+    printed = run_python(
+        "-c", TRL_CLIENT, server.url, env=os.environ | {"PYTHONPATH": str(tmp_path)}
+    )
+    for answer in json.loads(printed.splitlines()[-1]):
+        assert len(answer["completion_ids"]) == 4 and len(answer["prompt_ids"]) == 2
+        for ids, logprobs in zip(answer["completion_ids"], answer["logprobs"], strict=True):
+            assert re.fullmatch(r" \d{4}", tokenizer.decode(ids, skip_special_tokens=True))
+            assert len(logprobs) == len(ids)
+
+
+def test_the_playground(server, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-background-networking"]
+        )
+        page, asked = browser.new_page(viewport={"width": 1100, "height": 680}), []
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(server.url)
+        page.click("#run")
+        expect(page.locator("#status")).to_contain_text("and valid", timeout=60_000)
+        assert json.loads(page.text_content("#output"))["age"] == 67
+        assert all(
+            page.locator(f"#output .{kind}").count() for kind in ("forced", "free", "pushed")
+        )
+        page.locator("#output .pushed").last.hover()
+        expect(page.locator("#alternatives")).to_contain_text("masked")
+        page.screenshot(path=tmp_path / "playground.png")
+
+        markup = "<img src=x onerror=alert(1)><b>bold</b>"
+        page.select_option("#kind", "choice")
+        page.fill("#constraint", markup)
+        page.click("#run")
+        expect(page.locator("#output")).to_have_text(markup)
+        assert page.locator("#output img, #output b").count() == 0
+        assert all(url.startswith(server.url) for url in asked)
