@@ -29,7 +29,7 @@ def schema_and_value(kind: str, size: int) -> tuple[Any, Any]:
     if kind == "optional properties":
         return {
             "type": "object",
-            "properties": dict.fromkeys(names, {"type": "integer"}),
+            "properties": {name: {"type": "integer"} for name in names},
         }, dict.fromkeys(names, 1)
     if kind == "maxLength":
         return {"type": "string", "maxLength": size}, "word " * (size // 5)

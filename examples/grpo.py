@@ -40,7 +40,8 @@ def checked_rollouts(prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]
         for name, values in recomputed.items():
             gap = max(gap, (values.cpu() - torch.tensor(rollouts[name][row])).abs().max().item())
     print(
-        f"step {trainer.state.global_step}: all valid {all(rollouts['valid'])}, logprob gap {gap:.1e}"
+        f"step {trainer.state.global_step}: all valid {all(rollouts['valid'])}, logprob gap "
+        f"{gap:.1e}"
     )
     return rollouts
 

@@ -33,11 +33,11 @@ class SpeculativeConfig(Settings):
     method: Literal["ngram", "draft_model"]
     # "ngram", or the draft's hub name, folder or loaded model.
     model: Any = None
-    num_speculative_tokens: int | None = Field(None, ge=1)
-    prompt_lookup_min: int | None = Field(None, ge=1)
-    prompt_lookup_max: int | None = Field(None, ge=1)
-    max_model_len: int | None = Field(None, ge=1)
-    disable_by_batch_size: int | None = Field(None, ge=2)
+    num_speculative_tokens: int | None = Field(default=None, ge=1)
+    prompt_lookup_min: int | None = Field(default=None, ge=1)
+    prompt_lookup_max: int | None = Field(default=None, ge=1)
+    max_model_len: int | None = Field(default=None, ge=1)
+    disable_by_batch_size: int | None = Field(default=None, ge=2)
     revision: str | None = None
 
     @pydantic.model_validator(mode="before")
@@ -97,13 +97,13 @@ class EngineConfig(Settings):
     backend: BackendType | None = None
     grammar_backend: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None
-    max_batch_size: int = Field(32, ge=1)
-    max_seq_len: int | None = Field(None, ge=2)
+    max_batch_size: int = Field(default=32, ge=1)
+    max_seq_len: int | None = Field(default=None, ge=2)
     # None turns n-gram lookup on where it pays, and False turns it off.
     speculative: pydantic.InstanceOf[SpeculativeConfig] | Literal[False] | None = None
     jump_forward: bool = True
     trust_remote_code: bool = False
-    model_kwargs: dict[str, Any] = {}
+    model_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -81,7 +81,7 @@ def _encoding_problems(tokenizer: Tokenizer) -> Iterator[str]:
             listed = ", ".join(_describe(tokenizer, token) for token in tokens)
             yield f"{text!r} encodes to {listed}, which do not spell it"
     if tokenizer.decode(tokenizer.encode("the cat")).strip() != "the cat":
-        yield f"'the cat' encodes to tokens {tokenizer.encode('the cat')}, which do not decode to it"
+        yield f"'the cat' encodes to tokens {tokenizer.encode('the cat')}, which decode otherwise"
 
 
 def _round_trip_problems(tokenizer: Tokenizer) -> Iterator[str]:

@@ -196,7 +196,8 @@ from tokenrail.integrations.ray import Generator
 ray.init("local", include_dashboard=False)
 rows = ray.data.from_items([{{"prompt": "a"}}, {{"prompt": ""}}])
 arguments = ({tiny_folder!r}, tokenrail.Choice(["x"]))
-done = rows.map_batches(Generator, fn_constructor_args=arguments, compute=ray.data.ActorPoolStrategy(size=1))
+pool = ray.data.ActorPoolStrategy(size=1)
+done = rows.map_batches(Generator, fn_constructor_args=arguments, compute=pool)
 print(sorted((row["prompt"], row["text"], bool(row["valid"])) for row in done.take_all()))
 """
     assert "[('', None, False), ('a', 'x', True)]" in run_python("-c", program, cwd=ROOT)

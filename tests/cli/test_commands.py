@@ -101,7 +101,10 @@ def test_bench(command, cli, tiny_folder, tmp_path):
 
 
 def test_help_and_import_load_no_torch():
-    program = "import sys, tokenrail.cli\ntokenrail.cli.main(['--help'], standalone_mode=False)\nprint('torch' in sys.modules)"
+    program = (
+        "import sys, tokenrail.cli\ntokenrail.cli.main(['--help'], "
+        "standalone_mode=False)\nprint('torch' in sys.modules)"
+    )
     assert run_python("-c", program).endswith("False\n")
 
 
@@ -111,7 +114,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, family_folders):
 from importlib import resources
 import tokenrail, tokenrail.cli
 assert tokenrail.__file__.startswith({str(tmp_path)!r})
-assert all(resources.files("tokenrail").joinpath(name).is_file() for name in ("py.typed", "server/playground.html"))
+for name in ("py.typed", "server/playground.html"):
+    assert resources.files("tokenrail").joinpath(name).is_file()
 for alias, folder in { {alias: str(folder) for alias, folder in family_folders.items()}!r}.items():
     tokenizer = tokenrail.load_tokenizer(folder, custom_tokenizer=alias)
     print(__import__(type(tokenizer).__module__).__file__)

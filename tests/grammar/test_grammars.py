@@ -18,9 +18,9 @@ from tokenrail import ConstraintError, Grammar, JsonSchema, Regex, compile_const
 
 
 def parse_sql(text):
-    with contextlib.closing(sqlite3.connect(":memory:")) as database:
-        with pytest.raises(sqlite3.OperationalError, match="no such table"):
-            database.execute(text)
+    parsed = pytest.raises(sqlite3.OperationalError, match="no such table")
+    with contextlib.closing(sqlite3.connect(":memory:")) as database, parsed:
+        database.execute(text)
 
 
 PARSERS = {
@@ -50,8 +50,10 @@ def test_samples_of_a_builtin_grammar_parse(name, tiny):
     "query",
     [
         "SELECT * FROM users",
-        "SELECT DISTINCT u.name, COUNT(*) AS n FROM users AS u JOIN orders ON u.id = orders.user_id "
-        "WHERE age >= 18 AND (city IN ('Lyon', 'O''Hare') OR note IS NULL) GROUP BY u.name ORDER BY n DESC LIMIT 5;",
+        "SELECT DISTINCT u.name, COUNT(*) AS n FROM users AS u JOIN orders ON u.id = "
+        "orders.user_id "
+        "WHERE age >= 18 AND (city IN ('Lyon', 'O''Hare') OR note IS NULL) GROUP BY u.name ORDER "
+        "BY n DESC LIMIT 5;",
     ],
 )
 def test_the_sql_grammar_takes_ordinary_queries(query):

@@ -9,7 +9,8 @@ from tests.support import ROOT, needs_gpu, run_python
 from tokenrail import BackendType, ConfigError, RequestError, kernels
 from tokenrail.kernels.backends import kernels_for
 
-# The interpreter must be on before Triton is imported, so a test below runs this file again with it.
+# The interpreter must be on before Triton is imported, so a test below runs this file again with
+# it.
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TARGETS = [("cpu", "cpu"), ("pytorch", "cpu"), pytest.param(("cuda", "cuda"), marks=needs_gpu)]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -201,7 +202,9 @@ def test_the_cuda_kernels_compile(capability, dtype):
 def test_a_second_start_reuses_the_compiled_kernel():
     kernels.sample(torch.zeros(1, 40))
     program = (
-        "import torch; from tokenrail import kernels; from tokenrail.kernels.cpu.sampler import _sample\n"
-        "kernels.sample(torch.zeros(1, 40)); print(len(_sample.stats.cache_hits), len(_sample.stats.cache_misses))"
+        "import torch; from tokenrail import kernels; from tokenrail.kernels.cpu.sampler import "
+        "_sample\n"
+        "kernels.sample(torch.zeros(1, 40)); print(len(_sample.stats.cache_hits), "
+        "len(_sample.stats.cache_misses))"
     )
     assert run_python("-c", program).split() == ["1", "0"]

@@ -115,7 +115,8 @@ import trl.generation.vllm_client as module
 module.is_vllm_available = lambda: True
 client = module.VLLMClient(base_url=sys.argv[1])
 options = {"n": 2, "structured_outputs_regex": r" \\d{4}"}
-answers = [client.generate(["a", "b c"], **options), client.chat([[{"role": "user", "content": "a"}]] * 2, **options)]
+chats = [[{"role": "user", "content": "a"}]] * 2
+answers = [client.generate(["a", "b c"], **options), client.chat(chats, **options)]
 print(json.dumps(answers))
 """
 

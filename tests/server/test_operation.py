@@ -1,10 +1,9 @@
 import concurrent.futures
 import json
+import os
 import re
 import socket
-import sys
 import time
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -106,7 +105,10 @@ def test_rollouts_get_the_masks_alone(tiny_server, tokenizer):
 
 def drop_midway(server, is_streamed):
     body = json.dumps(ENDLESS | {"stream": is_streamed}).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = (
+        "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: "
+        f"application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(head.encode() + body)
         time.sleep(0.1)
@@ -165,9 +167,14 @@ def test_schemathesis_finds_no_500(tiny_server, tmp_path):
         "--phases",
         "fuzzing",
     ]
-    program = Path(sys.executable).with_name("schemathesis")
+    # It needs an older jsonschema-rs than tokenrail does, so it gets packages of its own.
+    site = tmp_path / "site"
+    run_python(
+        "-m", "pip", "install", "--quiet", "--no-compile", "--target", site, "schemathesis==4.32.5"
+    )
+    arguments = [site / "bin" / "schemathesis", "run", f"{tiny_server.url}/openapi.json", *options]
     assert "passed" in run_python(
-        program, "run", f"{tiny_server.url}/openapi.json", *options, cwd=tmp_path
+        *arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
     )
 
 

@@ -1,4 +1,5 @@
-"""Checkpoints laid out as GLM-5's and DeepSeek-V3.2's are, with GPT-2's vocabulary and tiny weights."""
+"""Checkpoints laid out as GLM-5's and DeepSeek-V3.2's are, with GPT-2's vocabulary and tiny
+weights."""
 
 import json
 
@@ -9,7 +10,18 @@ from benchmarks.data import SHARED
 from tests.support import GPT2, tiny_model
 
 GLM_FACTS = SHARED / "facts" / "glm"
-_GLM_SPECIAL = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "/nothink"]
+_GLM_SPECIAL = [
+    "[MASK]",
+    "[gMASK]",
+    "[sMASK]",
+    "<sop>",
+    "<eop>",
+    "<|system|>",
+    "<|user|>",
+    "<|assistant|>",
+    "<|observation|>",
+    "/nothink",
+]
 _GLM_MARKERS = [
     f"<{end}{name}>"
     for name in ("think", "tool_call", "tool_response", "arg_key", "arg_value")

@@ -152,7 +152,8 @@ def test_installed_plugins(tmp_path, tokenizer):
     add_package(
         site,
         "rival",
-        "import tokenrail\n@tokenrail.hookimpl\ndef register_tokenizers(register): register('glm_moe_dsa', 'a.B')",
+        "import tokenrail\n@tokenrail.hookimpl\ndef register_tokenizers(register): "
+        "register('glm_moe_dsa', 'a.B')",
     )
     ranks = dict.fromkeys(
         [*(bytes([byte]) for byte in range(256)), *filter(None, tokenizer.token_bytes)]
@@ -169,5 +170,8 @@ def test_installed_plugins(tmp_path, tokenizer):
     assert "passes" in run_python(
         "-m", "tokenrail", "plugins", "--check", "tiktoken", "--model", tmp_path, env=environment
     )
-    program = "import tokenrail\ntry: tokenrail.load_tokenizer('.', custom_tokenizer='glm_moe_dsa')\nexcept tokenrail.TokenizerError as e: print(e)"
+    program = (
+        "import tokenrail\ntry: tokenrail.load_tokenizer('.', "
+        "custom_tokenizer='glm_moe_dsa')\nexcept tokenrail.TokenizerError as e: print(e)"
+    )
     assert "claimed by rival and by tokenrail" in run_python("-c", program, env=environment)

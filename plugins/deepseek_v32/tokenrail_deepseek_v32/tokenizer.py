@@ -90,7 +90,8 @@ class DeepSeekTokenizer(PretrainedTokenizer):
                 turns.append(_USER + question + _ASSISTANT + opening)
             else:
                 raise RequestError(
-                    f"Message {index} has the role {role!r}. DeepSeek takes system, user, assistant, "
+                    f"Message {index} has the role {role!r}. DeepSeek takes system, user, "
+                    "assistant, "
                     "tool, and developer with some content."
                 )
         return "".join(turns)

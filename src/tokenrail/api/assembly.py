@@ -65,7 +65,8 @@ def assemble(config: EngineConfig) -> Assembly:
     loaded = prepare(model, backend, is_shared)
     if (config.max_seq_len or 0) > loaded.context:
         raise ConfigError(
-            f"max_seq_len={config.max_seq_len} is past the model's context. Use at most {loaded.context}."
+            f"max_seq_len={config.max_seq_len} is past the model's context. Use at most "
+            f"{loaded.context}."
         )
     context = config.max_seq_len or loaded.context
     tokenizer = tokenizer.for_model(loaded.stop_ids, loaded.width)
@@ -94,7 +95,8 @@ def _model(model: Any, config: EngineConfig, device: torch.device, options: dict
         )
     if options or config.dtype not in (None, "auto", str(model.dtype).removeprefix("torch.")):
         raise ConfigError(
-            "dtype and model_kwargs cannot change a loaded model. Load it that way, or give its name."
+            "dtype and model_kwargs cannot change a loaded model. Load it that way, or give its "
+            "name."
         )
     return model
 
@@ -110,7 +112,8 @@ def _tokenizer(config: EngineConfig) -> Tokenizer:
     name = config.model if _is_name(config.model) else getattr(config.model, "name_or_path", "")
     if not (source or name):
         raise ConfigError(
-            "model has no name to load its tokenizer from. Give a hub name or a folder, or a tokenizer."
+            "model has no name to load its tokenizer from. Give a hub name or a folder, or a "
+            "tokenizer."
         )
     return load_configured_tokenizer(dict(config) | {"model": name})
 
@@ -138,7 +141,8 @@ def _drafter(
         count, context = _checked_count(count, draft, target), min(context, draft.context)
     if (wanted.max_model_len or 0) > context:
         raise ConfigError(
-            f"max_model_len={wanted.max_model_len} is past a model's context. Use at most {context}."
+            f"max_model_len={wanted.max_model_len} is past a model's context. Use at most "
+            f"{context}."
         )
     limits = (
         count or 0,
@@ -164,6 +168,7 @@ def _checked_count(count: int | None, draft: LoadedModel, target: LoadedModel) -
         )
     if count and predicted and count > predicted and count % predicted:
         raise ConfigError(
-            f"num_speculative_tokens={count} must be a multiple of the draft's n_predict={predicted}."
+            f"num_speculative_tokens={count} must be a multiple of the draft's "
+            f"n_predict={predicted}."
         )
     return count or predicted or 0

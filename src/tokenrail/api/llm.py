@@ -53,7 +53,8 @@ class LLM:
     @classmethod
     def from_config(cls, path_or_mapping: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
         """From a YAML or JSON file, or a mapping, with the constructor's arguments as keys."""
-        return cls(**{"model": None, **read_config(path_or_mapping)})
+        settings = read_config(path_or_mapping)
+        return cls(settings.pop("model", None), **settings)
 
     def generate(self, prompts: Any, *, constraint: Any = None, **sampling: Any) -> list[Result]:
         """Continue texts or lists of token ids. `constraint` is one, or one (or None) for each."""
@@ -126,7 +127,8 @@ class LLM:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[Any, float]:
-        """Each label's share of the labels' likelihood, which is that of its whole token sequence."""
+        """Each label's share of the labels' likelihood, which is that of its whole token
+        sequence."""
         choice, requests = Choice(labels), self._requests
         if "" in choice.values:
             raise RequestError(
@@ -148,7 +150,8 @@ class LLM:
         }
 
     def reset_prefix_cache(self) -> None:
-        """Forget the cached prompts. With a loaded model this happens whenever the engine is idle."""
+        """Forget the cached prompts. With a loaded model this happens whenever the engine is
+        idle."""
         self._engine.reset_prefix_cache()
 
     def _results(self, requests: list[Request]) -> list[Result]:
@@ -207,7 +210,8 @@ def _paired(prompts: Any, constraint: Any) -> Iterable[tuple[Any, Any]]:
         return ((prompt, constraint) for prompt in prompts)
     if len(constraint) != len(prompts):
         raise RequestError(
-            f"constraint lists {len(constraint)} for {len(prompts)} prompts. Give one constraint, or one "
+            f"constraint lists {len(constraint)} for {len(prompts)} prompts. Give one constraint, "
+            "or one "
             "(or None) for each prompt. For a list of allowed strings, use Choice."
         )
     return zip(prompts, constraint, strict=True)

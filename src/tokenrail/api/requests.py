@@ -63,7 +63,8 @@ class Requests:
             return list(map(operator.index, prompt))
         except TypeError:
             raise RequestError(
-                f"A prompt must be a text or a list of token ids, not {prompt!r:.60}. For messages, use chat."
+                f"A prompt must be a text or a list of token ids, not {prompt!r:.60}. For "
+                "messages, use chat."
             ) from None
 
     def encode_chat(
@@ -74,7 +75,8 @@ class Requests:
             name in options for name in _NOT_TEMPLATE_OPTIONS
         ):
             raise RequestError(
-                f"chat_template_kwargs must be a mapping without {', '.join(_NOT_TEMPLATE_OPTIONS)}."
+                "chat_template_kwargs must be a mapping without "
+                f"{', '.join(_NOT_TEMPLATE_OPTIONS)}."
             )
         _require_encodable([messages, tools, options])
         messages = normalised(messages)
@@ -138,7 +140,8 @@ class Requests:
                     else "Shorten the prompt or raise max_seq_len"
                 )
                 raise RequestError(
-                    f"The shortest output found for the constraint needs {needed} tokens, and max_tokens "
+                    f"The shortest output found for the constraint needs {needed} tokens, and "
+                    "max_tokens "
                     f"and the context leave {max_tokens}. {fix}, or use on_length='truncate'."
                 )
             # Logprobs must be those of the tokens that are reported.
@@ -162,12 +165,14 @@ class Requests:
             raise RequestError("The prompt is empty. Give it at least one token.")
         if len(prompt) >= self._context:
             raise RequestError(
-                f"The prompt has {len(prompt)} tokens, and the context (max_seq_len) holds {self._context} "
+                f"The prompt has {len(prompt)} tokens, and the context (max_seq_len) holds "
+                f"{self._context} "
                 "with the output. Shorten the prompt."
             )
         if not 0 <= min(prompt) <= max(prompt) < self._width:
             raise RequestError(
-                f"The prompt has a token id that the model lacks. Use ids from 0 to {self._width - 1}."
+                "The prompt has a token id that the model lacks. Use ids from 0 to "
+                f"{self._width - 1}."
             )
         return self._context - len(prompt)
 

@@ -30,7 +30,8 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
         or tool.get("type", "function") != "function"
     ):
         raise RequestError(
-            'Each of tools must be {"type": "function", "function": {"name": ..., "parameters": ...}}, '
+            'Each of tools must be {"type": "function", "function": {"name": ..., "parameters": '
+            "...}}, "
             "with no space, quote or angle bracket in its name."
         )
     assert function is not None

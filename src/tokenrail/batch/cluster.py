@@ -61,7 +61,8 @@ class Cluster:
         import pyarrow
         import ray.data
 
-        upcoming, blocks = iter(rows), []
+        upcoming = iter(rows)
+        blocks: list[Any] = []
         # The first blocks are small, so that a short input still reaches every actor.
         while chunk := list(
             itertools.islice(

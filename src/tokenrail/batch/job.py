@@ -73,7 +73,8 @@ def _claim(writer: Writer, state: Path, stamp: dict[str, Any]) -> None:
         earlier = dict(json.loads(state.read_bytes()))
     except (OSError, ValueError, TypeError):
         raise ConfigError(
-            f"{existing[0]} exists, and is not the output of a batch. Remove it, or choose another name."
+            f"{existing[0]} exists, and is not the output of a batch. Remove it, or choose another "
+            "name."
         ) from None
     if changed := sorted(
         name for name in earlier.keys() | stamp.keys() if earlier.get(name) != stamp.get(name)
@@ -95,7 +96,8 @@ def _require_own_rows(writer: Writer, state: Path) -> None:
         )
         if b"finish_reason" not in first and not is_torn:
             raise ConfigError(
-                f"{writer.journal} is not the output that {state} describes. Remove it, or choose another name."
+                f"{writer.journal} is not the output that {state} describes. Remove it, or choose "
+                "another name."
             )
 
 
@@ -128,13 +130,15 @@ def run_job(
     settings: dict[str, Any],
     start_worker: Callable[[], Worker],
 ) -> Summary:
-    total, columns = 0, {}
+    total = 0
+    columns: dict[str, None] = {}
     for row in read_rows(source, task.columns):
         total += 1
         columns |= dict.fromkeys(row.fields)
     if missing := [name for name in task.columns if total and name not in columns]:
         raise ConfigError(
-            f"{source} has no column {missing[0]!r}. It has: {', '.join(columns)}. See --prompt-column."
+            f"{source} has no column {missing[0]!r}. It has: {', '.join(columns)}. See "
+            "--prompt-column."
         )
     names = output_names(columns)
     writer = writer_for(target, [*names.values(), *RESULT_COLUMNS], source)

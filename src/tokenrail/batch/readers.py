@@ -94,7 +94,8 @@ def _find_header(path: Path, needed: list[str]) -> tuple[str, int]:
         with open_text(path) as file:
             first = file.readline().strip()
         raise ValueError(
-            f"no header has the column {', '.join(map(repr, needed))}; its first line is {first!r:.200}"
+            f"no header has the column {', '.join(map(repr, needed))}; its first line is "
+            f"{first!r:.200}"
         )
     above, _, index = min(found)
     return _SEPARATORS[index], above
@@ -118,7 +119,10 @@ def _csv_rows(path: Path, needed: list[str]) -> Iterator[Row]:
                 if name or cell
             }
             is_too_long = any(cells[len(header) :])
-            problem = f"Line {reader.line_num} has more cells than the header. Quote cells that hold {separator!r}."
+            problem = (
+                f"Line {reader.line_num} has more cells than the header. Quote cells that hold "
+                f"{separator!r}."
+            )
             yield Row(fields, problem if is_too_long else None)
 
 

@@ -83,9 +83,8 @@ class Task:
         if row.error:
             raise RequestError(row.error)
         seed = self.sampling.get("seed")
-        params = SamplingParams(
-            **self.sampling | {"seed": None if seed is None else seed_for(seed, key)}
-        )
+        options: dict[str, Any] = {"seed": None if seed is None else seed_for(seed, key)}
+        params = SamplingParams(**self.sampling | options)
         prompt = as_asked(llm, self._prompt(row.fields), self.raw)
         build = llm._requests.of_chat if is_chat(prompt) else llm._requests.of_prompt
         return build(prompt, self._constraint(row.fields), params)

@@ -29,7 +29,8 @@ def _hyphenated(name: str) -> str:
 )
 @click.version_option(package_name="tokenrail")
 def main() -> None:
-    """Make a language model's output obey a regex, a JSON Schema, a list of choices or a grammar."""
+    """Make a language model's output obey a regex, a JSON Schema, a list of choices or a
+    grammar."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

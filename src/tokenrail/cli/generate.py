@@ -34,7 +34,7 @@ def generate(
         raise click.UsageError("Give the prompt once: as the argument, or with --prompt.")
     constraint, sampling = options.take_constraint(values), options.sampling_options.take(values)
     # Whatever is wrong with these is said before the model loads.
-    SamplingParams(n=n, **sampling)
+    SamplingParams(n=1 if n is None else n, **sampling)
     if constraint:
         language_of(constraint)
     settings = options.take_settings(values)

@@ -113,7 +113,8 @@ def take_constraint(values: Values) -> Constraint | None:
     whitespace = given.pop("whitespace", None)
     if len(given) > 1 or (whitespace and "schema" not in given):
         raise ConstraintError(
-            "Give one of --schema, --regex, --choice and --grammar, and --whitespace only with --schema."
+            "Give one of --schema, --regex, --choice and --grammar, and --whitespace only with "
+            "--schema."
         )
     if (schema := given.get("schema")) is not None:
         is_text = schema.lstrip().startswith("{") or schema in ("true", "false")

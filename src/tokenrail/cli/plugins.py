@@ -46,5 +46,6 @@ def _check(settings: dict[str, Any]) -> None:
         click.echo(str(error))
         sys.exit(1)
     click.echo(
-        f"{tokenizer} passes the tokenizer contract: {len(tokenizer):,} tokens, stop ids {tokenizer.stop_ids}."
+        f"{tokenizer} passes the tokenizer contract: {len(tokenizer):,} tokens, stop ids "
+        f"{tokenizer.stop_ids}."
     )

@@ -77,7 +77,8 @@ _lock = threading.Lock()
 
 
 def compiler_for(tokenizer: Tokenizer, spells_markers: bool = False) -> Compiler:
-    """With `spells_markers`, think and tool markers may be written even if they are control tokens."""
+    """With `spells_markers`, think and tool markers may be written even if they are control
+    tokens."""
     spells_markers = spells_markers and tokenizer.reply_bytes is not tokenizer.token_bytes
     with _lock:
         known = _compilers.setdefault(tokenizer, {})

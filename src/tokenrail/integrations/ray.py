@@ -20,8 +20,8 @@ class Generator:
     """A class for `Dataset.map_batches`, with one engine in each actor.
 
     `config` is a model's name, or the arguments of `LLM`. The other arguments are those of
-    `tokenrail batch`. Each row gains `text`, `value` (as JSON), `valid`, `error` and `finish_reason`.
-    With a seed, a row's random numbers depend on its cells alone, whichever actor gets it.
+    `tokenrail batch`. Each row gains `text`, `value` (as JSON), `valid`, `error` and
+    `finish_reason`. With a seed, a row's random numbers depend on its cells alone.
     """
 
     def __init__(

@@ -27,7 +27,8 @@ _Key = tuple[int, tuple[int, ...]]
 
 
 class _Call:
-    """One call of `generate`. Matchers go by their tokens, as beams and drafts move between rows."""
+    """One call of `generate`. Matchers go by their tokens, as beams and drafts move between
+    rows."""
 
     def __init__(
         self, prompts: torch.Tensor, compiled: list[CompiledConstraint | None], stop_ids: list[int]
@@ -37,7 +38,7 @@ class _Call:
         self._is_free = [each is None for each in compiled]
         # None once a row has stopped or left its constraint.
         self._matchers: dict[_Key, Matcher | None] = {
-            (index, ()): each and each.matcher() for index, each in enumerate(compiled)
+            (index, ()): each.matcher() if each else None for index, each in enumerate(compiled)
         }
 
     def matchers(self, input_ids: torch.Tensor) -> list[Matcher | None] | None:
@@ -96,7 +97,9 @@ class LogitsProcessor(transformers.LogitsProcessor):
     def _compiled(self, prefix: str) -> list[CompiledConstraint | None]:
         compile_language = compiler_for(self._tokenizer).compile
         return [
-            each and compile_language(language_of_reply(Reply(each), prefix), *self._backend)
+            compile_language(language_of_reply(Reply(each), prefix), *self._backend)
+            if each
+            else None
             for each in self._constraints
         ]
 
@@ -106,7 +109,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
                 return matchers
         if not self._constraints or len(input_ids) % len(self._constraints):
             raise RequestError(
-                f"There are {len(self._constraints)} constraints for {len(input_ids)} rows. Give one for each prompt."
+                f"There are {len(self._constraints)} constraints for {len(input_ids)} rows. Give "
+                "one for each prompt."
             )
         # A decoder's whole text begins with a space that SentencePiece drops again.
         tokenizer = self._tokenizer

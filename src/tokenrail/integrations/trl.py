@@ -30,7 +30,7 @@ def rollout_func(constraint: Any, **sampling: Any) -> Callable[[list[Any], Any],
             engines.clear()
             engines[id(model)] = LLM(model, tokenizer=trainer.processing_class)
         llm, settings = engines[id(model)], trainer.args
-        options = {name: getattr(settings, name, None) for name in _TRAINER_OPTIONS}
+        options: dict[str, Any] = {name: getattr(settings, name, None) for name in _TRAINER_OPTIONS}
         options |= {"max_tokens": settings.max_completion_length, **sampling}
         is_function = callable(constraint) and not isinstance(constraint, type)
         options["constraint"] = [
@@ -69,7 +69,8 @@ def sequence_bitmask(constraint: Any, tokenizer: Any, token_ids: Sequence[int]) 
         matcher.fill_bitmask(bitmask, row)
         if not matcher.accept(token):
             raise RequestError(
-                f"token_ids[{row}] is {token}, which the constraint forbids. Give an output without its padding."
+                f"token_ids[{row}] is {token}, which the constraint forbids. Give an output "
+                "without its padding."
             )
     return bitmask
 
@@ -77,7 +78,8 @@ def sequence_bitmask(constraint: Any, tokenizer: Any, token_ids: Sequence[int]) 
 def constrained_logprobs(
     logits: torch.Tensor, bitmask: torch.Tensor, token_ids: Sequence[int]
 ) -> torch.Tensor:
-    """The tokens' logprobs under the constrained policy, with gradients. `logits[i]` predicts token `i`."""
+    """The tokens' logprobs under the constrained policy, with gradients. `logits[i]` predicts
+    token `i`."""
     allowed = unpack_bitmask(bitmask.to(logits.device), logits.shape[1])
     logprobs = logits.float().masked_fill(~allowed, -torch.inf).log_softmax(1)
     return logprobs.gather(1, torch.as_tensor(token_ids, device=logits.device)[:, None])[:, 0]

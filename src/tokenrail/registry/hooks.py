@@ -1,4 +1,5 @@
-"""The hooks that a plugin may implement. It names its module in the `tokenrail` entry-point group."""
+"""The hooks that a plugin may implement. It names its module in the `tokenrail` entry-point
+group."""
 
 from collections.abc import Callable
 
@@ -13,7 +14,8 @@ Register = Callable[[str, type | str], None]
 
 @hookspec
 def register_tokenizers(register: Register) -> None:
-    """Register classes with `from_pretrained`. An alias also serves the `model_type` of that name."""
+    """Register classes with `from_pretrained`. An alias also serves the `model_type` of that
+    name."""
 
 
 @hookspec

@@ -81,7 +81,8 @@ def _cause(error: Exception, checkpoint: Checkpoint) -> str:
             checkpoint.read_json(filename)
     except TokenizerError as corrupt:
         return str(corrupt)
-    return f"{type(error).__name__}: {' '.join(str(error).split())} Check the name and its tokenizer.json."
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message} Check the name and its tokenizer.json."
 
 
 def as_tokenizer(given: Any) -> Tokenizer:

@@ -28,7 +28,7 @@ class Graphs:
 
     def clear(self) -> None:
         self.captured: dict[tuple, _Captured] = {}
-        self._pool = None
+        self._pool: Any = None
 
     def run(self, *arrays: np.ndarray) -> torch.Tensor:
         shapes = tuple(array.shape for array in arrays)

@@ -55,7 +55,7 @@ class Answer:
             entries = [
                 entry for entry in entries if entry.token_id not in self.requests[0].stop_ids
             ]
-        choice = {"index": piece.index, "finish_reason": None}
+        choice: dict[str, Any] = {"index": piece.index, "finish_reason": None}
         choice |= self.content(piece, is_first, self._writers[piece.index], entries)
         choice |= {"token_ids": piece.token_ids} if body.return_token_ids else {}
         if output := piece.output:
@@ -121,7 +121,7 @@ def _event(data: dict[str, Any]) -> str:
 
 
 class _EventStream(StreamingResponse):
-    async def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
+    async def __call__(self, *arguments: Any) -> None:
         # Starlette leaves the generator open when the client goes, and its slots with it.
         async with contextlib.aclosing(self.body_iterator):  # type: ignore[type-var]
             await super().__call__(*arguments)

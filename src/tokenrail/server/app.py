@@ -20,7 +20,10 @@ from tokenrail.server.settings import ServerSettings
 from tokenrail.server.trl_routes import trl_routes
 from tokenrail.types.constraints import JsonSchema
 
-_PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src "
+    "'self'; img-src data:"
+)
 # A thread that compiles a grammar holds the interpreter this long each time the engine wants it.
 _SWITCH_SECONDS = 0.0005
 

@@ -28,7 +28,11 @@ _HARMLESS = frozenset(
     ]
 )
 # Unsupported, but taken at the value that changes nothing.
-_NEUTRAL = {"skip_special_tokens": True, "spaces_between_special_tokens": True, "best_of": 1}
+_NEUTRAL: dict[str, Any] = {
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "best_of": 1,
+}
 _NEUTRAL |= {"modalities": ["text"], "length_penalty": 1}
 _SAMPLING_FIELDS = SamplingParams.model_fields.keys() - {"logprobs"}
 

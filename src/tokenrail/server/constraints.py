@@ -32,7 +32,8 @@ def _of_response_format(given: dict[str, Any]) -> list[tuple[str, Any]]:
         return [("json", wrapper.get("schema", _ANY_OBJECT if "name" in wrapper else wrapper))]
     if kind not in _FORMAT_KEYS:
         raise Refusal(
-            f"response_format of type {kind!r} is not supported. Use text, json_object, json_schema, json, regex or ebnf.",
+            f"response_format of type {kind!r} is not supported. Use text, json_object, "
+            "json_schema, json, regex or ebnf.",
             "response_format",
         )
     return [(_FORMAT_KEYS[kind][0], given.get(_FORMAT_KEYS[kind][1]))]

@@ -40,7 +40,8 @@ class Dispatcher:
             )
         if len(self.service.engine.waiting) + self._compiling + prompts * n > settings.max_queue:
             raise Refusal(
-                f"The queue holds {settings.max_queue} samples (--max-queue). Try later, or send fewer.",
+                f"The queue holds {settings.max_queue} samples (--max-queue). Try later, or send "
+                "fewer.",
                 status=429,
             )
 

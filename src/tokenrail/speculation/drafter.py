@@ -12,7 +12,8 @@ from tokenrail.sampling.masks import MaskRows
 
 
 class Question(NamedTuple):
-    """Which token will be drawn for `row`? `likely` is the constraint's own guess, if it has one."""
+    """Which token will be drawn for `row`? `likely` is the constraint's own guess, if it has
+    one."""
 
     sequence: Hashable
     row: Row

@@ -33,7 +33,8 @@ class Jumper:
         return Jump(tokens)
 
     def tokens_after(self, previous: bytes, data: bytes) -> tuple[int, ...]:
-        """The tokenizer's own tokens for the whole characters of `data`; none if it has no exact ones."""
+        """The tokenizer's own tokens for the whole characters of `data`; none if it has no exact
+        ones."""
         try:
             text = codecs.getincrementaldecoder("utf-8")().decode(data)
         except UnicodeDecodeError:

@@ -51,7 +51,8 @@ def has_own_parts(content: Any) -> bool:
 
 
 def normalised(conversation: Any) -> list[dict[str, Any]]:
-    """OpenAI-style messages as templates expect them: text for content, and mappings for arguments."""
+    """OpenAI-style messages as templates expect them: text for content, and mappings for
+    arguments."""
     plain = []
     for message in map(dict, checked(conversation)):
         content = message.get("content")

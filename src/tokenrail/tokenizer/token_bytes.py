@@ -27,6 +27,7 @@ def _stages(component: Any) -> Iterator[dict[str, Any]]:
 
 def _converter(tokenizer: Any) -> Callable[[str], bytes]:
     backend = getattr(tokenizer, "backend_tokenizer", None)
+    stages: list[dict[str, Any]]
     if backend is None:
         is_byte_level = hasattr(tokenizer, "byte_decoder") or "Ġthe" in tokenizer.get_vocab()
         stages = (

@@ -165,9 +165,10 @@ def as_constraint(given: Any) -> Constraint:
     if isinstance(given, Constraint):
         return given
     if isinstance(given, enum.EnumType):
-        return Choice(given)  # type: ignore[arg-type]
+        return Choice(given)
     if isinstance(given, str | bytes | list | tuple | int | float | None):
         raise ConstraintError(
-            f"constraint is a {type(given).__name__}. Wrap it in Regex, Choice, JsonSchema or Grammar."
+            f"constraint is a {type(given).__name__}. Wrap it in Regex, Choice, JsonSchema or "
+            "Grammar."
         )
     return JsonSchema(given)

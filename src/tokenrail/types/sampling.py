@@ -15,23 +15,23 @@ class SamplingParams(Settings):
     error_type = RequestError
     noun = "sampling option"
 
-    n: int = Field(1, ge=1, le=65536)
-    temperature: float = Field(1.0, ge=0, le=1e6)
-    top_k: int = Field(0, ge=-1, lt=2**63)
-    top_p: float = Field(1.0, gt=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, gt=0, le=1e6)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    n: int = Field(default=1, ge=1, le=65536)
+    temperature: float = Field(default=1.0, ge=0, le=1e6)
+    top_k: int = Field(default=0, ge=-1, lt=2**63)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, gt=0, le=1e6)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[
         Annotated[int, Field(ge=0)], Annotated[float, Field(allow_inf_nan=True, lt=1e30)]
-    ] = {}
+    ] = Field(default_factory=dict)
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
     seed: int | None = None
-    logprobs: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(default=None, ge=0)
     on_length: Literal["finish", "truncate"] = "finish"
-    thinking_budget: int | None = Field(None, ge=0)
+    thinking_budget: int | None = Field(default=None, ge=0)
     # None leaves it to the `LLM`.
     jump_forward: bool | None = None
 

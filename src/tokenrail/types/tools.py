@@ -27,7 +27,8 @@ class ToolCall:
             return cls(function["name"], {**arguments}, call.get("id") or "")
         except (AttributeError, KeyError, TypeError, ValueError):
             raise RequestError(
-                f"The tool call {call!r:.200} is malformed. Give it a name, and a JSON object as its arguments."
+                f"The tool call {call!r:.200} is malformed. Give it a name, and a JSON object as "
+                "its arguments."
             ) from None
 
     def to_openai(self) -> dict[str, Any]:

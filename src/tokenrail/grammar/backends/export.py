@@ -85,7 +85,8 @@ class _Gbnf(_Regex):
 
 
 class _GbnfWithLoops(_Gbnf):
-    """xgrammar's masks are a thousand times quicker for `r ::= a r | b r | c` than for `(a | b)* c`."""
+    """xgrammar's masks are a thousand times quicker for `r ::= a r | b r | c` than for `(a | b)*
+    c`."""
 
     def __init__(self) -> None:
         super().__init__(_LARGEST_GBNF_COUNT)
@@ -103,7 +104,8 @@ class _GbnfWithLoops(_Gbnf):
                     self.loops.append(
                         f"{name} ::= {''.join(f'{r} {name} | ' for r in rounds)}{ending}"
                     )
-                    return f"{self.write(terms.cat(*parts[:index], terms.repeat(body, low, low)))} {name}"
+                    start = terms.cat(*parts[:index], terms.repeat(body, low, low))
+                    return f"{self.write(start)} {name}"
         return super()._term(term)
 
 

@@ -10,7 +10,8 @@ from tokenrail.grammar.masks import walk
 
 
 class Trie:
-    """Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's bytes."""
+    """Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's
+    bytes."""
 
     __slots__ = ("nodes", "starts", "tokens")
 

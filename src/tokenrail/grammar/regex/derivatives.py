@@ -94,7 +94,7 @@ def _derive(term: Term, previous: _Previous) -> _Form:
             steps = dict.fromkeys(step for steps, _ in forms for step in steps)
             return list(steps), terms.either(*[condition for _, condition in forms])
         case Kind.REPEAT:
-            return _derive_repeat(*args, previous=previous)
+            return _derive_repeat(args[0], args[1], args[2], previous)
         case Kind.AND:
             return _intersect(args, previous), _when(all(_matches_end(a, previous) for a in args))
         case Kind.NOT:

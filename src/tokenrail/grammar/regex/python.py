@@ -96,11 +96,11 @@ def _top_level(items: list, mode: _Mode, search: bool, at_start: bool, at_end: b
                 *[_top_level(list(each), mode, search, open_start, open_end) for each in options]
             )
     before, after = (EVERYTHING if is_open else EMPTY for is_open in (open_start, open_end))
-    return terms.cat(before, *[_item(*item, mode) for item in items], after)
+    return terms.cat(before, *[_item(operator, value, mode) for operator, value in items], after)
 
 
 def _sequence(items: Any, mode: _Mode) -> Term:
-    return terms.cat(*[_item(*item, mode) for item in items])
+    return terms.cat(*[_item(operator, value, mode) for operator, value in items])
 
 
 def _scoped(mode: _Mode, added: int, removed: int) -> _Mode:

@@ -42,7 +42,7 @@ class Term:
 
     def __init__(self, kind: Kind, args: tuple, parts: Iterable["Term"], least: int) -> None:
         self.kind, self.args, self.least = kind, args, least
-        self.plain = kind in _PLAIN_KINDS
+        self.plain: bool = kind in _PLAIN_KINDS
         self.behind: frozenset[Charset] = _NO_CHARSETS
         # What other modules have worked out about this term.
         self.memo: dict[Any, Any] = {}

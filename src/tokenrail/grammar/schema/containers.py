@@ -210,7 +210,8 @@ class Object(Shape):
 
     @functools.cached_property
     def _classes(self) -> list[tuple[Term, "Node"]]:
-        """Undeclared keys, split by the patterns that they match, and what each part's values are."""
+        """Undeclared keys, split by the patterns that they match, and what each part's values
+        are."""
         classes: list[tuple[Term, list[Schema]]] = [(self._name_term, [])] * self._is_open
         for _, patterns, others in self._rules:
             split: list[tuple[Term, list[Schema], bool]] = [(*each, False) for each in classes]
@@ -218,9 +219,11 @@ class Object(Shape):
                 matching = [
                     (terms.both(term, pattern), [*own, schema], True) for term, own, _ in split
                 ]
-                rest = [(terms.both(term, terms.negate(pattern)), *more) for term, *more in split]
+                rest = [
+                    (terms.both(term, terms.negate(pattern)), own, hit) for term, own, hit in split
+                ]
                 # Past the limit, keys that match several patterns are not offered.
-                split = [each for each in matching + rest if search.is_live(each[0])]  # type: ignore[misc]
+                split = [each for each in matching + rest if search.is_live(each[0])]
                 split = split[-_MOST_KEY_CLASSES:]
             classes = [(term, own if hit else [*own, others]) for term, own, hit in split]
             classes = [each for each in classes if False not in each[1]]

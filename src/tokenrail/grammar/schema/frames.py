@@ -88,6 +88,10 @@ class _Container(Continuation):
 
     __slots__ = ("count", "layout", "seen", "then")
     closer = ""
+    count: int
+    layout: Layout
+    seen: Seen
+    then: Continuation
 
     def _missing(self) -> list[bytes] | None:
         raise NotImplementedError

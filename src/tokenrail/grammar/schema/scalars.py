@@ -91,10 +91,11 @@ class String(Shape):
                 if parts[-1] is None:
                     parts.append(ecma.parse(atom["pattern"], loose=True))
                     self.checks += (check_of(document, atom, "pattern"),)
-            if formats.is_known(name := atom.get("format")):
+            if formats.is_known(name := atom.get("format", "")):
                 known = formats.FORMATS[name]
                 parts.append(formats.term_of(name))
-                self.high = min(filter(_is_set, (self.high, known.longest)), default=None)
+                limits_on_length = [most for most in (self.high, known.longest) if most is not None]
+                self.high = min(limits_on_length, default=None)
                 self.spelling = spelling.PLAIN_JSON
                 self.checks += (check_of(document, atom, "format"),) * known.is_loose
             if Extra.NOT_PATTERN in atom:
@@ -124,10 +125,6 @@ class String(Shape):
         if text is None or (self.high is not None and len(text) > self.high):
             return None
         return json.dumps(text, ensure_ascii=False).encode()
-
-
-def _is_set(value: int | None) -> bool:
-    return value is not None
 
 
 class NumberRules:
@@ -164,9 +161,8 @@ class NumberRules:
         return Listed(values, sorted(word.encode() for word in written if word), False)
 
     def shapes(self) -> Iterator[Shape]:
-        steps = [(*rule, True) for rule in self._steps] + [
-            (*rule, False) for rule in self._not_steps
-        ]
+        steps = [(step, atom, True) for step, atom in self._steps]
+        steps += [(step, atom, False) for step, atom in self._not_steps]
         parts, checks, places, remainders = [], [], None, 1
         for step, atom, is_wanted in steps:
             modulus, own_places = numbers.multiples_of(numbers.exact(step))

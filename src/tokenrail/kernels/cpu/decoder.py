@@ -108,7 +108,7 @@ def _keep_rows(rows: int, size: int, wanted: np.ndarray) -> None:
 
 
 @helper
-def _aligned(room: np.ndarray) -> int:
+def _aligned(room: np.ndarray) -> np.int64:
     return (np.int64(room.ctypes.data) + 63) // 64 * 64
 
 

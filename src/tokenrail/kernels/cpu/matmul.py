@@ -58,7 +58,8 @@ class PackedMatrix:
 
 
 def interleave(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """The columns of a GATED product: each panel has 16 of the gate's, and then the same of `up`."""
+    """The columns of a GATED product: each panel has 16 of the gate's, and then the same of
+    `up`."""
     pairs = [part.unflatten(0, (-1, LANES)) for part in (gate, up)]
     return torch.stack(pairs, dim=1).flatten(0, 2)
 
@@ -96,7 +97,8 @@ def _emit_strip(builder: Any, rows: int, is_narrow: bool, strip: Any, operands: 
     types.void, types.int64, types.int64, None, types.int64, None, types.int64, types.int64, None
 )
 def _multiply_tile(builder: Any, rows: Any, weight_bytes: Any, *operands: Any) -> None:
-    """One panel times `rows` rows. Meanwhile it prefetches from `upcoming`, `stride` bytes a step."""
+    """One panel times `rows` rows. Meanwhile it prefetches from `upcoming`, `stride` bytes a
+    step."""
     done = builder.append_basic_block()
     choice = builder.switch(builder.add(builder.mul(rows, rows.type(8)), weight_bytes), done)
     for count in range(1, TILE_ROWS + 1):

@@ -42,7 +42,7 @@ def _load(address: int, token: int, number_format: int) -> Vector:
 
 
 @helper
-def _load_one(address: int, token: int, number_format: int) -> float:
+def _load_one(address: int, token: int, number_format: int) -> np.float32:
     """One logit, with NaN as -inf."""
     if number_format == _FLOAT32:
         value = pointer(address, np.float32)[token]
