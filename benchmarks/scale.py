@@ -1,6 +1,7 @@
 """Very large schemas, each walked through a whole document in a process of its own."""
 
 import concurrent.futures
+import gc
 import json
 import multiprocessing
 import resource
@@ -50,6 +51,8 @@ def measure(kind: str, size: int) -> list[str]:
     warm_up = tokenrail.compile_constraint({"type": "string", "maxLength": 3}, tokenizer).matcher()
     warm_up.fill_bitmask(bitmask, 0)
     schema, value = schema_and_value(kind, size)
+    # Loading the tokenizer leaves a full collection due, which is no part of a mask.
+    gc.collect()
     began = time.perf_counter()
     try:
         matcher = tokenrail.compile_constraint(schema, tokenizer).matcher()

@@ -88,3 +88,16 @@ def test_backend_errors(tokenizer):
         compile_constraint(Regex("a"), tokenizer, grammar_backend="xgramar")
     with pytest.raises(tokenrail.ConstraintError, match=r"'outlines'.*recursive"):
         compile_constraint(Grammar.builtin("json"), tokenizer, grammar_backend="outlines")
+
+
+def test_rollback_reaches_any_earlier_token(tokenizer):
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    tokens = tokenizer.encode(str(list(range(90))))
+    matcher, masks = compile_constraint(schema, tokenizer).matcher(), []
+    for token in tokens:
+        masks.append(allowed_tokens(matcher, tokenizer).tolist())
+        assert matcher.accept(token)
+    for count in (1, 70, 130, len(tokens)):
+        matcher.rollback(count)
+        assert allowed_tokens(matcher, tokenizer).tolist() == masks[-count]
+        assert all(map(matcher.accept, tokens[-count:]))

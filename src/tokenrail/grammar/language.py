@@ -33,9 +33,13 @@ class Language:
     # Whether `problem` can refuse what the parser lets through, so that the matcher must ask it.
     is_judged_at_end: bool = False
 
+    @functools.cached_property
+    def start(self) -> machine.Position:
+        return machine.Position.start(self.symbol)
+
     def first_fault(self, text: str) -> tuple[int, str] | None:
         """The index of the first character that breaks the constraint, and how."""
-        position, read = machine.Position.start(self.symbol), bytearray()
+        position, read = self.start, bytearray()
         for index, character in enumerate(text):
             following = position.after(character.encode(errors="surrogatepass"), read)
             if following is None:

@@ -5,6 +5,7 @@ readings of the text advance together, and those that call one symbol at one pla
 work, so ambiguity and left recursion cost polynomial time.
 """
 
+import functools
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator
@@ -33,12 +34,9 @@ class Symbol:
 class Continuation:
     """What remains to be read. `label` is that of the lexeme which has just ended."""
 
-    __slots__ = ("closures",)
+    __slots__ = ()
     # Whether `settle` needs to see the text.
     is_check = False
-
-    def __init__(self) -> None:
-        self.closures: dict[object, Closure] | None = None
 
     def follow(self, label: int) -> Iterable[Step]:
         return ()
@@ -65,7 +63,7 @@ class Then(Continuation):
     __slots__ = ("_step",)
 
     def __init__(self, item: Lexeme | Symbol | None, then: Continuation) -> None:
-        self.closures, self._step = None, (item, then)
+        self._step = (item, then)
 
     def follow(self, label: int) -> Iterable[Step]:
         return (self._step,)
@@ -77,7 +75,6 @@ class _Return(Continuation):
     __slots__ = ("callers",)
 
     def __init__(self) -> None:
-        self.closures = None
         self.callers: list[Continuation] = []
 
     def follow(self, label: int) -> Iterable[Step]:
@@ -148,14 +145,15 @@ class Closure:
         return self._first
 
 
-def closure(thens: tuple[Continuation, ...], label: int, text: bytearray | None = None) -> Closure:
-    holder, key = thens[-1], label if len(thens) == 1 else (label, thens)
-    if holder.closures is None:
-        holder.closures = {}
-    known = holder.closures.get(key)
-    if known is None:
-        known = holder.closures[key] = Closure(thens, label, None)
-    return Closure(thens, label, text) if known.has_checks and text is not None else known
+# Kept apart from the continuations, or these would form cycles for the garbage collector to find.
+@functools.lru_cache(maxsize=4096)
+def unchecked_closure(thens: tuple[Continuation, ...], label: int) -> Closure:
+    return Closure(thens, label, None)
+
+
+def closure(thens: tuple[Continuation, ...], label: int, text: bytearray) -> Closure:
+    known = unchecked_closure(thens, label)
+    return Closure(thens, label, text) if known.has_checks else known
 
 
 def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, bool]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from tokenrail.grammar.machine import Position
 from tokenrail.grammar.masks.scanner import Scanner
 
 _MOST_FORCED_BYTES = 512
+# The matcher keeps this many recent positions, and one in this many of the older ones.
+_KEPT_POSITIONS = 64
+_STOPPED = Position({}, False)
 
 
 class MaskSource(Protocol):
@@ -28,17 +31,6 @@ class MaskSource(Protocol):
     def fork(self) -> Self: ...
 
 
-class _Link(NamedTuple):
-    position: Position
-    length: int
-    previous: "_Link | None"
-    # How many tokens the back end has taken, or -1 once it has refused one.
-    fed: int
-
-
-_STOPPED = Position({}, False)
-
-
 class Matcher:
     """Whatever supplies the masks, tokenrail's own parser decides what `accept` takes."""
 
@@ -46,7 +38,11 @@ class Matcher:
         self._language, self._scanner, self._source = language, scanner, source
         self._vocabulary = scanner.vocabulary
         self._text = bytearray()
-        self._link = _Link(Position.start(language.symbol), 0, None, 0 if source else -1)
+        self._position = language.start
+        # By the number of tokens accepted: the text's length, and some of the positions.
+        self._lengths = [0]
+        self._positions = {0: language.start}
+        # How many tokens the back end has taken. Once it refuses one, the masks are our own.
         self._fed = 0
         self._judged: tuple[Position | None, bool] = (None, False)
 
@@ -66,68 +62,74 @@ class Matcher:
 
     def accept(self, token: int) -> bool:
         """Take `token` if the constraint allows it here. Otherwise nothing changes."""
-        link = self._link
-        if not 0 <= token < self._vocabulary.size:
+        vocabulary, count = self._vocabulary, len(self._lengths)
+        if not 0 <= token < vocabulary.size:
             return False
-        spelled = self._vocabulary.token_bytes[token]
-        if not spelled:
-            if token not in self._vocabulary.stop_ids or not self._is_complete():
+        if spelled := vocabulary.token_bytes[token]:
+            position = self._position.after(spelled, self._text)
+            if position is None or not (position.threads or self._satisfies(position)):
+                self._trim_text()
                 return False
-            self._link = _Link(_STOPPED, link.length, link, link.fed)
-            return True
-        position = self._read(spelled)
-        if position is None:
+            if self._source and self._fed == count - 1 and self._source.accept(int(token)):
+                self._fed = count
+        elif token in vocabulary.stop_ids and self._is_complete():
+            position = _STOPPED
+        else:
             return False
-        fed = -1
-        if link.fed >= 0 and self._source and self._source.accept(int(token)):
-            fed = self._fed = link.fed + 1
-        self._link = _Link(position, len(self._text), link, fed)
+        self._lengths.append(len(self._text))
+        self._position = self._positions[count] = position
+        if count % _KEPT_POSITIONS:
+            self._positions.pop(count - _KEPT_POSITIONS, None)
         return True
 
     def rollback(self, count: int = 1) -> None:
         """Undo the last `count` accepted tokens."""
-        link: _Link | None = self._link
-        for _ in range(count):
-            link = link and link.previous
-            if link is None:
-                break
-        if link is None or count < 0:
+        lengths, positions = self._lengths, self._positions
+        kept = len(lengths) - 1 - count
+        if count < 0 or kept < 0:
             raise RequestError(
                 f"Cannot roll back {count} tokens. Give at most the number accepted."
             )
-        self._link = link
-        del self._text[link.length :]
-        if self._source and 0 <= link.fed < self._fed:
-            self._source.rollback(self._fed - link.fed)
-            self._fed = link.fed
+        for undone in range(kept + 1, len(lengths)):
+            positions.pop(undone, None)
+        del lengths[kept + 1 :]
+        if kept not in positions:
+            first, whole = kept - kept % _KEPT_POSITIONS, self._text
+            self._text = whole[: lengths[first]]
+            for index in range(first, kept):
+                data = bytes(whole[lengths[index] : lengths[index + 1]])
+                positions[index + 1] = positions[index].after(data, self._text) or _STOPPED
+        self._position = positions[kept]
+        self._trim_text()
+        if self._source and kept < self._fed:
+            self._source.rollback(self._fed - kept)
+            self._fed = kept
 
     def fork(self) -> "Matcher":
         """An independent matcher at the same place."""
         twin = copy.copy(self)
-        twin._text = self._text.copy()
-        twin._source = self._source and self._source.fork()
+        twin._text, twin._lengths = self._text.copy(), self._lengths.copy()
+        twin._positions, twin._source = self._positions.copy(), self._source and self._source.fork()
         return twin
+
+    def _trim_text(self) -> None:
+        """Drop what was read past the accepted tokens."""
+        del self._text[self._lengths[-1] :]
 
     def _fill(self, words: np.ndarray) -> None:
         words.fill(0)
-        link, words = self._link, words[: self._vocabulary.words]
-        if link.fed >= 0 and self._source and link.position.threads:
-            self._source.fill(words)
+        (threads, is_final), words = self._position, words[: self._vocabulary.words]
+        source = self._source if threads and self._fed == len(self._lengths) - 1 else None
+        if source:
+            source.fill(words)
             words &= self._vocabulary.ordinary
-        if link.fed < 0 or not words.any():
-            self._scanner.allow(words, link.position.threads, self._text)
-        if self._is_complete():
+        if not (source and words.any()):
+            self._scanner.allow(words, threads, self._text)
+        if is_final and self._is_complete():
             self._vocabulary.allow_stop(words)
 
-    def _read(self, data: bytes) -> Position | None:
-        position = self._link.position.after(data, self._text)
-        if position and not position.threads and not self._satisfies(position):
-            del self._text[self._link.length :]
-            return None
-        return position
-
     def _is_complete(self) -> bool:
-        return self._satisfies(self._link.position)
+        return self._satisfies(self._position)
 
     def _satisfies(self, position: Position) -> bool:
         """Whether the text, which has led to `position`, is a whole valid output."""
@@ -146,11 +148,11 @@ class Lookahead(Matcher):
 
     @property
     def can_go_on(self) -> bool:
-        return bool(self._link.position.threads)
+        return bool(self._position.threads)
 
     def forced_bytes(self) -> tuple[bytes, int]:
         """The bytes that must come next, and a bit for each byte that may follow them."""
-        position, length = self._link.position, self._link.length
+        position, length = self._position, len(self._text)
         while (next_bytes := position.next_bytes).bit_count() == 1 and not position.is_final:
             if len(self._text) - length == _MOST_FORCED_BYTES:
                 break
@@ -164,15 +166,15 @@ class Lookahead(Matcher):
 
     def completions(self) -> Iterator[bytes]:
         """A few short texts that should make the output whole. `is_completed_by` makes sure."""
-        if self._link.position.is_final:
+        if self._position.is_final:
             yield b""
         elif not self._text:
             # This one was chosen with the run-time checks in mind.
             yield self._language.symbol.shortest()
-        yield from machine.completions(self._link.position.threads)
+        yield from machine.completions(self._position.threads)
 
     def is_completed_by(self, data: bytes) -> bool:
-        position = self._link.position.after(data, self._text)
+        position = self._position.after(data, self._text)
         is_valid = position is not None and self._satisfies(position)
-        del self._text[self._link.length :]
+        self._trim_text()
         return is_valid

@@ -1,5 +1,6 @@
 """The application, and running it."""
 
+import gc
 import signal
 import socket
 import sys
@@ -76,6 +77,8 @@ def serve(llm: LLM, settings: ServerSettings, host: str, port: int) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     # uvicorn drains on SIGTERM and then raises it again, which would look like a crash.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    # A full collection would otherwise walk all of torch and transformers, and stall every stream.
+    gc.freeze()
     service = Service(llm)
     try:
         uvicorn.run(create_app(service, settings), host=host, port=port)

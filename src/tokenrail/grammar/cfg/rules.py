@@ -48,7 +48,7 @@ class _Rounds(Continuation):
     __slots__ = ("_count", "_rule", "_then")
 
     def __init__(self, rule: Rule, count: int, then: Continuation) -> None:
-        self.closures, self._rule, self._count, self._then = None, rule, count, then
+        self._rule, self._count, self._then = rule, count, then
 
     def follow(self, label: int) -> Iterator[Step]:
         rule, count = self._rule, self._count

@@ -5,13 +5,14 @@ trie of what remains of the tokens in which it ends; the lexemes that follow the
 knows nothing of its context, so the inside of a string is scanned once for all constraints.
 """
 
+import operator
 import threading
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenrail.grammar.lexemes import CLOSING_QUOTE, QUOTE, Counted, Lexeme
-from tokenrail.grammar.machine import Closure, Continuation, Threads, closure
+from tokenrail.grammar.machine import Closure, Continuation, Threads, closure, unchecked_closure
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
 
@@ -22,6 +23,7 @@ _MOST_STATES = 32768
 _MOST_LISTED_TOKENS = 256
 # A maximum length this far past any token's reach cannot decide whether the token fits.
 _LENGTH_SLACK = 64
+_IS_CHECK = operator.attrgetter("is_check")
 
 
 class _Scan:
@@ -85,7 +87,7 @@ class Scanner:
             trie = self.vocabulary.trie
             pending: list[tuple[Trie, Lexeme, tuple[Continuation, ...] | Closure]] = []
             for lexeme, thens in threads.items():
-                if any(then.is_check for then in thens) and _may_close(lexeme):
+                if any(map(_IS_CHECK, thens)) and _may_close(lexeme):
                     # A quote here would settle the check, so the mask can know its answer.
                     text.append(QUOTE)
                     settled = closure(thens, 0, text)
@@ -105,10 +107,13 @@ class Scanner:
             elif scan.tokens is not None:
                 walk.set_bits(words, scan.tokens)
             for label in scan.exits:
-                begun = after if type(after) is Closure else closure(after, label)
-                rest = scan.remainders.get((label, begun.first), False)
-                if rest is False:
-                    rest = self._remainders(scan, trie, label, begun.first)
+                begun = after if type(after) is Closure else unchecked_closure(after, label)
+                key = (label, begun.first)
+                rest = (
+                    scan.remainders[key]
+                    if key in scan.remainders
+                    else self._remainders(scan, trie, *key)
+                )
                 if rest is not None and (rest, begun) not in visited:
                     visited.add((rest, begun))
                     pending += [(rest, *thread) for thread in begun.threads.items()]

@@ -124,7 +124,7 @@ class Items(_Container):
     closer = "]"
 
     def __init__(self, shape: Array, layout: Layout, then: Continuation) -> None:
-        self.closures, self.shape, self.layout, self.then = None, shape, layout, then
+        self.shape, self.layout, self.then = shape, layout, then
         self.count, self.hits, self.seen = 0, 0, _NOTHING_SEEN
         # The bits of the shape's listed strings that are still unused.
         self.offered = -1
@@ -162,7 +162,7 @@ class _Chosen(Continuation):
     __slots__ = ("_items",)
 
     def __init__(self, items: Items) -> None:
-        self.closures, self._items = None, items
+        self._items = items
 
     def follow(self, label: int) -> Iterable[Step]:
         items = self._items.plus(0)
@@ -198,7 +198,7 @@ class Members(_Container):
     closer = "}"
 
     def __init__(self, shape: Object, layout: Layout, then: Continuation) -> None:
-        self.closures, self.shape, self.layout, self.then = None, shape, layout, then
+        self.shape, self.layout, self.then = shape, layout, then
         self.count, self.seen = 0, _NOTHING_SEEN
         # The required keys still to come, and the bits of the shape's words that are written.
         self.owed, self.used = shape.required, 0
@@ -248,7 +248,7 @@ class _Named(Continuation):
     __slots__ = ("_members",)
 
     def __init__(self, members: Members) -> None:
-        self.closures, self._members = None, members
+        self._members = members
 
     def follow(self, label: int) -> Iterable[Step]:
         members, shape = self._members, self._members.shape
@@ -264,7 +264,7 @@ class _Undeclared(Continuation):
     is_check = True
 
     def __init__(self, members: Members, node: Node) -> None:
-        self.closures, self._members, self._node = None, members, node
+        self._members, self._node = members, node
 
     def follow(self, label: int) -> Iterable[Step]:
         return [self._members.value_step(self._node, self._members.plus(None))]
