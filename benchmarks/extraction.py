@@ -43,7 +43,7 @@ def is_same(found: Any, expected: Any) -> bool:
 
 
 def measure(name: str, batch: int, arguments: argparse.Namespace) -> Measurement:
-    requests = read_cases(arguments.data)[: arguments.requests] * arguments.repeat
+    requests = read_cases(arguments.data)[: arguments.requests * batch] * arguments.repeat
     with engines.ENGINES[name](batch, arguments) as run:
         run(requests[:4])
         start = time.perf_counter()
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", type=Path, default=SHARED / "data" / "extraction.jsonl")
-    parser.add_argument("--requests", type=int, default=64)
+    parser.add_argument("--requests", type=int, default=16, help="for each place in the batch")
     parser.add_argument("--repeat", type=int, default=1, help="run the requests this many times")
     parser.add_argument("--max-tokens", type=int, default=160)
     parser.add_argument("--batch", type=int, nargs="+", default=list(BATCH_SIZES))

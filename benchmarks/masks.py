@@ -224,9 +224,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10, help="the time limit of a case")
     arguments = parser.parse_args()
     print_machine("llguidance", "xgrammar", "outlines-core")
-    cases = [case for case in read_cases(arguments.data) if case["kind"] == "json"][
-        :: arguments.every
-    ]
+    cases = [case for case in read_cases(arguments.data) if case["kind"] == "json"]
+    cases = cases[:: arguments.every]
     results = {
         name: run_library(name, cases, arguments.seconds)
         for name in ["tokenrail", *arguments.peers]

@@ -210,7 +210,7 @@ class Words:
         if state is None:
             if len(self._states) > _MOST_WORD_STATES:
                 self._states.clear()
-            state = self._states[key] = Offered(self, *key)
+            state = self._states[key] = (_LastWord if key[0] == 1 else Offered)(self, *key)
         return state
 
 
@@ -230,7 +230,7 @@ class Offered(Lexeme):
             bits, start = bits >> skipped, start + skipped
             prefix = words[start][: depth + 1]
             # No UTF-8 holds the byte 0xFF, so this sorts after every word with the prefix.
-            count = 1 if bits == 1 else bisect.bisect(words, prefix + b"\xff", start) - start
+            count = bisect.bisect(words, prefix + b"\xff", start) - start
             moves.append(
                 (prefix[-1:], self._table.offering(bits & (1 << count) - 1, start, depth + 1))
             )
@@ -244,3 +244,19 @@ class Offered(Lexeme):
     def endings(self, at_least: int = 0) -> Iterable[Ending]:
         longest_first = sorted(self.remainders(), key=lambda ending: -len(ending[0]))
         return {ending[1]: ending for ending in longest_first}.values()
+
+
+class _LastWord(Offered):
+    """Most states have one word left. They keep no list of moves for the collector to visit."""
+
+    __slots__ = ()
+
+    @property
+    def moves(self) -> Moves:
+        byte = self._table.words[self._start][self._depth : self._depth + 1]
+        return [(byte, self._table.offering(1, self._start, self._depth + 1))] if byte else []
+
+    def step(self, byte: int) -> Lexeme | None:
+        if self.label == UNFINISHED and self._table.words[self._start][self._depth] == byte:
+            return self._table.offering(1, self._start, self._depth + 1)
+        return None

@@ -146,7 +146,7 @@ class Closure:
 
 
 # Kept apart from the continuations, or these would form cycles for the garbage collector to find.
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def unchecked_closure(thens: tuple[Continuation, ...], label: int) -> Closure:
     return Closure(thens, label, None)
 

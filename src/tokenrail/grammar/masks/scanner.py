@@ -16,7 +16,7 @@ from tokenrail.grammar.machine import Closure, Continuation, Threads, closure, u
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
 
-_CACHE_BYTES = 128 << 20
+_CACHE_BYTES = 96 << 20
 # What a scan and the lexeme that it keeps alive take, apart from their arrays.
 _ENTRY_BYTES = 1000
 _MOST_STATES = 32768

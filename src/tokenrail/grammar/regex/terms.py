@@ -49,7 +49,7 @@ class Term:
         for part in parts:
             if not part.plain:
                 self.plain = False
-                self.behind |= part.behind
+                self.behind = self.behind | part.behind if self.behind else part.behind
 
 
 _PLAIN_KINDS = (Kind.EMPTY, Kind.CHARS, Kind.CAT, Kind.ALT, Kind.REPEAT)
