@@ -303,3 +303,14 @@ def test_refusals_name_the_cause(schema, message):
 
 def test_nesting_50_deep_works():
     assert walks(nested(50), '{"a": ' * 50 + "null" + "}" * 50)
+
+
+def test_compile_time_is_limited(monkeypatch):
+    monkeypatch.setattr("tokenrail.grammar.limits.COMPILE_SECONDS", -1)
+    with pytest.raises(ConstraintError, match="seconds to compile"):
+        compile_constraint(nested(7), BYTES)
+
+
+def test_references_that_double_at_each_level_do_not_hang():
+    levels = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
+    assert walks({"$defs": levels | {"40": {"type": "null"}}, "$ref": "#/$defs/0"}, "null")

@@ -109,6 +109,21 @@ def test_completions(client):
         client.completions.create(model="other", prompt="One")
 
 
+def test_langchain(server):
+    chat_class = pytest.importorskip("langchain_openai").ChatOpenAI
+    chat = chat_class(model=SMOL, base_url=f"{server.url}/v1", api_key="unused", temperature=0)
+    for method in ("json_schema", "function_calling"):
+        assert isinstance(
+            chat.with_structured_output(Person, method=method).invoke(MESSAGES), Person
+        )
+
+
+def test_instructor(client):
+    patched = pytest.importorskip("instructor").from_openai(client)
+    options = {"model": SMOL, "messages": MESSAGES, "temperature": 0}
+    assert isinstance(patched.chat.completions.create(response_model=Person, **options), Person)
+
+
 TRL_CLIENT = """
 import json, sys
 import trl.generation.vllm_client as module

@@ -118,6 +118,8 @@ def test_each_stop_id_ends_only_a_finished_output(name, llms):
         0
     ].outputs[0]
     assert (output.token_ids[-1], output.finish_reason, output.valid) == (stop, "stop", True)
+    forced = llm.generate("x", constraint=Regex("a"), logit_bias={stop: 1})[0].outputs[0]
+    assert forced.token_ids[-1] == stop
     assert not compile_constraint(Regex("a"), llm.tokenizer).matcher().accept(stop)
 
 

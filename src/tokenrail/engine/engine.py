@@ -41,7 +41,8 @@ class Engine:
         self._free_words = np.packbits(is_token, bitorder="little").view(np.int32)
         self._lock = threading.RLock()
         # Held only for a moment, so that adding never waits for a step.
-        self._arrivals = threading.Lock()
+        self._arrivals = threading.RLock()
+        self._is_stepping = False
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
         self._cancelled: collections.deque[Sequence] = collections.deque()
@@ -56,7 +57,9 @@ class Engine:
         self._cancelled.extend(list(sequences))
         if self._lock.acquire(blocking=False):
             try:
-                self._retire()
+                # The collector may close an abandoned stream in the middle of this thread's step.
+                if not self._is_stepping:
+                    self._retire()
             finally:
                 self._lock.release()
 
@@ -74,6 +77,7 @@ class Engine:
 
     def step(self) -> None:
         with self._lock, torch.inference_mode():
+            self._is_stepping = True
             try:
                 self._step()
             except BaseException as error:
@@ -88,6 +92,7 @@ class Engine:
                     if sequence.listener:
                         with _isolated(sequence):
                             sequence.listener(sequence)
+                self._is_stepping = False
                 self._retire()
 
     def _step(self) -> None:
@@ -125,7 +130,7 @@ class Engine:
         self._add_guesses(drafts)
         budget = max(runner.step_tokens - sum(map(self._queue, drafts)), runner.step_tokens // 4)
         prefilling = [sequence for sequence in self.running if sequence not in decoding]
-        while budget > 0 and (sequence := prefilling.pop(0) if prefilling else self._admit()):  # type: ignore[assignment]
+        for sequence in itertools.chain(prefilling, iter(self._admit, None)):
             if (slot := sequence.slot) is None:
                 continue
             prompt, start = sequence.request.prompt, len(slot.tokens)
@@ -138,6 +143,8 @@ class Engine:
                 budget -= self._queue(draft)
                 runner.share_prefix(slot, len(prompt))
             drafts += begun
+            if budget <= 0:
+                break
         return drafts
 
     def _admit(self) -> Sequence | None:
@@ -166,11 +173,8 @@ class Engine:
 
     def _add_guesses(self, drafts: list[Draft]) -> None:
         drafter = self._drafter
-        if (
-            drafter is None
-            or len(self.running) + min(len(self.waiting), self.max_batch_size - len(self.running))
-            > drafter.most_sequences
-        ):
+        batch = min(len(self.running) + len(self.waiting), self.max_batch_size)
+        if drafter is None or batch > drafter.most_sequences:
             return
         for _ in range(drafter.most_guesses):
             asking, questions = [], []

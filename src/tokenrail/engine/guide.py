@@ -10,12 +10,11 @@ class Guide:
     def __init__(self, rails: Rails) -> None:
         self._rails = rails
         self.matcher = rails.compiled.matcher()
+        self.jumps = rails.jumper is not None
 
     def jump(self, previous: bytes) -> Jump:
         """`previous` is the bytes of the last token."""
         matcher, jumper = self.matcher, self._rails.jumper
-        if not matcher.can_go_on:
-            return Jump(self._rails.vocabulary.stop_ids[:1]) if jumper else NO_JUMP
         if jumper is None:
             return NO_JUMP
         forced, next_bytes = matcher.forced_bytes()

@@ -94,14 +94,23 @@ class Sequence:
         request, length = self.request, self.length + len(ahead)
         if self.guide is None:
             return Jump(request.script[length:]) if request.script else NO_JUMP
+        if self.guide.jumps and not self.guide.matcher.can_go_on:
+            return Jump(self._stop_token())
         if self.plan is not None or length in self._banned:
-            return NO_JUMP if self.guide.matcher.can_go_on else self.guide.jump(b"")
+            return NO_JUMP
         budget, marker = request.params.thinking_budget, (request.reply.think_close or "").encode()
         if marker and budget is not None and length >= budget:
             written = b"".join([self.data, *map(self.bytes_of, ahead)])
             if marker not in written:
                 return Jump(self.guide.tokens_through(marker, written))
         return self.guide.jump(self.bytes_of((ahead or self.tokens)[-1]))
+
+    def _stop_token(self) -> tuple[int, ...]:
+        """The one to write where the model is not asked, if there is any."""
+        bias = self.request.params.logit_bias
+        return tuple(
+            sorted(self.request.stop_ids, key=lambda token: (-bias.get(token, 0), token))[:1]
+        )
 
     def take_forced(self) -> None:
         """Write the tokens that need no logits."""
@@ -140,7 +149,7 @@ class Sequence:
         if token != NO_TOKEN and is_admitted:
             return self._write(token, draws, index, is_forced=False)
         if self.plan is not None:
-            return self.take((self.plan or sorted(self.request.stop_ids))[0], draws, index)
+            return self.take((self.plan or self._stop_token())[0], draws, index)
         self._retreat()
         return False
 

@@ -14,6 +14,8 @@ SHORTEST_OUTPUT_BYTES = 4_000_000
 SEARCH_STATES = 10_000
 # The ways that one value's anyOf, oneOf, not and if may combine before a run-time check takes over.
 ALTERNATIVES = 256
+# Of processor time, for all of one schema.
+COMPILE_SECONDS = 5
 # The size of a grammar written out for another library.
 EXPORT_RULES = 20_000
 EXPORT_CHARACTERS = 2_000_000

@@ -93,12 +93,12 @@ def as_tokenizer(given: Any) -> Tokenizer:
     inner: Any = (
         given if hasattr(type(given), "added_tokens_decoder") else getattr(given, "tokenizer", None)
     )
-    if not hasattr(inner, "added_tokens_decoder"):
+    if (added := getattr(inner, "added_tokens_decoder", None)) is None:
         raise TokenizerError(
             f"Got a {type(given).__name__} as a tokenizer. Give a tokenrail.Tokenizer, such as "
             "load_tokenizer returns, or a tokenizer of transformers."
         )
-    state = (given, len(inner), inner.chat_template, inner.eos_token_id)
+    state = (given, len(added), inner.chat_template, inner.eos_token)
     known = _wrappers.pop(id(given), None)
     if known is None or known[0] != state:
         known = state, PretrainedTokenizer(inner, given)

@@ -18,6 +18,8 @@ _COMBINATORS = frozenset(
         *("dependencies", "dependentRequired", "dependentSchemas"),
     ]
 )
+# References can double either of these at each level.
+_MOST_OPTIONS, _MOST_ATOMS = 20_000, 2_000
 _MOST_COMBINED_OPTIONS = 3
 _MOST_COMPARED_ALTERNATIVES = 200
 _MOST_PRODUCT_PAIRS = 16 * limits.ALTERNATIVES
@@ -180,6 +182,8 @@ class Logic:
     def _product(self, first: list[Atoms], second: list[Atoms]) -> list[Atoms]:
         if first == [()]:
             return second
+        if len(second) > _MOST_OPTIONS or any(len(each) > _MOST_ATOMS for each in second):
+            raise _TooMany
         if len(first) == 1 == len(second):
             return [first[0] + second[0]]
         may_grow = min(len(first), len(second)) > 1

@@ -1,10 +1,13 @@
 """Nodes: everything that one value must satisfy, as a list of shapes."""
 
+import contextlib
 import json
 import threading
+import time
 from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any
 
+from tokenrail.grammar import limits
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema import scalars
@@ -32,6 +35,8 @@ class Normaliser:
         self.doubtful: list[Node] = []
         self._nodes: dict[tuple[int, ...], Node] = {}
         self._negated: dict[int, Schema] = {}
+        self._seconds, self._began = 0.0, 0.0
+        self._depth = 0
         self.root = self.node([document.root])
 
     def node(self, schemas: Iterable[Schema | None]) -> "Node":
@@ -42,6 +47,22 @@ class Normaliser:
         }
         node = self._nodes.get(key := tuple(parts))
         return node or self._nodes.setdefault(key, Node(self, list(parts.values())))
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """Count the work inside against the limit on compile time. The lock must be held."""
+        now = time.thread_time()
+        if not self._depth:
+            self._began = now
+        if self._seconds + now - self._began > limits.COMPILE_SECONDS:
+            raise limits.exceeded("seconds to compile", limits.COMPILE_SECONDS)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._seconds += time.thread_time() - self._began
 
     def negated(self, schema: Schema) -> Schema:
         return self._negated.setdefault(id(schema), {"not": schema})
@@ -194,7 +215,8 @@ class Node:
         self._example = _SEEKING
         example = None
         try:
-            example = _best([(shape, self._example_of(shape)) for shape in self.shapes])
+            with self._normaliser.timed():
+                example = _best([(shape, self._example_of(shape)) for shape in self.shapes])
         except LimitError as error:
             self._normaliser.passed_limit = str(error)
         except RecursionError:
@@ -214,7 +236,8 @@ class Node:
         example = self._shape_examples.get(shape)
         if example is None:
             try:
-                example = shape.example()
+                with self._normaliser.timed():
+                    example = shape.example()
             except LimitError as error:
                 self._normaliser.passed_limit = str(error)
             if example is not None:

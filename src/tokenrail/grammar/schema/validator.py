@@ -61,6 +61,10 @@ def _build(schema: Schema, draft: int, **options: Any) -> Any:
     )
 
 
+def _fetch_nothing(uri: str) -> Any:
+    raise LookupError(uri)
+
+
 def _shorten(message: str) -> str:
     half = _MOST_MESSAGE_CHARACTERS // 2
     return message if len(message) <= 2 * half else f"{message[:half]} … {message[-half:]}"
@@ -126,7 +130,7 @@ class Validator:
 
     @functools.cached_property
     def _registry(self) -> Any:
-        return jsonschema_rs.Registry([(_URI, self._schema)], draft=_NUMBERS[self.draft])
+        return jsonschema_rs.Registry([(_URI, self._schema)], _NUMBERS[self.draft], _fetch_nothing)
 
     @staticmethod
     def reference(quoted_pointer: str) -> Schema:

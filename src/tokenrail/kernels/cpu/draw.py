@@ -135,6 +135,71 @@ def _first_peak(values: Pointer, peaks: Pointer, peak: float) -> int:
 
 
 @helper
+def _pick_in_chunk(
+    values: Pointer, spare: Pointer, floor: float, peak: float, scale: float, target: float
+) -> int:
+    for lane in range(0, CHUNK, LANES):
+        simd.store(spare, lane, _weights(simd.load(values, lane), floor, peak, scale))
+    return _locate(spare, CHUNK, target)[0]
+
+
+@helper
+def is_unfiltered(options: RowOptions) -> bool:
+    """Whether the draw needs no more of a chunk than its peak and its mass."""
+    temperature, top_k, top_p, min_p = options[:4]
+    return not temperature > 0 or top_k == 1 or (top_k <= 0 and top_p >= 1 and min_p <= 0)
+
+
+@helper
+def _scale(options: RowOptions) -> float:
+    """The inverse of the temperature, or 0 for a greedy draw."""
+    return min(1.0 / options[0], 1e30) if options[0] > 0 and options[1] != 1 else 0.0
+
+
+@helper
+def chunk_mass(values: Pointer, peak: float, options: RowOptions) -> float:
+    """The mass of one chunk, relative to its own peak."""
+    scale, mass = _scale(options), splat(0.0)
+    if scale and abs(peak) < np.inf:
+        top, in_bits = splat(peak), splat(scale / math.log(2))
+        for start in range(0, CHUNK, LANES):
+            mass = mass + simd.exp2_of_negative((simd.load(values, start) - top) * in_bits)
+    return simd.lane_sum(mass)
+
+
+@helper
+def draw_chunk(
+    peaks: Pointer, masses: Pointer, chunks: int, options: RowOptions
+) -> tuple[int, float]:
+    """A chunk drawn by `chunk_mass`, and how far into that mass the draw lies; -1 for its peak."""
+    best, scale, total = 0, _scale(options), 0.0
+    for chunk in range(chunks):
+        best = chunk if peaks[chunk] > peaks[best] else best
+    peak = peaks[best]
+    if not scale or abs(peak) == np.inf:
+        return best, -1.0
+    for start in range(0, chunks, LANES):
+        relative = _weights(simd.load(peaks, start), _LOWEST, peak, scale)
+        simd.store(masses, start, simd.load(masses, start) * relative)
+    for chunk in range(chunks):
+        total += masses[chunk]
+    chunk, target = _locate(masses, chunks, _uniform(options[4], options[5], 0) * total)
+    return chunk, target / math.exp((peaks[chunk] - peak) * scale)
+
+
+@helper
+def draw_within(
+    values: Pointer, peaks: Pointer, spare: Pointer, target: float, options: RowOptions
+) -> int:
+    """The index in the one chunk that `values` holds, given what `draw_chunk` returned."""
+    if peaks[0] == NEGATIVE_INFINITY:
+        return NO_TOKEN
+    if target < 0:
+        return _first_peak(values, peaks, peaks[0])
+    return _pick_in_chunk(values, spare, _LOWEST, peaks[0], _scale(options), target)
+
+
+@helper
 def draw(
     values: Pointer,
     peaks: Pointer,
@@ -150,10 +215,10 @@ def draw(
         peak = max(peak, peaks[chunk])
     if peak == NEGATIVE_INFINITY:
         return NO_TOKEN
-    if not temperature > 0 or top_k == 1 or peak == np.inf:
+    scale = _scale(options)
+    if not scale or peak == np.inf:
         return _first_peak(values, peaks, peak)
 
-    scale = min(1.0 / temperature, 1e30)
     floor = _LOWEST
     if min_p > 0:
         floor = max(floor, min(peak, np.float32(peak + temperature * math.log(min_p))))
@@ -165,10 +230,8 @@ def draw(
     attempt = 0
     while True:
         chunk, target = _locate(masses, chunks, _uniform(seed, position, attempt) * total)
-        for lane in range(0, CHUNK, LANES):
-            logits = simd.load(values, chunk * CHUNK + lane)
-            simd.store(spare, lane, _weights(logits, floor, peak, scale))
-        index = chunk * CHUNK + _locate(spare, CHUNK, target)[0]
+        own = simd.advance(values, chunk * CHUNK)
+        index = chunk * CHUNK + _pick_in_chunk(own, spare, floor, peak, scale, target)
         if top_p >= 1 or values[index] == peak:
             return index
         # Top-p by rejection: the draw stands if the likelier tokens leave room in the nucleus.

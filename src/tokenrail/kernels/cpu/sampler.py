@@ -6,7 +6,14 @@ import numpy as np
 import torch
 
 from tokenrail.kernels.cpu import simd
-from tokenrail.kernels.cpu.draw import CHUNK, draw
+from tokenrail.kernels.cpu.draw import (
+    CHUNK,
+    chunk_mass,
+    draw,
+    draw_chunk,
+    draw_within,
+    is_unfiltered,
+)
 from tokenrail.kernels.cpu.simd import (
     LANES,
     NEGATIVE_INFINITY,
@@ -90,10 +97,8 @@ def _copy_masked(address: int, number_format: int, mask: int, width: int, values
     forbidden = splat(NEGATIVE_INFINITY)
     for half in range(width // LANES):
         bits = halves[half] if mask else 0xFFFF
-        logits = forbidden
-        if bits:
-            logits = simd.maximum(_load(address, half * LANES, number_format), forbidden)
-        simd.store(values, half * LANES, simd.select(bits, logits, forbidden))
+        logits = _load(address, half * LANES, number_format) if bits else forbidden
+        simd.store(values, half * LANES, simd.keep_allowed(bits, logits))
     for token in range(width - width % LANES, width):
         allowed = not mask or halves[token // LANES] >> (token % LANES) & 1
         values[token] = _load_one(address, token, number_format) if allowed else NEGATIVE_INFINITY
@@ -111,6 +116,52 @@ def _close_chunks(values: Pointer, count: int, peaks: Pointer) -> int:
             peak = simd.maximum(simd.load(values, start), peak)
         peaks[chunk] = simd.lane_max(peak)
     return chunks
+
+
+@helper
+def _read_chunk(
+    source: tuple[int, int, int, int], chunk: int, values: Pointer, peak: Pointer
+) -> None:
+    """`source` is the address of a row, its format, the address of its mask, and its width."""
+    address, number_format, mask, width = source
+    chunk_bytes = CHUNK * (4 if number_format == _FLOAT32 else 2)
+    address, mask = address + chunk * chunk_bytes, mask + chunk * CHUNK // 8 if mask else 0
+    count = min(CHUNK, width - chunk * CHUNK)
+    if count < CHUNK or number_format != _FLOAT32 or not mask:
+        _copy_masked(address, number_format, mask, count, values)
+        _close_chunks(values, count, peak)
+        return
+    logits, words = pointer(address, np.float32), pointer(mask, np.uint32)
+    low_peak = high_peak = splat(NEGATIVE_INFINITY)
+    for word in range(CHUNK // 32):
+        simd.prefetch(address + 4 * chunk_bytes + 128 * word)
+        simd.prefetch(address + 4 * chunk_bytes + 128 * word + 64)
+        low = simd.keep_allowed(words[word], simd.load(logits, 32 * word))
+        high = simd.keep_allowed(words[word] >> LANES, simd.load(logits, 32 * word + LANES))
+        simd.store(values, 32 * word, low)
+        simd.store(values, 32 * word + LANES, high)
+        low_peak, high_peak = simd.maximum(low, low_peak), simd.maximum(high, high_peak)
+    peak[0] = simd.lane_max(simd.maximum(low_peak, high_peak))
+
+
+@helper
+def _draw_streaming(
+    source: tuple[int, int, int, int],
+    values: Pointer,
+    peaks: Pointer,
+    masses: Pointer,
+    spare: Pointer,
+    options: RowOptions,
+) -> int:
+    """Without a filter, a dense row passes through one chunk's room, which stays in the cache."""
+    chunks = (source[3] + CHUNK - 1) // CHUNK
+    for chunk in range(chunks):
+        _read_chunk(source, chunk, values, simd.advance(peaks, chunk))
+        masses[chunk] = chunk_mass(values, peaks[chunk], options)
+    chunk, target = draw_chunk(peaks, masses, chunks, options)
+    _read_chunk(source, chunk, values, peaks)
+    index = draw_within(values, peaks, spare, target, options)
+    return index if index == NO_TOKEN else chunk * CHUNK + index
 
 
 @threaded
@@ -139,9 +190,6 @@ def _sample_rows(
         width = min(width, bitmask[2] * 32)
         count = _gather(address, number_format, pointer(mask, np.uint32), width, values, tokens)
     is_dense = count < 0
-    if is_dense:
-        _copy_masked(address, number_format, mask, width, values)
-        count = width
     options = (
         pointer(per_row[0], np.float32)[row] if per_row[0] else shared[0],
         pointer(per_row[1], np.int64)[row] if per_row[1] else shared[1],
@@ -150,6 +198,14 @@ def _sample_rows(
         pointer(per_row[4], np.int64)[row] if per_row[4] else shared[4],
         pointer(per_row[5], np.int64)[row] if per_row[5] else shared[5],
     )
+    if is_dense and is_unfiltered(options):
+        out[row] = _draw_streaming(
+            (address, number_format, mask, width), values, peaks, masses, spare, options
+        )
+        return
+    if is_dense:
+        _copy_masked(address, number_format, mask, width, values)
+        count = width
     index = draw(values, peaks, masses, spare, _close_chunks(values, count, peaks), options)
     out[row] = index if is_dense or index == NO_TOKEN else tokens[index]
 
@@ -211,14 +267,14 @@ def _weigh_rows(row: int, thread: int, logits: _Logits, bitmask: _Bitmask, out: 
     for half in range((width + LANES - 1) // LANES):
         values, bits = read(half)
         peaks = simd.maximum(values, peaks)
-        allowed_peaks = simd.maximum(simd.select(bits, values, lowest), allowed_peaks)
+        allowed_peaks = simd.maximum(simd.keep_allowed(bits, values), allowed_peaks)
     peak, allowed_peak = simd.lane_max(peaks), simd.lane_max(allowed_peaks)
     total = allowed = splat(0.0)
     for half in range((width + LANES - 1) // LANES):
         values, bits = read(half)
         total = total + simd.exp(values - splat(peak))
         if bits:
-            allowed = simd.select(bits, allowed + simd.exp(values - splat(allowed_peak)), allowed)
+            allowed = allowed + simd.exp(simd.keep_allowed(bits, values) - splat(allowed_peak))
     out[row, 0] = peak + np.log(np.float64(simd.lane_sum(total)))
     out[row, 1] = allowed_peak + np.log(np.float64(simd.lane_sum(allowed)))
 

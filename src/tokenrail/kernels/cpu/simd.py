@@ -16,6 +16,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 LANES = 16
 NEGATIVE_INFINITY = np.float32(-np.inf)
+# A fit of 2**x on [-0.5, 0.5], the highest power first.
+_EXP2_SERIES = (0.00956051021, 0.0559170392, 0.240249811, 0.693121968, 0.999999191)
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(ir.IntType(32), LANES)
@@ -278,3 +280,31 @@ def stack_floats(typing_context: Any) -> Any:
         return builder.bitcast(room, ir.FloatType().as_pointer())
 
     return types.CPointer(types.float32)(), lower
+
+
+@instruction(types.void, types.int64)
+def prefetch(builder: Any, address: Any) -> None:
+    emit_prefetch(builder, address)
+
+
+@instruction(VECTOR, types.uint32, VECTOR)
+def keep_allowed(builder: Any, bits: Any, logits: Any) -> Any:
+    """-inf for NaN, and in the lanes whose bit is clear. AVX2 has no quick way to use `select`."""
+    lanes = builder.and_(emit_splat(builder, bits), INTS([1 << lane for lane in range(LANES)]))
+    lowest = FLOATS([-np.inf] * LANES)
+    is_forbidden = builder.icmp_unsigned("==", lanes, constant_ints(0))
+    return builder.select(is_forbidden, lowest, _emit_maximum(builder, logits, lowest))
+
+
+@instruction(VECTOR, VECTOR)
+def exp2_of_negative(builder: Any, x: Any) -> Any:
+    """2**x within 4e-6, for x <= 0, in half the steps of `exp`. It is 0 below -126.5."""
+    x = _emit_maximum(builder, x, FLOATS([-127.0] * LANES))
+    rounder = FLOATS([1.5 * 2**23 + 127] * LANES)
+    shifted = builder.fadd(x, rounder)
+    rest = builder.fsub(x, builder.fsub(shifted, rounder))
+    series = FLOATS([_EXP2_SERIES[0]] * LANES)
+    for coefficient in _EXP2_SERIES[1:]:
+        series = emit_fma(builder, series, rest, FLOATS([coefficient] * LANES))
+    power = builder.shl(builder.bitcast(shifted, INTS), constant_ints(23))
+    return builder.fmul(series, builder.bitcast(power, FLOATS))
