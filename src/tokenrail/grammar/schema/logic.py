@@ -184,8 +184,9 @@ class Logic:
             return second
         if len(second) > _MOST_OPTIONS or any(len(each) > _MOST_ATOMS for each in second):
             raise _TooMany
-        if len(first) == 1 == len(second):
-            return [first[0] + second[0]]
+        if len(first) == 1 and not 1 < len(second) <= limits.ALTERNATIVES:
+            # Too few or too many to be worth pruning.
+            return [first[0] + each for each in second]
         may_grow = min(len(first), len(second)) > 1
         if may_grow and len(first) * len(second) > _MOST_PRODUCT_PAIRS:
             raise _TooMany
