@@ -56,7 +56,7 @@ def measure(name: str, batch: int, arguments: argparse.Namespace) -> Measurement
         for key, expected in each["expected"].items()
     ]
     valid = sum(record is not None for record in records)
-    who = resource.RUSAGE_CHILDREN if name == "llama.cpp" else resource.RUSAGE_SELF
+    who = resource.RUSAGE_CHILDREN if name in ("llama.cpp", "http") else resource.RUSAGE_SELF
     peak = resource.getrusage(who).ru_maxrss / 1024
     return Measurement(valid, valid / seconds, sum(right) / len(right), peak)
 

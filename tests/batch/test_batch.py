@@ -60,11 +60,12 @@ def test_bad_rows_get_their_errors_and_the_rest_go_on(batch, tmp_path):
         TABLE.encode("utf-8-sig"),
         TABLE.replace("\n", "\r\n").encode(),
         TABLE.encode("utf-16"),
+        TABLE.replace("id,text", "ID, Text").encode(),
         TABLE.replace("id,", "id;").replace("1,", "1;").replace("2,", "2;").encode(),
         TABLE.replace("id,", "id\t").replace("1,", "1\t").replace("2,", "2\t").encode("utf-16-le"),
         f"Export of May,\n\n{TABLE},\n\n".encode(),
     ],
-    ids=["mark", "crlf", "utf-16", "semicolons", "tabs", "title and blank rows"],
+    ids=["mark", "crlf", "utf-16", "header case", "semicolons", "tabs", "title and blank rows"],
 )
 def test_files_as_people_save_them(saved, batch, tmp_path):
     for name, data in (("clean", TABLE.encode()), ("saved", saved)):

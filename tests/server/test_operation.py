@@ -104,7 +104,7 @@ def test_rollouts_get_the_masks_alone(tiny_server, tokenizer):
 
 
 def drop_midway(server, is_streamed):
-    body = json.dumps(ENDLESS | {"stream": is_streamed}).encode()
+    body = json.dumps(ENDLESS | {"stream": is_streamed, "n": 4}).encode()
     head = (
         "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: "
         f"application/json\r\nContent-Length: {len(body)}\r\n\r\n"

@@ -79,6 +79,13 @@ def _json_rows(path: Path, needed: list[str]) -> Iterator[Row]:
                 yield Row(fields)
 
 
+def _names(cells: list[str], needed: list[str]) -> list[str]:
+    """A header's names. One that differs from a needed name only in case is taken for it."""
+    names = [cell.strip() for cell in cells]
+    missing = {name.lower(): name for name in needed if name not in names}
+    return [missing.get(name.lower(), name) for name in names]
+
+
 def _find_header(path: Path, needed: list[str]) -> tuple[str, int]:
     """The separator, and how many rows stand above the header."""
     found = []
@@ -87,7 +94,7 @@ def _find_header(path: Path, needed: list[str]) -> tuple[str, int]:
             for above, cells in enumerate(
                 itertools.islice(csv.reader(file, delimiter=separator), _MOST_TITLE_ROWS)
             ):
-                if set(needed) <= {cell.strip() for cell in cells}:
+                if set(needed) <= set(_names(cells, needed)):
                     found.append((above, -len(cells), _SEPARATORS.index(separator)))
                     break
     if not found:
@@ -106,7 +113,7 @@ def _csv_rows(path: Path, needed: list[str]) -> Iterator[Row]:
     separator, above = _find_header(path, needed)
     with open_text(path, newline="") as file:
         reader = csv.reader(file, delimiter=separator)
-        header = [cell.strip() for cell in next(itertools.islice(reader, above, None))]
+        header = _names(next(itertools.islice(reader, above, None)), needed)
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise ValueError(f"its header has the column {repeated[0]!r} twice")
         for cells in reader:
