@@ -17,6 +17,7 @@ Ending = tuple[bytes, int]
 UNFINISHED = -1
 QUOTE = ord('"')
 _MOST_WORD_STATES = 50_000
+_MOST_KEPT_WORDS = 64
 
 
 class Lexeme:
@@ -220,6 +221,11 @@ class Offered(Lexeme):
     def __init__(self, table: Words, bits: int, start: int, depth: int) -> None:
         super().__init__(table.labels[start] if len(table.words[start]) == depth else UNFINISHED)
         self._table, self._bits, self._start, self._depth = table, bits, start, depth
+
+    @property
+    def moves(self) -> Moves:
+        # A state of many words is seldom met twice, and its moves would only burden the collector.
+        return self._find_moves() if self._bits.bit_count() > _MOST_KEPT_WORDS else super().moves
 
     def _find_moves(self) -> Moves:
         words, depth = self._table.words, self._depth
