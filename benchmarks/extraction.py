@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, nargs="+", default=list(BATCH_SIZES))
     parser.add_argument("--engines", nargs="+", choices=engines.ENGINES, default=engines.COMPARED)
     parser.add_argument("--llama-server", help="llama.cpp's server program")
-    parser.add_argument("--gguf", help="the model as float32 GGUF, for llama.cpp")
+    parser.add_argument("--gguf", help="the model as a quantised GGUF file, for llama.cpp")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     print_machine("transformers", "xgrammar")
