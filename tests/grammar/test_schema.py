@@ -119,14 +119,14 @@ def test_every_sampled_text_is_valid(schema, backend):
 @given(SCHEMAS)
 def test_the_parser_alone_agrees_with_jsonschema(schema):
     """Without the final validator, which would hide a fault of the masks."""
-    from tokenrail.grammar.language import language_of
     from tokenrail.grammar.machine import Position
+    from tokenrail.grammar.recognizer import recognizer_of
 
     is_valid = jsonschema.Draft202012Validator(schema).is_valid
     if compile_or_none(schema) is None:
         assert not any(map(is_valid, VALUES))
         return
-    start = Position.start(language_of(JsonSchema(schema)).symbol)
+    start = Position.start(recognizer_of(JsonSchema(schema)).symbol)
     for value in VALUES:
         position = start.after(json.dumps(value).encode(), bytearray())
         assert bool(position and position.is_final) == is_valid(value), value

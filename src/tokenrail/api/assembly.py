@@ -8,9 +8,9 @@ import torch
 
 from tokenrail.api.requests import Requests
 from tokenrail.config import EngineConfig, SpeculativeConfig
+from tokenrail.cursor.compiler import compiler_for
 from tokenrail.engine.engine import Engine
 from tokenrail.errors import ConfigError, TokenizerError
-from tokenrail.grammar.compiler import compiler_for
 from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenrail.api.tools import with_tools
+from tokenrail.cursor.compiler import compiler_for
+from tokenrail.cursor.jump import Jumper
 from tokenrail.engine.guide import Guide
 from tokenrail.engine.request import Rails, Request
 from tokenrail.errors import RequestError
-from tokenrail.grammar.compiler import compiler_for
-from tokenrail.grammar.reply import Reply, language_of_reply
+from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.registry.constraints import grammar_backend_named
-from tokenrail.speculation.jump import Jumper
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.messages import normalised
 from tokenrail.types.constraints import as_constraint
@@ -177,13 +177,13 @@ class Requests:
         return self._context - len(prompt)
 
     def _rails(self, reply: Reply, prefix: str, jumps: bool) -> Rails:
-        compiler, language = (
+        compiler, recognizer = (
             compiler_for(self._tokenizer, reply.has_markers),
-            language_of_reply(reply, prefix),
+            recognizer_of_reply(reply, prefix),
         )
         jumper = self._jumper(reply.has_markers) if jumps else None
         return Rails(
-            language, compiler.compile(language, *self._backend), compiler.vocabulary, jumper
+            recognizer, compiler.compile(recognizer, *self._backend), compiler.vocabulary, jumper
         )
 
     def _text_to_heal(self, prompt: list[int], rails: Rails) -> str:

@@ -38,7 +38,7 @@ def batch(
     from tokenrail.batch.job import Worker, run_job
     from tokenrail.batch.task import Task
     from tokenrail.config import EngineConfig
-    from tokenrail.grammar.language import language_of
+    from tokenrail.grammar.recognizer import recognizer_of
     from tokenrail.types.sampling import SamplingParams
 
     constraint, sampling = options.take_constraint(values), options.sampling_options.take(values)
@@ -48,7 +48,7 @@ def batch(
     SamplingParams(**sampling)
     EngineConfig(**settings)
     if constraint:
-        language_of(constraint)
+        recognizer_of(constraint)
     if not task.columns:
         raise ConfigError("--template names no column. Write one as {name}.")
 

@@ -52,16 +52,16 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
 
 
 def _fault(constraint: Constraint, text: str) -> str | None:
-    from tokenrail.grammar.language import language_of
+    from tokenrail.grammar.recognizer import recognizer_of
 
     skipped, problem = 0, None
     if isinstance(constraint, JsonSchema):
         # Layout and the order of keys bind what the model writes, and not what is valid.
         constraint = JsonSchema(constraint.source, whitespace="flexible")
-        skipped, problem = len(text) - len(text.lstrip()), language_of(constraint).problem(text)
+        skipped, problem = len(text) - len(text.lstrip()), recognizer_of(constraint).problem(text)
         if problem is None:
             return None
-    fault = language_of(constraint).first_fault(text.strip() if problem else text)
+    fault = recognizer_of(constraint).first_fault(text.strip() if problem else text)
     index, reason = (fault[0] + skipped, fault[1]) if fault else (len(text), problem)
     if reason is None:
         return None

@@ -27,7 +27,7 @@ def generate(
     text: str | None, prompt: str | None, raw: bool, n: int | None, as_json: bool, **values: Any
 ) -> None:
     """Answer a prompt under a constraint. Exits with 1 if an output is not valid."""
-    from tokenrail.grammar.language import language_of
+    from tokenrail.grammar.recognizer import recognizer_of
     from tokenrail.types.sampling import SamplingParams
 
     if text is not None and prompt is not None:
@@ -36,7 +36,7 @@ def generate(
     # Whatever is wrong with these is said before the model loads.
     SamplingParams(n=1 if n is None else n, **sampling)
     if constraint:
-        language_of(constraint)
+        recognizer_of(constraint)
     settings = options.take_settings(values)
     prompt = text if prompt is None else prompt
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):

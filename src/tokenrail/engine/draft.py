@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenrail.engine.sequence import Sequence
-from tokenrail.sampling.draws import Draws, Row
+from tokenrail.sampling.draws import DrawRow, Draws
 from tokenrail.sampling.masks import MaskRows, allows
 from tokenrail.speculation.drafter import Question
 
@@ -18,7 +18,7 @@ class _Place(NamedTuple):
     """The token at one position is `forced`, or else drawn. It has a `row` if it needs logits."""
 
     forced: int | None
-    row: Row | None
+    row: DrawRow | None
 
 
 class Draft:
@@ -35,7 +35,7 @@ class Draft:
         self._add_places()
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[DrawRow]:
         return [place.row for place in self._places if place.row]
 
     def _add_place(self, forced: int | None) -> None:

@@ -1,7 +1,7 @@
 """One output under its constraint: what it may write, what it must, and how it can still end."""
 
+from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.request import Rails
-from tokenrail.speculation.jump import NO_JUMP, Jump
 
 _MOST_TRIED_COMPLETIONS = 8
 

@@ -48,10 +48,10 @@ def _judge(output: Output, sequence: Sequence, whole: str) -> None:
     if output.error:
         problem: str | None = output.error
     elif sequence.cut is not None:
-        fault = rails.language.first_fault(whole)
+        fault = rails.recognizer.first_fault(whole)
         problem = fault and f"a stop string cut the output, and {fault[1]}"
     elif was_stopped or sequence.guide.matcher.is_complete:
-        problem = rails.language.problem(whole)
+        problem = rails.recognizer.problem(whole)
     else:
         problem = f"the output was cut off after {sequence.length} tokens; raise max_tokens"
     if problem is None and constraint and not output.tool_calls:

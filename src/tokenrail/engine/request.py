@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenrail.grammar.compiler import CompiledConstraint
-from tokenrail.grammar.language import Language
+from tokenrail.cursor.compiler import CompiledConstraint
+from tokenrail.cursor.jump import Jumper
 from tokenrail.grammar.masks.vocabulary import Vocabulary
+from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.reply import Reply
-from tokenrail.speculation.jump import Jumper
 from tokenrail.types.sampling import SamplingParams
 
 
@@ -15,7 +15,7 @@ from tokenrail.types.sampling import SamplingParams
 class Rails:
     """What keeps a request's outputs to their constraint."""
 
-    language: Language
+    recognizer: Recognizer
     compiled: CompiledConstraint
     vocabulary: Vocabulary
     # None turns jump-forward off.

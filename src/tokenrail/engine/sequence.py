@@ -12,13 +12,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.guide import Guide
 from tokenrail.engine.request import Request
 from tokenrail.kernels.options import NO_TOKEN
 from tokenrail.runner.base import Slot
 from tokenrail.sampling import masks
-from tokenrail.sampling.draws import Draws, Row, seed_for
-from tokenrail.speculation.jump import NO_JUMP, Jump
+from tokenrail.sampling.draws import DrawRow, Draws, seed_for
 from tokenrail.types.results import Logprob
 
 _MOST_REDRAWS = 12
@@ -72,8 +72,8 @@ class Sequence:
         own = request.rails.vocabulary.fewest_tokens(bytes(self.data[size : self.ends[joint]]))
         return [*(own or ()), *tokens[joint + 1 :]]
 
-    def row(self, tokens: list[int], mask: int) -> Row:
-        return Row(
+    def row(self, tokens: list[int], mask: int) -> DrawRow:
+        return DrawRow(
             self.request.params, self._seed, tokens, len(tokens), len(self.request.prompt), mask
         )
 

@@ -4,11 +4,11 @@ import bisect
 import json
 from collections.abc import Iterable, Sequence
 
-from tokenrail.grammar import spelling
+from tokenrail.grammar import encodings
+from tokenrail.grammar.encodings import UTF8, Encoding
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex import derivatives, search
 from tokenrail.grammar.regex.terms import Term
-from tokenrail.grammar.spelling import UTF8, Spelling
 
 Moves = list[tuple[bytes, "Lexeme"]]
 # Bytes that end a lexeme, and the label that it then has.
@@ -75,18 +75,18 @@ CLOSING_QUOTE = Lexeme(moves=[(b'"', CLOSED)])
 class Text(Lexeme):
     """A regex's matches in UTF-8, or else as the rest of a JSON string with its closing quote."""
 
-    __slots__ = ("spelling", "term")
+    __slots__ = ("encoding", "term")
     at_boundary = True
 
-    def __init__(self, term: Term, written_as: Spelling) -> None:
+    def __init__(self, term: Term, written_as: Encoding) -> None:
         super().__init__(0 if written_as is UTF8 and derivatives.is_final(term) else UNFINISHED)
-        self.term, self.spelling = term, written_as
+        self.term, self.encoding = term, written_as
 
     def _find_moves(self) -> Moves:
         edges = search.live_edges(self.term)
-        node = spelling.start(tuple([charset for charset, _ in edges]), self.spelling)
-        moves = _follow(node, [text(target, self.spelling) for _, target in edges], {})
-        if self.spelling is not UTF8 and derivatives.is_final(self.term):
+        node = encodings.start(tuple([charset for charset, _ in edges]), self.encoding)
+        moves = _follow(node, [text(target, self.encoding) for _, target in edges], {})
+        if self.encoding is not UTF8 and derivatives.is_final(self.term):
             moves.append((b'"', CLOSED))
         return moves
 
@@ -97,14 +97,14 @@ class Text(Lexeme):
             return []
         if rest is None:
             return []
-        written = rest if self.spelling is UTF8 else json.dumps(rest, ensure_ascii=False)[1:]
+        written = rest if self.encoding is UTF8 else json.dumps(rest, ensure_ascii=False)[1:]
         return [(written.encode(), 0)]
 
     def fits(self, low: int, high: int | None) -> bool:
         return search.has_match(self.term, low - 1, None if high is None else high - 1)
 
 
-def text(term: Term, written_as: Spelling = UTF8) -> Text:
+def text(term: Term, written_as: Encoding = UTF8) -> Text:
     lexeme = term.memo.get(written_as)
     return lexeme or term.memo.setdefault(written_as, Text(term, written_as))
 
@@ -112,7 +112,7 @@ def text(term: Term, written_as: Spelling = UTF8) -> Text:
 class _MidCharacter(Lexeme):
     __slots__ = ("_node", "_siblings", "_targets")
 
-    def __init__(self, node: spelling.Node, targets: list[Text], siblings: dict) -> None:
+    def __init__(self, node: encodings.CharacterState, targets: list[Text], siblings: dict) -> None:
         super().__init__()
         self._node, self._targets, self._siblings = node, targets, siblings
 
@@ -131,7 +131,7 @@ class _MidCharacter(Lexeme):
         return any(self._targets[index].fits(low, high) for index in self._node.charsets)
 
 
-def _follow(node: spelling.Node, targets: list[Text], siblings: dict) -> Moves:
+def _follow(node: encodings.CharacterState, targets: list[Text], siblings: dict) -> Moves:
     moves: Moves = []
     for written, to in node.moves:
         if isinstance(to, int):
@@ -143,14 +143,14 @@ def _follow(node: spelling.Node, targets: list[Text], siblings: dict) -> Moves:
     return moves
 
 
-def _finish_character(node: spelling.Node, index: int) -> bytes:
+def _finish_character(node: encodings.CharacterState, index: int) -> bytes:
     for written, to in node.moves:
         if to == index:
             return written[:1]
     written, to = next(
         m for m in node.moves if not isinstance(m[1], int) and index in m[1].charsets
     )
-    assert isinstance(to, spelling.Node)
+    assert isinstance(to, encodings.CharacterState)
     return written[:1] + _finish_character(to, index)
 
 
@@ -211,11 +211,11 @@ class Words:
         if state is None:
             if len(self._states) > _MOST_WORD_STATES:
                 self._states.clear()
-            state = self._states[key] = (_LastWord if key[0] == 1 else Offered)(self, *key)
+            state = self._states[key] = (_LastWord if key[0] == 1 else WordChoice)(self, *key)
         return state
 
 
-class Offered(Lexeme):
+class WordChoice(Lexeme):
     __slots__ = ("_bits", "_depth", "_start", "_table")
 
     def __init__(self, table: Words, bits: int, start: int, depth: int) -> None:
@@ -252,7 +252,7 @@ class Offered(Lexeme):
         return {ending[1]: ending for ending in longest_first}.values()
 
 
-class _LastWord(Offered):
+class _LastWord(WordChoice):
     """Most states have one word left. They keep no list of moves for the collector to visit."""
 
     __slots__ = ()

@@ -1,4 +1,4 @@
-"""A whole reply as one language: reasoning, and then an answer or tool calls."""
+"""A whole reply as one recognizer: reasoning, and then an answer or tool calls."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
-from tokenrail.grammar.language import Language, language_of
+from tokenrail.grammar.recognizer import Recognizer, recognizer_of
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, literal
 from tokenrail.grammar.schema import frames
@@ -61,18 +61,20 @@ class Reply:
         if len(calls) < self.least_calls:
             return "the text has no tool call"
         return (
-            language_of(self.constraint).problem(content) if self.constraint and not calls else None
+            recognizer_of(self.constraint).problem(content)
+            if self.constraint and not calls
+            else None
         )
 
 
 def _satisfies(schema: JsonSchema, arguments: Any) -> bool:
-    return language_of(schema).problem(json.dumps(arguments)) is None
+    return recognizer_of(schema).problem(json.dumps(arguments)) is None
 
 
 @functools.lru_cache(maxsize=128)
-def language_of_reply(reply: Reply, prefix: str = "") -> Language:
+def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
     """`prefix` is text of the prompt that the output is to write again."""
-    parts = [language_of(reply.constraint)] if reply.constraint else []
+    parts = [recognizer_of(reply.constraint)] if reply.constraint else []
     if parts and not reply.has_markers and not prefix:
         return parts[0]
     answer: Expression = parts[0].symbol if parts else EVERYTHING
@@ -84,14 +86,14 @@ def language_of_reply(reply: Reply, prefix: str = "") -> Language:
             )
         else:
             answer = sequence(_without(syntax.trigger), repetition(calls, 0, 1))
-        parts += [language_of(schema) for _, schema in reply.tools]
+        parts += [recognizer_of(schema) for _, schema in reply.tools]
     if reply.think_close:
         answer = sequence(_without(reply.think_close), literal(reply.think_close), answer)
 
     def run_time_checks() -> list[str]:
         return [place for part in parts for place in part.run_time_checks()]
 
-    return Language(
+    return Recognizer(
         rules.build(sequence(literal(prefix), answer)),
         lambda text: reply.problem(text.removeprefix(prefix)),
         run_time_checks,
@@ -107,7 +109,7 @@ def _calls(reply: Reply) -> Expression:
     syntax = reply.syntax
     tools = []
     for name, schema in reply.tools:
-        value = language_of(schema).symbol
+        value = recognizer_of(schema).symbol
         assert isinstance(value, frames.Value)
         objects = [shape for shape in value.node.live_shapes if isinstance(shape, Object)]
         if not objects:

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 from tokenrail import kernels
+from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
+from tokenrail.cursor.matcher import Matcher
 from tokenrail.errors import RequestError
-from tokenrail.grammar.compiler import CompiledConstraint, compiler_for
-from tokenrail.grammar.matcher import Matcher
-from tokenrail.grammar.reply import Reply, language_of_reply
+from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer
 from tokenrail.sampling.masks import allows, forbid
@@ -95,9 +95,9 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._calls = []
 
     def _compiled(self, prefix: str) -> list[CompiledConstraint | None]:
-        compile_language = compiler_for(self._tokenizer).compile
+        compile_recognizer = compiler_for(self._tokenizer).compile
         return [
-            compile_language(language_of_reply(Reply(each), prefix), *self._backend)
+            compile_recognizer(recognizer_of_reply(Reply(each), prefix), *self._backend)
             if each
             else None
             for each in self._constraints

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from tokenrail.cursor.compiler import CompiledConstraint, GrammarBackend, compiler_for
 from tokenrail.grammar.backends.native import NativeBackend
-from tokenrail.grammar.compiler import CompiledConstraint, GrammarBackend, compiler_for
-from tokenrail.grammar.language import language_of
+from tokenrail.grammar.recognizer import recognizer_of
 from tokenrail.registry.loader import as_tokenizer
 from tokenrail.registry.plugins import installed
 from tokenrail.types.constraints import as_constraint
@@ -22,5 +22,5 @@ def compile_constraint(
 ) -> CompiledConstraint:
     """A constraint made ready for `tokenizer`. Equal constraints compile once."""
     compiler = compiler_for(as_tokenizer(tokenizer))
-    language = language_of(as_constraint(constraint))
-    return compiler.compile(language, *grammar_backend_named(grammar_backend))
+    recognizer = recognizer_of(as_constraint(constraint))
+    return compiler.compile(recognizer, *grammar_backend_named(grammar_backend))

@@ -9,8 +9,8 @@ from transformers import AttentionInterface
 
 from tokenrail.runner.base import Work
 from tokenrail.runner.graphs import Graphs
+from tokenrail.runner.model_view import view_of
 from tokenrail.runner.paged import PagedRunner, grown, wanted_rows
-from tokenrail.runner.shadow import shadow_of
 
 # Those whose layers mix tokens only in attention, and whose masks are causal with a window at most.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma", "gemma3_text")
@@ -118,7 +118,7 @@ class PackedRunner(PagedRunner):
             model.device, 2 * config.num_hidden_layers * key_heads * size * model.dtype.itemsize
         )
         self.step_tokens = 512 if self.device.type == "cpu" else 4096
-        self._model = shadow_of(model, _ATTENTION)
+        self._model = view_of(model, _ATTENTION)
         self._caches: dict[int, torch.Tensor] = {}
         self._graphs = Graphs(self._forward_fixed, self.device) if fixed_shapes else None
         self._storage: list[int] = []

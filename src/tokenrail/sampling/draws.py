@@ -27,7 +27,7 @@ def seed_for(seed: int | None, index: object) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-class Row(NamedTuple):
+class DrawRow(NamedTuple):
     """The token after `tokens[:length]`, under the mask in row `mask`."""
 
     params: SamplingParams
@@ -40,7 +40,7 @@ class Row(NamedTuple):
 
 class Draws:
     def __init__(
-        self, logits: torch.Tensor, rows: list[Row], masks: MaskRows, backend: BackendType
+        self, logits: torch.Tensor, rows: list[DrawRow], masks: MaskRows, backend: BackendType
     ) -> None:
         self._rows, self._masks = rows, masks
         self._kernels = kernels_for(backend, logits.device)
@@ -53,7 +53,7 @@ class Draws:
         self.tokens = self._draw(self._adjusted, self._bitmask, rows, 0)
 
     def _draw(
-        self, logits: torch.Tensor, bitmask: torch.Tensor, rows: list[Row], attempt: int
+        self, logits: torch.Tensor, bitmask: torch.Tensor, rows: list[DrawRow], attempt: int
     ) -> list[int]:
         options = [
             (

@@ -7,7 +7,7 @@ speculation changes no output.
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from tokenrail.sampling.draws import Row
+from tokenrail.sampling.draws import DrawRow
 from tokenrail.sampling.masks import MaskRows
 
 
@@ -16,7 +16,7 @@ class Question(NamedTuple):
     one."""
 
     sequence: Hashable
-    row: Row
+    row: DrawRow
     likely: int | None
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tokenrail.errors import RequestError, TokenizerError, TokenrailError
 from tokenrail.tokenizer import messages
-from tokenrail.tokenizer.shield import Shield
+from tokenrail.tokenizer.marker_escaping import MarkerEscaper
 from tokenrail.types.tools import ToolSyntax
 
 Message = Mapping[str, Any]
@@ -175,11 +175,11 @@ class Tokenizer:
             ) from error
 
     def _encode_chat(self, conversation: list[Message], options: dict[str, Any]) -> list[int]:
-        shield = self._shield
-        return shield.encode(self._render(shield.cover(conversation), options))
+        escaper = self._escaper
+        return escaper.encode(self._render(escaper.escape(conversation), options))
 
     @functools.cached_property
-    def _shield(self) -> Shield:
+    def _escaper(self) -> MarkerEscaper:
         known = f"{self.chat_template}{self._declared}"
         markers = {
             name: token
@@ -188,7 +188,7 @@ class Tokenizer:
             or _ROLE_MARKER.fullmatch(name)
             or (name in known and not name.isspace() and not name.isalnum())
         }
-        return Shield(markers, self.encode, self.encode_plain)
+        return MarkerEscaper(markers, self.encode, self.encode_plain)
 
     def __repr__(self) -> str:
         return type(self).__name__

@@ -4,10 +4,10 @@ import sys
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
-from tokenrail.grammar.backends import plain
+from tokenrail.grammar.backends import basic_terms
 from tokenrail.grammar.backends.lowering import Lowering
 from tokenrail.grammar.cfg import expressions
-from tokenrail.grammar.cfg.expressions import Expression, Options, Repetition, Sequence
+from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
 from tokenrail.grammar.machine import Symbol
 from tokenrail.grammar.regex import derivatives, terms
 from tokenrail.grammar.regex.charsets import Charset
@@ -28,9 +28,9 @@ class _Regex:
         self._written: dict[Term, str] = {}
 
     def write(self, expression: Expression) -> str:
-        if isinstance(expression, Sequence):
+        if isinstance(expression, Concatenation):
             text = self.joiner.join(map(self.write, expression.parts))
-        elif isinstance(expression, Options):
+        elif isinstance(expression, Alternation):
             text = self.group.format("|".join(map(self.write, expression.parts)))
         elif isinstance(expression, Repetition):
             low, high = self._counts(expression.low, expression.high)
@@ -64,7 +64,9 @@ class _Regex:
         if term.kind is Kind.REPEAT:
             return self.write(Repetition(*term.args))
         return self.write(
-            Options(term.args) if term.kind is Kind.ALT else Sequence(tuple(plain.chain(term)))
+            Alternation(term.args)
+            if term.kind is Kind.ALT
+            else Concatenation(tuple(basic_terms.chain(term)))
         )
 
     def _charset(self, charset: Charset) -> str:
@@ -93,7 +95,7 @@ class _GbnfWithLoops(_Gbnf):
         self.loops: list[str] = []
 
     def _term(self, term: Term) -> str:
-        parts = plain.chain(term)
+        parts = basic_terms.chain(term)
         for index, part in enumerate(parts[:-1]):
             if part.kind is Kind.REPEAT and part.args[0].kind is Kind.ALT:
                 body, (low, high) = part.args[0], self._counts(*part.args[1:])
@@ -166,6 +168,6 @@ class ExportedGrammar:
 
 
 def _is_one_term(body: Expression) -> bool:
-    if isinstance(body, Sequence | Options):
+    if isinstance(body, Concatenation | Alternation):
         return len(body.parts) == 1 and _is_one_term(body.parts[0])
     return isinstance(body, Term)

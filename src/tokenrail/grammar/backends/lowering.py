@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from tokenrail.grammar import limits
-from tokenrail.grammar.backends import plain
-from tokenrail.grammar.cfg.expressions import Expression, Options, Repetition, Sequence
+from tokenrail.grammar.backends import basic_terms
+from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
 from tokenrail.grammar.cfg.rules import Item, Rule
-from tokenrail.grammar.language import OneOf
 from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.recognizer import OneOf
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.regex.terms import EMPTY, NOTHING, Term, cat, literal
 from tokenrail.grammar.schema import frames
@@ -20,12 +20,12 @@ _QUOTE = literal('"')
 
 
 def _in_order(*parts: Expression) -> Expression:
-    return NOTHING if NOTHING in parts else Sequence(parts)
+    return NOTHING if NOTHING in parts else Concatenation(parts)
 
 
 def _any_of(parts: Iterable[Expression]) -> Expression:
     possible = tuple(part for part in parts if part is not NOTHING)
-    return Options(possible) if possible else NOTHING
+    return Alternation(possible) if possible else NOTHING
 
 
 class Lowering:
@@ -54,16 +54,16 @@ class Lowering:
 
     def _item(self, item: Item) -> Expression:
         if isinstance(item, Term):
-            return self._plain(item)
+            return self._basic(item)
         if item not in self._names:
             self._names[item] = self._define(EMPTY)
             self._pending.append(item)
         return self._names[item]
 
-    def _plain(self, term: Term) -> Term:
-        exact = plain.exactly(term)
+    def _basic(self, term: Term) -> Term:
+        exact = basic_terms.exactly(term)
         self.is_loose |= exact is None
-        return exact or plain.loosely(term)
+        return exact or basic_terms.loosely(term)
 
     def _body(self, symbol: Symbol) -> Expression:
         if isinstance(symbol, OneOf):
@@ -82,7 +82,7 @@ class Lowering:
 
     def _shape(self, shape: Shape, gap: Term, layout: Layout) -> Expression:
         if isinstance(shape, Bare):
-            return cat(gap, self._plain(shape.term))
+            return cat(gap, self._basic(shape.term))
         if isinstance(shape, Listed):
             words = terms.either(*[literal(word.decode()) for word in shape.written])
             return cat(gap, _QUOTE if shape.is_quoted else EMPTY, words)
@@ -103,7 +103,7 @@ class Lowering:
         return _in_order(cat(gap, literal(brackets[0])), _any_of([empty, filled]))
 
     def _string(self, term: Term) -> Term:
-        return cat(_QUOTE, plain.escaped(self._plain(term)), _QUOTE)
+        return cat(_QUOTE, basic_terms.escaped(self._basic(term)), _QUOTE)
 
     def _items(self, shape: Array, layout: Layout) -> Expression:
         self.is_loose |= shape.hit is not None or shape.choices is not None

@@ -9,12 +9,12 @@ from tokenrail.grammar.regex.terms import EMPTY, NOTHING, Term
 
 
 @dataclass(frozen=True)
-class Sequence:
+class Concatenation:
     parts: tuple["Expression", ...]
 
 
 @dataclass(frozen=True)
-class Options:
+class Alternation:
     parts: tuple["Expression", ...]
 
 
@@ -26,13 +26,13 @@ class Repetition:
 
 
 # A string is the name of a rule.
-Expression = Term | Symbol | str | Sequence | Options | Repetition
+Expression = Term | Symbol | str | Concatenation | Alternation | Repetition
 
 
 def sequence(*parts: Expression) -> Expression:
     joined: list[Expression] = []
     for part in parts:
-        for item in part.parts if isinstance(part, Sequence) else (part,):
+        for item in part.parts if isinstance(part, Concatenation) else (part,):
             if item is NOTHING:
                 return NOTHING
             if item is not EMPTY:
@@ -43,17 +43,19 @@ def sequence(*parts: Expression) -> Expression:
             merged[-1] = terms.pair(item, merged[-1])
         else:
             merged.append(item)
-    return Sequence(tuple(merged[::-1])) if len(merged) > 1 else merged[0] if merged else EMPTY
+    return Concatenation(tuple(merged[::-1])) if len(merged) > 1 else merged[0] if merged else EMPTY
 
 
 def options(*parts: Expression) -> Expression:
     flat = [
-        item for part in parts for item in (part.parts if isinstance(part, Options) else (part,))
+        item
+        for part in parts
+        for item in (part.parts if isinstance(part, Alternation) else (part,))
     ]
     regular = terms.either(*[item for item in flat if isinstance(item, Term)])
     others = [item for item in flat if not isinstance(item, Term)]
     merged = others if others and regular is NOTHING else [*others, regular]
-    return Options(tuple(merged)) if len(merged) > 1 else merged[0]
+    return Alternation(tuple(merged)) if len(merged) > 1 else merged[0]
 
 
 def repetition(body: Expression, low: int = 0, high: int | None = None) -> Expression:
@@ -65,7 +67,7 @@ def repetition(body: Expression, low: int = 0, high: int | None = None) -> Expre
 
 
 def _names_in(expression: Expression) -> set[str]:
-    if isinstance(expression, Sequence | Options):
+    if isinstance(expression, Concatenation | Alternation):
         return set().union(*map(_names_in, expression.parts))
     if isinstance(expression, Repetition):
         return _names_in(expression.body)
@@ -73,8 +75,8 @@ def _names_in(expression: Expression) -> set[str]:
 
 
 def substitute(expression: Expression, known: dict[str, Term]) -> Expression:
-    if isinstance(expression, Sequence | Options):
-        combine = sequence if isinstance(expression, Sequence) else options
+    if isinstance(expression, Concatenation | Alternation):
+        combine = sequence if isinstance(expression, Concatenation) else options
         return combine(*[substitute(part, known) for part in expression.parts])
     if isinstance(expression, Repetition):
         return repetition(substitute(expression.body, known), expression.low, expression.high)
@@ -118,12 +120,12 @@ def _split_at_call(
     """What stands beside the call in the options that have it, and the other options."""
     if expression == name:
         return EMPTY, NOTHING
-    if isinstance(expression, Options):
+    if isinstance(expression, Alternation):
         again, done = zip(
             *[_split_at_call(name, p, is_last) for p in expression.parts], strict=True
         )
         return options(*again), options(*done)
-    if isinstance(expression, Sequence):
+    if isinstance(expression, Concatenation):
         parts = expression.parts
         with_call, without = _split_at_call(name, parts[-1 if is_last else 0], is_last)
         if is_last:

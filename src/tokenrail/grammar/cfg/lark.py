@@ -127,7 +127,7 @@ class _Lark(Reader):
             # A lazy terminal ends at its first match.
             return terms.both(term, terms.negate(terms.cat(term, terms.ANY, terms.EVERYTHING)))
         # The double complement keeps a lookahead from seeing past its own terminal.
-        return term if term.plain else terms.negate(terms.negate(term))
+        return term if term.is_basic else terms.negate(terms.negate(term))
 
     def _text(self, token: Token) -> str:
         return "".join(c for c, _ in self.characters(token, token.text[1 : token.text.rindex('"')]))

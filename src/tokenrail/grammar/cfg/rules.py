@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import lexemes, limits
 from tokenrail.grammar.cfg import expressions
-from tokenrail.grammar.cfg.expressions import Expression, Options, Repetition, Sequence
+from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
 from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
 from tokenrail.grammar.regex import search
 from tokenrail.grammar.regex.terms import Term
@@ -81,12 +81,12 @@ def build(start: Expression, definitions: dict[str, Expression] | None = None) -
             return named.get(part) or named.setdefault(part, new_rule(definitions[part]))
         if isinstance(part, Repetition):
             return new_rule(part.body, part.low, part.high)
-        return new_rule(part) if isinstance(part, Sequence | Options) else part
+        return new_rule(part) if isinstance(part, Concatenation | Alternation) else part
 
     root = new_rule(expressions.substitute(start, regular))
     for rule, body in pending:
-        for option in body.parts if isinstance(body, Options) else (body,):
-            parts = option.parts if isinstance(option, Sequence) else (option,)
+        for option in body.parts if isinstance(body, Alternation) else (body,):
+            parts = option.parts if isinstance(option, Concatenation) else (option,)
             rule.options.append(tuple(map(item_for, parts)))
     _find_shortest(rules)
     if root.one_round is None:

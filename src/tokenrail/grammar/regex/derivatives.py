@@ -25,7 +25,7 @@ def edges(term: Term) -> Edges:
 
 
 def is_final(term: Term) -> bool:
-    if term.plain:
+    if term.is_basic:
         return term.least == 0
     previous, inner = term.args if term.kind is Kind.AFTER else (None, term)
     return _matches_end(inner, previous)
@@ -62,7 +62,7 @@ def _determinise(steps: Edges) -> Edges:
 
 
 def _matches_end(term: Term, previous: _Previous) -> bool:
-    if term.plain:
+    if term.is_basic:
         return term.least == 0
     if term.kind is Kind.ALT:
         return any(_matches_end(option, previous) for option in term.args)

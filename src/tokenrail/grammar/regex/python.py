@@ -75,7 +75,7 @@ def parse(pattern: str, flags: int = 0, *, search: bool = False, loose: bool = F
 
 
 def _top_level(items: list, mode: _Mode, search: bool, at_start: bool, at_end: bool) -> Term:
-    """Anchors at the two ends need no assertion, which keeps most patterns plain."""
+    """Anchors at the two ends need no assertion, which keeps most patterns basic."""
 
     def is_anchor(item: tuple, names: tuple[str, ...]) -> bool:
         return str(item[0]) == "AT" and str(item[1]) in names
@@ -122,7 +122,7 @@ def _item(operator: Any, value: Any, mode: _Mode) -> Term:
             return terms.either(*[_sequence(option, mode) for option in value[1]])
         case "SUBPATTERN":
             term = _sequence(value[3], _scoped(mode, value[1], value[2]))
-            if mode.groups is not None and term.plain:
+            if mode.groups is not None and term.is_basic:
                 mode.groups[value[0]] = term
             return term
         case "GROUPREF" if mode.groups is not None and not mode.exact_digits:

@@ -16,7 +16,7 @@ def _too_hard() -> limits.LimitError:
 
 def is_live(term: Term) -> bool:
     """False only if `term` is known to match nothing."""
-    if term.plain:
+    if term.is_basic:
         return True
     try:
         return shortest(term) is not None
@@ -25,7 +25,7 @@ def is_live(term: Term) -> bool:
 
 
 def live_edges(term: Term) -> Edges:
-    if term.plain:
+    if term.is_basic:
         return edges(term)
     if "live" not in term.memo:
         term.memo["live"] = [edge for edge in edges(term) if is_live(edge[1])]
@@ -37,7 +37,7 @@ def shortest(term: Term, at_least: int = 0) -> str | None:
     if "shortest" not in term.memo:
         if term.memo.get("too hard"):
             raise _too_hard()
-        term.memo["shortest"] = _spell(term) if term.plain else _search(term)
+        term.memo["shortest"] = _spell(term) if term.is_basic else _search(term)
     text = term.memo["shortest"]
     return text if text is None or len(text) >= at_least else _lengthen(term, at_least)
 
@@ -46,7 +46,7 @@ def has_match(term: Term, low: int, high: int | None) -> bool:
     """Whether a match of the live `term` can have a length in `[low, high]`."""
     if high is not None and high < max(low, term.least):
         return False
-    if term.plain and (low <= term.least or _loop(term)):
+    if term.is_basic and (low <= term.least or _loop(term)):
         return True
     try:
         text = shortest(term, low)
@@ -85,7 +85,7 @@ def _search(start: Term) -> str | None:
         if term in reached:
             continue
         reached[term] = (parent, character)
-        if term.plain or term.memo.get("shortest") is not None or is_final(term):
+        if term.is_basic or term.memo.get("shortest") is not None or is_final(term):
             text = "" if is_final(term) else shortest(term) or ""
             while parent is not None:
                 text = reached[term][1] + text
@@ -96,7 +96,7 @@ def _search(start: Term) -> str | None:
         if len(reached) > limits.SEARCH_STATES:
             # Or each of these would be searched in turn, when a mask asks whether it is live.
             for hard in (*reached, *(entry[3] for entry in queue)):
-                hard.memo["too hard"] = not hard.plain
+                hard.memo["too hard"] = not hard.is_basic
             raise _too_hard()
         for charset, target in edges(term):
             known = target.memo.get("shortest", "")

@@ -33,26 +33,26 @@ class Kind(enum.Enum):
 
 
 class Term:
-    """`least` is a lower bound on a match's length, and exact in a `plain` term.
+    """`least` is a lower bound on a match's length, and exact in a basic term.
 
-    A plain term has only EMPTY, CHARS, CAT, ALT and REPEAT in it, so it always has a match.
+    A basic term has only EMPTY, CHARS, CAT, ALT and REPEAT in it, so it always has a match.
     """
 
-    __slots__ = ("args", "behind", "kind", "least", "memo", "plain")
+    __slots__ = ("args", "behind", "is_basic", "kind", "least", "memo")
 
     def __init__(self, kind: Kind, args: tuple, parts: Iterable["Term"], least: int) -> None:
         self.kind, self.args, self.least = kind, args, least
-        self.plain: bool = kind in _PLAIN_KINDS
+        self.is_basic: bool = kind in _BASIC_KINDS
         self.behind: frozenset[Charset] = _NO_CHARSETS
         # What other modules have worked out about this term.
         self.memo: dict[Any, Any] = {}
         for part in parts:
-            if not part.plain:
-                self.plain = False
+            if not part.is_basic:
+                self.is_basic = False
                 self.behind = self.behind | part.behind if self.behind else part.behind
 
 
-_PLAIN_KINDS = (Kind.EMPTY, Kind.CHARS, Kind.CAT, Kind.ALT, Kind.REPEAT)
+_BASIC_KINDS = (Kind.EMPTY, Kind.CHARS, Kind.CAT, Kind.ALT, Kind.REPEAT)
 _NO_CHARSETS: frozenset[Charset] = frozenset()
 _interned: dict[tuple, Term] = {}
 _permanent: dict[tuple, Term] = {}
@@ -72,7 +72,7 @@ def _make(kind: Kind, args: tuple, parts: Iterable[Term], least: int, identity: 
 
 EMPTY = Term(Kind.EMPTY, (), (), 0)
 NOTHING = Term(Kind.ALT, (), (), _NEVER)
-NOTHING.plain = False
+NOTHING.is_basic = False
 ANY = _make(Kind.CHARS, (charsets.ANY,), (), 1)
 EVERYTHING = _make(Kind.REPEAT, (ANY, 0, None), (), 0)
 _permanent.update(_interned)
@@ -127,7 +127,7 @@ def repeat(body: Term, low: int = 0, high: int | None = None) -> Term:
         return NOTHING if low else EMPTY
     if low == high == 1:
         return body
-    if body.plain and body.least == 0:
+    if body.is_basic and body.least == 0:
         low = 0
     if body.kind is Kind.REPEAT and body.args[1] <= 1:
         # (x{0,a}){m,n} is x{0,an}: one counter in place of every way to split the text.

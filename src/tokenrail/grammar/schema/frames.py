@@ -3,17 +3,17 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from tokenrail.grammar import lexemes, spelling
+from tokenrail.grammar import encodings, lexemes
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
 from tokenrail.grammar.regex.terms import EMPTY, Term
 from tokenrail.grammar.schema.atoms import identity
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.document import Check
-from tokenrail.grammar.schema.history import Seen, last_value
 from tokenrail.grammar.schema.layout import Layout, layout, shortest, token
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
+from tokenrail.grammar.schema.written import Seen, last_value
 
 _NOTHING_SEEN = Seen()
 
@@ -230,7 +230,7 @@ class Members(_Container):
         if offered:
             yield self._open_string(), Then(self.shape.words[0].offering(offered), _Named(self))
         for term, node in self.shape.undeclared() if may_add else ():
-            key = lexemes.text(term, spelling.JSON)
+            key = lexemes.text(term, encodings.JSON)
             yield self._open_string(), Then(key, _Undeclared(self, node))
 
     def value_step(self, node: Node, after: "Members") -> Step:

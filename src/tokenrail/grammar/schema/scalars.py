@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
-from tokenrail.grammar import lexemes, limits, spelling
+from tokenrail.grammar import encodings, lexemes, limits
 from tokenrail.grammar.lexemes import Lexeme, Words
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Term
@@ -83,7 +83,7 @@ class Listed(Shape):
 class String(Shape):
     def __init__(self, atoms: Atoms, document: Document) -> None:
         self.low, self.high = keywords.counts(atoms, "Length")
-        self.spelling = spelling.JSON
+        self.encoding = encodings.JSON
         parts = []
         for atom in atoms:
             if "pattern" in atom:
@@ -96,7 +96,7 @@ class String(Shape):
                 parts.append(formats.term_of(name))
                 limits_on_length = [most for most in (self.high, known.longest) if most is not None]
                 self.high = min(limits_on_length, default=None)
-                self.spelling = spelling.PLAIN_JSON
+                self.encoding = encodings.MINIMAL_JSON
                 self.checks += (check_of(document, atom, "format"),) * known.is_loose
             if Extra.NOT_PATTERN in atom:
                 parts.append(terms.negate(atom[Extra.NOT_PATTERN]))
@@ -106,7 +106,7 @@ class String(Shape):
 
     @functools.cached_property
     def lexeme(self) -> Lexeme:
-        inner = lexemes.text(self.term, self.spelling)
+        inner = lexemes.text(self.term, self.encoding)
         return lexemes.counted(inner, self.low + 1, None if self.high is None else self.high + 1)
 
     @property

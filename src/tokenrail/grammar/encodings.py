@@ -63,13 +63,13 @@ _SURROGATE_PAIR = _form(
 )
 
 
-class Spelling:
+class Encoding:
     def __init__(self, *forms: Form) -> None:
         self.forms = forms
 
 
-UTF8 = Spelling(_form(((0, 0x7F),), (0, _from(0, 128))), *_MULTIBYTE)
-JSON = Spelling(
+UTF8 = Encoding(_form(((0, 0x7F),), (0, _from(0, 128))), *_MULTIBYTE)
+JSON = Encoding(
     _UNESCAPED,
     *_MULTIBYTE,
     _form(charsets.of_text([*_SHORT, "/"]), *_fixed(b"\\"), _SHORT_DIGIT),
@@ -77,7 +77,7 @@ JSON = Spelling(
     _SURROGATE_PAIR,
 )
 # Escapes only what must be escaped, so that the fixed parts of a date or a UUID are forced.
-PLAIN_JSON = Spelling(
+MINIMAL_JSON = Encoding(
     _UNESCAPED,
     *_MULTIBYTE,
     _form(charsets.of_text(_SHORT), *_fixed(b"\\"), _SHORT_DIGIT),
@@ -86,23 +86,23 @@ PLAIN_JSON = Spelling(
 )
 
 
-class Node:
-    """A place within one character. Each move leads to a node, or to the index of a charset."""
+class CharacterState:
+    """A place within one character. Each move leads to a state, or to the index of a charset."""
 
     def __init__(self, ways: tuple[tuple[_Spans, Digit], ...]) -> None:
         self._ways = ways
         self.charsets = sorted({index for spans, _ in ways for _, _, index in spans})
 
     @functools.cached_property
-    def moves(self) -> list[tuple[bytes, "Node | int"]]:
+    def moves(self) -> list[tuple[bytes, "CharacterState | int"]]:
         onward: dict[int, list] = {}
         for spans, digit in self._ways:
             for value, rest in _split(spans, digit.shift).items():
                 for byte in digit.written[value]:
                     onward.setdefault(byte, []).append((tuple(rest), digit.then))
-        grouped: dict[Node | int, bytearray] = {}
+        grouped: dict[CharacterState | int, bytearray] = {}
         for byte, ways in onward.items():
-            target = ways[0][0][0][2] if ways[0][1] is None else _node(tuple(ways))
+            target = ways[0][0][0][2] if ways[0][1] is None else _state(tuple(ways))
             grouped.setdefault(target, bytearray()).append(byte)
         return [(bytes(written), target) for target, written in grouped.items()]
 
@@ -117,14 +117,14 @@ def _split(spans: _Spans, shift: int) -> dict[int, list[tuple[int, int, int]]]:
     return blocks
 
 
-_node = functools.lru_cache(maxsize=65536)(Node)
+_state = functools.lru_cache(maxsize=65536)(CharacterState)
 
 
 @functools.lru_cache(maxsize=8192)
-def start(classes: tuple[Charset, ...], spelling: Spelling) -> Node:
-    """The node before a character that belongs to one of the disjoint `classes`."""
+def start(classes: tuple[Charset, ...], encoding: Encoding) -> CharacterState:
+    """The state before a character that belongs to one of the disjoint `classes`."""
     ways = []
-    for covered, first, origin in spelling.forms:
+    for covered, first, origin in encoding.forms:
         spans = sorted(
             (low - origin, high - origin, index)
             for index, charset in enumerate(classes)
@@ -132,4 +132,4 @@ def start(classes: tuple[Charset, ...], spelling: Spelling) -> Node:
         )
         if spans:
             ways.append((tuple(spans), first))
-    return Node(tuple(ways))
+    return CharacterState(tuple(ways))

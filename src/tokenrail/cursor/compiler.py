@@ -1,4 +1,4 @@
-"""A language and a tokenizer, made ready for matching."""
+"""A recognizer and a tokenizer, made ready for matching."""
 
 import functools
 import threading
@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from tokenrail.cursor.matcher import Lookahead, MaskSource
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.backends.export import ExportedGrammar
-from tokenrail.grammar.language import Language
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.vocabulary import Vocabulary
-from tokenrail.grammar.matcher import Lookahead, MaskSource
+from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.tokenizer.base import Tokenizer
 
 _CACHED_CONSTRAINTS = 128
@@ -29,11 +29,11 @@ class GrammarBackend(Protocol):
 
 class CompiledConstraint:
     def __init__(
-        self, language: Language, scanner: Scanner, name: str, backend: GrammarBackend
+        self, recognizer: Recognizer, scanner: Scanner, name: str, backend: GrammarBackend
     ) -> None:
         self.grammar_backend = name
-        self._language, self._scanner = language, scanner
-        self._exported = ExportedGrammar(language.symbol)
+        self._recognizer, self._scanner = recognizer, scanner
+        self._exported = ExportedGrammar(recognizer.symbol)
         try:
             self._new_source = backend.compile(self._exported)
         except Exception as error:
@@ -43,12 +43,12 @@ class CompiledConstraint:
             ) from error
 
     def matcher(self) -> Lookahead:
-        return Lookahead(self._language, self._scanner, self._new_source and self._new_source())
+        return Lookahead(self._recognizer, self._scanner, self._new_source and self._new_source())
 
     @functools.cached_property
     def run_time_checks(self) -> list[str]:
         """The places in the schema that masks alone do not enforce, as JSON pointers."""
-        return self._language.run_time_checks() + ["#"] * self._exported.is_loose
+        return self._recognizer.run_time_checks() + ["#"] * self._exported.is_loose
 
 
 class Compiler:
@@ -67,9 +67,9 @@ class Compiler:
         return backend_class(self.vocabulary.token_bytes, self._tokenizer)
 
     def _compile(
-        self, language: Language, name: str, backend_class: type[GrammarBackend]
+        self, recognizer: Recognizer, name: str, backend_class: type[GrammarBackend]
     ) -> CompiledConstraint:
-        return CompiledConstraint(language, self._scanner, name, self._backend(backend_class))
+        return CompiledConstraint(recognizer, self._scanner, name, self._backend(backend_class))
 
 
 _compilers: weakref.WeakKeyDictionary[Tokenizer, dict[bool, Compiler]] = weakref.WeakKeyDictionary()

@@ -25,7 +25,7 @@ _VALIDATOR_SECONDS = 1.0
 
 
 @dataclass(frozen=True, eq=False)
-class Language:
+class Recognizer:
     symbol: Symbol
     # What is wrong with a text that the parser has read whole, if anything.
     problem: Callable[[str], str | None]
@@ -73,7 +73,7 @@ class OneOf(Symbol):
 
 
 @functools.lru_cache(maxsize=128)
-def language_of(constraint: Constraint) -> Language:
+def recognizer_of(constraint: Constraint) -> Recognizer:
     try:
         if isinstance(constraint, JsonSchema):
             return _of_schema(constraint)
@@ -95,7 +95,7 @@ def _require_shallow(source: str) -> None:
         limits.require(max(itertools.accumulate(steps), default=0), "nesting", limits.NESTING)
 
 
-def _of_schema(constraint: JsonSchema) -> Language:
+def _of_schema(constraint: JsonSchema) -> Recognizer:
     limits.require(len(constraint.source), "characters of a schema", limits.SOURCE_CHARACTERS)
     _require_shallow(constraint.source)
     document = Document(constraint.source)
@@ -114,10 +114,10 @@ def _of_schema(constraint: JsonSchema) -> Language:
             return f"the text is not JSON: {error}"
 
     symbol = frames.document(normaliser.root, constraint.whitespace)
-    return Language(symbol, problem, normaliser.run_time_checks, is_judged_at_end=True)
+    return Recognizer(symbol, problem, normaliser.run_time_checks, is_judged_at_end=True)
 
 
-def _of_regex(constraint: Regex) -> Language:
+def _of_regex(constraint: Regex) -> Recognizer:
     pattern, flags = constraint.pattern, constraint.flags
 
     def problem(text: str) -> str | None:
@@ -132,24 +132,24 @@ def _of_regex(constraint: Regex) -> Language:
             pass
         return None if re.fullmatch(pattern, text, flags) else "the text does not match the regex"
 
-    return Language(_warmed(rules.build(python.parse(pattern, flags))), problem)
+    return Recognizer(_warmed(rules.build(python.parse(pattern, flags))), problem)
 
 
-def _of_choice(constraint: Choice) -> Language:
+def _of_choice(constraint: Choice) -> Recognizer:
     values = frozenset(constraint.values)
     limits.require(sum(map(len, values)), "characters of all choices", limits.SOURCE_CHARACTERS)
     symbol = OneOf(constraint.values)
-    return Language(symbol, lambda text: None if text in values else "the text is not a choice")
+    return Recognizer(symbol, lambda text: None if text in values else "the text is not a choice")
 
 
-def _of_grammar(constraint: Grammar) -> Language:
+def _of_grammar(constraint: Grammar) -> Recognizer:
     symbol = (gbnf.parse if gbnf.is_gbnf(constraint.text) else lark.parse)(constraint.text)
 
     def problem(text: str) -> str | None:
         position = machine.Position.start(symbol).after(text.encode(), bytearray())
         return None if position and position.is_final else "the grammar does not derive the text"
 
-    return Language(_warmed(symbol), problem)
+    return Recognizer(_warmed(symbol), problem)
 
 
 def _warmed(symbol: Symbol) -> Symbol:

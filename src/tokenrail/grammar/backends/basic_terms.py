@@ -2,7 +2,7 @@
 
 import functools
 
-from tokenrail.grammar import spelling
+from tokenrail.grammar import encodings
 from tokenrail.grammar.regex import charsets, derivatives, search, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Kind, Term
 
@@ -10,15 +10,15 @@ _MOST_STATES = 200
 
 
 def exactly(term: Term) -> Term | None:
-    """An equal plain term, by eliminating the states of its automaton; None if it has too many."""
-    if term.plain:
+    """An equal basic term, by eliminating the states of its automaton; None if it has too many."""
+    if term.is_basic:
         return term
     paths: dict[Term | None, dict[Term | str, Term]] = {None: {term: EMPTY}}
     states = [term]
     for state in states:
         if len(states) > _MOST_STATES:
             return None
-        if state.plain:
+        if state.is_basic:
             paths[state] = {"end": state}
             continue
         paths[state] = {target: terms.chars(chars) for chars, target in search.live_edges(state)}
@@ -57,8 +57,8 @@ def chain(term: Term) -> list[Term]:
 
 @functools.lru_cache(maxsize=16384)
 def loosely(term: Term) -> Term:
-    """A plain term that matches at least what `term` does."""
-    if term.plain:
+    """A basic term that matches at least what `term` does."""
+    if term.is_basic:
         return term
     if term.kind in (Kind.CAT, Kind.ALT, Kind.REPEAT):
         return _map(term, loosely)
@@ -69,14 +69,14 @@ def loosely(term: Term) -> Term:
 
 @functools.lru_cache(maxsize=16384)
 def escaped(term: Term) -> Term:
-    """The ways to write a plain term's matches inside a JSON string."""
+    """The ways to write a basic term's matches inside a JSON string."""
     if term.kind is not Kind.CHARS:
         return term if term is EMPTY else _map(term, escaped)
     raw = charsets.intersect(
         term.args[0], charsets.complement(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
     )
     # An escape that is not needed only slows the other library down.
-    moves = spelling.start(term.args, spelling.PLAIN_JSON).moves
+    moves = encodings.start(term.args, encodings.MINIMAL_JSON).moves
     escapes = [
         terms.pair(terms.literal("\\"), _rest(to)) for written, to in moves if written == b"\\"
     ]
@@ -84,7 +84,7 @@ def escaped(term: Term) -> Term:
 
 
 @functools.lru_cache(maxsize=16384)
-def _rest(node: spelling.Node | int) -> Term:
+def _rest(node: encodings.CharacterState | int) -> Term:
     if isinstance(node, int):
         return EMPTY
     options = [(charsets.of_text(written.decode()), _rest(to)) for written, to in node.moves]

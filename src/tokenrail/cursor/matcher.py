@@ -8,9 +8,9 @@ import numpy as np
 
 from tokenrail.errors import RequestError
 from tokenrail.grammar import machine
-from tokenrail.grammar.language import Language
 from tokenrail.grammar.machine import Position
 from tokenrail.grammar.masks.scanner import Scanner
+from tokenrail.grammar.recognizer import Recognizer
 
 _MOST_FORCED_BYTES = 512
 # The matcher keeps this many recent positions, and one in this many of the older ones.
@@ -34,14 +34,14 @@ class MaskSource(Protocol):
 class Matcher:
     """Whatever supplies the masks, tokenrail's own parser decides what `accept` takes."""
 
-    def __init__(self, language: Language, scanner: Scanner, source: MaskSource | None) -> None:
-        self._language, self._scanner, self._source = language, scanner, source
+    def __init__(self, recognizer: Recognizer, scanner: Scanner, source: MaskSource | None) -> None:
+        self._recognizer, self._scanner, self._source = recognizer, scanner, source
         self._vocabulary = scanner.vocabulary
         self._text = bytearray()
-        self._position = language.start
+        self._position = recognizer.start
         # By the number of tokens accepted: the text's length, and some of the positions.
         self._lengths = [0]
-        self._positions = {0: language.start}
+        self._positions = {0: recognizer.start}
         # How many tokens the back end has taken. Once it refuses one, the masks are our own.
         self._fed = 0
         self._judged: tuple[Position | None, bool] = (None, False)
@@ -133,10 +133,10 @@ class Matcher:
 
     def _satisfies(self, position: Position) -> bool:
         """Whether the text, which has led to `position`, is a whole valid output."""
-        if not position.is_final or not self._language.is_judged_at_end:
+        if not position.is_final or not self._recognizer.is_judged_at_end:
             return position.is_final
         if self._judged[0] is not position:
-            self._judged = position, self._language.problem(self._text.decode()) is None
+            self._judged = position, self._recognizer.problem(self._text.decode()) is None
         return self._judged[1]
 
 
@@ -170,7 +170,7 @@ class Lookahead(Matcher):
             yield b""
         elif not self._text:
             # This one was chosen with the run-time checks in mind.
-            yield self._language.symbol.shortest()
+            yield self._recognizer.symbol.shortest()
         yield from machine.completions(self._position.threads)
 
     def is_completed_by(self, data: bytes) -> bool:

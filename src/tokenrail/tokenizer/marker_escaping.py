@@ -12,7 +12,7 @@ from typing import Any
 _UNTRUSTED_ROLES = ("user", "tool", "function", "ipython", "observation")
 
 
-class Shield:
+class MarkerEscaper:
     def __init__(
         self,
         markers: Mapping[str, int],
@@ -29,10 +29,10 @@ class Shield:
         self._nonce = f"{secrets.randbelow(10**24):024d}"
         self._placeholder = re.compile(rf"{self._nonce}(\d{{7}})")
 
-    def cover(self, conversation: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    def escape(self, conversation: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         return [
             {
-                key: value if key == "role" else self._cover(value, False)
+                key: value if key == "role" else self._escape(value, False)
                 for key, value in message.items()
             }
             if message["role"] in _UNTRUSTED_ROLES
@@ -40,14 +40,14 @@ class Shield:
             for message in conversation
         ]
 
-    def _cover(self, value: Any, is_part: bool) -> Any:
+    def _escape(self, value: Any, is_part: bool) -> Any:
         if isinstance(value, Mapping):
             return {
-                self._cover(k, False): self._cover(v, is_part and k != "type")
+                self._escape(k, False): self._escape(v, is_part and k != "type")
                 for k, v in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self._cover(item, True) for item in value]
+            return [self._escape(item, True) for item in value]
         if not isinstance(value, str):
             return value
         text = self._marker.sub(lambda match: self._hide(match[0]), value)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 
-def shadow_of(model: Any, attention: str) -> Any:
+def view_of(model: Any, attention: str) -> Any:
     configs: dict[int, Any] = {}
 
     def twin_of(module: torch.nn.Module) -> torch.nn.Module:
