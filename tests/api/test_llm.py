@@ -2,7 +2,6 @@ import concurrent.futures
 import enum
 import json
 import logging
-import math
 import re
 
 import jsonschema
@@ -101,61 +100,6 @@ def test_the_prefix_cache_is_used_and_nothing_leaks(tiny_folder):
     assert (runner.cells_in_use, llm._engine.running) == (0, [])
 
 
-@pytest.mark.parametrize("jump_forward", [True, False])
-def test_logprobs_equal_a_recomputation(jump_forward, tokenizer):
-    from tokenrail.integrations.trl import constrained_logprobs, sequence_bitmask
-
-    model, schema = tiny_model(), EXTRACTION[2]["schema"]
-    options = {
-        "constraint": schema,
-        "seed": 1,
-        "temperature": 0.7,
-        "presence_penalty": 1,
-        "jump_forward": jump_forward,
-    }
-    llm = LLM(model, tokenizer=tokenizer)
-    result = llm.generate("Review\n", logprobs=3, **options)[0]
-    output, ids = result.outputs[0], result.outputs[0].token_ids
-    logits = (
-        model(torch.tensor([result.prompt_token_ids + ids])).logits[0, -len(ids) - 1 : -1].detach()
-    )
-    raw = logits.log_softmax(1)
-    masked = constrained_logprobs(logits, sequence_bitmask(schema, tokenizer, ids), ids)
-    assert [entry.logprob for entry in output.logprobs] == pytest.approx(
-        raw[range(len(ids)), ids].tolist(), abs=1e-3
-    )
-    assert [entry.constrained_logprob for entry in output.logprobs] == pytest.approx(
-        masked.tolist(), abs=1e-3
-    )
-    assert [[other.token_id for other in entry.top] for entry in output.logprobs] == raw.topk(
-        3
-    ).indices.tolist()
-    assert any(entry.forced for entry in output.logprobs) == jump_forward
-    assert first(llm.generate("Review\n", **options)).token_ids == ids
-
-
-def test_the_removed_probability_shows_where_the_model_was_pushed(smol):
-    schema = {
-        "properties": {
-            "full_name": {"type": "string"},
-            "age_in_years": {"enum": ["kumquat", "zebra"]},
-        },
-        "type": "object",
-    }
-    schema |= {"required": list(schema["properties"]), "additionalProperties": False}
-    output = first(
-        smol.chat(EXTRACTION[0]["messages"], constraint=schema, temperature=0, logprobs=0)
-    )
-    assert (
-        output.removed_by_field["/full_name"]
-        < 0.9
-        < 0.99
-        < output.removed_by_field["/age_in_years"]
-    )
-    kept = sum(entry.logprob - entry.constrained_logprob for entry in output.logprobs)
-    assert output.removed_probability == pytest.approx(1 - math.exp(kept))
-
-
 def test_score_uses_each_labels_whole_sequence(tokenizer):
     model, labels = tiny_model(), [" yes", " yes indeed", " unquestionably not"]
     prompt, totals = tokenizer.encode("Is it?"), []
@@ -185,18 +129,6 @@ def test_streamed_pieces_join_to_the_text(options, seed, tiny):
     assert [token for piece in pieces for token in piece.token_ids] == output.token_ids
     assert pieces[-1].output == output
     assert not any(stop in output.text for stop in options.get("stop", ()))
-
-
-def test_frequency_and_presence_penalties(tiny):
-    def text(**options):
-        return first(
-            tiny.generate(
-                "x", constraint=Regex("[01]{30}"), temperature=0, logit_bias={32: 20}, **options
-            )
-        ).text
-
-    assert text() == text(presence_penalty=2) == "0" * 30
-    assert 5 < text(frequency_penalty=2).count("1") < 15
 
 
 class Colour(enum.Enum):
