@@ -1,13 +1,24 @@
-"""A KV cache in which each token has a cell of its own, so that prefixes can be shared."""
+"""A KV cache in which each token has a cell of its own, so that prefixes can be shared.
+
+These hold between any two calls:
+
+- A slot's `state[i]` is the cell of its `tokens[i]`, and the two are equally long.
+- `_users[cell]` counts the slots and cached prefixes that list the cell. A cell is in `_free`
+  exactly when that count is 0.
+- Cell 0 is never handed out. It takes what padding writes.
+- A cell is written once, by the first pass after `queue` handed it out, and is then only read. So
+  sharing needs no copy. A prefix may be shared before that pass has run, as each layer writes all
+  its cells before it reads any. If the pass fails, no slot or prefix can be trusted.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import torch
 
 from tokenrail.runner.base import Runner, Slot, Work
+from tokenrail.runner.memory import available_bytes
 
 _FIRST_CELLS = 1024
 _CACHED_PROMPTS = 32
@@ -28,13 +39,11 @@ def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class PagedRunner(Runner):
-    """A slot's state is the array of its tokens' cells. Cell 0 takes what padding writes."""
-
     def __init__(self, device: torch.device, cell_bytes: int) -> None:
         super().__init__()
         self.device = device
         is_cuda = device.type == "cuda"
-        free = torch.cuda.mem_get_info(device)[0] if is_cuda else psutil.virtual_memory().available
+        free = torch.cuda.mem_get_info(device)[0] if is_cuda else available_bytes()
         self.capacity = int(free * _MEMORY_SHARE) // cell_bytes
         self._users = np.ones(1, np.int32)
         self._free: list[int] = []
@@ -80,7 +89,9 @@ class PagedRunner(Runner):
             if self._prefixes and self.cells >= self.capacity:
                 self._release(self._prefixes.pop().cells)
             else:
-                added = max(self.cells // 2, _FIRST_CELLS)
+                # Only a request that is too large to share the cache takes it past its capacity.
+                room = max(self.capacity - self.cells, len(tokens) - len(self._free))
+                added = max(min(self.cells // 2, room), _FIRST_CELLS)
                 self._free[:0] = reversed(range(self.cells, self.cells + added))
                 self._users = np.pad(self._users, (0, added))
         cells = np.array([self._free.pop() for _ in tokens], np.int32)
