@@ -21,6 +21,6 @@ def compile_constraint(
     constraint: Any, tokenizer: Any, *, grammar_backend: str = "auto"
 ) -> CompiledConstraint:
     """A constraint made ready for `tokenizer`. Equal constraints compile once."""
-    compiler = compiler_for(as_tokenizer(tokenizer))
     recognizer = recognizer_of(as_constraint(constraint))
+    compiler = compiler_for(as_tokenizer(tokenizer))
     return compiler.compile(recognizer, *grammar_backend_named(grammar_backend))

@@ -5,9 +5,8 @@ its FIRST up to the next node's.
 """
 
 import numpy as np
-from numba import njit
 
-entry_point = njit(error_model="numpy", cache=True, no_cfunc_wrapper=True)
+from tokenrail.jit import entry_point
 
 BYTE, DEPTH, SKIP, FIRST = range(4)
 # A row of the transition table holds the next state for each byte, or 0, and then these.

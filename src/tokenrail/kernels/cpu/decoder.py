@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
+from tokenrail.jit import entry_point
 from tokenrail.kernels.cpu import attention, simd
 from tokenrail.kernels.cpu.attention import Heads
 from tokenrail.kernels.cpu.matmul import ADD, GATED, STORE, Matrix, multiply
-from tokenrail.kernels.cpu.simd import LANES, Pointer, advance, entry_point, helper, pointer, splat
+from tokenrail.kernels.cpu.simd import LANES, Pointer, advance, helper, pointer, splat
 from tokenrail.kernels.cpu.threads import Pool, threaded
 
 # The columns of a layer's row: the addresses of four norms' weights (the heads' may be 0) and of

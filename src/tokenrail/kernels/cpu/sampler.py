@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import torch
 
+from tokenrail.jit import entry_point
 from tokenrail.kernels.cpu import simd
 from tokenrail.kernels.cpu.draw import (
     CHUNK,
@@ -19,7 +20,6 @@ from tokenrail.kernels.cpu.simd import (
     NEGATIVE_INFINITY,
     Pointer,
     Vector,
-    entry_point,
     helper,
     pointer,
     splat,

@@ -29,7 +29,6 @@ Pointer = Any
 Vector = Any
 
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-entry_point = njit(error_model="numpy", nogil=True, cache=True, no_cfunc_wrapper=True)
 
 
 class _VectorType(types.Type):

@@ -1,0 +1,62 @@
+"""How numba's entry points are compiled and kept on disk."""
+
+import functools
+import hashlib
+import inspect
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import event
+
+logger = logging.getLogger("tokenrail")
+
+# Each entry point, and whether it is cached on disk.
+_entry_points: dict[Any, bool] = {}
+
+
+def entry_point(function: Callable[..., Any]) -> Any:
+    """A function that Python may call. It, and all that it calls, must live in one folder."""
+    # numba names a cache file after the function, and watches that function's own file alone. pip
+    # leaves cache files behind, so an upgrade could otherwise load an older version's code.
+    function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent)
+    options = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+    try:
+        compiled, is_cached = numba.njit(function, cache=True, **options), True
+    except RuntimeError:
+        # No folder can be written. A shared one such as /tmp is no answer: the cache holds code.
+        compiled, is_cached = numba.njit(function, **options), False
+    _entry_points[compiled] = is_cached
+    return compiled
+
+
+@functools.cache
+def _digest(folder: Path) -> str:
+    sources = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
+
+
+@functools.cache
+def _announce(is_cached: bool) -> None:
+    later = (
+        "Later runs load them from disk."
+        if is_cached
+        else "No folder can be written, so every run does this. Set NUMBA_CACHE_DIR to one."
+    )
+    logger.warning("tokenrail is compiling its kernels, which can take half a minute. %s", later)
+
+
+class _CompileListener(event.Listener):
+    """numba calls it only when the cache does not have the code."""
+
+    def on_start(self, started: Any) -> None:
+        if (is_cached := _entry_points.get(started.data["dispatcher"])) is not None:
+            _announce(is_cached)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileListener())
