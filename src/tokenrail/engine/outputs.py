@@ -13,7 +13,8 @@ from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
 
-_JSON_PARTS = re.compile(rb'("(?:[^"\\]+|\\.)*+")(\s*:)?|[][{},]')
+# The last string of a text that was cut off may have no closing quote.
+_JSON_PARTS = re.compile(rb'("(?:[^"\\]+|\\.)*+"?)(\s*:)?|\[(?!\s*\])|(\[)|[]{},]')
 
 
 def output_of(sequence: Sequence) -> Output:
@@ -87,7 +88,7 @@ def _fields(document: bytes) -> Iterator[tuple[int, str]]:
             path[-1], start = json.loads(part[1]), part.start()
         elif mark in (b"]", b"}"):
             path.pop()
-        elif mark == b"{" or (mark == b"[" and document[start:].lstrip()[:1] == b"]"):
+        elif mark == b"{" or part[3]:
             path.append("")
             continue
         elif mark == b"[":
