@@ -129,6 +129,8 @@ def test_it_refuses_what_is_not_its_own(batch, tmp_path):
 
     batch(source, target, "--choice", "a")
     assert "another constraint" in refusal("--choice", "b")
+    assert "another backend" in refusal("--choice", "a", "--backend", "pytorch")
+    assert batch(source, target, "--choice", "a", "--max-batch-size", 3).exit_code == 0
     assert "not the output of a batch" in refusal(into=source)
     assert "no column 'text'" in refusal("--prompt-column", "text")
     target.write_text("my notes\n")

@@ -16,12 +16,14 @@ from tokenrail.batch.readers import Row, read_rows
 from tokenrail.batch.task import RESULT_COLUMNS, Task
 from tokenrail.batch.writers import Writer, writer_for
 from tokenrail.errors import ConfigError
+from tokenrail.kernels.backends import default_backend
+from tokenrail.types.backend import BackendType
 
 Worker = Callable[[Iterable[tuple[int, Row]]], Iterator[tuple[Row, dict[str, Any]]]]
 
 _FORMAT = 1
 # These change how fast the results come, and not what they are.
-_SPEED_SETTINGS = ("max_batch_size", "speculative", "backend")
+_SPEED_SETTINGS = ("max_batch_size", "speculative")
 _LOG_SECONDS = 30
 
 
@@ -52,6 +54,8 @@ def _stamp(source: Path, task: Task, settings: dict[str, Any]) -> dict[str, Any]
         for name in ("prompt_column", "template", "constraint_column", "raw")
     }
     engine = {name: value for name, value in settings.items() if name not in _SPEED_SETTINGS}
+    # Each back end turns a seed into other tokens, and the default depends on the machine.
+    engine["backend"] = BackendType(settings.get("backend") or default_backend()).value
     stamp = {
         "format": _FORMAT,
         "input": digest,
@@ -76,6 +80,8 @@ def _claim(writer: Writer, state: Path, stamp: dict[str, Any]) -> None:
             f"{existing[0]} exists, and is not the output of a batch. Remove it, or choose another "
             "name."
         ) from None
+    # The key is optional in format 1.
+    earlier.setdefault("backend", stamp["backend"])
     if changed := sorted(
         name for name in earlier.keys() | stamp.keys() if earlier.get(name) != stamp.get(name)
     ):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenrail.batch.csv_records import read_records
 from tokenrail.errors import ConfigError
 from tokenrail.files import open_text
 
@@ -65,7 +66,7 @@ def _json_rows(path: Path, needed: list[str]) -> Iterator[Row]:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
-            if number == 1 and line.lstrip().startswith("["):
+            if number == 1 and line.lstrip().startswith("[") and not _has_object_lines(path):
                 raise ValueError("it is a JSON array, and JSON Lines has one object on each line")
             try:
                 fields = json.loads(line)
@@ -77,6 +78,13 @@ def _json_rows(path: Path, needed: list[str]) -> Iterator[Row]:
                 )
             else:
                 yield Row(fields)
+
+
+def _has_object_lines(path: Path) -> bool:
+    """Whether a file that begins with a bracket is JSON Lines with one bad row."""
+    with open_text(path) as file:
+        first, second = file.readline(), file.readline()
+    return first.rstrip().endswith("]") and second.startswith("{")
 
 
 def _names(cells: list[str], needed: list[str]) -> list[str]:
@@ -91,9 +99,8 @@ def _find_header(path: Path, needed: list[str]) -> tuple[str, int]:
     found = []
     for separator in _SEPARATORS:
         with open_text(path, newline="") as file:
-            for above, cells in enumerate(
-                itertools.islice(csv.reader(file, delimiter=separator), _MOST_TITLE_ROWS)
-            ):
+            records = itertools.islice(read_records(file, separator), _MOST_TITLE_ROWS)
+            for above, (_, cells, _) in enumerate(records):
                 if set(needed) <= set(_names(cells, needed)):
                     found.append((above, -len(cells), _SEPARATORS.index(separator)))
                     break
@@ -112,12 +119,12 @@ def _csv_rows(path: Path, needed: list[str]) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_CELL)
     separator, above = _find_header(path, needed)
     with open_text(path, newline="") as file:
-        reader = csv.reader(file, delimiter=separator)
-        header = _names(next(itertools.islice(reader, above, None)), needed)
+        records = read_records(file, separator)
+        header = _names(next(itertools.islice(records, above, None)).cells, needed)
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise ValueError(f"its header has the column {repeated[0]!r} twice")
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
+        for number, cells, has_open_quote in records:
+            if not has_open_quote and not any(cell.strip() for cell in cells):
                 continue
             pairs = enumerate(itertools.zip_longest(header, cells, fillvalue=""), 1)
             fields = {
@@ -125,12 +132,18 @@ def _csv_rows(path: Path, needed: list[str]) -> Iterator[Row]:
                 for at, (name, cell) in pairs
                 if name or cell
             }
-            is_too_long = any(cells[len(header) :])
-            problem = (
-                f"Line {reader.line_num} has more cells than the header. Quote cells that hold "
-                f"{separator!r}."
-            )
-            yield Row(fields, problem if is_too_long else None)
+            problem = None
+            if has_open_quote:
+                problem = (
+                    f"Line {number} opens a quote that is not closed. Close it, and write each "
+                    'quote inside a quoted cell as "".'
+                )
+            elif any(cells[len(header) :]):
+                problem = (
+                    f"Line {number} has more cells than the header. Quote cells that hold "
+                    f"{separator!r}."
+                )
+            yield Row(fields, problem)
 
 
 def _parquet_rows(path: Path, needed: list[str]) -> Iterator[Row]:

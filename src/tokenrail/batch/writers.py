@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from tokenrail.batch.readers import format_of, parquet
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_NUMBER = re.compile(r" *[-+](?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)? ?%? *")
 _PARQUET_ROWS = 4096
 
 
@@ -29,7 +31,7 @@ def _cell(value: Any) -> str:
             else str(value)
         )
     is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
-    return "'" + value if is_formula else value
+    return "'" + value if is_formula and not _NUMBER.fullmatch(value) else value
 
 
 class Writer:

@@ -52,6 +52,11 @@ def _require_device(backend: BackendType, device_type: str) -> None:
         )
 
 
+def default_backend() -> BackendType:
+    """The back end of a model that tokenrail places itself."""
+    return _best_for("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def choose_backend(requested: BackendType | None, device: torch.device) -> BackendType:
     """The back end for a model on `device`."""
     if requested is None:
