@@ -17,12 +17,12 @@ logger = logging.getLogger("tokenrail")
 _entry_points: dict[Any, bool] = {}
 
 
-def entry_point(function: Callable[..., Any]) -> Any:
+def entry_point(function: Callable[..., Any], *, releases_gil: bool = True) -> Any:
     """A function that Python may call. It, and all that it calls, must live in one folder."""
     # numba names a cache file after the function, and watches that function's own file alone. pip
     # leaves cache files behind, so an upgrade could otherwise load an older version's code.
     function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent)
-    options = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+    options = {"error_model": "numpy", "nogil": releases_gil, "no_cfunc_wrapper": True}
     try:
         compiled, is_cached = numba.njit(function, cache=True, **options), True
     except RuntimeError:

@@ -12,6 +12,7 @@ from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.vocabulary import Vocabulary
 from tokenrail.grammar.recognizer import Recognizer
+from tokenrail.pacing import cached_property
 from tokenrail.tokenizer.base import Tokenizer
 
 _CACHED_CONSTRAINTS = 128
@@ -45,7 +46,7 @@ class CompiledConstraint:
     def matcher(self) -> Lookahead:
         return Lookahead(self._recognizer, self._scanner, self._new_source and self._new_source())
 
-    @functools.cached_property
+    @cached_property
     def run_time_checks(self) -> list[str]:
         """The places in the schema that masks alone do not enforce, as JSON pointers."""
         return self._recognizer.run_time_checks() + ["#"] * self._exported.is_loose

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tokenrail.grammar.regex import charsets
 from tokenrail.grammar.regex.charsets import Charset
+from tokenrail.pacing import cached_property
 
 # Ranges of code points, each with the index of its charset.
 _Spans = tuple[tuple[int, int, int], ...]
@@ -93,7 +94,7 @@ class CharacterState:
         self._ways = ways
         self.charsets = sorted({index for spans, _ in ways for _, _, index in spans})
 
-    @functools.cached_property
+    @cached_property
     def moves(self) -> list[tuple[bytes, "CharacterState | int"]]:
         onward: dict[int, list] = {}
         for spans, digit in self._ways:

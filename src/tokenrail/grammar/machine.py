@@ -12,11 +12,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tokenrail.grammar.lexemes import UNFINISHED, Ending, Lexeme
+from tokenrail.pacing import checkpoint
 
 Threads = dict[Lexeme, tuple["Continuation", ...]]
 # What to read, if anything, and what comes after it.
 Step = tuple["Lexeme | Symbol | None", "Continuation"]
 _MOST_COMPLETIONS = 8
+_BYTES_PER_CHECKPOINT = 64
 
 
 class Symbol:
@@ -100,6 +102,7 @@ class Closure:
 
     def __init__(self, thens: Iterable[Continuation], label: int, text: bytearray | None) -> None:
         """Without `text`, every check is taken to pass."""
+        checkpoint()
         self.threads: Threads = {}
         self.is_final = self.has_checks = False
         self._first = -1
@@ -200,6 +203,8 @@ class Position(NamedTuple):
         length = len(text)
         for byte in data:
             text.append(byte)
+            if not len(text) % _BYTES_PER_CHECKPOINT:
+                checkpoint()
             threads, is_final = _advance(threads, byte, text)
             if not threads and not is_final:
                 del text[length:]

@@ -18,6 +18,7 @@ from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.nodes import Normaliser
 from tokenrail.grammar.schema.validator import read_json
+from tokenrail.pacing import cached_property
 from tokenrail.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
 
 _STRINGS = re.compile(r'"(?:[^"\\]+|\\.)*+"')
@@ -33,7 +34,7 @@ class Recognizer:
     # Whether `problem` can refuse what the parser lets through, so that the matcher must ask it.
     is_judged_at_end: bool = False
 
-    @functools.cached_property
+    @cached_property
     def start(self) -> machine.Position:
         return machine.Position.start(self.symbol)
 
@@ -124,7 +125,9 @@ def _of_regex(constraint: Regex) -> Recognizer:
         # `re` can backtrack for ever, and `regex` has a clock but differs on a few characters.
         try:
             own_flags = sum(regex.RegexFlag[flag.name or ""] for flag in re.RegexFlag(flags))
-            if regex.fullmatch(pattern, text, own_flags, timeout=_VALIDATOR_SECONDS):
+            if regex.fullmatch(
+                pattern, text, own_flags, concurrent=True, timeout=_VALIDATOR_SECONDS
+            ):
                 return None
         except (TimeoutError, MemoryError):
             return None

@@ -10,6 +10,7 @@ from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expres
 from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
 from tokenrail.grammar.regex import search
 from tokenrail.grammar.regex.terms import Term
+from tokenrail.pacing import checkpoint
 
 Item = Term | Symbol
 # Each round of a body that can be empty is a step of the parser that reads nothing.
@@ -85,6 +86,7 @@ def build(start: Expression, definitions: dict[str, Expression] | None = None) -
 
     root = new_rule(expressions.substitute(start, regular))
     for rule, body in pending:
+        checkpoint()
         for option in body.parts if isinstance(body, Alternation) else (body,):
             parts = option.parts if isinstance(option, Concatenation) else (option,)
             rule.options.append(tuple(map(item_for, parts)))
@@ -115,6 +117,7 @@ def _find_shortest(rules: list[Rule]) -> None:
 
     pending = dict.fromkeys(rules)
     while pending:
+        checkpoint()
         rule = pending.popitem()[0]
         for option in rule.options:
             parts = [spell(item) for item in option]

@@ -6,7 +6,6 @@ knows nothing of its context, so the inside of a string is scanned once for all 
 """
 
 import operator
-import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +14,12 @@ from tokenrail.grammar.lexemes import CLOSING_QUOTE, QUOTE, Counted, Lexeme
 from tokenrail.grammar.machine import Closure, Continuation, Threads, closure, unchecked_closure
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
+from tokenrail.grammar.masks.walker import Walkers
+from tokenrail.pacing import checkpoint
 
 _CACHE_BYTES = 96 << 20
 # What a scan and the lexeme that it keeps alive take, apart from their arrays.
 _ENTRY_BYTES = 1000
-_MOST_STATES = 32768
 _MOST_LISTED_TOKENS = 256
 # A maximum length this far past any token's reach cannot decide whether the token fits.
 _LENGTH_SLACK = 64
@@ -59,12 +59,8 @@ class _Lengths(NamedTuple):
 class Scanner:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._lock = threading.Lock()
-        self._path = np.zeros((vocabulary.longest + 1, 2), np.int32)
-        self._progress = np.zeros(3, np.int64)
-        self._found = self._exits = np.empty((3, 0), np.int32)
+        self._walkers = Walkers(vocabulary.longest)
         self._forget_scans()
-        self._forget_states()
 
     def _forget_scans(self) -> None:
         self._scans: dict[tuple, _Scan] = {}
@@ -73,34 +69,28 @@ class Scanner:
         self._unclosed: dict[Lexeme, Lexeme] = {}
         self._cached_bytes = 0
 
-    def _forget_states(self) -> None:
-        self._states: list = [None]
-        self._numbers: dict[Lexeme, int] = {}
-        self._table = np.zeros((_MOST_STATES, walk.ROW_WIDTH), np.int32)
-        self._cells = memoryview(self._table.reshape(-1))  # type: ignore[arg-type]
-
     def allow(self, words: np.ndarray, threads: Threads, text: bytearray) -> None:
         """Set the bit of each token that `threads` can read after `text`."""
-        with self._lock:
-            if self._cached_bytes > _CACHE_BYTES:
-                self._forget_scans()
-            trie = self.vocabulary.trie
-            pending: list[tuple[Trie, Lexeme, tuple[Continuation, ...] | Closure]] = []
-            for lexeme, thens in threads.items():
-                if any(map(_IS_CHECK, thens)) and _may_close(lexeme):
-                    # A quote here would settle the check, so the mask can know its answer.
-                    text.append(QUOTE)
-                    settled = closure(thens, 0, text)
-                    text.pop()
-                    if settled.threads or settled.is_final:
-                        pending.append((trie, CLOSING_QUOTE, settled))
-                    lexeme = self._without_quote(lexeme)
-                pending.append((trie, lexeme, thens))
-            self._scan_all(words, pending)
+        if self._cached_bytes > _CACHE_BYTES:
+            self._forget_scans()
+        trie = self.vocabulary.trie
+        pending: list[tuple[Trie, Lexeme, tuple[Continuation, ...] | Closure]] = []
+        for lexeme, thens in threads.items():
+            if any(map(_IS_CHECK, thens)) and _may_close(lexeme):
+                # A quote here would settle the check, so the mask can know its answer.
+                text.append(QUOTE)
+                settled = closure(thens, 0, text)
+                text.pop()
+                if settled.threads or settled.is_final:
+                    pending.append((trie, CLOSING_QUOTE, settled))
+                lexeme = self._without_quote(lexeme)
+            pending.append((trie, lexeme, thens))
+        self._scan_all(words, pending)
 
     def _scan_all(self, words: np.ndarray, pending: list) -> None:
         visited = set()
         for trie, lexeme, after in pending:
+            checkpoint()
             scan = self._scans.get((lexeme, trie)) or self._scan(lexeme, trie)
             if scan.words is not None:
                 np.bitwise_or(words, scan.words, out=words)
@@ -147,8 +137,9 @@ class Scanner:
     def _scan(self, lexeme: Lexeme, trie: Trie) -> _Scan:
         if isinstance(lexeme, Counted):
             return self._scan_counted(lexeme, trie)
-        count, exits = self._walk(lexeme, trie)
-        return self._keep((lexeme, trie), self._found[0, :count], exits)
+        with self._walkers.borrow() as walker:
+            count, exits = walker.walk(lexeme, trie)
+            return self._keep((lexeme, trie), walker.found[0, :count], exits)
 
     def _keep(self, key: tuple, tokens: np.ndarray, exits: np.ndarray) -> _Scan:
         scan = self._scans[key] = _Scan(tokens, exits, self.vocabulary.words)
@@ -162,8 +153,8 @@ class Scanner:
         if high is not None and high > low + lengths.reach + _LENGTH_SLACK:
             high = None
         key = (lexeme.inner, trie, low, high)
-        if key in self._scans:
-            return self._scans[key]
+        if known := self._scans.get(key):
+            return known
         fits = [
             state.fits(low - characters, None if high is None else high - characters)
             for state, characters in lengths.outcomes
@@ -173,63 +164,23 @@ class Scanner:
         return self._keep(key, lengths.tokens[np.array(fits, bool).take(lengths.groups)], exits)
 
     def _measure(self, lexeme: Lexeme, trie: Trie) -> _Lengths:
-        count, exits = self._walk(lexeme, trie)
         groups, outcomes = np.empty(0, np.int32), []
-        if count:
-            groups, pairs = walk.group_tokens(self._found, count, self.vocabulary.longest)
-            outcomes = [(self._states[state], characters) for state, characters in pairs.tolist()]
+        with self._walkers.borrow() as walker:
+            count, exits = walker.walk(lexeme, trie)
+            tokens, exits = walker.found[0, :count].copy(), exits.copy()
+            if count:
+                groups, pairs = walk.group_tokens(walker.found, count, self.vocabulary.longest)
+                outcomes = [(walker.states[state], added) for state, added in pairs.tolist()]
         owed = {
             state: min((len(text) for text, _ in state.endings()), default=0)
             for state in {state for state, _ in outcomes}
         }
         reach = max((characters + owed[state] for state, characters in outcomes), default=0)
         reach = max(reach, int(exits[2].max(initial=0)))
-        lengths = _Lengths(self._found[0, :count].copy(), groups, outcomes, exits.copy(), reach)
+        lengths = _Lengths(tokens, groups, outcomes, exits, reach)
         self._lengths[lexeme, trie] = lengths
         self._cached_bytes += _ENTRY_BYTES + 8 * count + exits.nbytes
         return lengths
-
-    def _walk(self, lexeme: Lexeme, trie: Trie) -> tuple[int, np.ndarray]:
-        """How many rows of `_found` are filled, and the exits. Both hold until the next walk."""
-        if len(self._states) > _MOST_STATES // 2:
-            self._forget_states()
-        size = max(len(trie.nodes), len(trie.tokens))
-        if size > self._found.shape[1]:
-            self._found, self._exits = np.empty((2, 3, size), np.int32)
-        self._path[0, 0] = self._number(lexeme)
-        self._progress.fill(0)
-        while state := walk.walk(
-            trie.nodes,
-            trie.tokens,
-            self._table,
-            self._path,
-            self._found,
-            self._exits,
-            self._progress,
-        ):
-            self._fill_row(state)
-        _, found, exits = self._progress.tolist()
-        return found, self._exits[:, :exits]
-
-    def _number(self, lexeme: Lexeme) -> int:
-        number = self._numbers.get(lexeme)
-        if number is None:
-            number = self._numbers[lexeme] = len(self._states)
-            self._states.append(lexeme)
-            if number == len(self._table):
-                self._table = np.concatenate([self._table, np.zeros_like(self._table)])
-                self._cells = memoryview(self._table.reshape(-1))  # type: ignore[arg-type]
-        return number
-
-    def _fill_row(self, state: int) -> None:
-        lexeme, row = self._states[state], state * walk.ROW_WIDTH
-        for written, target in lexeme.moves:
-            number, cells = self._number(target), self._cells
-            for byte in written:
-                cells[row + byte] = number
-        self._cells[row + walk.LABEL] = lexeme.label
-        self._cells[row + walk.AT_BOUNDARY] = lexeme.at_boundary
-        self._cells[row + walk.IS_KNOWN] = 1
 
 
 def _may_close(lexeme: Lexeme) -> bool:

@@ -1,12 +1,12 @@
 """A tokenizer's tokens, arranged for computing masks."""
 
 import bisect
-import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tokenrail.grammar.masks import walk
+from tokenrail.pacing import cached_property
 
 
 class Trie:
@@ -66,7 +66,7 @@ class Vocabulary:
         place = bisect.bisect_left(self._sorted, prefix)
         return place < len(self._sorted) and self._sorted[place].startswith(prefix)
 
-    @functools.cached_property
+    @cached_property
     def ids(self) -> dict[bytes, int]:
         """Of tokens with equal bytes the last wins, as byte-fallback tokens come first."""
         return {spelled: token for token, spelled in enumerate(self.token_bytes) if spelled}

@@ -4,9 +4,14 @@ A trie is an array of nodes in depth-first order. The entries that end at a node
 its FIRST up to the next node's.
 """
 
+import functools
+
 import numpy as np
 
-from tokenrail.jit import entry_point
+from tokenrail import jit
+
+# These take microseconds, and getting the interpreter's lock back can take milliseconds.
+entry_point = functools.partial(jit.entry_point, releases_gil=False)
 
 BYTE, DEPTH, SKIP, FIRST = range(4)
 # A row of the transition table holds the next state for each byte, or 0, and then these.

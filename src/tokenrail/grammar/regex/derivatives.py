@@ -3,6 +3,7 @@
 from tokenrail.grammar.regex import charsets, terms
 from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Kind, Term
+from tokenrail.pacing import checkpoint
 
 Edges = list[tuple[Charset, Term]]
 # The BEHIND charsets that hold the previous character. None is the start of the text.
@@ -74,6 +75,7 @@ def _form(term: Term, previous: _Previous) -> _Form:
     key = previous if term.behind else None
     form = term.memo.get(key)
     if form is None:
+        checkpoint()
         form = term.memo[key] = _derive(term, previous)
     return form
 

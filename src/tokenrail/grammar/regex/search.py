@@ -7,6 +7,7 @@ from tokenrail.grammar import limits
 from tokenrail.grammar.regex import charsets
 from tokenrail.grammar.regex.derivatives import Edges, edges, is_final
 from tokenrail.grammar.regex.terms import Kind, Term
+from tokenrail.pacing import checkpoint
 
 
 def _too_hard() -> limits.LimitError:
@@ -81,6 +82,7 @@ def _search(start: Term) -> str | None:
     queue: list[tuple] = [(start.least, 0, 0, start, None, "")]
     reached: dict[Term, tuple[Term | None, str]] = {}
     while queue:
+        checkpoint()
         _, depth, _, term, parent, character = heapq.heappop(queue)
         if term in reached:
             continue
@@ -124,6 +126,7 @@ def _lengthen(start: Term, at_least: int) -> str | None:
         return start.memo[key]
     layer, work = {start: ""}, 0
     for length in range(at_least):
+        checkpoint()
         following: dict[Term, str] = {}
         for term, text in layer.items():
             ending = shortest(term) or ""

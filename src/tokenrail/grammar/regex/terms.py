@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenrail.grammar.regex import charsets
 from tokenrail.grammar.regex.charsets import Charset
+from tokenrail.pacing import checkpoint
 
 _MOST_INTERNED = 300_000
 _NEVER = 1 << 60
@@ -62,6 +63,7 @@ def _make(kind: Kind, args: tuple, parts: Iterable[Term], least: int, identity: 
     key = (kind, identity or args)
     term = _interned.get(key)
     if term is None:
+        checkpoint()
         if len(_interned) > _MOST_INTERNED:
             # Two equal terms only cost time, so the table can start afresh.
             _interned.clear()

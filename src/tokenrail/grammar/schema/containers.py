@@ -1,6 +1,5 @@
 """The shapes of arrays and objects."""
 
-import functools
 import itertools
 import json
 from collections.abc import Container, Hashable, Iterator
@@ -14,6 +13,7 @@ from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema.atoms import Atoms
 from tokenrail.grammar.schema.scalars import Listed, Shape, String, check_of, spellings
 from tokenrail.grammar.schema.validator import Schema
+from tokenrail.pacing import cached_property
 
 if TYPE_CHECKING:
     from tokenrail.grammar.schema.nodes import Node, Normaliser
@@ -63,7 +63,7 @@ class Array(Shape):
     def is_unique(self) -> bool:
         return bool(self._unique) and (self.high is None or self.high > 1)
 
-    @functools.cached_property
+    @cached_property
     def choices(self) -> list[str] | None:
         """The only items of a unique array, if they are listed strings. Masks then skip repeats."""
         shapes = self.rest.shapes
@@ -73,7 +73,7 @@ class Array(Shape):
         is_plain = isinstance(shape, Listed) and shape.is_quoted and not shape.checks
         return shape.values if isinstance(shape, Listed) and is_plain else None
 
-    @functools.cached_property
+    @cached_property
     def words(self) -> tuple[Words, dict[int, int]]:
         return _words(self.choices or [])
 
@@ -208,7 +208,7 @@ class Object(Shape):
             self._nodes[index] = self._normaliser.node(schemas)
         return self._nodes[index]
 
-    @functools.cached_property
+    @cached_property
     def _classes(self) -> list[tuple[Term, "Node"]]:
         """Undeclared keys, split by the patterns that they match, and what each part's values
         are."""
@@ -232,7 +232,7 @@ class Object(Shape):
     def undeclared(self) -> list[tuple[Term, "Node"]]:
         return [(term, node) for term, node in self._classes if node.example() is not None]
 
-    @functools.cached_property
+    @cached_property
     def words(self) -> tuple[Words, dict[int, int]]:
         usable = [self.node(index).example() is not None for index in range(len(self.names))]
         words = Words(
@@ -243,7 +243,7 @@ class Object(Shape):
         )
         return words, words.bits_by_label()
 
-    @functools.cached_property
+    @cached_property
     def waiting_for(self) -> dict[int, int]:
         """For each required key that is declared, the bits of the keys that must come after it."""
         bits, later, waiting = self.words[1], 0, {}

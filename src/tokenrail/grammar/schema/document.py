@@ -1,6 +1,5 @@
 """A schema as its author wrote it: its draft, its references, and where each part stands."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from urllib.parse import quote, unquote, urldefrag, urljoin
 import jsonschema_rs
 
 from tokenrail.grammar.schema.validator import Schema, Validator, pointer_of
+from tokenrail.pacing import cached_property
 
 _DATA_KEYWORDS = frozenset(["enum", "const", "default", "examples", "example"])
 _MAP_KEYWORDS = frozenset(
@@ -80,7 +80,7 @@ class Document:
             if not jsonschema_rs.meta.is_valid({key: schema[key]}):
                 del schema[key]
 
-    @functools.cached_property
+    @cached_property
     def _places(self) -> dict[int, _Place | None]:
         return {id(part): place for part, place, _ in _walk(self.root)}
 
@@ -110,7 +110,7 @@ class Document:
             base = urldefrag(urljoin(base, self._own_id(resource))).url or base
         return base
 
-    @functools.cached_property
+    @cached_property
     def _named(self) -> dict[tuple[str, str], dict]:
         """Schemas by base URI and anchor."""
         named = {}
@@ -176,7 +176,7 @@ class Check:
     def place(self) -> str:
         return f"{self._document.pointer(self._origin)}/{self._keyword}".rstrip("/")
 
-    @functools.cached_property
+    @cached_property
     def _test(self) -> Callable[[Any], bool]:
         return self._document.test_for(self._schema)
 

@@ -7,6 +7,7 @@ from tokenrail.grammar import lexemes
 from tokenrail.grammar.lexemes import Lexeme
 from tokenrail.grammar.regex import python, search, terms
 from tokenrail.grammar.regex.terms import EMPTY, Term
+from tokenrail.pacing import cached_property
 
 _SPACE = terms.literal(" ")
 _ANY_BLANKS = python.parse(r"[ \t\n\r]*")
@@ -27,7 +28,7 @@ class Layout:
             self.after_open = self.after_comma = terms.literal("\n" + _INDENT * (depth + 1))
             self.before_close = terms.literal("\n" + _INDENT * depth)
 
-    @functools.cached_property
+    @cached_property
     def inner(self) -> "Layout":
         return layout(self._mode, self._depth + 1) if self._mode == "indented" else self
 

@@ -10,6 +10,7 @@ from tokenrail.grammar.schema.atoms import ALL_TYPES, OBJECT, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
 from tokenrail.grammar.schema.negation import REFERENCES, ways_to_break
 from tokenrail.grammar.schema.validator import Schema
+from tokenrail.pacing import Cancelled, checkpoint
 
 _COMBINATORS = frozenset(
     [
@@ -73,7 +74,11 @@ class Logic:
         if id(schema) not in self._alternatives:
             # A schema that needs itself for the same value is never satisfied by that route.
             self._alternatives[id(schema)] = schema, []
-            self._alternatives[id(schema)] = schema, self._combine(schema)
+            try:
+                self._alternatives[id(schema)] = schema, self._combine(schema)
+            except Cancelled:
+                del self._alternatives[id(schema)]
+                raise
         return self._alternatives[id(schema)][1]
 
     def _combine(self, schema: dict) -> list[Atoms]:
@@ -197,6 +202,7 @@ class Logic:
 
     def _may_hold(self, alternative: Atoms) -> bool:
         """False only if a glance shows that no value satisfies all the atoms."""
+        checkpoint()
         summary = _Summary()
         for atom in alternative:
             summary &= self._own_summary(atom)

@@ -1,4 +1,19 @@
-"""Nodes: everything that one value must satisfy, as a list of shapes."""
+"""Nodes: everything that one value must satisfy, as a list of shapes.
+
+A schema is compiled only as far as outputs go, and all outputs share the result. These hold:
+
+- A value satisfies a node exactly when it has one of the node's shapes and passes that shape's
+  checks. Equal lists of schemas give the same node, which is what ends a recursive schema.
+- `Node.example()` is None exactly when no value satisfies the node, or it is past a limit. The
+  parser enters only nodes and shapes that have an example, so it never begins a value that it
+  cannot end, run-time checks apart.
+- A node that needs its own example while that is being sought gets None, since the shortest value
+  cannot contain itself. The nodes that failed meanwhile are `doubtful`: if it then finds an
+  example another way, they are sought again. So nothing that runs during a search may keep an
+  answer that rests on a None, and only the parser asks for `live_shapes`.
+- Whatever fills a cache holds `Normaliser.lock`. A cache that is filled never changes, so reading
+  one needs no lock. A cancelled search leaves its nodes unknown.
+"""
 
 import contextlib
 import json
@@ -17,6 +32,7 @@ from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.logic import Logic
 from tokenrail.grammar.schema.scalars import Listed, NumberRules, Shape, String
 from tokenrail.grammar.schema.validator import Schema
+from tokenrail.pacing import Cancelled, checkpoint
 
 _UNKNOWN, _SEEKING = b"?", b"..."
 _MOST_SURVEYED_NODES = 50_000
@@ -51,6 +67,7 @@ class Normaliser:
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
         """Count the work inside against the limit on compile time. The lock must be held."""
+        checkpoint()
         now = time.thread_time()
         if not self._depth:
             self._began = now
@@ -223,14 +240,17 @@ class Node:
             self._normaliser.passed_limit = (
                 "The schema's references nest past the limit on nesting."
             )
+        except Cancelled:
+            example = _UNKNOWN
+            raise
         finally:
             self._example = example
-        if example is None:
-            doubtful.append(self)
-        elif self._was_needed_by_itself:
-            for node in doubtful[earlier:]:
-                node._example = _UNKNOWN
-            del doubtful[earlier:]
+            if example is None:
+                doubtful.append(self)
+            elif self._was_needed_by_itself:
+                for node in doubtful[earlier:]:
+                    node._example = _UNKNOWN
+                del doubtful[earlier:]
 
     def _example_of(self, shape: Shape) -> bytes | None:
         example = self._shape_examples.get(shape)

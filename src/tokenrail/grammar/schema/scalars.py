@@ -15,6 +15,7 @@ from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema import formats, numbers
 from tokenrail.grammar.schema.atoms import BOOLEAN, FRACTION, INTEGER, NULL, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
+from tokenrail.pacing import cached_property
 
 # Each combination of remainders is a state, and one token of digits can reach them all.
 _LARGEST_MODULUS = 100
@@ -72,7 +73,7 @@ class Listed(Shape):
     def __init__(self, values: list[Any], written: Iterable[bytes], is_quoted: bool) -> None:
         self.values, self.is_quoted, self.written = values, is_quoted, list(written)
 
-    @functools.cached_property
+    @cached_property
     def lexeme(self) -> Lexeme:
         return Words((word, 0) for word in self.written).offering()
 
@@ -104,7 +105,7 @@ class String(Shape):
                 parts.append(terms.negate(terms.either(*map(terms.literal, excluded))))
         self.term = terms.both(*filter(None, parts)) if parts else EVERYTHING
 
-    @functools.cached_property
+    @cached_property
     def lexeme(self) -> Lexeme:
         inner = lexemes.text(self.term, self.encoding)
         return lexemes.counted(inner, self.low + 1, None if self.high is None else self.high + 1)

@@ -10,6 +10,7 @@ import jsonschema_rs
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.regex import ecma
+from tokenrail.pacing import cached_property
 
 Schema = Any
 
@@ -128,7 +129,7 @@ class Validator:
             pass
         return False
 
-    @functools.cached_property
+    @cached_property
     def _registry(self) -> Any:
         return jsonschema_rs.Registry([(_URI, self._schema)], _NUMBERS[self.draft], _fetch_nothing)
 

@@ -1,9 +1,13 @@
 """What run-time checks need to know about the text so far."""
 
+import itertools
+import threading
 from collections.abc import Hashable
 
 _QUOTE, _BACKSLASH = b'"\\'
 _BARE = frozenset(b"+-.0123456789Eaeflnrstu")
+# Outputs on several threads may grow one set.
+_growing = threading.RLock()
 
 
 class Seen:
@@ -20,10 +24,11 @@ class Seen:
 
     def plus(self, key: Hashable) -> "Seen":
         order = self._order
-        if order.get(key) != self._size:
-            if len(order) != self._size or not order:
-                order = dict(list(order.items())[: self._size])
-            order[key] = self._size
+        with _growing:
+            if order.get(key) != self._size:
+                if len(order) != self._size or not order:
+                    order = dict(itertools.islice(order.items(), self._size))
+                order[key] = self._size
         larger = Seen(order)
         larger._size = self._size + 1
         return larger
