@@ -1,9 +1,11 @@
 """Sets of code points, as sorted inclusive ranges. No set holds a surrogate."""
 
 import functools
+import itertools
 import re
+import string
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -13,6 +15,7 @@ LAST = 0x10FFFF
 ANY: Charset = ((0, 0xD7FF), (0xE000, LAST))
 DIGITS: Charset = ((0x30, 0x39),)
 LINE_FEED: Charset = ((0x0A, 0x0A),)
+_READABLE = string.ascii_lowercase + string.digits + string.ascii_uppercase
 
 
 def of(ranges: Iterable[tuple[int, int]]) -> Charset:
@@ -81,6 +84,18 @@ def plainest(charset: Charset) -> str:
         if shared := intersect(charset, (preferred,)):
             return chr(shared[0][0])
     return chr((intersect(charset, ((0x20, LAST),)) or charset)[0][0])
+
+
+def members(charset: Charset) -> Iterator[str]:
+    return (chr(point) for low, high in charset for point in range(low, high + 1))
+
+
+@functools.lru_cache(maxsize=8192)
+def plain_members(charset: Charset) -> str:
+    """Its ASCII letters and digits, or else a few other members. The plainest comes first."""
+    readable = [c for c in _READABLE if contains(charset, ord(c))]
+    others = itertools.islice(members(charset), len(_READABLE))
+    return "".join(readable or dict.fromkeys([plainest(charset), *others]))
 
 
 @functools.cache

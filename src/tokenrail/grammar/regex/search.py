@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections.abc import Callable, Iterable, Iterator
 
 from tokenrail.grammar import limits
 from tokenrail.grammar.regex import charsets
@@ -54,6 +55,35 @@ def has_match(term: Term, low: int, high: int | None) -> bool:
     except limits.LimitError:
         return True
     return text is not None and (high is None or len(text) <= high)
+
+
+def matches(term: Term) -> Iterator[str]:
+    """Every match once. Those of plain characters come first, from the shortest up."""
+    plain = set()
+    for text in _matches_from(term, charsets.plain_members):
+        plain.add(text)
+        yield text
+    yield from (text for text in _matches_from(term, charsets.members) if text not in plain)
+
+
+def _matches_from(
+    start: Term, members: Callable[[charsets.Charset], Iterable[str]]
+) -> Iterator[str]:
+    order = itertools.count()
+    # An entry stands for `text` and then each of some characters, which all lead to `term`.
+    queue: list[tuple] = [(0, 0, 0, "", iter([""]), start)]
+    while queue:
+        *_, text, characters, term = queue[0]
+        if (character := next(characters, None)) is None:
+            heapq.heappop(queue)
+            continue
+        text += character
+        if is_final(term):
+            yield text
+        for charset, target in live_edges(term):
+            length = len(text) + 1 + len(shortest(target) or "")
+            entry = (length, -len(text), next(order), text, iter(members(charset)), target)
+            heapq.heappush(queue, entry)
 
 
 def _spell(term: Term) -> str:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _STRINGS = {"type": "string"}
 _MOST_KEY_CLASSES = 64
-_MOST_SOUGHT_VALUES = 64
 
 
 def _joined(parts: list[bytes], brackets: bytes) -> bytes:
@@ -105,19 +104,37 @@ class Array(Shape):
             "bytes of the shortest output",
             limits.SHORTEST_OUTPUT_BYTES,
         )
-        items: list[bytes] = []
-        while not self.may_close(count + len(items), hits):
-            options = list(self.options(count + len(items), hits))
+        nodes: list[Node] = []
+        while not self.may_close(count + len(nodes), hits):
+            options = list(self.options(count + len(nodes), hits))
             if not options or (hits < self.least_hits and options[-1][1] == hits):
                 return None
             node, hits = options[-1 if hits < self.least_hits else 0]
-            is_sought = self.is_unique and len(items) < _MOST_SOUGHT_VALUES
-            item = node.example_besides(seen, items) if is_sought else node.example()
-            if item is None:
+            nodes.append(node)
+            if count + len(nodes) > len(self.first) and not self.hit:
+                nodes += [node] * (self.low - count - len(nodes))
+        if self.is_unique:
+            return self._distinct_items(nodes, seen)
+        examples = {node: node.example() or b"" for node in set(nodes)}
+        return [examples[node] for node in nodes]
+
+    def _distinct_items(self, nodes: list["Node"], seen: Container[Hashable]) -> list[bytes] | None:
+        unseen = {node: node.supply.besides(seen) for node in nodes}
+        # A node with few values chooses first, or another might take its only one.
+        scarcity = {
+            node: sum(map(bool, map(node.supply.get, range(len(unseen))))) for node in unseen
+        }
+        items, taken, size = [b""] * len(nodes), set(), 0
+        for place, node in sorted(enumerate(nodes), key=lambda pair: scarcity[pair[1]]):
+            if value := next((each for each in unseen[node] if each.identity not in taken), None):
+                items[place] = value.text
+                taken.add(value.identity)
+            elif node.supply.is_whole:
                 return None
-            items.append(item)
-            if count + len(items) > len(self.first) and not self.hit and not is_sought:
-                items += [item] * (self.low - count - len(items))
+            else:
+                items[place], node.normaliser.has_loose_examples = node.example() or b"", True
+            size += len(items[place])
+            limits.require(size, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
         return items
 
     def example(self) -> bytes | None:
@@ -276,7 +293,7 @@ class Object(Shape):
         ]
         yield from sorted(optional, key=lambda member: len(member[0]) + len(member[1]))
         for term, node in self.undeclared():
-            for name in _matches(term):
+            for name in search.matches(term):
                 if name not in seen and name not in self.indices:
                     yield name, node.example()
 
@@ -288,14 +305,3 @@ class Object(Shape):
 
     def children(self) -> list["Node"]:
         return [*map(self.node, range(len(self.names))), *(node for _, node in self._classes)]
-
-
-def _matches(term: Term) -> Iterator[str]:
-    """Distinct matches of `term`, short ones first."""
-    if term is EVERYTHING:
-        yield from map(str, itertools.count())
-    for _ in range(_MOST_SOUGHT_VALUES):
-        if (text := search.shortest(term)) is None:
-            return
-        yield text
-        term = terms.both(term, terms.negate(terms.literal(text)))

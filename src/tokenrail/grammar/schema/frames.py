@@ -145,6 +145,8 @@ class Items(_Container):
                 if offered := self.offered & (1 << len(words.words)) - 1:
                     yield self._open_string(), Then(words.offering(offered), _Chosen(self))
                 continue
+            if shape.is_unique and self.count and not node.supply.may_exceed(self.count, self.seen):
+                continue
             after = _Distinct(self, hits) if shape.is_unique else self.plus(hits)
             if self.count:
                 item = value(node, layout.inner, layout.after_comma)

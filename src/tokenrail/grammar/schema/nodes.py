@@ -19,7 +19,7 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from tokenrail.grammar import limits
@@ -31,12 +31,12 @@ from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.logic import Logic
 from tokenrail.grammar.schema.scalars import Listed, NumberRules, Shape, String
+from tokenrail.grammar.schema.supply import Supply
 from tokenrail.grammar.schema.validator import Schema
-from tokenrail.pacing import Cancelled, checkpoint
+from tokenrail.pacing import Cancelled, cached_property, checkpoint
 
 _UNKNOWN, _SEEKING = b"?", b"..."
 _MOST_SURVEYED_NODES = 50_000
-_MOST_TRIED_VALUES = 64
 _NOT_STRINGS = {"type": ["null", "boolean", "number", "array", "object"]}
 
 
@@ -49,6 +49,8 @@ class Normaliser:
         self.passed_limit: str | None = None
         # The nodes that had no example while that of one of their ancestors was being sought.
         self.doubtful: list[Node] = []
+        # Whether some example may be invalid. Until then, a text made of examples needs no proof.
+        self.has_loose_examples = False
         self._nodes: dict[tuple[int, ...], Node] = {}
         self._negated: dict[int, Schema] = {}
         self._seconds, self._began = 0.0, 0.0
@@ -180,7 +182,7 @@ class Normaliser:
 
 class Node:
     def __init__(self, normaliser: Normaliser, schemas: list[Schema]) -> None:
-        self._normaliser, self.schemas = normaliser, schemas
+        self.normaliser, self.schemas = normaliser, schemas
         self._example: bytes | None = _UNKNOWN
         self._shape_examples: dict[Shape, bytes] = {}
         self._was_needed_by_itself = False
@@ -192,24 +194,26 @@ class Node:
     @property
     def shapes(self) -> list[Shape]:
         if self._shapes is None:
-            with self._normaliser.lock:
-                self._shapes = self._shapes or self._shapes_with()
+            with self.normaliser.lock:
+                self._shapes = self._shapes or self._find_shapes()
         return self._shapes
 
     def without_strings(self) -> "Node":
-        return self._normaliser.node([*self.schemas, _NOT_STRINGS])
+        return self.normaliser.node([*self.schemas, _NOT_STRINGS])
 
-    def _shapes_with(self, *more: dict) -> list[Shape]:
-        alternatives = self._normaliser.logic.all_of(self.schemas)
-        return [
-            shape for atoms in alternatives for shape in self._normaliser.shapes_of(atoms + more)
-        ]
+    @cached_property
+    def supply(self) -> Supply:
+        return Supply(self)
+
+    def _find_shapes(self) -> list[Shape]:
+        alternatives = self.normaliser.logic.all_of(self.schemas)
+        return [shape for atoms in alternatives for shape in self.normaliser.shapes_of(atoms)]
 
     @property
     def live_shapes(self) -> list[Shape]:
         """The shapes that some value has."""
         if self._live_shapes is None:
-            with self._normaliser.lock:
+            with self.normaliser.lock:
                 shapes = self.shapes if self.example() else []
                 self._live_shapes = [shape for shape in shapes if self._example_of(shape)]
         return self._live_shapes
@@ -218,7 +222,7 @@ class Node:
         """A short value in compact JSON, or None if the node is unsatisfiable."""
         if self._example is not _UNKNOWN and self._example is not _SEEKING and self._example:
             return self._example
-        with self._normaliser.lock:
+        with self.normaliser.lock:
             if self._example is _SEEKING:
                 self._was_needed_by_itself = True
                 return None
@@ -227,19 +231,17 @@ class Node:
             return self._example
 
     def _seek_example(self) -> None:
-        doubtful = self._normaliser.doubtful
+        doubtful = self.normaliser.doubtful
         earlier = len(doubtful)
         self._example = _SEEKING
         example = None
         try:
-            with self._normaliser.timed():
-                example = _best([(shape, self._example_of(shape)) for shape in self.shapes])
+            with self.normaliser.timed():
+                example = self._shortest_valid_example()
         except LimitError as error:
-            self._normaliser.passed_limit = str(error)
+            self.normaliser.passed_limit = str(error)
         except RecursionError:
-            self._normaliser.passed_limit = (
-                "The schema's references nest past the limit on nesting."
-            )
+            self.normaliser.passed_limit = "The schema's references nest past the limit on nesting."
         except Cancelled:
             example = _UNKNOWN
             raise
@@ -256,36 +258,24 @@ class Node:
         example = self._shape_examples.get(shape)
         if example is None:
             try:
-                with self._normaliser.timed():
+                with self.normaliser.timed():
                     example = shape.example()
             except LimitError as error:
-                self._normaliser.passed_limit = str(error)
+                self.normaliser.passed_limit = str(error)
             if example is not None:
                 self._shape_examples[shape] = example
         return example
 
-    def example_besides(self, seen: Container[Hashable], chosen: list[bytes]) -> bytes | None:
-        """An example whose identity is not in `seen` or among `chosen`, if one is easily found."""
-        taken = [json.loads(text) for text in chosen]
-        example = self.example()
-        for _ in range(_MOST_TRIED_VALUES):
-            value = json.loads(example or b"[]")
-            is_new = keywords.identity(value) not in seen and example not in chosen
-            if is_new or isinstance(value, list | dict):
-                break
-            taken.append(value)
-            with self._normaliser.lock:
-                shapes = self._shapes_with({Extra.EXCLUDED: taken})
-                example = _best([(shape, shape.example()) for shape in shapes])
-        return example
-
-
-def _best(examples: list[tuple[Shape, bytes | None]]) -> bytes | None:
-    """The shortest example that passes its shape's checks, or else the shortest."""
-    found = sorted(
-        [(text, shape) for shape, text in examples if text], key=lambda pair: len(pair[0])
-    )
-    for text, shape in found:
-        if len(found) == 1 or all(check.passes(text) for check in shape.checks):
-            return text
-    return found[0][0] if found else None
+    def _shortest_valid_example(self) -> bytes | None:
+        found = [(text, shape) for shape in self.shapes if (text := self._example_of(shape))]
+        found.sort(key=lambda pair: len(pair[0]))
+        for text, shape in found:
+            if all(check.passes(text) for check in shape.checks):
+                return text
+        if not found:
+            return None
+        if valid := self.supply.get(0):
+            return valid.text
+        # The model may still find a value that passes.
+        self.normaliser.has_loose_examples = True
+        return found[0][0]
