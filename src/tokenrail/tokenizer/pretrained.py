@@ -11,6 +11,14 @@ from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
 from tokenrail.tokenizer.token_bytes import read_token_bytes
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_LONG_TEXT = 4096
+
+
+def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    if len(text) < _LONG_TEXT:
+        return backend.encode(text, add_special_tokens=add_special_tokens).ids
+    # Only a batch lets other threads run meanwhile.
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 class PretrainedTokenizer(Tokenizer):
@@ -69,12 +77,12 @@ class PretrainedTokenizer(Tokenizer):
         # transformers leaves the padding and truncation of its last call on the back end.
         if backend is None or backend.truncation or backend.padding:
             return self._wrapped.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return _ids(backend, text, add_special_tokens)
 
     def encode_plain(self, text: str) -> list[int]:
         if self._plain_backend is None:
             return self._wrapped.encode(text, add_special_tokens=False, split_special_tokens=True)
-        return self._plain_backend.encode(text, add_special_tokens=False).ids
+        return _ids(self._plain_backend, text, False)
 
     @functools.cached_property
     def _plain_backend(self) -> Any:
