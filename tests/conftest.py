@@ -11,7 +11,8 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    suppress_health_check=list(HealthCheck),
+    # A test that filters out most of its examples checks next to nothing, and must fail.
+    suppress_health_check=set(HealthCheck) - {HealthCheck.filter_too_much},
 )
 settings.load_profile("seeded")
 

@@ -9,6 +9,13 @@ from benchmarks.data import SHARED, constraint_of, read_cases
 from tests.support import GRAMMAR_BACKENDS, ROOT, needs_shared, walks
 
 REPORTED = read_cases(ROOT / "tests" / "data" / "reported-cases.jsonl")
+# These are recursive, or have too many states.
+BEYOND_OUTLINES = (
+    "recursive-root-ref",
+    "large-max-length",
+    "gbnf-indirect-left-recursion",
+    "gbnf-greedy-rule-before-delimiter",
+)
 
 
 def verdict(case, tokenizer, backend="auto"):
@@ -29,9 +36,8 @@ def verdict(case, tokenizer, backend="auto"):
 @pytest.mark.parametrize("backend", GRAMMAR_BACKENDS)
 @pytest.mark.parametrize("case", REPORTED, ids=lambda case: case["id"])
 def test_reported_case(case, backend, tokenizer):
-    assert verdict(case, tokenizer, backend) in (
-        ("pass", "refused") if backend == "outlines" else ("pass",)
-    )
+    is_beyond = backend == "outlines" and case["id"] in BEYOND_OUTLINES
+    assert verdict(case, tokenizer, backend) == ("refused" if is_beyond else "pass")
 
 
 @needs_shared

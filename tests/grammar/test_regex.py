@@ -66,13 +66,18 @@ def patterns(atoms=ATOMS):
     )
 
 
+def is_atomic(pattern):
+    """Only such a pattern may be refused although it has a match."""
+    return bool(re.search(r"\(\?>|[*+?}]\+", pattern))
+
+
 @settings(max_examples=400)
 @given(patterns())
 def test_a_term_matches_what_re_matches(pattern):
     try:
         term = python.parse(pattern)
     except ConstraintError as error:
-        assert "atomic" in str(error)
+        assert "atomic" in str(error) and is_atomic(pattern)
         return
     expected = re.compile(pattern)
     assert [t for t in TEXTS if derivatives.matches(term, t)] == [

@@ -10,7 +10,7 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support import BYTES, GRAMMAR_BACKENDS, allowed_tokens, sample_text, walks
@@ -110,7 +110,12 @@ def compile_or_none(schema, backend="auto"):
 @given(schema=SCHEMAS)
 def test_every_sampled_text_is_valid(schema, backend):
     compiled, random = compile_or_none(schema, backend), np.random.default_rng(0)
+    if compiled is None:
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid
+        assert backend == "outlines" or not any(map(is_valid, VALUES))
     texts = [sample_text(compiled, BYTES, random) for _ in range(4)] if compiled else []
+    # Hypothesis fails a test that passes over most of its examples.
+    assume(any(texts))
     for text in filter(None, texts):
         jsonschema.validate(json.loads(text), schema)
 

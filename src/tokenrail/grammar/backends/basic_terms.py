@@ -7,10 +7,11 @@ from tokenrail.grammar.regex import charsets, derivatives, search, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Kind, Term
 
 _MOST_STATES = 200
+_MOST_WRITTEN_PARTS = 20_000
 
 
 def exactly(term: Term) -> Term | None:
-    """An equal basic term, by eliminating the states of its automaton; None if it has too many."""
+    """An equal basic term, by eliminating the states of its automaton; None if it is too large."""
     if term.is_basic:
         return term
     paths: dict[Term | None, dict[Term | str, Term]] = {None: {term: EMPTY}}
@@ -33,7 +34,16 @@ def exactly(term: Term) -> Term | None:
                 for target, way_out in onward.items():
                     through = terms.cat(way_in, loop, way_out)
                     outgoing[target] = terms.either(outgoing.get(target, NOTHING), through)
-    return paths[None].get("end", NOTHING)
+    equal = paths[None].get("end", NOTHING)
+    return equal if _written_size(equal, {}) <= _MOST_WRITTEN_PARTS else None
+
+
+def _written_size(term: Term, known: dict[Term, int]) -> int:
+    """Eliminating states shares parts, which a text has to repeat."""
+    if term not in known:
+        parts = chain(term) if term.kind is Kind.CAT else term.args
+        known[term] = 1 + sum(_written_size(p, known) for p in parts if isinstance(p, Term))
+    return known[term]
 
 
 def _map(term: Term, change: "functools._lru_cache_wrapper[Term]") -> Term:
