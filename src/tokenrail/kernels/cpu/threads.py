@@ -14,21 +14,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from tokenrail.kernels import openmp
 from tokenrail.kernels.cpu.simd import helper
 
 # The address of `GOMP_parallel`, and how many threads to give it.
 Pool = tuple[int, int]
 
 
-def _find_launcher() -> int:
-    """`GOMP_parallel` as torch links it, or 0 where torch has another runtime."""
-    try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
-    except (OSError, AttributeError):
-        return 0
-
-
-_LAUNCHER = _find_launcher()
+_LAUNCHER = ctypes.cast(openmp.symbol("GOMP_parallel"), ctypes.c_void_p).value or 0
 
 
 def runs_in_parallel() -> bool:
