@@ -12,6 +12,7 @@ from typing import Any
 import tokenrail
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(tempfile.gettempdir(), "tokenrail-benchmarks")
 _SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -32,6 +33,20 @@ def read_cases(path: Path) -> list[dict[str, Any]]:
 
 def constraint_of(case: dict[str, Any]) -> Any:
     return _KINDS[case["kind"]](case["constraint"])
+
+
+def save_random_model(folder: str) -> str:
+    """A tiny Llama with random weights, and SmolLM2's tokenizer."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(
+        vocab_size=49152, max_position_embeddings=32768, num_hidden_layers=1, **sizes
+    )
+    transformers.set_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
 
 
 def llama3_ranks() -> Path:

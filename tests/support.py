@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,23 @@ def tiny_model(model_type="llama", seed=0, **overrides):
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def model_that_wishes(text, tokenizer):
+    """It writes `text` as the assistant's turn as far as the masks let it, and then closes."""
+
+    def forward(input_ids, **_):
+        done = tokenizer.decode(input_ids[0]).rpartition("assistant\n")[2]
+        logits = torch.zeros(1, 1, len(tokenizer))
+        closers = [2, *tokenizer.encode('"'), *tokenizer.encode("}"), *tokenizer.encode("]")]
+        logits[0, 0, closers] = torch.tensor([9.0, 8, 7, 6])
+        if text.startswith(done):
+            logits[0, 0, [*tokenizer.encode(text[len(done) :]), 2][0]] = 30
+        return types.SimpleNamespace(logits=logits.expand(1, input_ids.shape[1], -1))
+
+    model = tiny_model("gpt2")
+    model.forward = forward
     return model
 
 

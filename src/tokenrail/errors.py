@@ -24,6 +24,11 @@ class RequestError(TokenrailError):
     """A prompt or a sampling option cannot be used."""
 
 
+def describe(error: BaseException) -> str:
+    """An exception that was not foreseen, on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
 def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the closest one suggested."""
     choices = list(known)

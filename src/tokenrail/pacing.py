@@ -13,8 +13,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-# While a step is under way, the jobs in the background get about a fifth of the time between them.
-_WORK_SECONDS, _REST_SECONDS = 0.0005, 0.002
+# A job in the background works in slices. While others are served, all such jobs together get about
+# a fifth of the time.
+_SLICE_SECONDS, _REST_PER_WORK, _LONGEST_REST_SECONDS = 0.0005, 4, 0.2
+# Others count as being served for this long after their last work, which bridges the gaps in it.
+_LINGER_SECONDS = 0.05
 
 
 class Cancelled(BaseException):
@@ -31,11 +34,11 @@ class Job:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        _current.job = self
+        outer, _current.job = _current.job, self
         try:
             yield
         finally:
-            _current.job = None
+            _current.job = outer
             _in_background.discard(self)
 
 
@@ -45,8 +48,31 @@ class _Current(threading.local):
 
 _current = _Current()
 _in_background: set[Job] = set()
-# Whoever is in the middle of a step.
-steppers: set[object] = set()
+_in_foreground: set[object] = set()
+_served_until = 0.0
+
+
+def make_way() -> None:
+    """A request has just arrived, or been worked on."""
+    global _served_until
+    _served_until = time.monotonic() + _LINGER_SECONDS
+
+
+@contextlib.contextmanager
+def foreground() -> Iterator[None]:
+    """The jobs in the background make way for what runs inside."""
+    _in_foreground.add(mark := object())
+    try:
+        yield
+    finally:
+        make_way()
+        _in_foreground.discard(mark)
+
+
+def forget_other_threads() -> None:
+    """For a forked child, which has none of them."""
+    _in_foreground.clear()
+    _in_background.clear()
 
 
 def checkpoint() -> None:
@@ -55,10 +81,14 @@ def checkpoint() -> None:
         return
     if job.is_cancelled:
         raise Cancelled
-    if steppers and time.monotonic() > job.background_from:
+    if (now := time.monotonic()) > job.background_from:
         _in_background.add(job)
-        time.sleep(_REST_SECONDS * len(_in_background))
-        job.background_from = time.monotonic() + _WORK_SECONDS
+        worked, count = now - job.background_from + _SLICE_SECONDS, len(_in_background)
+        # With nobody to serve they still take turns, so that a new request is soon heard.
+        is_serving = _in_foreground or now < _served_until
+        if rest := worked * (_REST_PER_WORK * count if is_serving else count - 1):
+            time.sleep(min(rest, _LONGEST_REST_SECONDS))
+        job.background_from = time.monotonic() + _SLICE_SECONDS
 
 
 if TYPE_CHECKING:

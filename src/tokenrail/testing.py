@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tokenrail.bitmask import allows
 from tokenrail.errors import TokenizerError
 from tokenrail.registry.constraints import compile_constraint
 from tokenrail.registry.loader import as_tokenizer
-from tokenrail.sampling.masks import allows
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.types.constraints import JsonSchema, Regex
 

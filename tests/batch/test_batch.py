@@ -103,6 +103,37 @@ def test_csv_cells_cannot_run_and_a_torn_row_is_redone(batch, tmp_path):
         assert batch(*arguments).exit_code == 0 and arguments[1].read_bytes() == whole
 
 
+def test_no_row_can_stop_a_batch(batch, tmp_path, monkeypatch):
+    from tokenrail.runner.fused import FusedRunner
+
+    def forward(runner, queued, run=FusedRunner._forward):
+        if any(77 in work.slot.tokens[:1] for work in queued):
+            raise MemoryError("too long")
+        return run(runner, queued)
+
+    monkeypatch.setattr(FusedRunner, "_forward", forward)
+    odd = [5, {"a": 1}, [[]], [{"role": "user", "content": 5}], "\ud800", [10**30], [77], True]
+    rows = [{"prompt": prompt} for prompt in odd]
+    rows += [{"prompt": "p", "rule": rule} for rule in (5, [None], {"regex": 1}, "[" * 5000)]
+    rows += [{"prompt": "p", "rule": {"const": "cut inside a string, as it is long"}}]
+    source = write_lines(tmp_path / "in.jsonl", [*rows, {"prompt": "fine"}])
+    options = ["--constraint-column", "rule", "--choice", "y", "--on-length", "truncate"]
+    assert (
+        batch(
+            source, tmp_path / "out.jsonl", *options, "--max-tokens", 4, "--no-jump-forward"
+        ).exit_code
+        == 0
+    )
+    *bad, good = read_lines(tmp_path / "out.jsonl")
+    assert [bool(row["error"]) for row in bad] == [True] * len(rows) and good["value"] == "y"
+
+    # A model that fails on every row is no row's fault, so they are left for the next run.
+    source = write_lines(tmp_path / "all.jsonl", [{"prompt": [78]}] + [{"prompt": [77]}] * 40)
+    result = batch(source, tmp_path / "all-out.jsonl", "--max-tokens", 2)
+    assert result.exit_code == 2 and "MemoryError: too long" in result.stderr
+    assert len(read_lines(tmp_path / "all-out.jsonl")) == 1
+
+
 def test_parquet_keeps_its_columns(batch, tmp_path):
     rows = [{"prompt": "p", "day": datetime.date(2030, 1, 2), "tags": ["a"]}] * 3
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "in.parquet")

@@ -3,13 +3,13 @@ import re
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.grammar.test_regex import patterns
-from tests.grammar.test_schema import SCHEMAS
+from tests.grammar.test_regex import TEXTS, is_atomic, patterns
+from tests.grammar.test_schema import SCHEMAS, VALUES
 from tests.support import EXTRACTION
-from tokenrail import LLM, Choice, ConstraintError, JsonSchema, Regex, RequestError
+from tokenrail import LLM, Choice, JsonSchema, Regex, RequestError
 
 SCHEMA = EXTRACTION[1]["schema"]
 
@@ -21,18 +21,20 @@ def tightest(llm, constraint, slack, seed):
         llm.generate([[50]], constraint=constraint, max_tokens=1)
     except RequestError as error:
         needed = int(re.search(r"needs (\d+) tokens", str(error))[1])
-    except ConstraintError:
-        return []
-    return llm.generate([[50]], constraint=constraint, max_tokens=needed + slack, n=2, seed=seed)[
-        0
-    ].outputs
+    (result,) = llm.generate(
+        [[50]], constraint=constraint, max_tokens=needed + slack, n=2, seed=seed
+    )
+    assert all(len(output.token_ids) <= needed + slack for output in result.outputs)
+    return result.outputs
 
 
 @settings(max_examples=100)
 @given(patterns(), st.integers(0, 3), st.integers(0, 99))
 def test_a_regex_always_finishes(tiny, pattern, slack, seed):
-    for output in tightest(tiny, Regex(f"(?:{pattern})[xé]+12"), slack, seed):
-        assert output.valid and re.fullmatch(f"(?:{pattern})[xé]+12", output.text)
+    whole = f"(?:{pattern})[xé]+12"
+    assume(not is_atomic(pattern) and any(re.fullmatch(whole, text + "x12") for text in TEXTS))
+    for output in tightest(tiny, Regex(whole), slack, seed):
+        assert output.valid and re.fullmatch(whole, output.text)
 
 
 @settings(max_examples=40)
@@ -49,14 +51,14 @@ def test_a_choice_always_finishes(tiny, values, slack):
 
 @settings(max_examples=100)
 @given(SCHEMAS, st.sampled_from(["default", "indented", "flexible"]))
-def test_valid_is_never_wrongly_true(tiny, schema, whitespace):
+def test_a_schema_always_finishes(tiny, schema, whitespace):
+    assume(any(map(jsonschema.Draft202012Validator(schema).is_valid, VALUES)))
     constraint = JsonSchema(
         {"type": "array", "minItems": 1, "items": schema}, whitespace=whitespace
     )
     for output in tightest(tiny, constraint, 8, 0):
-        assert output.valid or output.error
-        if output.valid:
-            jsonschema.validate(json.loads(output.text)[0], schema)
+        assert output.valid, output.error
+        jsonschema.validate(json.loads(output.text), json.loads(constraint.source))
 
 
 @pytest.mark.parametrize("seed", range(1, 6))
@@ -124,6 +126,23 @@ def test_the_engine_gets_past_run_time_checks(tiny, schema):
     for output in tiny.generate("x", constraint=schema, n=8, seed=0, max_tokens=60)[0].outputs:
         assert output.valid
         jsonschema.validate(output.value, schema)
+
+
+@pytest.mark.parametrize("max_tokens", [24, 60])
+def test_unique_objects_finish(tiny, max_tokens):
+    name = {"properties": {"name": {"type": "string"}}, "additionalProperties": False}
+    schema = {"type": "array", "minItems": 3, "uniqueItems": True}
+    schema["items"] = name | {"type": "object", "required": ["name"]}
+    (result,) = tiny.generate("a", constraint=schema, max_tokens=max_tokens, n=16, seed=0)
+    for output in result.outputs:
+        assert output.valid and len(output.token_ids) <= max_tokens
+        jsonschema.validate(output.value, schema)
+
+
+@pytest.mark.parametrize("max_tokens", range(7, 14))
+def test_a_healed_prompt_costs_no_room(tiny, max_tokens):
+    (result,) = tiny.generate("Say ", constraint=Regex("[a-z]+[.][.]1"), max_tokens=max_tokens, n=8)
+    assert all(output.valid and len(output.token_ids) <= max_tokens for output in result.outputs)
 
 
 def test_past_its_bound_the_engine_says_why(tiny):

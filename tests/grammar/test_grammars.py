@@ -148,7 +148,7 @@ def test_a_tail_call_keeps_the_state_small():
         Grammar('root ::= item more | item\nmore ::= root\nitem ::= "(" item? ")"'), BYTES
     ).matcher()
     assert all(map(matcher.accept, b"()" * 3000 + b"("))
-    assert max(map(len, matcher._position.threads.values())) < 4
+    assert max(map(len, matcher._cursor._parse.position.threads.values())) < 4
 
 
 SEEDS = {

@@ -55,6 +55,13 @@ def test_values_are_valid_distinct_and_all_there(schema):
         assert {identity(v) for v in VALUES if is_valid(v)} <= set(map(identity, values))
 
 
+def test_endless_keys_with_no_valid_value_end_the_search():
+    never = {"type": "string", "pattern": "^(?<=ab)c$"}
+    schema = {"type": "object", "additionalProperties": never, "minProperties": 1}
+    supply, texts = supply_of({"type": "object", "additionalProperties": never}, 3)
+    assert (texts, supply.is_whole) == (["{}"], False) and compile_or_none(schema)
+
+
 def test_the_item_with_the_fewest_values_chooses_first():
     schema = {"prefixItems": [{"enum": [1, 2]}, {"const": 1}], "minItems": 2, "uniqueItems": True}
     assert walks(schema | {"type": "array"}, "[2, 1]")

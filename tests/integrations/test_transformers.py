@@ -1,11 +1,13 @@
+import json
 import re
 
+import jsonschema
 import pytest
 import torch
 import transformers
 
-from tests.support import ROOT, SMOL, run_python, tiny_model
-from tokenrail import Choice, Regex
+from tests.support import EXTRACTION, ROOT, SMOL, run_python, tiny_model
+from tokenrail import Choice, Regex, RequestError
 from tokenrail.integrations.transformers import LogitsProcessor
 
 PATTERN = r" [a-c]{2}-\d{2}"
@@ -47,6 +49,40 @@ def test_each_mode_and_each_call_is_valid(options, parts):
             **options,
         )
         assert texts and all(re.fullmatch(PATTERN, text) for text in texts)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "num_return_sequences": 3},
+        {"num_beams": 3},
+        {"prompt_lookup_num_tokens": 4},
+    ],
+    ids=str,
+)
+def test_each_mode_closes_within_the_budget(options, parts):
+    processor = LogitsProcessor(Regex(r"<[a-z ]+>\d\d"), parts[1], max_new_tokens=12)
+    for _ in range(2):
+        texts = generate(parts, processor, ["Say <ab ab ab ab"], **options)
+        assert texts and all(re.fullmatch(r"<[a-z ]+>\d\d", text) for text in texts)
+    with pytest.raises(RequestError, match="needs 13 tokens"):
+        LogitsProcessor(Regex(r"\d{13}"), parts[1], max_new_tokens=12)
+
+
+def test_the_extraction_workload_closes_at_48_tokens(parts):
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+    tokenizer, schemas = parts[1], [case["schema"] for case in EXTRACTION]
+    inputs = tokenizer.apply_chat_template(
+        [case["messages"] for case in EXTRACTION],
+        add_generation_prompt=True,
+        padding=True,
+        return_tensors="pt",
+    )
+    processor = LogitsProcessor(schemas, tokenizer, max_new_tokens=48)
+    ids = model.generate(**inputs, logits_processor=[processor], max_new_tokens=48, do_sample=False)
+    texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    for text, schema in zip(texts, schemas, strict=True):
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 
 
 def test_an_unconstrained_row_is_untouched(parts):

@@ -115,6 +115,7 @@ def test_an_llm_frees_its_caches_and_its_drafter(tiny_folder):
         .valid
     )
     drafter = llm._engine._drafter
+    llm._engine.wait_for_step()
     assert not drafter._slots
     references = [weakref.ref(drafter), weakref.ref(llm._engine.runner)]
     del llm, drafter

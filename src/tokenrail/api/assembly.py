@@ -70,6 +70,9 @@ def assemble(config: EngineConfig) -> Assembly:
         )
     context = config.max_seq_len or loaded.context
     tokenizer = tokenizer.for_model(loaded.stop_ids, loaded.width)
+    requests = Requests(
+        tokenizer, loaded.width, context, config.grammar_backend, config.jump_forward
+    )
     engine = Engine(
         loaded.runner,
         _drafter(config, loaded, context, tokenizer, backend),
@@ -77,9 +80,6 @@ def assemble(config: EngineConfig) -> Assembly:
         vocabulary_size=max(len(tokenizer), max(tokenizer.stop_ids, default=0) + 1),
         max_batch_size=config.max_batch_size,
         has_shared_weights=is_shared,
-    )
-    requests = Requests(
-        tokenizer, loaded.width, context, config.grammar_backend, config.jump_forward
     )
     return Assembly(tokenizer, backend, requests, engine)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenrail.api.llm import LLM
 from tokenrail.errors import RequestError
+from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.messages import is_chat
 from tokenrail.types.results import Result
 
@@ -14,14 +15,14 @@ _lock = threading.Lock()
 _loaded: list[tuple[dict[str, Any], LLM]] = []
 
 
-def as_asked(llm: LLM, prompt: Any, raw: bool) -> Any:
+def as_asked(tokenizer: Tokenizer, prompt: Any, raw: bool) -> Any:
     """A text goes through the chat template, unless there is none or `raw` is set."""
-    is_question = isinstance(prompt, str) and prompt and not raw and llm.tokenizer.has_chat_template
+    is_question = isinstance(prompt, str) and prompt and not raw and tokenizer.has_chat_template
     return [{"role": "user", "content": prompt}] if is_question else prompt
 
 
 def answer(llm: LLM, prompt: Any, constraint: Any, raw: bool, **options: Any) -> Result:
-    prompt = as_asked(llm, prompt, raw)
+    prompt = as_asked(llm.tokenizer, prompt, raw)
     run = llm.chat if is_chat(prompt) else llm.generate
     return run([prompt], constraint=[constraint], **options)[0]
 

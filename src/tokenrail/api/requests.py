@@ -4,25 +4,28 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from tokenrail.api.continuation import begun_output
 from tokenrail.api.tools import with_tools
-from tokenrail.cursor.compiler import compiler_for
+from tokenrail.cursor.brief import HEALING_SURCHARGE, Brief
+from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.cursor.jump import Jumper
-from tokenrail.engine.guide import Guide
-from tokenrail.engine.request import Rails, Request
+from tokenrail.cursor.parse import Parse
+from tokenrail.engine.request import Request
+from tokenrail.engine.stops import StopStrings
 from tokenrail.errors import RequestError
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
+from tokenrail.pacing import checkpoint
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.tokenizer.base import Tokenizer
-from tokenrail.tokenizer.messages import normalised
+from tokenrail.tokenizer.messages import normalised, text_of
 from tokenrail.types.constraints import as_constraint
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, SamplingParams
 
 # A prompt ends with the think marker if its last few tokens do.
 _TAIL_TOKENS = 16
-# A healed token may be reported as several, which must still fit the budget.
-_HEALING_ROOM = 6
+_PROBED_CHARACTERS = 65_536
 _NOT_TEMPLATE_OPTIONS = (
     "tokenize",
     "return_dict",
@@ -31,6 +34,18 @@ _NOT_TEMPLATE_OPTIONS = (
     "conversation",
     "self",
 )
+
+
+class ChatOptions(NamedTuple):
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    template_options: Any = None
+    # Cut the prompt down to this many of its last tokens.
+    keep_last: int | None = None
+
+
+_NO_OPTIONS = ChatOptions()
 
 
 class Requests:
@@ -45,16 +60,27 @@ class Requests:
         self._tokenizer, self._width, self._context = tokenizer, width, context
         self._backend, self._jump_forward = grammar_backend_named(grammar_backend), jump_forward
         self._jumper = functools.cache(self._make_jumper)
-        self._needed_tokens = functools.lru_cache(maxsize=128)(_needed_tokens)
+        self._control_tokens = {
+            name: token
+            for name, token in tokenizer.added_tokens.items()
+            if name and (token in tokenizer.stop_ids or not tokenizer.bytes_of(token))
+        }
 
     def _make_jumper(self, has_markers: bool) -> Jumper:
         tokenizer = self._tokenizer
         encode = tokenizer.encode if has_markers else tokenizer.encode_plain
         return Jumper(compiler_for(tokenizer, has_markers).vocabulary, encode)
 
-    def encode(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, prompt: Any, add_special_tokens: bool = True, keep_last: int | None = None
+    ) -> list[int]:
+        """With `keep_last`, only that many of the last tokens."""
+        if isinstance(prompt, str) and _characters_in(prompt) and not keep_last:
+            self._require_room_for(prompt)
+        return self._encode(prompt, add_special_tokens)[-(keep_last or 0) :]
+
+    def _encode(self, prompt: Any, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
-            _require_encodable(prompt)
             ids = self._tokenizer.encode(prompt, add_special_tokens) if prompt else []
             # A text that spells its own first token must not get a second one.
             is_doubled = len(ids) > 1 and ids[0] == ids[1] and not self._tokenizer.bytes_of(ids[0])
@@ -68,7 +94,11 @@ class Requests:
             ) from None
 
     def encode_chat(
-        self, messages: Any, tools: Any = None, template_options: Any = None
+        self,
+        messages: Any,
+        tools: Any = None,
+        template_options: Any = None,
+        keep_last: int | None = None,
     ) -> list[int]:
         options = template_options or {}
         if not isinstance(options, Mapping) or any(
@@ -78,11 +108,28 @@ class Requests:
                 "chat_template_kwargs must be a mapping without "
                 f"{', '.join(_NOT_TEMPLATE_OPTIONS)}."
             )
-        _require_encodable([messages, tools, options])
+        size = _characters_in([messages, tools, options])
         messages = normalised(messages)
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        return self._tokenizer.apply_chat_template(
-            messages, tools or None, return_dict=False, **options
+        apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)
+        if size > _PROBED_CHARACTERS and not keep_last:
+            self._require_room_for(apply(tokenize=False, **options))
+        return apply(return_dict=False, **options)[-(keep_last or 0) :]
+
+    def _require_room_for(self, text: str) -> None:
+        """Refuse a text that is far too long without tokenising all of it."""
+        count = 0
+        for start in range(0, len(text) - _PROBED_CHARACTERS, _PROBED_CHARACTERS):
+            checkpoint()
+            count += len(self._tokenizer.encode(text[start : start + _PROBED_CHARACTERS]))
+            # The cuts add a few tokens, which the margin more than covers.
+            if count > 2 * self._context:
+                raise self._too_long(f"over {self._context}")
+
+    def _too_long(self, count: object) -> RequestError:
+        return RequestError(
+            f"The prompt has {count} tokens, and the context (max_seq_len) holds {self._context} "
+            "with the output. Shorten the prompt."
         )
 
     def of_prompt(self, prompt: Any, constraint: Any, params: SamplingParams) -> Request:
@@ -95,80 +142,114 @@ class Requests:
         messages: Any,
         constraint: Any,
         params: SamplingParams,
-        tools: Any = None,
-        tool_choice: Any = None,
-        chat_template_kwargs: Any = None,
-        parallel_tool_calls: bool = True,
+        options: ChatOptions = _NO_OPTIONS,
     ) -> Request:
-        reply = with_tools(
-            _reply(constraint), tools, tool_choice, parallel_tool_calls, self._tokenizer.tool_syntax
-        )
-        return self.build(self.encode_chat(messages, tools, chat_template_kwargs), reply, params)
+        tools, tool_choice, is_parallel, template_options, keep_last = options
+        syntax = self._tokenizer.tool_syntax
+        reply = with_tools(_reply(constraint), tools, tool_choice, is_parallel, syntax)
+        prompt = self.encode_chat(messages, tools, template_options, keep_last)
+        continued = self.continued_text(messages, template_options, prompt)
+        return self.build(prompt, reply, params, continued=continued)
 
-    def of_label(self, prompt: list[int], label: list[int]) -> Request:
-        self._room_after(prompt + label[:-1])
+    def continued_text(self, messages: Any, template_options: Any, prompt: list[int]) -> str:
+        """The last message as it stands in `prompt`, if the model is to go on with it."""
+        if not (template_options or {}).get("continue_final_message"):
+            return ""
+        text = text_of(messages[-1].get("content"))
+        # Some templates trim a message.
+        return text if self._tail(prompt)[-1:].isspace() else text.rstrip()
+
+    def _tail(self, prompt: list[int]) -> bytes:
+        return b"".join(map(self._tokenizer.spelling_of, prompt[-_TAIL_TOKENS:]))
+
+    def of_label(self, prompt: list[int], label: str) -> Request:
+        script = self._tokenizer.encode_plain(label)
+        self._room_after(prompt + script[:-1])
         params = SamplingParams(logprobs=0, temperature=0, seed=0)
-        return Request(prompt, params, len(label), (), frozenset(), Reply(), script=tuple(label))
+        return Request(prompt, params, len(script), (), frozenset(), Reply(), script=tuple(script))
 
     def build(
-        self, prompt: list[int], reply: Reply, params: SamplingParams, may_heal: bool = False
+        self,
+        prompt: list[int],
+        reply: Reply,
+        params: SamplingParams,
+        may_heal: bool = False,
+        continued: str = "",
     ) -> Request:
+        checkpoint()
         tokenizer, room = self._tokenizer, self._room_after(prompt)
-        max_tokens = min(params.max_tokens or DEFAULT_MAX_TOKENS, room)
         if max(params.logit_bias, default=0) >= self._width:
             raise RequestError(
                 f"logit_bias names token {max(params.logit_bias)}. Use ids below {self._width}."
             )
-        if markers := tokenizer.think_markers:
-            tail = b"".join(map(tokenizer.spelling_of, prompt[-_TAIL_TOKENS:]))
-            if tail.rstrip().endswith(markers[0].encode()):
-                reply = dataclasses.replace(reply, think_close=markers[1])
-        rails = None
-        healed: tuple[int, ...] = ()
-        if (
-            reply.constraint
-            or reply.tools
-            or (reply.think_close and params.thinking_budget is not None)
-        ):
-            jumps = self._jump_forward if params.jump_forward is None else params.jump_forward
-            rails = self._rails(reply, "", jumps)
-            needed = self._needed_tokens(rails) if params.on_length == "finish" else 0
-            if needed > max_tokens:
-                fix = (
-                    "Raise max_tokens"
-                    if max_tokens < room
-                    else "Shorten the prompt or raise max_seq_len"
-                )
-                raise RequestError(
-                    f"The shortest output found for the constraint needs {needed} tokens, and "
-                    "max_tokens "
-                    f"and the context leave {max_tokens}. {fix}, or use on_length='truncate'."
-                )
-            # Logprobs must be those of the tokens that are reported.
-            may_heal &= params.logprobs is None and needed + _HEALING_ROOM <= max_tokens
-            if may_heal and (text := self._text_to_heal(prompt, rails)):
-                prompt, healed, rails = prompt[:-1], (prompt[-1],), self._rails(reply, text, jumps)
-        token_bytes = tokenizer.reply_bytes if reply.has_markers else tokenizer.token_bytes
-        return Request(
+        markers, begun = tokenizer.think_markers, ""
+        if markers and self._tail(prompt).rstrip().endswith(markers[0].encode()):
+            reply = dataclasses.replace(reply, think_close=markers[1])
+        elif continued and reply.constraint:
+            constraint, begun = begun_output(reply.constraint, continued)
+            reply = dataclasses.replace(reply, constraint=constraint)
+        request = Request(
             prompt,
             params,
-            max_tokens,
-            token_bytes,
+            min(params.max_tokens or DEFAULT_MAX_TOKENS, room),
+            tokenizer.reply_bytes if reply.has_markers else tokenizer.token_bytes,
             frozenset(tokenizer.stop_ids),
             reply,
-            rails,
-            healed,
+            StopStrings(params.stop, self._control_tokens if params.stop else None),
+        )
+        has_thinking_budget = reply.think_close and params.thinking_budget is not None
+        if not (reply.constraint or reply.tools or has_thinking_budget):
+            return request
+        compiled, brief = self._compile(reply, ""), self._brief(request, begun)
+        needed = compiled.fewest_tokens(brief.begun) if brief.must_finish else 0
+        if needed > request.max_tokens:
+            is_full = request.max_tokens == room
+            fix = "Shorten the prompt or raise max_seq_len" if is_full else "Raise max_tokens"
+            raise RequestError(
+                f"The shortest output found for the constraint needs {needed} tokens, and "
+                f"max_tokens and the context leave {request.max_tokens}. {fix}, or use "
+                "on_length='truncate'."
+            )
+        request = dataclasses.replace(request, compiled=compiled, brief=brief)
+        # Logprobs must be those of the tokens that are reported.
+        may_heal &= params.logprobs is None and needed + HEALING_SURCHARGE < request.max_tokens
+        return self._healed(request) if may_heal else request
+
+    def _brief(self, request: Request, begun: str) -> Brief:
+        params, reply = request.params, request.reply
+        jumps = self._jump_forward if params.jump_forward is None else params.jump_forward
+        bias = params.logit_bias
+        return Brief(
+            request.max_tokens,
+            must_finish=params.on_length == "finish",
+            begun=begun.encode(),
+            jumper=self._jumper(reply.has_markers) if jumps else None,
+            previous=request.bytes_of(request.prompt[-1]),
+            stop_token=min(request.stop_ids, key=lambda t: (-bias.get(t, 0), t), default=None),
+            thinking_budget=params.thinking_budget if reply.think_close else None,
+            think_close=(reply.think_close or "").encode(),
+        )
+
+    def _healed(self, request: Request) -> Request:
+        """The request with its prompt's last token taken off, if that should be written again."""
+        text = self._text_to_heal(request)
+        if not text:
+            return request
+        *prompt, last = request.prompt
+        previous = request.bytes_of(prompt[-1])
+        return dataclasses.replace(
+            request,
+            prompt=prompt,
+            healed=(last,),
+            compiled=self._compile(request.reply, text),
+            brief=dataclasses.replace(request.brief, healed_size=len(text), previous=previous),
         )
 
     def _room_after(self, prompt: list[int]) -> int:
         if not prompt:
             raise RequestError("The prompt is empty. Give it at least one token.")
         if len(prompt) >= self._context:
-            raise RequestError(
-                f"The prompt has {len(prompt)} tokens, and the context (max_seq_len) holds "
-                f"{self._context} "
-                "with the output. Shorten the prompt."
-            )
+            raise self._too_long(len(prompt))
         if not 0 <= min(prompt) <= max(prompt) < self._width:
             raise RequestError(
                 "The prompt has a token id that the model lacks. Use ids from 0 to "
@@ -176,55 +257,44 @@ class Requests:
             )
         return self._context - len(prompt)
 
-    def _rails(self, reply: Reply, prefix: str, jumps: bool) -> Rails:
-        compiler, recognizer = (
-            compiler_for(self._tokenizer, reply.has_markers),
-            recognizer_of_reply(reply, prefix),
-        )
-        jumper = self._jumper(reply.has_markers) if jumps else None
-        return Rails(
-            recognizer, compiler.compile(recognizer, *self._backend), compiler.vocabulary, jumper
-        )
+    def _compile(self, reply: Reply, prefix: str) -> CompiledConstraint:
+        recognizer = recognizer_of_reply(reply, prefix)
+        return compiler_for(self._tokenizer, reply.has_markers).compile(recognizer, *self._backend)
 
-    def _text_to_heal(self, prompt: list[int], rails: Rails) -> str:
+    def _text_to_heal(self, request: Request) -> str:
         """The prompt's last token, if the tokenizer would join it to what the constraint writes."""
-        last = self._tokenizer.bytes_of(prompt[-1])
-        if (
-            rails.jumper is None
-            or len(prompt) < 2
-            or not last.isascii()
-            or prompt[-1] in self._tokenizer.added_tokens.values()
-        ):
+        tokenizer, prompt = self._tokenizer, request.prompt
+        compiled, jumper = request.compiled, request.brief.jumper
+        last = tokenizer.bytes_of(prompt[-1])
+        is_text = last.isascii() and prompt[-1] not in tokenizer.added_tokens.values()
+        if not (compiled and jumper and len(prompt) > 1 and is_text):
             return ""
-        forced, next_bytes = rails.compiled.matcher().forced_bytes()
+        forced, next_bytes = Parse(compiled.recognizer).forced_bytes()
         if forced:
-            joined = rails.jumper.tokens_after(self._tokenizer.bytes_of(prompt[-2]), last + forced)
-            is_joined = bool(joined) and len(self._tokenizer.bytes_of(joined[0])) > len(last)
+            joined = jumper.tokens_after(tokenizer.bytes_of(prompt[-2]), last + forced)
+            is_joined = bool(joined) and len(tokenizer.bytes_of(joined[0])) > len(last)
         else:
             following = (bytes([byte]) for byte in range(256) if next_bytes >> byte & 1)
             is_joined = last == b" " and any(
-                rails.vocabulary.begins_token(last + b) for b in following
+                compiled.vocabulary.begins_token(last + byte) for byte in following
             )
         return last.decode() if is_joined else ""
-
-
-def _needed_tokens(rails: Rails) -> int:
-    """0 if no output was found ahead of time, which leaves the model to find one."""
-    return len(Guide(rails).plan() or ())
 
 
 def _reply(constraint: Any) -> Reply:
     return Reply(None if constraint is None else as_constraint(constraint))
 
 
-def _require_encodable(value: Any) -> None:
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise RequestError(
-                "The prompt holds a lone surrogate, which is not text. Remove it."
-            ) from None
-    elif isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            _require_encodable(part)
+def _characters_in(value: Any) -> int:
+    """Of all its strings, each of which must be text."""
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(_characters_in, value.values() if isinstance(value, Mapping) else value))
+    if not isinstance(value, str):
+        return 0
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise RequestError(
+            "The prompt holds a lone surrogate, which is not text. Remove it."
+        ) from None
+    return len(value)

@@ -1,52 +1,104 @@
-"""An engine that runs on a thread of its own, for callers that must not wait for it."""
+"""A loaded model behind its engine: what `LLM`, `AsyncLLM`, the server, batch and bench all use."""
 
-import logging
+import asyncio
+import concurrent.futures
+import os
+import queue
 import threading
-from collections.abc import Callable
+import time
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any, TypeVar
 
-from tokenrail.api.llm import LLM
+from tokenrail import pacing
+from tokenrail.api.assembly import assemble
+from tokenrail.config import EngineConfig
 from tokenrail.engine.request import Request
-from tokenrail.engine.sequence import Sequence
-from tokenrail.engine.streaming import Streamer
+from tokenrail.engine.submission import Submission
+from tokenrail.errors import RequestError
 from tokenrail.types.results import Piece
 
-logger = logging.getLogger("tokenrail")
+T = TypeVar("T")
+# After this long, getting a request ready makes way for the steps of the others.
+_FOREGROUND_SECONDS = 0.05
 
 
 class Service:
-    def __init__(self, llm: LLM) -> None:
-        self.llm, self.requests, self.engine = llm, llm._requests, llm._engine
-        self._wake = threading.Event()
-        self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="tokenrail-engine", daemon=True)
-        self._thread.start()
+    """`requests` checks and compiles what a caller asks for, and `engine.submit` takes that."""
 
-    def submit(
-        self, requests: list[Request], send: Callable[[Piece], object], is_streamed: bool
-    ) -> Callable[[], None]:
-        """Start the requests, and return what cancels them.
+    def __init__(self, **settings: Any) -> None:
+        self.tokenizer, self.backend, self.requests, self.engine = assemble(
+            EngineConfig(**settings)
+        )
+        # The engine's thread would keep the model in memory, and be in a kernel at exit.
+        self.close = weakref.finalize(self, self.engine.close)
 
-        `send` is called on the engine's thread. A piece's `index` counts over all the samples.
-        """
-        sequences = [
-            Sequence(request, index) for request in requests for index in range(request.params.n)
-        ]
-        for index, sequence in enumerate(sequences):
-            sequence.listener = Streamer(send, index, is_streamed)
-        self.engine.add(sequences)
-        self._wake.set()
-        return lambda: self.engine.cancel(sequences)
+    def prepare(self, build: Callable[[], T]) -> T:
+        """Tokenise and compile on this thread."""
+        with pacing.Job(time.monotonic() + _FOREGROUND_SECONDS).running():
+            return build()
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._wake.set()
-        self._thread.join()
+    async def prepare_async(self, build: Callable[[], T]) -> T:
+        """The same on a new thread, as slow requests could fill a pool. Cancelling stops it."""
+        pacing.make_way()
+        job = pacing.Job(time.monotonic() + _FOREGROUND_SECONDS)
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
-    def _run(self) -> None:
-        while self._wake.wait() and not self._is_closed:
-            self._wake.clear()
-            while (self.engine.waiting or self.engine.running) and not self._is_closed:
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
                 try:
-                    self.engine.step()
-                except Exception:
-                    logger.exception("A step failed, and its requests with it.")
+                    with job.running():
+                        future.set_result(build())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, name="tokenrail-prepare", daemon=True).start()
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            job.is_cancelled = True
+
+    def pieces(self, requests: list[Request], is_streamed: bool) -> Generator[Piece, None, None]:
+        """Submit the requests, and wait for their pieces. Closing the generator cancels them."""
+        arrived: queue.SimpleQueue[Piece] = queue.SimpleQueue()
+        submission, process = self.engine.submit(requests, arrived.put, is_streamed), os.getpid()
+        unfinished = len(submission.samples)
+        try:
+            while unfinished:
+                piece = arrived.get()
+                unfinished -= piece.output is not None
+                yield piece
+                if unfinished and process != os.getpid():
+                    raise RequestError("A stream cannot go on in a forked child. Start it there.")
+        finally:
+            submission.cancel()
+            if unfinished and self.engine.has_shared_weights:
+                self.engine.wait_for_step()
+        _raise_if_nothing_is_left(submission)
+
+    async def pieces_async(
+        self, requests: list[Request], is_streamed: bool
+    ) -> AsyncGenerator[Piece, None]:
+        """The same for an event loop. Cancelling the task that waits cancels the requests too."""
+        loop = asyncio.get_running_loop()
+        arrived: asyncio.Queue[Piece] = asyncio.Queue()
+        submission = self.engine.submit(
+            requests,
+            lambda piece: loop.call_soon_threadsafe(arrived.put_nowait, piece),
+            is_streamed,
+        )
+        unfinished = len(submission.samples)
+        try:
+            while unfinished:
+                piece = await arrived.get()
+                unfinished -= piece.output is not None
+                yield piece
+        finally:
+            submission.cancel()
+        _raise_if_nothing_is_left(submission)
+
+
+def _raise_if_nothing_is_left(submission: Submission) -> None:
+    """If the model failed for every sample, its own exception says most, and no result is lost."""
+    if submission.model_error and submission.model_failures == len(submission.samples):
+        raise submission.model_error

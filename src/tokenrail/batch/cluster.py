@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tokenrail.api.llm import LLM
+from tokenrail.api.service import Service
 from tokenrail.batch.readers import Row
 from tokenrail.batch.task import Task
 from tokenrail.errors import ConfigError
@@ -18,11 +18,11 @@ class _Actor:
     """Rows travel pickled, as their cells need not share a type."""
 
     def __init__(self, settings: dict[str, Any], task: Task) -> None:
-        self._llm, self._task = LLM(**settings), task
+        self._service, self._task = Service(**settings), task
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         rows = [row for block in batch["block"] for row in pickle.loads(block)]
-        return {"block": [pickle.dumps(list(self._task.run(self._llm, rows)))]}
+        return {"block": [pickle.dumps(list(self._task.run(self._service, rows)))]}
 
 
 class Cluster:

@@ -1,24 +1,77 @@
 """What to do with each row."""
 
+import collections
+import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenrail.api.llm import LLM
 from tokenrail.api.one_call import as_asked
+from tokenrail.api.service import Service
 from tokenrail.batch.readers import Row
 from tokenrail.engine.request import Request
-from tokenrail.errors import RequestError, TokenrailError
+from tokenrail.engine.submission import Submission
+from tokenrail.errors import ConfigError, RequestError, TokenrailError, describe
 from tokenrail.sampling.draws import seed_for
 from tokenrail.tokenizer.messages import is_chat
 from tokenrail.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
+from tokenrail.types.results import Piece
 from tokenrail.types.sampling import SamplingParams
 
 RESULT_COLUMNS = ("text", "value", "valid", "error", "finish_reason")
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)\s*\}\}|\{(\w[\w .-]*)\}")
 _KINDS = {"json": JsonSchema, "regex": Regex, "choice": Choice, "grammar": Grammar}
+# Rows that wait for a place in the batch, and rows that wait for a slower one before them.
+_BACKLOG, _MOST_UNWRITTEN = 64, 4096
+_MOST_MODEL_FAILURES = 16
+
+
+class _Started:
+    """A row on its way through the engine."""
+
+    def __init__(self, row: Row, places: threading.Semaphore) -> None:
+        self._row, self._places = row, places
+        self._ended = threading.Event()
+        self._result: dict[str, Any] = dict.fromkeys(RESULT_COLUMNS)
+        self._submission: Submission | None = None
+        self._is_json = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def submit(self, service: Service, request: Request) -> None:
+        self._is_json = isinstance(request.reply.constraint, JsonSchema)
+        self._submission = service.engine.submit([request], self._hear)
+
+    def _hear(self, piece: Piece) -> None:
+        self._end({name: getattr(piece.output, name) for name in RESULT_COLUMNS})
+
+    def refuse(self, error: Exception) -> None:
+        reason = str(error) if isinstance(error, TokenrailError) else describe(error)
+        self._end({"valid": False, "error": reason})
+
+    def _end(self, result: dict[str, Any]) -> None:
+        self._result |= result
+        self._ended.set()
+        self._places.release()
+
+    def wait(self) -> tuple[Row, dict[str, Any], BaseException | None]:
+        """The row, its results, and what the model raised for it."""
+        self._ended.wait()
+        result = self._result
+        if not result["error"]:
+            # Plain data, even where the constraint gives an instance or a member.
+            result["value"] = json.loads(result["text"]) if self._is_json else result["text"]
+        return self._row, result, self._submission.model_error if self._submission else None
+
+    def cancel(self) -> None:
+        if self._submission:
+            self._submission.cancel()
 
 
 @dataclass(frozen=True)
@@ -42,52 +95,61 @@ class Task:
         return list(dict.fromkeys([*named, *filter(None, [self.constraint_column])]))
 
     def run(
-        self, llm: LLM, rows: Iterable[tuple[Any, Row]]
+        self, service: Service, rows: Iterable[tuple[Any, Row]]
     ) -> Iterator[tuple[Row, dict[str, Any]]]:
         """Each row with its results, in order. A row comes with a key that its seed depends on."""
-        waiting: dict[int, Row] = {}
-        finished: dict[int, dict[str, Any]] = {}
-        places: dict[int, tuple[int, Request]] = {}
+        failed: list[tuple[Row, dict[str, Any]]] = []
+        with contextlib.closing(self._in_order(service, rows)) as ended:
+            for row, result, model_error in ended:
+                failed.append((row, result))
+                if model_error is None:
+                    yield from failed
+                    failed = []
+                elif len(failed) == _MOST_MODEL_FAILURES:
+                    # It is not these rows' fault, and a later run must find them undone.
+                    raise ConfigError(
+                        f"The model failed on {len(failed)} rows in a row, with "
+                        f"{describe(model_error)}. Run the same command again once that is mended."
+                    ) from model_error
+        yield from failed
 
-        def requests() -> Iterator[Request]:
-            number = 0
-            for place, (key, row) in enumerate(rows):
-                waiting[place] = row
+    def _in_order(
+        self, service: Service, rows: Iterable[tuple[Any, Row]]
+    ) -> Generator[tuple[Row, dict[str, Any], BaseException | None], None, None]:
+        started: collections.deque[_Started] = collections.deque()
+        # One is held by each row that is with the engine, so that a long file's memory stays flat.
+        places = threading.Semaphore(service.engine.max_batch_size + _BACKLOG)
+        try:
+            for key, row in rows:
+                places.acquire()
+                started.append(_Started(row, places))
                 try:
-                    request = self._request(llm, key, row)
-                except TokenrailError as error:
-                    finished[place] = dict.fromkeys(RESULT_COLUMNS) | {
-                        "valid": False,
-                        "error": str(error),
-                    }
+                    request = service.prepare(functools.partial(self._request, service, key, row))
+                except Exception as error:
+                    started[-1].refuse(error)
                 else:
-                    places[number], number = (place, request), number + 1
-                    yield request
+                    started[-1].submit(service, request)
+                while started and (started[0].has_ended or len(started) > _MOST_UNWRITTEN):
+                    yield started[0].wait()
+                    started.popleft()
+            while started:
+                yield started[0].wait()
+                started.popleft()
+        finally:
+            for each in started:
+                each.cancel()
 
-        def in_order() -> Iterator[tuple[Row, dict[str, Any]]]:
-            while waiting and (place := next(iter(waiting))) in finished:
-                yield waiting.pop(place), finished.pop(place)
-
-        for number, _, output in llm._outputs(requests()):
-            result = {name: getattr(output, name) for name in RESULT_COLUMNS}
-            place, request = places.pop(number)
-            if not output.error:
-                # Plain data, even where the constraint gives an instance or a member.
-                is_json = isinstance(request.reply.constraint, JsonSchema)
-                result["value"] = json.loads(output.text) if is_json else output.text
-            finished[place] = result
-            yield from in_order()
-        yield from in_order()
-
-    def _request(self, llm: LLM, key: Any, row: Row) -> Request:
+    def _request(self, service: Service, key: Any, row: Row) -> Request:
         if row.error:
             raise RequestError(row.error)
         seed = self.sampling.get("seed")
         options: dict[str, Any] = {"seed": None if seed is None else seed_for(seed, key)}
         params = SamplingParams(**self.sampling | options)
-        prompt = as_asked(llm, self._prompt(row.fields), self.raw)
-        build = llm._requests.of_chat if is_chat(prompt) else llm._requests.of_prompt
-        return build(prompt, self._constraint(row.fields), params)
+        prompt = as_asked(service.tokenizer, self._prompt(row.fields), self.raw)
+        constraint = self._constraint(row.fields)
+        if is_chat(prompt):
+            return service.requests.of_chat(prompt, constraint, params)
+        return service.requests.of_prompt(prompt, constraint, params)
 
     def _prompt(self, fields: dict[str, Any]) -> Any:
         def cell(name: str) -> Any:

@@ -1,25 +1,28 @@
 """Run requests with a fixed number in flight, and time their tokens."""
 
-import collections
+import queue
 import time
 from typing import Any
 
 import numpy as np
 
 from tokenrail.engine.engine import Engine
-from tokenrail.engine.outputs import output_of
 from tokenrail.engine.request import Request
-from tokenrail.engine.sequence import Sequence
+from tokenrail.types.results import Output, Piece
 
 
 class _Timer:
-    def __init__(self) -> None:
-        self.started = time.perf_counter()
+    """One request's listener."""
+
+    def __init__(self, ended: queue.SimpleQueue[Output]) -> None:
+        self._ended, self.started = ended, time.perf_counter()
         # When each output token arrived. Those of one step arrive together.
         self.arrivals: list[float] = []
 
-    def __call__(self, sequence: Sequence) -> None:
-        self.arrivals += [time.perf_counter()] * (sequence.length - len(self.arrivals))
+    def __call__(self, piece: Piece) -> None:
+        self.arrivals += [time.perf_counter()] * len(piece.token_ids)
+        if piece.output:
+            self._ended.put(piece.output)
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float]:
@@ -30,20 +33,19 @@ def _percentiles(seconds: list[float]) -> dict[str, float]:
 
 def measure(engine: Engine, requests: list[Request], concurrency: int) -> dict[str, Any]:
     engine.reset_prefix_cache()
-    upcoming = collections.deque(requests)
-    active: dict[Sequence, _Timer] = {}
-    timers, tokens, valid = [], 0, 0
+    ended: queue.SimpleQueue[Output] = queue.SimpleQueue()
+    timers: list[_Timer] = []
+    outputs = []
     started = time.perf_counter()
-    while upcoming or active:
-        while upcoming and len(active) < concurrency:
-            sequence = Sequence(upcoming.popleft())
-            sequence.listener = active[sequence] = _Timer()
-            engine.add([sequence])
-        for sequence in engine.step_and_collect(active):
-            timers.append(active.pop(sequence))
-            tokens += sequence.length
-            valid += bool(output_of(sequence).valid)
+    for request in requests:
+        if len(timers) >= concurrency:
+            outputs.append(ended.get())
+        timers.append(_Timer(ended))
+        engine.submit([request], timers[-1], is_streamed=True)
+    outputs += [ended.get() for _ in range(len(requests) - len(outputs))]
     seconds = time.perf_counter() - started
+    tokens = sum(len(output.token_ids) for output in outputs)
+    valid = sum(bool(output.valid) for output in outputs)
     timed = [timer for timer in timers if timer.arrivals]
     return {
         "num_requests": len(requests),
@@ -51,7 +53,7 @@ def measure(engine: Engine, requests: list[Request], concurrency: int) -> dict[s
         "seconds": seconds,
         "input_tokens": sum(len(request.prompt) for request in requests),
         "output_tokens": tokens,
-        "constrained_requests": sum(request.rails is not None for request in requests),
+        "constrained_requests": sum(request.compiled is not None for request in requests),
         "valid_outputs": valid,
         "requests_per_second": len(requests) / seconds,
         "output_tokens_per_second": tokens / seconds,

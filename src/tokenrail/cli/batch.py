@@ -33,7 +33,7 @@ def batch(
     source: Path, target: Path, address: str | None, actors: int | None, **values: Any
 ) -> None:
     """Answer each row of a JSON Lines, CSV or Parquet file. Run it again to resume."""
-    from tokenrail.api.llm import LLM
+    from tokenrail.api.service import Service
     from tokenrail.batch.cluster import Cluster
     from tokenrail.batch.job import Worker, run_job
     from tokenrail.batch.task import Task
@@ -56,7 +56,7 @@ def batch(
         return (
             Cluster(address, actors, settings, task)
             if address
-            else functools.partial(task.run, LLM(**settings))
+            else functools.partial(task.run, Service(**settings))
         )
 
     rows, resumed, failed = run_job(source, target, task, settings, start_worker)

@@ -50,13 +50,13 @@ def _add_command(name: str, summary: str, default_concurrency: int) -> None:
         from tokenrail.bench.measure import measure
 
         settings, lines = options.take_settings(values), read_lines(dataset, num_requests)
-        llm = options.load_announced(settings)
-        requests = build_requests(lines, llm._requests)
+        service = options.load_announced(settings)
+        requests = build_requests(lines, service.requests)
         concurrency = concurrency if concurrency > 0 else len(requests)
         if warmup:
-            measure(llm._engine, requests[:warmup], concurrency)
-        report = {"model": str(settings["model"]), "backend": llm.backend.value}
-        report |= measure(llm._engine, requests, concurrency)
+            measure(service.engine, requests[:warmup], concurrency)
+        report = {"model": str(settings["model"]), "backend": service.backend.value}
+        report |= measure(service.engine, requests, concurrency)
         for key, value in report.items():
             click.echo(f"{key.replace('_', ' '):<28}{_readable(value)}")
         try:

@@ -135,15 +135,17 @@ def take_constraint(values: Values) -> Constraint | None:
 
 
 def load_announced(settings: Values) -> Any:
-    """An `LLM`, with its back end in the log."""
-    from tokenrail.api.llm import LLM
+    """A `Service`, with its back end in the log."""
+    from tokenrail.api.service import Service
 
     logger = logging.getLogger("tokenrail")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    llm = LLM(**settings)
+    service = Service(**settings)
     logger.info(
-        "Backend: %s%s", llm.backend.display_name, "" if settings.get("backend") else " (default)"
+        "Backend: %s%s",
+        service.backend.display_name,
+        "" if settings.get("backend") else " (default)",
     )
-    return llm
+    return service

@@ -1,13 +1,17 @@
 """A recognizer and a tokenizer, made ready for matching."""
 
 import functools
+import numbers
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
 
-from tokenrail.cursor.matcher import Lookahead, MaskSource
-from tokenrail.errors import ConstraintError
+from tokenrail.cursor.brief import Brief
+from tokenrail.cursor.cursor import Cursor, State
+from tokenrail.cursor.matcher import Matcher
+from tokenrail.cursor.source import MaskSource
+from tokenrail.errors import ConstraintError, RequestError
 from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.vocabulary import Vocabulary
@@ -33,7 +37,7 @@ class CompiledConstraint:
         self, recognizer: Recognizer, scanner: Scanner, name: str, backend: GrammarBackend
     ) -> None:
         self.grammar_backend = name
-        self._recognizer, self._scanner = recognizer, scanner
+        self.recognizer, self.vocabulary, self._scanner = recognizer, scanner.vocabulary, scanner
         self._exported = ExportedGrammar(recognizer.symbol)
         try:
             self._new_source = backend.compile(self._exported)
@@ -43,13 +47,47 @@ class CompiledConstraint:
                 f"{str(error).strip().rstrip('.')[:500]}. Use grammar_backend='auto'."
             ) from error
 
-    def matcher(self) -> Lookahead:
-        return Lookahead(self._recognizer, self._scanner, self._new_source and self._new_source())
+    def matcher(self, max_tokens: int | None = None) -> Matcher:
+        """With `max_tokens`, the masks allow only tokens after which the output can end in time.
+
+        The stop token counts, unless the shortest output needs every token.
+        """
+        if max_tokens is None:
+            return Matcher(self.cursor(Brief()), self.vocabulary.words)
+        is_count = isinstance(max_tokens, numbers.Integral) and not isinstance(max_tokens, bool)
+        if not is_count or max_tokens < 1:
+            raise RequestError(f"The budget is {max_tokens!r}. Give 1 or more tokens, or None.")
+        # Most budgets are plainly enough, and need no plan before the first mask.
+        is_ample = self.recognizer.symbol.reserve < max_tokens and not self.recognizer.needs_proof()
+        plan = None if is_ample else self._shortest_plan
+        if (needed := len(plan or ())) > max_tokens:
+            raise RequestError(
+                f"The shortest output found for the constraint needs {needed} tokens, and the "
+                f"budget is {max_tokens}. Raise it."
+            )
+        has_stop = bool(self.vocabulary.stop_ids) and needed < max_tokens
+        cursor = self.cursor(Brief(int(max_tokens) - has_stop), State.CLOSING)
+        cursor.remember(plan)
+        return Matcher(cursor, self.vocabulary.words)
+
+    def cursor(self, brief: Brief, state: State = State.FREE) -> Cursor:
+        # Another back end reads tokens, and text that is already begun has none.
+        source = self._new_source() if self._new_source and not brief.begun else None
+        return Cursor(self.recognizer, self._scanner, source, brief, state)
+
+    def fewest_tokens(self, begun: bytes = b"") -> int:
+        """0 if no output was found ahead of time, which leaves the model to find one."""
+        plan = self.cursor(Brief(begun=begun)).shortest_plan() if begun else self._shortest_plan
+        return len(plan or ())
+
+    @cached_property
+    def _shortest_plan(self) -> list[int] | None:
+        return Cursor(self.recognizer, self._scanner, None, Brief()).shortest_plan()
 
     @cached_property
     def run_time_checks(self) -> list[str]:
         """The places in the schema that masks alone do not enforce, as JSON pointers."""
-        return self._recognizer.run_time_checks() + ["#"] * self._exported.is_loose
+        return self.recognizer.run_time_checks() + ["#"] * self._exported.is_loose
 
 
 class Compiler:

@@ -1,116 +1,200 @@
-"""The tokens that one sequence adds to a pass, and what becomes of them."""
+"""The tokens that one sequence adds to a pass, and what becomes of them.
 
-from collections.abc import Iterator
-from typing import NamedTuple
+Forced tokens are drafts that are certain, and this is their only way into an output.
+"""
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
+from tokenrail.bitmask import allows
+from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.sequence import Sequence
+from tokenrail.kernels.options import NO_TOKEN
 from tokenrail.sampling.draws import DrawRow, Draws
-from tokenrail.sampling.masks import MaskRows, allows
 from tokenrail.speculation.drafter import Question
+from tokenrail.types.results import Logprob
 
 # No guess is added to a draft of this length.
 _LONGEST_DRAFT = 256
 
 
-class _Place(NamedTuple):
-    """The token at one position is `forced`, or else drawn. It has a `row` if it needs logits."""
+@dataclass
+class _Place:
+    """One position. It has a `row` if it needs logits."""
 
-    forced: int | None
+    # Forced or guessed, and in the end drawn. Only the last place can be without one.
+    token: int | None
+    is_forced: bool
     row: DrawRow | None
+    logprob: Logprob | None = None
+    # The log of the probability that the mask left.
+    kept: float = 0.0
 
 
 class Draft:
-    """While it grows, the sequence's matcher runs ahead with it."""
+    """The sequence's cursor runs ahead with it, until `commit`."""
 
-    def __init__(self, sequence: Sequence, masks: MaskRows, free_words: np.ndarray) -> None:
-        self.sequence, self._masks, self._free_words = sequence, masks, free_words
+    def __init__(self, sequence: Sequence, free_mask: np.ndarray) -> None:
+        self.sequence, self._free_mask = sequence, free_mask
         self.tokens = list(sequence.tokens)
         self._places: list[_Place] = []
-        self._ahead: list[int] = []
         self._likely: int | None = None
-        self._is_last_mask_filled = True
-        self.is_open = True
+        # Whether a guess may be added.
+        self.is_open = False
+        # The last place's mask is filled late, so that a GPU can work meanwhile.
+        self.is_filled = True
         self._add_places()
 
     @property
     def rows(self) -> list[DrawRow]:
         return [place.row for place in self._places if place.row]
 
-    def _add_place(self, forced: int | None) -> None:
-        self.fill_last_mask()
-        needs_logits = forced is None or self.sequence.request.params.logprobs is not None
-        row = self.sequence.row(self.tokens, self._masks.add()) if needs_logits else None
-        self._places.append(_Place(forced, row))
-        self._is_last_mask_filled = row is None
+    @property
+    def _length(self) -> int:
+        return len(self.tokens) - len(self.sequence.request.prompt)
 
-    def _add_places(self) -> None:
-        """Add the forced positions, and the free one after them."""
-        while (jump := self.sequence.jump(self._ahead)).certain:
-            for token in jump.certain:
-                self._add_place(token)
-                if not self._step(token):
-                    return
-        self._add_place(None)
-        self._likely = jump.likely[0] if jump.likely else None
-        self.is_open = self.sequence.plan is None and len(self._ahead) < _LONGEST_DRAFT
+    @property
+    def _room(self) -> int:
+        cursor = self.sequence.cursor
+        return cursor.room if cursor else self.sequence.request.max_tokens - self._length
 
-    def _step(self, token: int) -> bool:
-        sequence = self.sequence
-        self.fill_last_mask()
-        self.is_open = (
-            len(self._ahead) + 1 < sequence.room
-            and (token not in sequence.request.stop_ids or bool(sequence.request.script))
-            and (sequence.guide is None or sequence.guide.matcher.accept(token))
-        )
-        if self.is_open:
-            self._ahead.append(token)
-            self.tokens.append(token)
-        return self.is_open
+    def _new_row(self) -> DrawRow:
+        sequence, request = self.sequence, self.sequence.request
+        mask = np.empty_like(self._free_mask) if sequence.cursor else self._free_mask
+        self.is_filled = sequence.cursor is None
+        length, prompt_length = len(self.tokens), len(request.prompt)
+        return DrawRow(request.params, sequence.seed, self.tokens, length, prompt_length, mask)
 
     def fill_last_mask(self) -> None:
-        if not self._is_last_mask_filled and (row := self._places[-1].row):
-            if self.sequence.guide:
-                self.sequence.fill(
-                    self._masks.words[row.mask], self.sequence.length + len(self._ahead)
-                )
-            else:
-                self._masks.words[row.mask] = self._free_words
-        self._is_last_mask_filled = True
+        if not self.is_filled and self.sequence.cursor and (row := self._places[-1].row):
+            self.sequence.cursor.fill(row.mask)
+        self.is_filled = True
+
+    def _forced(self) -> Jump:
+        if self.sequence.cursor:
+            return self.sequence.cursor.forced()
+        script = self.sequence.request.script
+        return Jump(script[self._length :]) if script else NO_JUMP
+
+    def _add_places(self) -> None:
+        """Add the forced places, and the free one after them unless the output ends first."""
+        has_logprobs = self.sequence.request.params.logprobs is not None
+        self.is_open, was_taken = False, True
+        while was_taken and (jump := self._forced()).certain:
+            for token in jump.certain:
+                self._places.append(_Place(token, True, self._new_row() if has_logprobs else None))
+                if not (was_taken := self._step(token)):
+                    self._places.pop()
+                    break
+                if self._has_ended():
+                    return
+        self._places.append(_Place(None, False, self._new_row()))
+        self._likely = jump.likely[0] if was_taken and jump.likely else None
+        self.is_open = len(self._places) < _LONGEST_DRAFT
+
+    def _step(self, token: int) -> bool:
+        self.fill_last_mask()
+        if self.sequence.cursor and not self.sequence.cursor.accept(token):
+            return False
+        self.tokens.append(token)
+        return True
+
+    def _has_ended(self) -> bool:
+        return self._room <= 0 or self.tokens[-1] in self.sequence.request.stop_ids
 
     def question(self) -> Question:
-        self.fill_last_mask()
+        """For an open draft whose last mask is filled."""
         row, likely = self._places[-1].row, self._likely
         assert row
-        return Question(
-            self.sequence,
-            row,
-            likely if likely is not None and allows(self._masks.words[row.mask], likely) else None,
-        )
+        is_allowed = likely is not None and allows(row.mask, likely)
+        return Question(self.sequence, row, likely if is_allowed else None)
 
-    def add_guess(self, token: int | None) -> None:
-        self.is_open = token is not None
-        if token is not None and self._step(token):
-            self._add_places()
+    def add_guess(self, token: int) -> None:
+        self.is_open = False
+        if self._step(token):
+            self._places[-1].token = token
+            if not self._has_ended():
+                self._add_places()
 
-    def commit(self, draws: Draws | None, indices: Iterator[int]) -> None:
-        """Write what the draws bear out. `indices` are those of `rows` among the draws."""
-        sequence, plan = self.sequence, self.sequence.plan
-        if sequence.guide:
-            sequence.guide.matcher.rollback(len(self._ahead))
-        for (forced, row), drafted in zip(self._places, [*self._ahead, None], strict=True):
-            index = next(indices) if row else 0
-            if forced is not None:
-                went_on = sequence.take(forced, draws if row else None, index)
-            else:
-                assert row and draws
-                went_on = sequence.take_drawn(draws, index, self._masks.words[row.mask])
-            if (
-                not went_on
-                or sequence.finish_reason
-                or sequence.tokens[-1] != drafted
-                or sequence.plan is not plan
-            ):
+    def read(self, draws: Draws, first_row: int) -> None:
+        """Keep the places that the draws bear out, and the first that they do not."""
+        sequence, index = self.sequence, first_row
+        count, is_constrained = sequence.request.params.logprobs, bool(sequence.cursor)
+        for number, place in enumerate(self._places, 1):
+            if place.row is None:
+                continue
+            drafted = place.token
+            token = drafted if place.is_forced and drafted is not None else draws.tokens[index]
+            place.token = token
+            if is_constrained:
+                total, allowed = draws.log_masses[index]
+                place.kept = min(allowed - total, 0.0) if math.isfinite(allowed - total) else 0.0
+            if count is not None and token != NO_TOKEN:
+                place.logprob = draws.logprob(index, token, count, is_constrained, place.is_forced)
+            if token != drafted:
+                del self._places[number:]
                 return
-            sequence.unchanged = len(sequence.tokens)
+            index += 1
+
+    def commit(self) -> None:
+        """Write the places, after `read` if any has a row. The draft is then spent."""
+        sequence, cursor = self.sequence, self.sequence.cursor
+        for place in self._places:
+            if place.token is None or place.token == NO_TOKEN or sequence.finish_reason:
+                break
+            self._write(place.token, place)
+        if cursor:
+            self._bring_back_cursor()
+        if self.rows:
+            # The pass has put the draft into the cache, and only the last token can differ from it.
+            sequence.unchanged = len(sequence.tokens) - 1
+        self.tokens, last = sequence.tokens, self._places[-1]
+        if sequence.finish_reason:
+            return
+        if last.token == NO_TOKEN and last.row and last.row.mask.any():
+            sequence.fail("every allowed token has a logit of NaN or -inf")
+        elif last.token == NO_TOKEN or self._room <= 0:
+            self._end_or_retreat()
+
+    def _write(self, token: int, place: _Place) -> None:
+        sequence, request = self.sequence, self.sequence.request
+        sequence.append(token, place.logprob, place.kept)
+        if request.params.stop:
+            first = request.brief.healed_size
+            sequence.cut = request.stops.find(sequence.data, sequence.ends, sequence.tokens, first)
+        if token in request.stop_ids or sequence.cut is not None:
+            self._finish()
+
+    def _bring_back_cursor(self) -> None:
+        """It has taken the draft, of which all that was written but the last token is a part."""
+        sequence, cursor = self.sequence, self.sequence.cursor
+        assert cursor
+        length = sequence.length
+        agreed = length - bool(
+            length and cursor.tokens[length - 1 : length] != sequence.tokens[-1:]
+        )
+        cursor.rollback(len(cursor.tokens) - agreed)
+        if agreed < length and not cursor.accept(sequence.tokens[-1]):
+            raise AssertionError("a mask allowed a token that the parser refuses")
+
+    def _finish(self) -> None:
+        cursor = self.sequence.cursor
+        self.sequence.finish_reason = "length" if cursor and cursor.was_cut_short else "stop"
+
+    def _end_or_retreat(self) -> None:
+        """No token can follow, for lack of room or because the mask is empty."""
+        sequence, cursor = self.sequence, self.sequence.cursor
+        has_room = self._room > 0
+        if cursor and cursor.is_whole and (has_room or not cursor.can_go_on):
+            return self._finish()
+        may_retreat = has_room or sequence.request.brief.must_finish
+        if cursor and not cursor.is_whole and may_retreat and cursor.retreat():
+            sequence.truncate(len(cursor.tokens))
+        elif has_room:
+            sequence.fail(
+                "no token satisfies the constraint's run-time checks, even after backtracking"
+            )
+        else:
+            sequence.finish_reason = "length"

@@ -1,20 +1,30 @@
-"""Continuous batching. A step is: schedule, draft, run the model, fill the masks, draw, commit."""
+"""Continuous batching. A step is: schedule, draft, launch the pass, fill the masks, draw, commit.
 
-import collections
+The steps run on a thread of the engine's own. Other threads only put calls into its inbox, so
+nothing that happens to a caller, such as Ctrl-C, can harm another's request.
+"""
+
 import contextlib
-import itertools
+import functools
 import logging
+import os
+import queue
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable
 
-import numpy as np
 import torch
 
-from tokenrail.engine.draft import Draft
-from tokenrail.engine.sequence import Sequence
+from tokenrail import pacing
+from tokenrail.engine.helpers import Helpers, Work
+from tokenrail.engine.request import Request
+from tokenrail.engine.sample import Sample
+from tokenrail.engine.scheduler import Scheduler, is_ready, queue_pass
+from tokenrail.engine.submission import Listener, Submission
+from tokenrail.errors import describe
+from tokenrail.kernels.openmp import release_workers
 from tokenrail.runner.base import Runner
 from tokenrail.sampling.draws import Draws
-from tokenrail.sampling.masks import MaskRows
+from tokenrail.sampling.masks import MaskBuffer
 from tokenrail.speculation.drafter import Drafter
 from tokenrail.types.backend import BackendType
 
@@ -22,8 +32,6 @@ logger = logging.getLogger("tokenrail")
 
 
 class Engine:
-    """Any thread may add sequences and make steps; a step advances everyone's."""
-
     def __init__(
         self,
         runner: Runner,
@@ -35,201 +43,245 @@ class Engine:
         has_shared_weights: bool,
     ) -> None:
         self.runner, self._drafter, self._backend = runner, drafter, backend
-        self.max_batch_size, self._has_shared_weights = max_batch_size, has_shared_weights
-        self._masks = MaskRows((vocabulary_size + 31) // 32, runner.device)
-        is_token = np.arange(32 * self._masks.words.shape[1]) < vocabulary_size
-        self._free_words = np.packbits(is_token, bitorder="little").view(np.int32)
-        self._lock = threading.RLock()
-        # Held only for a moment, so that adding never waits for a step.
-        self._arrivals = threading.RLock()
-        self._is_stepping = False
-        self.waiting: collections.deque[Sequence] = collections.deque()
-        self.running: list[Sequence] = []
-        self._cancelled: collections.deque[Sequence] = collections.deque()
+        self.max_batch_size, self.has_shared_weights = max_batch_size, has_shared_weights
+        self._vocabulary_size, self._masks = vocabulary_size, MaskBuffer(runner.device)
         self.passes = 0
+        # The type that the last caller's `torch.autocast` asked for, if any.
+        self._autocast: torch.dtype | None = None
+        self._is_closed = False
+        self._start()
 
-    def add(self, sequences: Iterable[Sequence]) -> None:
-        with self._arrivals:
-            self.waiting.extend(sequences)
+    def _start(self) -> None:
+        self._process = os.getpid()
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._wake = functools.partial(self._inbox.put, None)
+        self._submissions: list[Submission] = []
+        self._scheduler = Scheduler(self.max_batch_size, self._vocabulary_size)
+        # The samples of a pass that failed. Each then has a pass alone, to find the one at fault.
+        self._suspects: list[Sample] = []
+        self._thread = threading.Thread(target=self._run, name="tokenrail-engine", daemon=True)
+        self._thread.start()
 
-    def cancel(self, sequences: Iterable[Sequence]) -> None:
-        """It never waits: if a step is under way, the sequences leave at its end."""
-        self._cancelled.extend(list(sequences))
-        if self._lock.acquire(blocking=False):
-            try:
-                # The collector may close an abandoned stream in the middle of this thread's step.
-                if not self._is_stepping:
-                    self._retire()
-            finally:
-                self._lock.release()
+    @property
+    def running(self) -> list[Sample]:
+        return self._scheduler.running
+
+    def submit(
+        self, requests: list[Request], listener: Listener, is_streamed: bool = False
+    ) -> Submission:
+        """The one way in. `listener` gets exactly one piece with an `output` for each sample.
+
+        With `is_streamed` it also gets the pieces before that one.
+        """
+        self._restart_if_forked()
+        release_workers()
+        submission = Submission(requests, listener, is_streamed, self._wake)
+        # torch keeps these for each thread.
+        threads, device = torch.get_num_threads(), self.runner.device.type
+        has_autocast = (
+            self.has_shared_weights
+            and torch.amp.is_autocast_available(device)
+            and torch.is_autocast_enabled(device)
+        )
+        autocast = torch.get_autocast_dtype(device) if has_autocast else None
+        self._inbox.put(functools.partial(self._receive, submission, threads, autocast))
+        if self._is_closed:
+            submission.fail_rest("the engine is closed")
+        return submission
 
     def reset_prefix_cache(self) -> None:
-        with self._lock:
-            self.runner.forget_prefixes()
-            if self._drafter:
-                self._drafter.forget_prefixes()
+        self._call(self._forget_prefixes)
 
-    def step_and_collect(self, own: Collection[Sequence]) -> list[Sequence]:
-        """Make a step, and return those of `own` that have ended, whichever thread ended them."""
-        with self._lock:
-            self.step()
-            return [sequence for sequence in own if sequence.finish_reason]
+    def wait_for_step(self) -> None:
+        """Afterwards the model is no longer in use for any submission that was cancelled."""
+        self._call(lambda: None)
 
-    def step(self) -> None:
-        with self._lock, torch.inference_mode():
-            self._is_stepping = True
-            try:
-                self._step()
-            except BaseException as error:
-                # The cache is in an unknown state, so nothing that uses it can go on.
-                for sequence in self.running:
-                    if not sequence.finish_reason:
-                        sequence.fail(f"the model's step failed: {error!r}")
-                self.reset_prefix_cache()
-                raise
-            finally:
-                for sequence in self.running:
-                    if sequence.listener:
-                        with _isolated(sequence):
-                            sequence.listener(sequence)
-                self._is_stepping = False
-                self._retire()
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake()
+        if self._process == os.getpid() and threading.current_thread() is not self._thread:
+            self._thread.join()
 
-    def _step(self) -> None:
-        self._masks.count = 0
-        drafts = self._schedule()
-        if not self.runner.has_work:
-            return
-        logits = self.runner.run()
-        self.passes += 1
-        # On a GPU the pass is still under way.
-        for draft in drafts:
-            with _isolated(draft.sequence):
-                draft.fill_last_mask()
-        rows = [row for draft in drafts for row in draft.rows]
-        draws = Draws(logits, rows, self._masks, self._backend) if rows else None
-        first = 0
-        for draft in drafts:
-            sequence = draft.sequence
-            with _isolated(sequence):
-                if not sequence.finish_reason:
-                    draft.commit(draws, itertools.count(first))
-                    sequence.take_forced()
-            first += len(draft.rows)
-
-    def _schedule(self) -> list[Draft]:
-        """Queue the next pass. Sequences that are under way go first, and prompts fill it up."""
-        runner, drafts = self.runner, []
-        decoding = [
-            each
-            for each in self.running
-            if each.slot and len(each.slot.tokens) >= len(each.request.prompt)
-        ]
-        for sequence in decoding:
-            drafts += self._begin_draft(sequence)
-        self._add_guesses(drafts)
-        budget = max(runner.step_tokens - sum(map(self._queue, drafts)), runner.step_tokens // 4)
-        prefilling = [sequence for sequence in self.running if sequence not in decoding]
-        for sequence in itertools.chain(prefilling, iter(self._admit, None)):
-            if (slot := sequence.slot) is None:
-                continue
-            prompt, start = sequence.request.prompt, len(slot.tokens)
-            if len(prompt) - start > budget:
-                runner.queue(slot, prompt[start : start + budget], [])
-                break
-            begun = self._begin_draft(sequence)
-            self._add_guesses(begun)
-            for draft in begun:
-                budget -= self._queue(draft)
-                runner.share_prefix(slot, len(prompt))
-            drafts += begun
-            if budget <= 0:
-                break
-        return drafts
-
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.max_batch_size:
-            return None
-        requests = [sequence.request for sequence in (*self.running, self.waiting[0])]
-        if (
-            self.running
-            and sum(len(r.prompt) + r.max_tokens for r in requests) > self.runner.capacity
-        ):
-            return None
-        sequence, request = self.waiting.popleft(), requests[-1]
-        self.running.append(sequence)
-        with _isolated(sequence):
-            sequence.take_forced()
-        if not sequence.finish_reason:
-            sequence.slot = self.runner.open(
-                request.prompt, request.params.n > 1 or bool(request.script)
-            )
-        return sequence
-
-    def _begin_draft(self, sequence: Sequence) -> list[Draft]:
-        with _isolated(sequence):
-            return [Draft(sequence, self._masks, self._free_words)]
-        return []
-
-    def _add_guesses(self, drafts: list[Draft]) -> None:
-        drafter = self._drafter
-        batch = min(len(self.running) + len(self.waiting), self.max_batch_size)
-        if drafter is None or batch > drafter.most_sequences:
-            return
-        for _ in range(drafter.most_guesses):
-            asking, questions = [], []
-            for draft in drafts:
-                if (
-                    draft.is_open
-                    and len(draft.tokens) < drafter.longest
-                    and not draft.sequence.finish_reason
-                ):
-                    with _isolated(draft.sequence):
-                        questions.append(draft.question())
-                        asking.append(draft)
-            if not asking:
+    def _call(self, function: Callable[[], object]) -> None:
+        """Run it between two steps, and wait for that."""
+        self._restart_if_forked()
+        done = threading.Event()
+        for call in (self._retire, function, done.set):
+            self._inbox.put(call)
+        # The collector may close an abandoned stream on the engine's own thread.
+        while threading.current_thread() is not self._thread and self._thread.is_alive():
+            if done.wait(1):
                 return
-            for draft, token in zip(asking, drafter.guess(questions, self._masks), strict=True):
-                with _isolated(draft.sequence):
-                    draft.add_guess(token)
 
-    def _queue(self, draft: Draft) -> int:
-        """Returns how many tokens the draft adds to the pass."""
-        sequence, wanted = draft.sequence, [row.length - 1 for row in draft.rows]
-        assert sequence.slot
-        self.runner.rewind(sequence.slot, min(sequence.unchanged, len(sequence.tokens) - 1))
-        # Forced tokens after the last draw are needed by no one.
-        fresh = draft.tokens[
-            len(sequence.slot.tokens) : max(wanted, default=len(sequence.tokens) - 1) + 1
-        ]
-        self.runner.queue(sequence.slot, fresh, wanted)
-        sequence.unchanged = len(sequence.tokens)
-        return len(fresh)
+    def _restart_if_forked(self) -> None:
+        """A child has no engine thread, and the parent's may have been in the middle of a step."""
+        if self._process != os.getpid():
+            pacing.forget_other_threads()
+            self._start()
+            self._inbox.put(self._empty_caches)
+
+    # All that follows runs on the engine's thread.
+
+    def _run(self) -> None:
+        helpers = Helpers(self._wake, self._is_anyone_waiting)
+        has_worked = False
+        with torch.inference_mode():
+            while not self._is_closed:
+                batch: list[Sample] = []
+                was_idle, has_worked = not has_worked, True
+                try:
+                    self._read_inbox(may_wait=was_idle)
+                    batch = self._next_batch()
+                    if has_worked := bool(batch):
+                        self._step(batch, helpers)
+                except BaseException as error:
+                    self._recover(batch, error)
+        self._read_inbox(may_wait=False)
+        for submission in self._submissions:
+            submission.job.is_cancelled = True
+            submission.fail_rest("the engine is closed")
+        helpers.close()
+
+    def _is_anyone_waiting(self) -> bool:
+        return len(self._submissions) > 1 or not self._inbox.empty()
+
+    def _read_inbox(self, may_wait: bool) -> None:
+        if may_wait and self._inbox.empty():
+            release_workers()
+        while may_wait or not self._inbox.empty():
+            call, may_wait = self._inbox.get(), False
+            if call:
+                call()
+        self._retire()
+
+    def _receive(self, submission: Submission, threads: int, autocast: torch.dtype | None) -> None:
+        if all(other.is_over for other in self._submissions):
+            self._autocast = autocast
+            if self.has_shared_weights:
+                # Their owner may have trained them since the last call.
+                self._forget_prefixes()
+        self._submissions.append(submission)
+        if submission.samples:
+            self._scheduler.waiting.append(submission)
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
 
     def _retire(self) -> None:
-        while self._cancelled:
-            sequence = self._cancelled.pop()
-            if not sequence.finish_reason:
-                sequence.fail("the request was cancelled")
-                with self._arrivals, contextlib.suppress(ValueError):
-                    self.waiting.remove(sequence)
-        for sequence in self.running:
-            if sequence.finish_reason and sequence.slot:
-                self.runner.close(sequence.slot)
-                sequence.slot = None
-                if self._drafter:
-                    self._drafter.forget(sequence)
-        self.running = [sequence for sequence in self.running if not sequence.finish_reason]
-        if self._has_shared_weights and not self.running and not self.waiting:
-            # Their owner may train them before the next call.
-            self.reset_prefix_cache()
+        over = [submission for submission in self._submissions if submission.is_over]
+        for sample in self._scheduler.take_ended():
+            if sample.slot:
+                self.runner.close(sample.slot)
+            if self._drafter:
+                self._drafter.forget(sample.sequence)
+        for submission in over:
+            self._submissions.remove(submission)
+            if submission.started < len(submission.samples):
+                self._scheduler.waiting.remove(submission)
+            submission.fail_rest("the request was cancelled")
+
+    def _next_batch(self) -> list[Sample]:
+        if self._suspects:
+            self._suspects = [sample for sample in self._suspects if is_ready(sample)]
+        return self._suspects[:1] or self._scheduler.next_batch(self.runner.capacity)
+
+    def _step(self, batch: list[Sample], helpers: Helpers) -> None:
+        """`batch` loses the samples that end, or whose helper is left behind, as it goes."""
+
+        def run_on_helpers(samples: list[Sample], work: Work) -> None:
+            helpers.run(samples, work)
+            batch[:] = filter(is_ready, batch)
+
+        with pacing.foreground():
+            run_on_helpers([sample for sample in batch if not sample.draft], Sample.advance)
+            self._add_guesses(batch, run_on_helpers)
+            drawing = queue_pass(self.runner, batch)
+            if not self.runner.has_work:
+                return
+            rows = [sample.draft.rows if sample.draft else [] for sample in drawing]
+            with self._casting():
+                logits = self.runner.run()
+            self.passes += 1
+            # On a GPU the pass is still under way.
+            run_on_helpers(_unfilled(drawing), Sample.fill_mask)
+            self._draw(logits, drawing, rows, set(batch))
+            drawn = [sample for sample in drawing if sample in batch]
+            # One that fails twice in company stays alone, as the batch itself may be too large.
+            self._suspects = [s for s in self._suspects if s not in drawn or s.failed_passes > 1]
+            helpers.run(drawn, Sample.advance)
+
+    def _casting(self) -> contextlib.AbstractContextManager:
+        if self._autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.runner.device.type, self._autocast)
+
+    def _add_guesses(
+        self, batch: list[Sample], run_on_helpers: Callable[[list[Sample], Work], None]
+    ) -> None:
+        drafter = self._drafter
+        if drafter is None or len(batch) > drafter.most_sequences:
+            return
+        asking = [s for s in batch if s.draft and s.draft.is_open]
+        run_on_helpers(_unfilled(asking), Sample.fill_mask)
+        for _ in range(drafter.most_guesses):
+            drafts = {s: s.draft for s in asking if s in batch and s.draft and s.draft.is_open}
+            asking = [s for s, draft in drafts.items() if len(draft.tokens) < drafter.longest]
+            if not asking:
+                return
+            with self._casting():
+                guesses = drafter.guess([drafts[sample].question() for sample in asking])
+            for sample, guess in zip(asking, guesses, strict=True):
+                sample.guess, drafts[sample].is_open = guess, False
+            run_on_helpers([s for s in asking if s.guess is not None], Sample.fill_mask)
+        for sample in asking:
+            if sample in batch and sample.draft:
+                sample.draft.is_open = False
+
+    def _draw(
+        self, logits: torch.Tensor, drawing: list[Sample], rows: list[list], ready: set[Sample]
+    ) -> None:
+        """`logits` has each sample's `rows`. One that is not ready gets another pass later."""
+        owners = [sample for sample, own in zip(drawing, rows, strict=True) for _ in own]
+        kept = [index for index, sample in enumerate(owners) if sample in ready]
+        if not kept:
+            return
+        every_row = [row for own in rows for row in own]
+        logits = logits if len(kept) == len(owners) else logits[kept]
+        draws = Draws(logits, [every_row[index] for index in kept], self._masks, self._backend)
+        first = 0
+        for sample, own in zip(drawing, rows, strict=True):
+            if sample in ready and sample.draft:
+                sample.draft.read(draws, first)
+                first += len(own)
+
+    def _recover(self, batch: list[Sample], error: BaseException) -> None:
+        logger.error("A step of the model failed.", exc_info=error)
+        self._empty_caches()
+        reason = f"the model's step failed: {describe(error)}"
+        for sample in batch:
+            sample.failed_passes += 1
+        if len(batch) > 1:
+            self._suspects = batch
+        elif batch:
+            batch[0].submission.model_error = error
+            batch[0].submission.model_failures += 1
+            batch[0].fail(reason)
+        else:
+            for submission in self._submissions:
+                submission.fail_rest(reason)
+
+    def _empty_caches(self) -> None:
+        """Each sample that goes on reads its prompt and output again."""
+        for sample in self.running:
+            sample.slot = None
+        self.runner.reset()
+        if self._drafter:
+            self._drafter.reset()
+
+    def _forget_prefixes(self) -> None:
+        self.runner.forget_prefixes()
+        if self._drafter:
+            self._drafter.forget_prefixes()
 
 
-@contextlib.contextmanager
-def _isolated(sequence: Sequence) -> Iterator[None]:
-    """A fault in one sequence's constraint ends that sequence alone."""
-    try:
-        yield
-    except Exception as error:
-        logger.exception("A request failed.")
-        sequence.fail(f"{type(error).__name__}: {error}")
+def _unfilled(samples: list[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.draft and not sample.draft.is_filled]

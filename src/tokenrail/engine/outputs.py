@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tokenrail.engine.sequence import Sequence
+from tokenrail.errors import describe
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
@@ -19,11 +20,13 @@ _JSON_PARTS = re.compile(rb'("(?:[^"\\]+|\\.)*+"?)(\s*:)?|\[(?!\s*\])|(\[)|[]{},
 
 def output_of(sequence: Sequence) -> Output:
     request, reply = sequence.request, sequence.request.reply
-    whole = sequence.data[: sequence.cut].decode(errors="replace")
-    reasoning, text, calls = reply.split(whole[request.healed_size :])
+    begun = request.brief.begun.decode()
+    whole = begun + sequence.data[: sequence.cut].decode(errors="replace")
+    reasoning, answer, calls = reply.split(whole[request.brief.healed_size :])
+    text = answer[len(begun) :]
     output = Output(
         text=text,
-        token_ids=sequence.reported_tokens(sequence.length),
+        token_ids=sequence.reported_tokens(0, sequence.length),
         finish_reason=sequence.finish_reason or "error",
         value=None if sequence.error else text,
         error=sequence.error,
@@ -34,32 +37,35 @@ def output_of(sequence: Sequence) -> Output:
         output.logprobs = list(filter(None, sequence.logprobs))
     if calls and output.finish_reason == "stop":
         output.finish_reason = "tool_calls"
-    if reply.constraint or reply.least_calls or (reply.tools and reply.syntax.trigger in whole):
-        _judge(output, sequence, whole)
+    if reply.is_judged or (reply.tools and reply.syntax.trigger in whole):
+        _judge(output, sequence, whole, answer)
         output.removed_probability = -math.expm1(sum(sequence.kept)) + 0.0
         if isinstance(reply.constraint, JsonSchema) and not calls:
-            output.removed_by_field = _removed_by_field(sequence, text.encode())
+            output.removed_by_field = _removed_by_field(sequence, answer.encode())
     return output
 
 
-def _judge(output: Output, sequence: Sequence, whole: str) -> None:
-    rails, constraint = sequence.request.rails, sequence.request.reply.constraint
-    assert rails and sequence.guide
+def _judge(output: Output, sequence: Sequence, whole: str, answer: str) -> None:
+    compiled, constraint = sequence.request.compiled, sequence.request.reply.constraint
+    assert compiled
     was_stopped = output.token_ids[-1:] and output.token_ids[-1] in sequence.request.stop_ids
     if output.error:
         problem: str | None = output.error
     elif sequence.cut is not None:
-        fault = rails.recognizer.first_fault(whole)
+        fault = compiled.recognizer.first_fault(whole)
         problem = fault and f"a stop string cut the output, and {fault[1]}"
-    elif was_stopped or sequence.guide.matcher.is_complete:
-        problem = rails.recognizer.problem(whole)
+    elif was_stopped or (sequence.cursor and sequence.cursor.is_whole):
+        problem = compiled.recognizer.problem(whole)
     else:
         problem = f"the output was cut off after {sequence.length} tokens; raise max_tokens"
     if problem is None and constraint and not output.tool_calls:
         try:
-            output.value = constraint.value_of(output.text)
+            output.value = constraint.value_of(answer)
         except ValueError as error:
             problem = " ".join(str(error).split())
+        except Exception as error:
+            # pydantic lets through whatever else a validator raises.
+            problem = f"a validator raised {describe(error)}"
     output.valid, output.error = problem is None, problem
     if problem:
         output.value = None

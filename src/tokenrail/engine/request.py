@@ -1,25 +1,13 @@
 """A request that has been checked and compiled, and can no longer fail for being malformed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tokenrail.cursor.brief import Brief
 from tokenrail.cursor.compiler import CompiledConstraint
-from tokenrail.cursor.jump import Jumper
-from tokenrail.grammar.masks.vocabulary import Vocabulary
-from tokenrail.grammar.recognizer import Recognizer
+from tokenrail.engine.stops import StopStrings
 from tokenrail.grammar.reply import Reply
 from tokenrail.types.sampling import SamplingParams
-
-
-@dataclass(frozen=True)
-class Rails:
-    """What keeps a request's outputs to their constraint."""
-
-    recognizer: Recognizer
-    compiled: CompiledConstraint
-    vocabulary: Vocabulary
-    # None turns jump-forward off.
-    jumper: Jumper | None
 
 
 @dataclass(frozen=True)
@@ -30,8 +18,11 @@ class Request:
     token_bytes: Sequence[bytes | None]
     stop_ids: frozenset[int]
     reply: Reply
-    rails: Rails | None = None
-    # The prompt's last token, if it was taken off for the output to write again.
+    stops: StopStrings = field(default_factory=StopStrings)
+    # None if nothing constrains the output. Otherwise each sample gets a cursor with `brief`.
+    compiled: CompiledConstraint | None = None
+    brief: Brief = field(default_factory=Brief)
+    # The prompt's last token, if it was taken off for the output to write again. It is ASCII.
     healed: tuple[int, ...] = ()
     # Tokens to score in place of drawing any.
     script: tuple[int, ...] = ()
@@ -40,7 +31,6 @@ class Request:
     def given_prompt(self) -> list[int]:
         return [*self.prompt, *self.healed]
 
-    @property
-    def healed_size(self) -> int:
-        """How many of the output's first bytes are the prompt's. They are ASCII."""
-        return sum(len(self.token_bytes[token] or b"") for token in self.healed)
+    def bytes_of(self, token: int) -> bytes:
+        is_text = token < len(self.token_bytes) and token not in self.stop_ids
+        return (is_text and self.token_bytes[token]) or b""

@@ -1,77 +1,82 @@
 """A sequence's progress as pieces, none of which is ever taken back or splits a character."""
 
 import codecs
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 
-from tokenrail.engine.outputs import output_of
 from tokenrail.engine.sequence import Sequence
-from tokenrail.types.results import Piece
+from tokenrail.types.results import Output, Piece
 
 
-def _before_possible(text: str, markers: Iterable[str]) -> str:
-    """`text` up to its first marker, or to an end that could grow into one."""
-    end = len(text)
-    for marker in markers:
-        place = text.find(marker)
-        partial = range(max(len(text) - len(marker), 0), len(text))
-        starts = [place] if place >= 0 else [at for at in partial if marker.startswith(text[at:])]
-        end = min([end, *starts])
-    return text[:end]
+def _possible_start(text: str, markers: Collection[str]) -> int:
+    """From where the end of `text` could grow into one of `markers`."""
+    longest = max(map(len, markers), default=0)
+    for start in range(max(len(text) - longest, 0), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)
+
+
+class _Gate:
+    """It lets text through up to the first of some markers."""
+
+    def __init__(self, *markers: str) -> None:
+        self._markers, self._held = markers, ""
+        self._is_past = False
+
+    def split(self, more: str) -> tuple[str, str]:
+        """What is now known to come before the marker, and what comes after it."""
+        if self._is_past:
+            return "", more
+        text = self._held + more
+        if found := [(text.find(marker), marker) for marker in self._markers if marker in text]:
+            self._is_past = True
+            return text.partition(min(found)[1])[::2]
+        end = _possible_start(text, self._markers)
+        self._held = text[end:]
+        return text[:end], ""
 
 
 class Streamer:
-    """A sequence's listener, which hands each piece to `send`."""
+    """It reads each token once, so that a stream costs no more than the whole output."""
 
-    def __init__(
-        self, send: Callable[[Piece], object], index: int, is_streamed: bool = True
-    ) -> None:
-        self._send, self._index, self._is_streamed = send, index, is_streamed
+    def __init__(self, sequence: Sequence, index: int) -> None:
+        self._sequence, self._index = sequence, index
+        # How much has been sent of each.
         self._tokens = self._text = self._reasoning = 0
+        self._read = sequence.request.brief.healed_size
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # Text that may yet turn out to be a stop string.
+        self._held = ""
+        reply, syntax = sequence.request.reply, sequence.request.reply.syntax
+        self._thinking = _Gate(reply.think_close) if reply.think_close else None
+        self._calls = _Gate(syntax.trigger, syntax.lead + syntax.trigger) if reply.tools else None
 
-    def __call__(self, sequence: Sequence) -> None:
-        if not (self._is_streamed or sequence.finish_reason):
-            return
-        settled = sequence.settled()
-        output = output_of(sequence) if sequence.finish_reason else None
-        if output is None and settled == self._tokens:
-            return
-        reasoning, text = (
-            (output.reasoning or "", output.text) if output else self._visible(sequence, settled)
-        )
+    def next_piece(self) -> Piece | None:
+        """What has become certain, if anything. The cursor must be at the output's end."""
+        sequence = self._sequence
+        settled = sequence.cursor.settle() if sequence.cursor else sequence.length
+        if settled <= self._tokens:
+            return None
+        start, self._read = self._read, max(self._read, sequence.ends[settled - 1])
+        text = self._held + self._decoder.decode(bytes(sequence.data[start : self._read]))
+        end = _possible_start(text, sequence.request.stops.texts)
+        reasoning, text, self._held = "", text[:end], text[end:]
+        if self._thinking:
+            reasoning, text = self._thinking.split(text)
+        if self._calls:
+            text = self._calls.split(text)[0]
+        return self._piece(text, reasoning, settled)
+
+    def last_piece(self, output: Output) -> Piece:
+        reasoning = (output.reasoning or "")[self._reasoning :]
+        return self._piece(output.text[self._text :], reasoning, self._sequence.length, output)
+
+    def _piece(self, text: str, reasoning: str, end: int, output: Output | None = None) -> Piece:
+        sequence, start = self._sequence, self._tokens
+        self._tokens = end
+        self._text += len(text)
+        self._reasoning += len(reasoning)
         has_logprobs = sequence.request.params.logprobs is not None
-        piece = Piece(
-            text=text[self._text :],
-            reasoning=reasoning[self._reasoning :],
-            token_ids=sequence.reported_tokens(settled)[
-                len(sequence.reported_tokens(self._tokens)) :
-            ],
-            logprobs=list(filter(None, sequence.logprobs[self._tokens : settled]))
-            if has_logprobs
-            else None,
-            index=self._index,
-            output=output,
-        )
-        self._tokens = settled
-        self._text, self._reasoning = (
-            max(len(text), self._text),
-            max(len(reasoning), self._reasoning),
-        )
-        self._send(piece)
-
-    def _visible(self, sequence: Sequence, settled: int) -> tuple[str, str]:
-        request, reply = sequence.request, sequence.request.reply
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        text = decoder.decode(bytes(sequence.data[: sequence.ends[settled - 1]]))[
-            request.healed_size :
-        ]
-        reasoning, text = "", _before_possible(text, request.params.stop)
-        if reply.think_close:
-            reasoning, text = (
-                _before_possible(text, [reply.think_close]),
-                text.partition(reply.think_close)[2],
-            )
-        if reply.tools:
-            text = _before_possible(
-                text, [reply.syntax.trigger, reply.syntax.lead + reply.syntax.trigger]
-            )
-        return reasoning, text
+        logprobs = list(filter(None, sequence.logprobs[start:end])) if has_logprobs else None
+        tokens = sequence.reported_tokens(start, end)
+        return Piece(text, reasoning, tokens, logprobs, self._index, output)

@@ -1,6 +1,7 @@
 """Lexemes: immutable states of byte automata, in which every state can still reach an end."""
 
 import bisect
+import functools
 import json
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +16,9 @@ Moves = list[tuple[bytes, "Lexeme"]]
 Ending = tuple[bytes, int]
 
 UNFINISHED = -1
-QUOTE = ord('"')
+BLANKS = b" \t\n\r"
+# More texts, or bytes, than any output could have.
+ENDLESS = 1 << 40
 _MOST_WORD_STATES = 50_000
 _MOST_KEPT_WORDS = 64
 
@@ -23,9 +26,11 @@ _MOST_KEPT_WORDS = 64
 class Lexeme:
     """`label` is UNFINISHED, or tells what follows which of the lexeme's words has ended."""
 
-    __slots__ = ("_first", "_moves", "label")
+    __slots__ = ("_first", "_moves", "_reserve", "_variety", "label")
     # Whether the next byte begins a character. A closing quote counts as one.
     at_boundary = False
+    _reserve: int
+    _variety: int
 
     def __init__(self, label: int = UNFINISHED, moves: Moves | None = None) -> None:
         self.label, self._moves, self._first = label, moves, -1
@@ -49,6 +54,50 @@ class Lexeme:
                 return target
         return None
 
+    def after(self, data: bytes) -> "Lexeme | None":
+        lexeme: Lexeme | None = self
+        for byte in data:
+            lexeme = lexeme and lexeme.step(byte)
+        return lexeme
+
+    @property
+    def is_in_string(self) -> bool:
+        """Whether it is the rest of a JSON string, other than one of some listed words."""
+        return False
+
+    @property
+    def some_label(self) -> int:
+        """One that it can end with."""
+        return 0
+
+    @property
+    def reserve(self) -> int:
+        """Bytes that are enough to end it."""
+        if not hasattr(self, "_reserve"):
+            self._reserve = max((len(text) for text, _ in self.endings()), default=ENDLESS)
+        return self._reserve
+
+    @property
+    def is_endless(self) -> bool:
+        return self.variety >= ENDLESS
+
+    @property
+    def variety(self) -> int:
+        """A lower bound on how many ways it has to end, whitespace apart, up to ENDLESS."""
+        if not hasattr(self, "_variety"):
+            self._variety = self._count_ways()
+        return self._variety
+
+    def _count_ways(self) -> int:
+        lexeme, count = self, 1
+        for _ in range(ENDLESS.bit_length()):
+            if count >= ENDLESS or not lexeme.moves:
+                break
+            widths = [(len(written.translate(None, BLANKS)), to) for written, to in lexeme.moves]
+            width, lexeme = max(widths, key=lambda pair: pair[0])
+            count *= width or 1
+        return count
+
     def endings(self, at_least: int = 0) -> Iterable[Ending]:
         """The shortest way to each label, in `at_least` more characters."""
         if self.label != UNFINISHED:
@@ -69,7 +118,6 @@ class Lexeme:
 
 
 CLOSED = Lexeme(0, [])
-CLOSING_QUOTE = Lexeme(moves=[(b'"', CLOSED)])
 
 
 class Text(Lexeme):
@@ -81,6 +129,10 @@ class Text(Lexeme):
     def __init__(self, term: Term, written_as: Encoding) -> None:
         super().__init__(0 if written_as is UTF8 and derivatives.is_final(term) else UNFINISHED)
         self.term, self.encoding = term, written_as
+
+    @property
+    def is_in_string(self) -> bool:
+        return self.encoding is not UTF8
 
     def _find_moves(self) -> Moves:
         edges = search.live_edges(self.term)
@@ -116,6 +168,10 @@ class _MidCharacter(Lexeme):
         super().__init__()
         self._node, self._targets, self._siblings = node, targets, siblings
 
+    @property
+    def is_in_string(self) -> bool:
+        return self._targets[0].is_in_string
+
     def _find_moves(self) -> Moves:
         return _follow(self._node, self._targets, self._siblings)
 
@@ -143,6 +199,7 @@ def _follow(node: encodings.CharacterState, targets: list[Text], siblings: dict)
     return moves
 
 
+@functools.lru_cache(maxsize=4096)
 def _finish_character(node: encodings.CharacterState, index: int) -> bytes:
     for written, to in node.moves:
         if to == index:
@@ -162,6 +219,10 @@ class Counted(Lexeme):
     def __init__(self, inner: Lexeme, low: int, high: int | None) -> None:
         super().__init__()
         self.inner, self.low, self.high = inner, low, high
+
+    @property
+    def is_in_string(self) -> bool:
+        return True
 
     def _enter(self, target: Lexeme | None) -> Lexeme | None:
         used = self.inner.at_boundary
@@ -193,6 +254,7 @@ class Words:
         ordered = sorted(set(words))
         self.words: Sequence[bytes] = [word for word, _ in ordered]
         self.labels: Sequence[int] = [label for _, label in ordered]
+        self.longest = max(map(len, self.words), default=0)
         self._states: dict[tuple[int, int, int], Lexeme] = {}
 
     def bits_by_label(self) -> dict[int, int]:
@@ -242,6 +304,18 @@ class WordChoice(Lexeme):
             )
             bits, start = bits >> count, start + count
         return moves
+
+    @property
+    def some_label(self) -> int:
+        return self._table.labels[self._start]
+
+    @property
+    def reserve(self) -> int:
+        """It is enough for any later state too."""
+        return self._table.longest - self._depth
+
+    def _count_ways(self) -> int:
+        return 1
 
     def remainders(self) -> list[Ending]:
         offered = (i for i, bit in enumerate(f"{self._bits:b}"[::-1], self._start) if bit == "1")

@@ -6,9 +6,7 @@ work, so ambiguity and left recursion cost polynomial time.
 """
 
 import functools
-import heapq
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from tokenrail.grammar.lexemes import UNFINISHED, Ending, Lexeme
@@ -17,8 +15,16 @@ from tokenrail.pacing import checkpoint
 Threads = dict[Lexeme, tuple["Continuation", ...]]
 # What to read, if anything, and what comes after it.
 Step = tuple["Lexeme | Symbol | None", "Continuation"]
-_MOST_COMPLETIONS = 8
 _BYTES_PER_CHECKPOINT = 64
+
+# The flags of `Continuation.pending`, about the run-time checks of values that have begun.
+# One of them refuses a key or an item that repeats an earlier one.
+REPEATS = 1
+# One of them is a validator, of which nothing more is known.
+OPAQUE = 2
+# They might refuse every way to go on.
+DEAD_END = 4
+ANY_CHECK = REPEATS | OPAQUE
 
 
 class Symbol:
@@ -32,13 +38,24 @@ class Symbol:
     def shortest(self) -> bytes:
         raise NotImplementedError
 
+    @property
+    def reserve(self) -> int:
+        return len(self.shortest())
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether it is known to have more texts than any output could use up."""
+        return False
+
 
 class Continuation:
     """What remains to be read. `label` is that of the lexeme which has just ended."""
 
-    __slots__ = ()
+    __slots__ = ("_reserve", "pending")
     # Whether `settle` needs to see the text.
     is_check = False
+    pending: int
+    _reserve: int
 
     def follow(self, label: int) -> Iterable[Step]:
         return ()
@@ -46,6 +63,38 @@ class Continuation:
     def settle(self, text: bytearray) -> "Continuation | None":
         """What to go on with, given the output so far, or None if that breaks the constraint."""
         return self
+
+    def taken(self) -> list[Collection] | None:
+        """For a check that refuses only repeats, collections that hold all that it refuses."""
+        return None
+
+    @property
+    def has_solutions(self) -> bool:
+        """Whether `solutions` gives an answer once the value has begun."""
+        return False
+
+    def solutions(self, text: bytearray) -> list[bytes] | None:
+        """Some ways to end the checked value, if they can be worked out. If none, none exists."""
+        return None
+
+    def owed(self) -> tuple[int, "Continuation"]:
+        """Bytes that are enough to get to a continuation nearer to the end, and that one."""
+        raise NotImplementedError
+
+    @property
+    def reserve(self) -> int:
+        """Bytes that are enough to get to the end. It is far cheaper to know than a way there."""
+        if hasattr(self, "_reserve"):
+            return self._reserve
+        unknown, then = [], self
+        while not hasattr(then, "_reserve"):
+            size, following = then.owed()
+            unknown.append((then, size))
+            then = following
+        total = then._reserve
+        for then, size in reversed(unknown):
+            then._reserve = total = total + size
+        return total
 
     def finish(self, label: int) -> Iterator[tuple[bytes, int, "Continuation"]]:
         """Short texts that make headway to the end, each with its label and what follows it."""
@@ -60,24 +109,38 @@ class Continuation:
 class End(Continuation):
     __slots__ = ()
 
+    def __init__(self) -> None:
+        self.pending = self._reserve = 0
+
 
 class Then(Continuation):
     __slots__ = ("_step",)
 
     def __init__(self, item: Lexeme | Symbol | None, then: Continuation) -> None:
-        self._step = (item, then)
+        self._step, self.pending = (item, then), then.pending
+        if then.pending & DEAD_END and item is not None and item.is_endless:
+            self.pending &= ~DEAD_END
 
     def follow(self, label: int) -> Iterable[Step]:
         return (self._step,)
+
+    def owed(self) -> tuple[int, Continuation]:
+        item, then = self._step
+        return 0 if item is None else item.reserve, then
 
 
 class _Return(Continuation):
     """Everything that waits for one symbol that began at one place."""
 
-    __slots__ = ("callers",)
+    __slots__ = ("_first_caller", "callers")
 
-    def __init__(self) -> None:
+    def __init__(self, first_caller: Continuation) -> None:
+        # One way to the end is enough, and that of the first caller cannot lead back here.
+        self._first_caller, self.pending = first_caller, first_caller.pending
         self.callers: list[Continuation] = []
+
+    def owed(self) -> tuple[int, Continuation]:
+        return 0, self._first_caller
 
     def follow(self, label: int) -> Iterable[Step]:
         return [(None, caller) for caller in self.callers]
@@ -98,13 +161,14 @@ class _Return(Continuation):
 class Closure:
     """The lexemes that may begin at some place, and whether the text may end there."""
 
-    __slots__ = ("_first", "has_checks", "is_final", "threads")
+    __slots__ = ("_first", "checks", "is_final", "threads")
 
     def __init__(self, thens: Iterable[Continuation], label: int, text: bytearray | None) -> None:
         """Without `text`, every check is taken to pass."""
         checkpoint()
         self.threads: Threads = {}
-        self.is_final = self.has_checks = False
+        self.is_final = False
+        self.checks: tuple[Continuation, ...] = ()
         self._first = -1
         returns: dict[Symbol, _Return] = {}
         visited: set[Continuation] = set()
@@ -116,7 +180,7 @@ class Closure:
                 visited.add(then)
                 settled: Continuation | None = then
                 if then.is_check:
-                    self.has_checks = True
+                    self.checks += (then,)
                     settled = then if text is None else then.settle(text)
                 if type(settled) is End:
                     self.is_final = True
@@ -132,7 +196,7 @@ class Closure:
             else:
                 back = returns.get(item)
                 if back is None:
-                    back = returns[item] = _Return()
+                    back = returns[item] = _Return(then)
                     pending += item.start(back)
                 elif back in visited:
                     pending.append((None, then))
@@ -156,7 +220,7 @@ def unchecked_closure(thens: tuple[Continuation, ...], label: int) -> Closure:
 
 def closure(thens: tuple[Continuation, ...], label: int, text: bytearray) -> Closure:
     known = unchecked_closure(thens, label)
-    return Closure(thens, label, text) if known.has_checks else known
+    return Closure(thens, label, text) if known.checks else known
 
 
 def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, bool]:
@@ -222,27 +286,3 @@ def _first_bytes(threads: Threads) -> int:
     for lexeme in threads:
         first |= lexeme.first
     return first
-
-
-def completions(threads: Threads) -> Iterator[bytes]:
-    """A few ways to end the text, shortest first. A run-time check may still refuse one."""
-    order = itertools.count()
-    queue = [
-        (len(text), next(order), text, label, then)
-        for lexeme, thens in threads.items()
-        for text, label in lexeme.endings()
-        for then in thens
-    ]
-    heapq.heapify(queue)
-    visits: dict[tuple[Continuation, int], list[bytes]] = {}
-    while queue:
-        _, _, text, label, then = heapq.heappop(queue)
-        earlier = visits.setdefault((then, label), [])
-        if len(earlier) >= _MOST_COMPLETIONS or text in earlier:
-            continue
-        earlier.append(text)
-        if type(then) is End:
-            yield text
-        for more, next_label, following in then.finish(label):
-            longer = text + more
-            heapq.heappush(queue, (len(longer), next(order), longer, next_label, following))

@@ -33,10 +33,19 @@ class Recognizer:
     run_time_checks: Callable[[], list[str]] = list
     # Whether `problem` can refuse what the parser lets through, so that the matcher must ask it.
     is_judged_at_end: bool = False
+    # Whether a text that is put together from each part's shortest one might be invalid. It can
+    # turn True as more of a schema is compiled.
+    needs_proof: Callable[[], bool] = bool
 
     @cached_property
     def start(self) -> machine.Position:
         return machine.Position.start(self.symbol)
+
+    def is_whole(self, position: machine.Position, text: bytearray) -> bool:
+        """Whether `text`, which has led to `position`, is a valid output."""
+        if not position.is_final or not self.is_judged_at_end:
+            return position.is_final
+        return self.problem(text.decode()) is None
 
     def first_fault(self, text: str) -> tuple[int, str] | None:
         """The index of the first character that breaks the constraint, and how."""
@@ -114,8 +123,13 @@ def _of_schema(constraint: JsonSchema) -> Recognizer:
         except ValueError as error:
             return f"the text is not JSON: {error}"
 
-    symbol = frames.document(normaliser.root, constraint.whitespace)
-    return Recognizer(symbol, problem, normaliser.run_time_checks, is_judged_at_end=True)
+    return Recognizer(
+        frames.document(normaliser.root, constraint.whitespace),
+        problem,
+        normaliser.run_time_checks,
+        is_judged_at_end=True,
+        needs_proof=lambda: normaliser.has_loose_examples or normaliser.logic.needs_final_judge,
+    )
 
 
 def _of_regex(constraint: Regex) -> Recognizer:

@@ -41,6 +41,11 @@ class Reply:
     def has_markers(self) -> bool:
         return bool(self.think_close or self.tools)
 
+    @property
+    def is_judged(self) -> bool:
+        """Whether every output gets a verdict. With optional tools, only one that calls does."""
+        return bool(self.constraint or self.least_calls)
+
     def split(self, text: str) -> Parts:
         reasoning = None
         if self.think_close:
@@ -93,11 +98,17 @@ def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
     def run_time_checks() -> list[str]:
         return [place for part in parts for place in part.run_time_checks()]
 
+    def needs_proof() -> bool:
+        # The rules for tagged arguments leave some keywords to the final judge.
+        is_tagged = bool(reply.tools and reply.syntax.arguments)
+        return is_tagged or any(part.needs_proof() for part in parts)
+
     return Recognizer(
         rules.build(sequence(literal(prefix), answer)),
         lambda text: reply.problem(text.removeprefix(prefix)),
         run_time_checks,
         any(part.is_judged_at_end for part in parts),
+        needs_proof,
     )
 
 

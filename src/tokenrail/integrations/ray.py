@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenrail.api.llm import LLM
+from tokenrail.api.service import Service
 from tokenrail.batch.job import output_names
 from tokenrail.batch.readers import Row
 from tokenrail.batch.task import RESULT_COLUMNS, Task
+from tokenrail.config import read_config
 from tokenrail.types.constraints import as_constraint
 from tokenrail.types.sampling import SamplingParams
 
@@ -38,13 +39,16 @@ class Generator:
         SamplingParams(**sampling)
         constraint = None if constraint is None else as_constraint(constraint)
         self._task = Task(prompt_column, template, constraint, constraint_column, raw, sampling)
-        self._llm = LLM(config) if isinstance(config, str) else LLM.from_config(config)
+        self._service = Service(
+            **{"model": config} if isinstance(config, str) else read_config(config)
+        )
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         cells = zip(*(map(_plain, column) for column in batch.values()), strict=True)
         rows = [Row(dict(zip(batch, row, strict=True))) for row in cells]
         results = [
-            result for _, result in self._task.run(self._llm, [(row.fields, row) for row in rows])
+            result
+            for _, result in self._task.run(self._service, [(row.fields, row) for row in rows])
         ]
         for result in results:
             result["value"] = (

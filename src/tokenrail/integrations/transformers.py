@@ -6,13 +6,12 @@ import torch
 import transformers
 
 from tokenrail import kernels
-from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
+from tokenrail.cursor.compiler import compiler_for
 from tokenrail.cursor.matcher import Matcher
 from tokenrail.errors import RequestError
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer
-from tokenrail.sampling.masks import allows, forbid
 from tokenrail.types.constraints import as_constraint
 
 __all__ = ["LogitsProcessor"]
@@ -20,7 +19,6 @@ __all__ = ["LogitsProcessor"]
 # How far back a rejected draft may take generation.
 _REMEMBERED_TOKENS = 128
 _REMEMBERED_CALLS = 4
-_CHECKED_TOKENS = 16
 
 # Which constraint a row has, and what it has generated.
 _Key = tuple[int, tuple[int, ...]]
@@ -31,14 +29,14 @@ class _Call:
     rows."""
 
     def __init__(
-        self, prompts: torch.Tensor, compiled: list[CompiledConstraint | None], stop_ids: list[int]
+        self, prompts: torch.Tensor, starts: list[Matcher | None], stop_ids: list[int]
     ) -> None:
         self._prompts, self._stop_ids = prompts.clone(), stop_ids
-        self._share = len(prompts) // len(compiled)
-        self._is_free = [each is None for each in compiled]
+        self._share = len(prompts) // len(starts)
+        self._is_free = [each is None for each in starts]
         # None once a row has stopped or left its constraint.
         self._matchers: dict[_Key, Matcher | None] = {
-            (index, ()): each.matcher() if each else None for index, each in enumerate(compiled)
+            (index, ()): each for index, each in enumerate(starts)
         }
 
     def matchers(self, input_ids: torch.Tensor) -> list[Matcher | None] | None:
@@ -79,25 +77,35 @@ class _Call:
 class LogitsProcessor(transformers.LogitsProcessor):
     """`constraint` is one, or a list with one (or None) for each prompt. It can be used again.
 
-    It only masks: an output that `max_new_tokens` cuts off is not valid.
+    Give it the `max_new_tokens` of `generate`, and each output closes within that many tokens.
     """
 
-    def __init__(self, constraint: Any, tokenizer: Any, *, grammar_backend: str = "auto") -> None:
+    def __init__(
+        self,
+        constraint: Any,
+        tokenizer: Any,
+        *,
+        grammar_backend: str = "auto",
+        max_new_tokens: int | None = None,
+    ) -> None:
+        self._max_new_tokens = max_new_tokens
         self._tokenizer = as_tokenizer(tokenizer)
         self._backend = grammar_backend_named(grammar_backend)
         given = constraint if isinstance(constraint, list | tuple) else [constraint]
         self._constraints = [None if each is None else as_constraint(each) for each in given]
-        self._compiled("")
+        self._starts("")
         self._calls: list[_Call] = []
 
     def reset(self) -> None:
         """Needed only before a prompt that is an earlier one plus the start of a valid output."""
         self._calls = []
 
-    def _compiled(self, prefix: str) -> list[CompiledConstraint | None]:
+    def _starts(self, prefix: str) -> list[Matcher | None]:
         compile_recognizer = compiler_for(self._tokenizer).compile
         return [
-            compile_recognizer(recognizer_of_reply(Reply(each), prefix), *self._backend)
+            compile_recognizer(recognizer_of_reply(Reply(each), prefix), *self._backend).matcher(
+                self._max_new_tokens
+            )
             if each
             else None
             for each in self._constraints
@@ -116,7 +124,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         tokenizer = self._tokenizer
         is_bare = input_ids.shape[1] == 1 and not tokenizer.bytes_of(int(input_ids[0, 0]))
         has_space = is_bare and tokenizer.bytes_of(tokenizer.encode_plain("a")[0]).startswith(b" ")
-        call = _Call(input_ids, self._compiled(" " * has_space), tokenizer.stop_ids)
+        call = _Call(input_ids, self._starts(" " * has_space), tokenizer.stop_ids)
         self._calls = [*self._calls[1 - _REMEMBERED_CALLS :], call]
         return call.matchers(input_ids) or []
 
@@ -132,19 +140,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
                 words.fill(-1)
             elif matcher:
                 matcher.fill_bitmask(bitmask, row)
-                _settle_choice(matcher, words, scores[row])
             if not words.any():
                 vocabulary.allow_stop(words)
         masked = scores.clone()
         kernels.apply_bitmask(masked, bitmask)
         return masked
-
-
-def _settle_choice(matcher: Matcher, words: Any, scores: torch.Tensor) -> None:
-    """`generate` cannot draw again, so the likeliest tokens face the run-time checks now."""
-    for token in scores.topk(min(_CHECKED_TOKENS, len(scores))).indices.tolist():
-        if allows(words, token):
-            if matcher.accept(token):
-                matcher.rollback(1)
-            else:
-                forbid(words, token)

@@ -65,3 +65,8 @@ class Runner:
 
     def forget_prefixes(self) -> None:
         raise NotImplementedError
+
+    def reset(self) -> None:
+        """Forget every slot and prefix, whatever state a failure has left them in."""
+        self._queued = []
+        self.forget_prefixes()

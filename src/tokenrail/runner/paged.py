@@ -83,6 +83,12 @@ class PagedRunner(Runner):
         while self._prefixes:
             self._release(self._prefixes.pop().cells)
 
+    def reset(self) -> None:
+        self._prefixes = []
+        self._users[1:] = 0
+        self._free = list(reversed(range(1, self.cells)))
+        super().reset()
+
     def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
         super().queue(slot, tokens, wanted)
         while len(self._free) < len(tokens):

@@ -1,22 +1,21 @@
 """Draw a token for each row of a step, and answer for its logprobs."""
 
-import functools
 import hashlib
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from tokenrail.bitmask import allows
 from tokenrail.kernels.backends import kernels_for
 from tokenrail.kernels.options import parse_options
+from tokenrail.pacing import cached_property
 from tokenrail.sampling import penalties
-from tokenrail.sampling.masks import MaskRows, allows
+from tokenrail.sampling.masks import MaskBuffer
 from tokenrail.types.backend import BackendType
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import SamplingParams
-
-# A second draw at one position takes its random number from far past any output's end.
-_ATTEMPT_STRIDE = 1 << 24
 
 
 def seed_for(seed: int | None, index: object) -> int:
@@ -28,67 +27,52 @@ def seed_for(seed: int | None, index: object) -> int:
 
 
 class DrawRow(NamedTuple):
-    """The token after `tokens[:length]`, under the mask in row `mask`."""
+    """The token after `tokens[:length]`, under `mask`."""
 
     params: SamplingParams
     seed: int
     tokens: list[int]
     length: int
     prompt_length: int
-    mask: int
+    mask: np.ndarray
 
 
 class Draws:
     def __init__(
-        self, logits: torch.Tensor, rows: list[DrawRow], masks: MaskRows, backend: BackendType
+        self, logits: torch.Tensor, rows: list[DrawRow], masks: MaskBuffer, backend: BackendType
     ) -> None:
-        self._rows, self._masks = rows, masks
+        self._rows = rows
         self._kernels = kernels_for(backend, logits.device)
-        self._logits = self._adjusted = logits if logits.dtype.itemsize <= 4 else logits.float()
+        self._logits = adjusted = logits if logits.dtype.itemsize <= 4 else logits.float()
         if any(row.params.adjusts_logits for row in rows):
-            self._adjusted = logits.to(torch.float32, copy=True)
-            for scores, row in zip(self._adjusted, rows, strict=True):
+            adjusted = logits.to(torch.float32, copy=True)
+            for scores, row in zip(adjusted, rows, strict=True):
                 penalties.adjust(scores, row.params, row.tokens[: row.length], row.prompt_length)
         self._bitmask = masks.on_device([row.mask for row in rows])
-        self.tokens = self._draw(self._adjusted, self._bitmask, rows, 0)
+        self.tokens = self._draw(adjusted)
 
-    def _draw(
-        self, logits: torch.Tensor, bitmask: torch.Tensor, rows: list[DrawRow], attempt: int
-    ) -> list[int]:
+    def _draw(self, logits: torch.Tensor) -> list[int]:
         options = [
-            (
-                p.temperature,
-                p.top_k,
-                p.top_p,
-                p.min_p,
-                seed,
-                length - prompt + attempt * _ATTEMPT_STRIDE,
-            )
-            for p, seed, _, length, prompt, _ in rows
+            (p.temperature, p.top_k, p.top_p, p.min_p, seed, length - prompt)
+            for p, seed, _, length, prompt, _ in self._rows
         ]
         is_greedy = not any(option[0] for option in options)
         columns = [
             column[0] if is_greedy or len(set(column)) == 1 else torch.tensor(column)
             for column in zip(*options, strict=True)
         ]
-        return self._kernels.sample(logits, bitmask, parse_options(logits, columns)).tolist()
+        return self._kernels.sample(logits, self._bitmask, parse_options(logits, columns)).tolist()
 
-    def redraw(self, index: int, attempt: int) -> int:
-        """Draw again, after the row's mask has lost some tokens."""
-        row = self._rows[index]
-        bitmask = torch.from_numpy(self._masks.words[row.mask])[None].to(self._logits.device)
-        return self._draw(self._adjusted[index : index + 1], bitmask, [row], attempt)[0]
-
-    @functools.cached_property
+    @cached_property
     def log_masses(self) -> list[list[float]]:
-        """Each row's log-sum-exp over all tokens, and over those that its first mask allowed."""
+        """Each row's log-sum-exp over all tokens, and over those that its mask allowed."""
         return self._kernels.log_masses(self._logits, self._bitmask).tolist()
 
     def logprob(
         self, index: int, token: int, count: int, is_constrained: bool, is_forced: bool
     ) -> Logprob:
         """The entry for `token`, with the `count` likeliest."""
-        logits, words = self._logits[index], self._masks.words[self._rows[index].mask]
+        logits, words = self._logits[index], self._rows[index].mask
         total, allowed = self.log_masses[index]
         allowed = allowed if is_constrained else total
 

@@ -1,5 +1,6 @@
 """The application, and running it."""
 
+import contextlib
 import gc
 import signal
 import socket
@@ -10,7 +11,6 @@ import fastapi
 import prometheus_client
 import uvicorn
 
-from tokenrail.api.llm import LLM
 from tokenrail.api.service import Service
 from tokenrail.errors import ConfigError
 from tokenrail.server.dispatch import Dispatcher
@@ -18,8 +18,10 @@ from tokenrail.server.errors import handle_errors
 from tokenrail.server.guard import Guard
 from tokenrail.server.openai_routes import openai_routes
 from tokenrail.server.settings import ServerSettings
+from tokenrail.server.shutdown import DrainingServer
 from tokenrail.server.trl_routes import trl_routes
 from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.sampling import SamplingParams
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src "
@@ -29,11 +31,10 @@ _PAGE_POLICY = (
 _SWITCH_SECONDS = 0.0005
 
 
-def create_app(service: Service, settings: ServerSettings) -> fastapi.FastAPI:
-    dispatcher = Dispatcher(service, settings)
+def create_app(dispatcher: Dispatcher) -> fastapi.FastAPI:
     # The interactive docs would load scripts from another host.
     app = fastapi.FastAPI(title="tokenrail", docs_url=None, redoc_url=None)
-    app.add_middleware(Guard, settings=settings, metrics=dispatcher.metrics)
+    app.add_middleware(Guard, settings=dispatcher.settings, metrics=dispatcher.metrics)
     handle_errors(app)
     app.include_router(openai_routes(dispatcher))
     app.include_router(trl_routes(dispatcher))
@@ -70,17 +71,17 @@ def require_free_port(host: str, port: int) -> None:
         ) from None
 
 
-def serve(llm: LLM, settings: ServerSettings, host: str, port: int) -> None:
+def serve(service: Service, settings: ServerSettings, host: str, port: int) -> None:
     # The first step compiles the kernels, which no client should wait for.
     warm_up = JsonSchema({"type": "string", "maxLength": 2})
-    llm.generate([[0]], constraint=warm_up, max_tokens=3, on_length="truncate", logprobs=1)
+    params = SamplingParams(max_tokens=3, on_length="truncate", logprobs=1)
+    list(service.pieces([service.requests.of_prompt([0], warm_up, params)], is_streamed=True))
     sys.setswitchinterval(_SWITCH_SECONDS)
     # uvicorn drains on SIGTERM and then raises it again, which would look like a crash.
     signal.signal(signal.SIGTERM, lambda *_: None)
     # A full collection would otherwise walk all of torch and transformers, and stall every stream.
     gc.freeze()
-    service = Service(llm)
-    try:
-        uvicorn.run(create_app(service, settings), host=host, port=port)
-    finally:
-        service.close()
+    dispatcher = Dispatcher(service, settings)
+    config = uvicorn.Config(create_app(dispatcher), host=host, port=port)
+    with contextlib.closing(service), contextlib.suppress(KeyboardInterrupt):
+        DrainingServer(config, has_work=lambda: dispatcher.unfinished > 0).run()

@@ -89,9 +89,6 @@ class Body(pydantic.BaseModel):
             **defaults | self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         )
 
-    def truncated(self, prompt: list[int]) -> list[int]:
-        return prompt[-self.truncate_prompt_tokens :] if self.truncate_prompt_tokens else prompt
-
 
 class ChatFields(pydantic.BaseModel):
     tools: list[dict[str, Any]] | None = None

@@ -1,16 +1,15 @@
 """What /metrics reports."""
 
+from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-
-from tokenrail.engine.engine import Engine
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, running: Callable[[], int], waiting: Callable[[], int]) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         own: dict[str, Any] = {"namespace": "tokenrail", "registry": registry}
@@ -21,5 +20,5 @@ class Metrics:
         self.seconds = Histogram(
             "output_seconds", "Time to a sample's end", buckets=_SECONDS, **own
         )
-        Gauge("running", "Samples in the batch", **own).set_function(lambda: len(engine.running))
-        Gauge("waiting", "Samples in the queue", **own).set_function(lambda: len(engine.waiting))
+        Gauge("running", "Samples in the batch", **own).set_function(running)
+        Gauge("waiting", "Samples in the queue", **own).set_function(waiting)

@@ -6,7 +6,7 @@ from typing import Any
 
 import fastapi
 
-from tokenrail.api.tools import with_tools
+from tokenrail.api.requests import ChatOptions
 from tokenrail.engine.request import Request
 from tokenrail.grammar.reply import Reply
 from tokenrail.server.answers import ChatAnswer, CompletionAnswer
@@ -21,7 +21,7 @@ _COMPLETION_TOKENS = 16
 def _with_stop_ids(request: Request, body: OpenAIBody) -> Request:
     if not body.ignore_eos and not body.stop_token_ids:
         return request
-    if request.rails:
+    if request.compiled:
         name = "ignore_eos" if body.ignore_eos else "stop_token_ids"
         raise Refusal(f"{name} cannot be combined with a constraint or tools. Remove it.", name)
     own = () if body.ignore_eos else request.stop_ids
@@ -53,11 +53,10 @@ def _chat_request(dispatcher: Dispatcher, body: ChatBody) -> Request:
         include={"add_generation_prompt", "continue_final_message", "documents"}, exclude_none=True
     )
     is_parallel = body.parallel_tool_calls is not False
-    reply = with_tools(
-        Reply(body.constraint()), body.tools, body.tool_choice, is_parallel, tokenizer.tool_syntax
+    chat = ChatOptions(
+        body.tools, body.tool_choice, is_parallel, options, body.truncate_prompt_tokens
     )
-    prompt = requests.encode_chat(body.messages, body.tools, options)
-    return _with_stop_ids(requests.build(body.truncated(prompt), reply, params), body)
+    return _with_stop_ids(requests.of_chat(body.messages, body.constraint(), params, chat), body)
 
 
 def _completion_requests(
@@ -72,7 +71,7 @@ def _completion_requests(
     )
     built = []
     for prompt in prompts:
-        ids = body.truncated(requests.encode(prompt, body.add_special_tokens))
+        ids = requests.encode(prompt, body.add_special_tokens, body.truncate_prompt_tokens)
         may_heal = isinstance(prompt, str)
         built.append(_with_stop_ids(requests.build(ids, reply, params, may_heal), body))
     return built
@@ -100,7 +99,7 @@ def openai_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
     async def chat(body: ChatBody, client: fastapi.Request) -> fastapi.Response:
         require_model(body.refuse_unsupported().model)
         requests = await dispatcher.prepare(
-            lambda: [_chat_request(dispatcher, body)], 1, body.n or 1
+            lambda: [_chat_request(dispatcher, body)], 1, body.n or 1, client
         )
         return await ChatAnswer(dispatcher, body, requests).respond(client)
 
@@ -112,7 +111,10 @@ def openai_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
         )
         prompts = [body.prompt] if is_one else list(body.prompt)
         requests = await dispatcher.prepare(
-            lambda: _completion_requests(dispatcher, body, prompts), len(prompts), body.n or 1
+            lambda: _completion_requests(dispatcher, body, prompts),
+            len(prompts),
+            body.n or 1,
+            client,
         )
         return await CompletionAnswer(dispatcher, body, requests).respond(client)
 

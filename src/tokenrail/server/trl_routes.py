@@ -12,6 +12,7 @@ from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal, json_response
 from tokenrail.server.logprobs import alternatives, figure
 from tokenrail.types.results import Logprob
+from tokenrail.types.sampling import SamplingParams
 
 _DEFAULT_TOKENS = 16
 # Of both of TRL's protocols.
@@ -31,19 +32,19 @@ def trl_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
         return [*top, *([] if any(other.token_id == entry.token_id for other in top) else [entry])]
 
     async def roll_out(
-        body: RolloutBody, inputs: list, encode: Callable[[Any], list[int]], client: fastapi.Request
+        body: RolloutBody,
+        inputs: list,
+        build_one: Callable[[Any, Reply, SamplingParams], Request],
+        client: fastapi.Request,
     ) -> fastapi.Response:
         def build() -> list[Request]:
             params = body.sampling(
                 masks_alone=True, logprobs=body.logprobs, max_tokens=_DEFAULT_TOKENS
             )
             reply = Reply(body.constraint())
-            return [
-                dispatcher.requests.build(body.truncated(encode(each)), reply, params)
-                for each in inputs
-            ]
+            return [build_one(each, reply, params) for each in inputs]
 
-        requests = await dispatcher.prepare(build, len(inputs), body.n or 1)
+        requests = await dispatcher.prepare(build, len(inputs), body.n or 1, client)
         outputs = await dispatcher.outputs(requests, client)
         ranked = [list(map(candidates, output.logprobs or ())) for output in outputs]
         logprobs: Any = [
@@ -66,21 +67,32 @@ def trl_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
 
     @router.post("/generate/")
     async def generate(body: RolloutPromptsBody, client: fastapi.Request) -> fastapi.Response:
-        return await roll_out(body.resolved(), body.prompts, dispatcher.requests.encode, client)
+        resolved, requests = body.resolved(), dispatcher.requests
+
+        def build_one(prompt: Any, reply: Reply, params: SamplingParams) -> Request:
+            ids = requests.encode(prompt, keep_last=resolved.truncate_prompt_tokens)
+            return requests.build(ids, reply, params)
+
+        return await roll_out(resolved, body.prompts, build_one, client)
 
     @router.post("/chat/")
     async def chat(body: RolloutChatsBody, client: fastapi.Request) -> fastapi.Response:
         options = body.template_options(dispatcher.settings.allow_chat_template)
+        resolved, requests = body.resolved(), dispatcher.requests
 
-        def encode(messages: Any) -> list[int]:
-            return dispatcher.requests.encode_chat(messages, body.tools, options)
+        def build_one(messages: Any, reply: Reply, params: SamplingParams) -> Request:
+            ids = requests.encode_chat(
+                messages, body.tools, options, resolved.truncate_prompt_tokens
+            )
+            continued = requests.continued_text(messages, options, ids)
+            return requests.build(ids, reply, params, continued=continued)
 
-        return await roll_out(body.resolved(), body.messages, encode, client)
+        return await roll_out(resolved, body.messages, build_one, client)
 
     @router.post("/reset_prefix_cache")
     @router.post("/reset_prefix_cache/", include_in_schema=False)
     def reset_prefix_cache() -> dict[str, str]:
-        dispatcher.service.llm.reset_prefix_cache()
+        dispatcher.service.engine.reset_prefix_cache()
         return {"message": "The prefix cache is empty."}
 
     async def refuse_weight_sync() -> None:

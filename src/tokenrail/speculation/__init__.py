@@ -1,1 +1,1 @@
-"""Drafters: tokens that join a pass before they are drawn. Forced tokens are certain drafts."""
+"""Drafters: tokens that join a pass before they are drawn."""

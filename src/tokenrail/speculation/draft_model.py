@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from tokenrail.runner.base import Runner, Slot
 from tokenrail.sampling.draws import Draws
-from tokenrail.sampling.masks import MaskRows
+from tokenrail.sampling.masks import MaskBuffer
 from tokenrail.speculation.drafter import Drafter, Question
 from tokenrail.types.backend import BackendType
 
@@ -13,9 +13,10 @@ class ModelDrafter(Drafter):
     def __init__(self, runner: Runner, backend: BackendType, *limits: int) -> None:
         super().__init__(*limits)
         self._runner, self._backend = runner, backend
+        self._masks = MaskBuffer(runner.device)
         self._slots: dict[Hashable, Slot] = {}
 
-    def guess(self, questions: list[Question], masks: MaskRows) -> list[int | None]:
+    def guess(self, questions: list[Question]) -> list[int | None]:
         runner = self._runner
         for sequence, row, _ in questions:
             is_new = sequence not in self._slots
@@ -29,7 +30,9 @@ class ModelDrafter(Drafter):
             runner.queue(slot, row.tokens[kept : row.length], [row.length - 1])
             if is_new:
                 runner.share_prefix(slot, row.prompt_length)
-        draws = Draws(runner.run(), [question.row for question in questions], masks, self._backend)
+        draws = Draws(
+            runner.run(), [question.row for question in questions], self._masks, self._backend
+        )
         return [token if token >= 0 else None for token in draws.tokens]
 
     def forget(self, sequence: Hashable) -> None:
@@ -38,3 +41,7 @@ class ModelDrafter(Drafter):
 
     def forget_prefixes(self) -> None:
         self._runner.forget_prefixes()
+
+    def reset(self) -> None:
+        self._slots.clear()
+        self._runner.reset()

@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tokenrail.sampling.draws import DrawRow
-from tokenrail.sampling.masks import MaskRows
 
 
 class Question(NamedTuple):
@@ -24,7 +23,7 @@ class Drafter:
     def __init__(self, most_guesses: int, most_sequences: int, longest: int) -> None:
         self.most_guesses, self.most_sequences, self.longest = most_guesses, most_sequences, longest
 
-    def guess(self, questions: list[Question], masks: MaskRows) -> list[int | None]:
+    def guess(self, questions: list[Question]) -> list[int | None]:
         """For each question a token that its mask allows, or None."""
         return [question.likely for question in questions]
 
@@ -33,3 +32,6 @@ class Drafter:
 
     def forget_prefixes(self) -> None:
         """The weights have changed."""
+
+    def reset(self) -> None:
+        """Forget every sequence and prefix, whatever state a failure has left them in."""

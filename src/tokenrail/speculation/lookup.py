@@ -7,8 +7,8 @@ output is split into different tokens.
 import bisect
 from collections.abc import Hashable, Iterator
 
+from tokenrail.bitmask import allows
 from tokenrail.grammar.masks.vocabulary import Vocabulary
-from tokenrail.sampling.masks import MaskRows, allows
 from tokenrail.speculation.drafter import Drafter, Question
 
 _MOST_OCCURRENCES = 4
@@ -39,17 +39,17 @@ class LookupDrafter(Drafter):
         self._vocabulary, self._sizes = vocabulary, sizes
         self._texts: dict[Hashable, _Text] = {}
 
-    def guess(self, questions: list[Question], masks: MaskRows) -> list[int | None]:
-        return [self._guess(question, masks) for question in questions]
+    def guess(self, questions: list[Question]) -> list[int | None]:
+        return [self._guess(question) for question in questions]
 
-    def _guess(self, question: Question, masks: MaskRows) -> int | None:
+    def _guess(self, question: Question) -> int | None:
         if question.likely is not None:
             return question.likely
         text = self._texts.get(question.sequence) or self._texts.setdefault(
             question.sequence, _Text()
         )
         text.update(question.row.tokens[: question.row.length], self._vocabulary.token_bytes)
-        words = masks.words[question.row.mask]
+        words = question.row.mask
         return next((token for token in self._continuations(text) if allows(words, token)), None)
 
     def _continuations(self, text: _Text) -> Iterator[int]:
@@ -68,3 +68,6 @@ class LookupDrafter(Drafter):
 
     def forget(self, sequence: Hashable) -> None:
         self._texts.pop(sequence, None)
+
+    def reset(self) -> None:
+        self._texts.clear()

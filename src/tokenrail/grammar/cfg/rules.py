@@ -44,12 +44,20 @@ class Rule(Symbol):
     def shortest(self) -> bytes:
         return (self.one_round or b"") * self.low
 
+    @property
+    def reserve(self) -> int:
+        return len(self.one_round or b"") * self.low
+
 
 class _Rounds(Continuation):
     __slots__ = ("_count", "_rule", "_then")
 
     def __init__(self, rule: Rule, count: int, then: Continuation) -> None:
         self._rule, self._count, self._then = rule, count, then
+        self.pending = then.pending
+
+    def owed(self) -> tuple[int, Continuation]:
+        return len(self._rule.one_round or b"") * max(self._rule.low - self._count, 0), self._then
 
     def follow(self, label: int) -> Iterator[Step]:
         rule, count = self._rule, self._count

@@ -1,22 +1,23 @@
 """A tokenizer's tokens, arranged for computing masks."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tokenrail.grammar.masks import walk
-from tokenrail.pacing import cached_property
 
 
 class Trie:
     """Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's
     bytes."""
 
-    __slots__ = ("nodes", "starts", "tokens")
+    __slots__ = ("nodes", "starts", "string_ends", "tokens")
 
     def __init__(self, nodes: np.ndarray, tokens: np.ndarray, starts: np.ndarray) -> None:
         self.nodes, self.tokens, self.starts = nodes, tokens, starts
+        # Worked out when needed: the tokens that would close a JSON string, by what they add to it.
+        self.string_ends: dict[str, list[int]] | None = None
 
 
 class Vocabulary:
@@ -37,9 +38,9 @@ class Vocabulary:
         self._sorted = [self.token_bytes[token] for token in order]
         tokens = np.array(order, np.int32)
         self.trie = self._trie(tokens, self._ends[tokens] - lengths[tokens])
-        # The mask of every token that stands for text.
-        self.ordinary = np.zeros(self.words, np.int32)
-        walk.set_bits(self.ordinary, tokens)
+        roots = np.flatnonzero(self.trie.nodes[:-1, walk.DEPTH] == 0)
+        self._roots = np.full(256, -1, np.int32)
+        self._roots[self.trie.nodes[roots, walk.BYTE]] = roots
         self._stop_array = np.array(self.stop_ids, np.int32)
 
     def allow_stop(self, words: np.ndarray) -> None:
@@ -57,37 +58,23 @@ class Vocabulary:
         entries = np.repeat(firsts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
         tokens = trie.tokens[entries]
         starts = trie.starts[entries] + np.repeat(rows[:, walk.DEPTH], counts)
-        spans = zip(starts.tolist(), self._ends[tokens].tolist(), strict=True)
-        texts = [self._spelled[start:end] for start, end in spans]
-        order = sorted(range(len(texts)), key=texts.__getitem__)
+        order = walk.sort_entries(self._spelled_array, starts, self._ends[tokens])
         return self._trie(tokens[order], starts[order])
 
     def begins_token(self, prefix: bytes) -> bool:
         place = bisect.bisect_left(self._sorted, prefix)
         return place < len(self._sorted) and self._sorted[place].startswith(prefix)
 
-    @cached_property
-    def ids(self) -> dict[bytes, int]:
-        """Of tokens with equal bytes the last wins, as byte-fallback tokens come first."""
-        return {spelled: token for token, spelled in enumerate(self.token_bytes) if spelled}
+    def entries(self, trie: Trie) -> Iterator[tuple[int, bytes]]:
+        """Each token of `trie`, and what remains of it there."""
+        spans = zip(trie.starts.tolist(), self._ends[trie.tokens].tolist(), strict=True)
+        return zip(trie.tokens.tolist(), (self._spelled[a:b] for a, b in spans), strict=True)
 
     def fewest_tokens(self, text: bytes) -> list[int] | None:
-        """The shortest spelling of `text`, or None if the tokens cannot spell it."""
-        best: list[tuple[int, int] | None] = [None] * len(text) + [(0, 0)]
-        for start in reversed(range(len(text))):
-            place = 0
-            for end in range(start + 1, len(text) + 1):
-                piece = text[start:end]
-                place = bisect.bisect_left(self._sorted, piece, place)
-                if place == len(self._sorted) or not self._sorted[place].startswith(piece):
-                    break
-                rest, known = best[end], best[start]
-                if rest and self._sorted[place] == piece and (not known or rest[0] < known[0]):
-                    best[start] = (rest[0] + 1, end)
-        tokens, start = [], 0
-        while start < len(text):
-            if (choice := best[start]) is None:
-                return None
-            tokens.append(self.ids[text[start : choice[1]]])
-            start = choice[1]
-        return tokens
+        """The shortest spelling of `text`, or None if the tokens cannot spell it.
+
+        Of tokens with equal bytes the last wins, as byte-fallback tokens come first.
+        """
+        data = np.frombuffer(bytes(text), np.uint8)
+        tokens = walk.fewest_tokens(self.trie.nodes, self.trie.tokens, self._roots, data).tolist()
+        return None if tokens == [-1] else tokens

@@ -10,8 +10,8 @@ import numpy as np
 
 from tokenrail import jit
 
-# These take microseconds, and getting the interpreter's lock back can take milliseconds.
-entry_point = functools.partial(jit.entry_point, releases_gil=False)
+# For those that take microseconds, as getting the interpreter's lock back can take milliseconds.
+quick_entry_point = functools.partial(jit.entry_point, releases_gil=False)
 
 BYTE, DEPTH, SKIP, FIRST = range(4)
 # A row of the transition table holds the next state for each byte, or 0, and then these.
@@ -21,7 +21,30 @@ ROW_WIDTH = 259
 NODE, FOUND, EXITS = range(3)
 
 
-@entry_point
+@jit.entry_point
+def sort_entries(spelled: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The order that sorts the entries `spelled[starts[i]:ends[i]]`, by merging."""
+    count, width = len(starts), 1
+    order, merged = np.arange(count), np.empty(count, np.int64)
+    while width < count:
+        for low in range(0, count, 2 * width):
+            middle, high = min(low + width, count), min(low + 2 * width, count)
+            left, right = low, middle
+            for place in range(low, high):
+                takes_left = right == high
+                if left < middle and right < high:
+                    a, a_end = starts[order[left]], ends[order[left]]
+                    b, b_end = starts[order[right]], ends[order[right]]
+                    while a < a_end and b < b_end and spelled[a] == spelled[b]:
+                        a, b = a + 1, b + 1
+                    takes_left = a == a_end or (b < b_end and spelled[a] < spelled[b])
+                merged[place] = order[left if takes_left else right]
+                left, right = left + takes_left, right + (not takes_left)
+        order, merged, width = merged, order, 2 * width
+    return order
+
+
+@jit.entry_point
 def build_trie(spelled: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """The trie of the sorted, non-empty entries `spelled[starts[i]:ends[i]]`."""
     nodes = np.empty(((ends - starts).sum() + 1, 4), np.int32)
@@ -45,7 +68,7 @@ def build_trie(spelled: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.
     return nodes[: count + 1].copy()
 
 
-@entry_point
+@quick_entry_point
 def walk(
     nodes: np.ndarray,
     tokens: np.ndarray,
@@ -88,13 +111,46 @@ def walk(
     return needed
 
 
-@entry_point
+@quick_entry_point
 def set_bits(words: np.ndarray, tokens: np.ndarray) -> None:
     for token in tokens:
         words[token >> 5] |= np.int32(1) << (token & 31)
 
 
-@entry_point
+@jit.entry_point
+def fewest_tokens(
+    nodes: np.ndarray, tokens: np.ndarray, roots: np.ndarray, text: np.ndarray
+) -> np.ndarray:
+    """The shortest spelling of `text`, which ends in -1 if there is none.
+
+    `roots` has the node of each first byte, or -1. Of equal entries the last is taken.
+    """
+    size = len(text)
+    # From each place on: how many tokens are needed, the first of them, and where that one ends.
+    best = np.full((size + 1, 3), -1, np.int32)
+    best[size, 0] = 0
+    for start in range(size - 1, -1, -1):
+        node, end = roots[text[start]], start + 1
+        while node >= 0:
+            rest, known = best[end, 0], best[start, 0]
+            is_token = nodes[node + 1, FIRST] > nodes[node, FIRST]
+            if is_token and rest >= 0 and (known < 0 or rest < known):
+                best[start, 0], best[start, 1] = rest + 1, tokens[nodes[node + 1, FIRST] - 1]
+                best[start, 2] = end
+            if end == size:
+                break
+            child, last = node + 1, nodes[node, SKIP]
+            while child < last and nodes[child, BYTE] < text[end]:
+                child = nodes[child, SKIP]
+            node = child if child < last and nodes[child, BYTE] == text[end] else -1
+            end += 1
+    spelling, start = np.empty(abs(best[0, 0]), np.int32), 0
+    for index in range(len(spelling)):
+        spelling[index], start = best[start, 1], best[start, 2]
+    return spelling
+
+
+@quick_entry_point
 def group_tokens(found: np.ndarray, count: int, most_characters: int) -> tuple:
     """Number the distinct (state, characters) pairs: each token's number, and the pairs."""
     lowest = found[1, :count].min()

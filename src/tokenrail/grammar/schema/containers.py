@@ -62,6 +62,11 @@ class Array(Shape):
     def is_unique(self) -> bool:
         return bool(self._unique) and (self.high is None or self.high > 1)
 
+    @property
+    def has_rival_items(self) -> bool:
+        """Whether an item may take the only value that a later one of another schema could have."""
+        return self.is_unique and bool(self.first or self.hit)
+
     @cached_property
     def choices(self) -> list[str] | None:
         """The only items of a unique array, if they are listed strings. Masks then skip repeats."""

@@ -1,37 +1,45 @@
 """The parser's symbols and continuations for JSON."""
 
+import functools
+import itertools
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 
 from tokenrail.grammar import encodings, lexemes
 from tokenrail.grammar.limits import LimitError
-from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
-from tokenrail.grammar.regex.terms import EMPTY, Term
+from tokenrail.grammar.machine import DEAD_END, OPAQUE, REPEATS, Continuation, Step, Symbol, Then
+from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, Term
 from tokenrail.grammar.schema.atoms import identity
 from tokenrail.grammar.schema.containers import Array, Object
-from tokenrail.grammar.schema.document import Check
+from tokenrail.grammar.schema.endless import endless_keys, has_endless_items, has_endless_values
 from tokenrail.grammar.schema.layout import Layout, layout, shortest, token
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
-from tokenrail.grammar.schema.written import Seen, last_value
+from tokenrail.grammar.schema.written import Seen, last_bare, last_value
 
 _NOTHING_SEEN = Seen()
+# The bytes held in reserve for making a key new, and for making any other value pass its check.
+_KEY_MARGIN, _CHECK_MARGIN = 8, 64
+_MOST_SOLUTIONS = 8
+_BEGUN_NUMERAL = re.compile(r"-?\d{1,400}(?:\.\d{0,400})?")
 
 
 class Value(Symbol):
     """A gap, and then a value of `node`."""
 
-    __slots__ = ("gap", "layout", "node")
+    __slots__ = ("_shortest", "gap", "layout", "node")
 
     def __init__(self, node: Node, gap: Term, layout: Layout) -> None:
         self.node, self.gap, self.layout = node, gap, layout
+        self._shortest = b""
 
     def start(self, then: Continuation) -> Iterable[Step]:
         return [self.begin(shape, then) for shape in self.node.live_shapes]
 
     def begin(self, shape: Shape, then: Continuation) -> Step:
-        if shape.checks:
-            then = _Checked(shape.checks, then)
+        if shape.checks or (isinstance(shape, Array) and shape.has_rival_items):
+            then = _Checked(shape, then)
         if isinstance(shape, Bare):
             return token(self.gap, shape.term), then
         if isinstance(shape, Array):
@@ -42,8 +50,14 @@ class Value(Symbol):
         is_quoted = isinstance(shape, String) or shape.is_quoted
         return token(self.gap, '"' * is_quoted), Then(shape.lexeme, then)
 
+    @property
+    def is_endless(self) -> bool:
+        return has_endless_values(self.node)
+
     def shortest(self) -> bytes:
-        return shortest(self.gap) + self.layout.restyle(self.node.example() or b"")
+        if not self._shortest:
+            self._shortest = shortest(self.gap) + self.layout.restyle(self.node.example() or b"")
+        return self._shortest
 
 
 class SpacedOrIndented(Value):
@@ -71,16 +85,32 @@ def value(node: Node, layout: Layout, gap: Term = EMPTY) -> Value:
 
 
 class _Checked(Then):
-    __slots__ = ("_checks",)
+    """After a value that has run-time checks."""
+
+    __slots__ = ("_shape",)
     is_check = True
 
-    def __init__(self, checks: tuple[Check, ...], then: Continuation) -> None:
+    def __init__(self, shape: Shape, then: Continuation) -> None:
         super().__init__(None, then)
-        self._checks = checks
+        self._shape = shape
+        self.pending |= OPAQUE | DEAD_END
 
     def settle(self, text: bytearray) -> Continuation | None:
         written = last_value(text)
-        return self if all(check.passes(written) for check in self._checks) else None
+        return self if all(check.passes(written) for check in self._shape.checks) else None
+
+    @property
+    def has_solutions(self) -> bool:
+        return self._shape.solve is not None
+
+    def solutions(self, text: bytearray) -> list[bytes] | None:
+        solve = self._shape.solve
+        if solve is None or not _BEGUN_NUMERAL.fullmatch(written := last_bare(text).decode()):
+            return None
+        return [ending.encode() for ending in itertools.islice(solve(written), _MOST_SOLUTIONS)]
+
+    def owed(self) -> tuple[int, Continuation]:
+        return _CHECK_MARGIN, self._step[1]
 
 
 class _Container(Continuation):
@@ -105,6 +135,9 @@ class _Container(Continuation):
             return token(self.layout.before_separator, ",", self.layout.after_comma, '"')
         return token(self.layout.after_open, '"')
 
+    def _size_of_ending(self) -> int:
+        return next((len(text) for text, _, _ in self.finish(0)), lexemes.ENDLESS)
+
     def finish(self, label: int) -> Iterator[tuple[bytes, int, Continuation]]:
         try:
             missing = self._missing()
@@ -128,6 +161,9 @@ class Items(_Container):
         self.count, self.hits, self.seen = 0, 0, _NOTHING_SEEN
         # The bits of the shape's listed strings that are still unused.
         self.offered = -1
+        self.pending = then.pending
+        if then.pending & DEAD_END and has_endless_items(shape):
+            self.pending &= ~DEAD_END
 
     def plus(self, hits: int) -> "Items":
         items = Items(self.shape, self.layout, self.then)
@@ -157,6 +193,22 @@ class Items(_Container):
     def _missing(self) -> list[bytes] | None:
         return self.shape.missing(self.count, self.hits, self.seen)
 
+    def owed(self) -> tuple[int, Continuation]:
+        shape, size = self.shape, self.layout.mark_size
+        if self.count < len(shape.first) or self.hits < shape.least_hits or shape.hit:
+            return size + self._size_of_ending(), self.then
+        if self.count < shape.low:
+            size += (shape.low - self.count) * (size + _item_size(shape, self.layout))
+        return size, self.then
+
+
+@functools.lru_cache(maxsize=1024)
+def _item_size(shape: Array, layout: Layout) -> int:
+    """Bytes that are enough for any item that `minItems` asks for."""
+    others = itertools.islice(shape.rest.supply.besides(()), shape.low) if shape.is_unique else ()
+    texts = [shape.rest.example() or b"", *(value.text for value in others)]
+    return max(len(layout.inner.restyle(text)) for text in texts)
+
 
 class _Chosen(Continuation):
     """After one of a unique array's listed strings."""
@@ -164,7 +216,10 @@ class _Chosen(Continuation):
     __slots__ = ("_items",)
 
     def __init__(self, items: Items) -> None:
-        self._items = items
+        self._items, self.pending = items, items.pending
+
+    def owed(self) -> tuple[int, Continuation]:
+        return 0, self._items
 
     def follow(self, label: int) -> Iterable[Step]:
         items = self._items.plus(0)
@@ -182,6 +237,13 @@ class _Distinct(Then):
     def __init__(self, items: Items, hits: int) -> None:
         super().__init__(None, items.plus(hits))
         self._items, self._hits = items, hits
+        self.pending |= REPEATS | (DEAD_END if items.count else 0)
+
+    def taken(self) -> list[Collection]:
+        return [self._items.seen.superset]
+
+    def owed(self) -> tuple[int, Continuation]:
+        return _CHECK_MARGIN, self._step[1]
 
     def settle(self, text: bytearray) -> Continuation | None:
         try:
@@ -196,44 +258,57 @@ class _Distinct(Then):
 
 
 class Members(_Container):
-    __slots__ = ("owed", "shape", "used")
+    __slots__ = ("required_left", "shape", "used")
     closer = "}"
 
     def __init__(self, shape: Object, layout: Layout, then: Continuation) -> None:
         self.shape, self.layout, self.then = shape, layout, then
         self.count, self.seen = 0, _NOTHING_SEEN
         # The required keys still to come, and the bits of the shape's words that are written.
-        self.owed, self.used = shape.required, 0
+        self.required_left, self.used = shape.required, 0
+        self._set_pending()
+
+    def _set_pending(self) -> None:
+        self.pending = self.then.pending
+        if self.pending & DEAD_END and endless_keys(self.shape) & ~self.used:
+            self.pending &= ~DEAD_END
 
     def plus(self, name: str | None, index: int | None = None) -> "Members":
         members = Members(self.shape, self.layout, self.then)
-        members.count, members.owed, members.used = self.count + 1, self.owed, self.used
+        members.count, members.required_left, members.used = (
+            self.count + 1,
+            self.required_left,
+            self.used,
+        )
         members.seen = self.seen if name is None else self.seen.plus(name)
         if index is not None:
-            members.owed = [other for other in self.owed if other != index]
+            members.required_left = [other for other in self.required_left if other != index]
             members.used |= self.shape.words[1][index]
+        members._set_pending()
         return members
 
     def choices(self) -> tuple[int, bool]:
         """The bits of the named keys that may come next, and whether an undeclared one may."""
         shape = self.shape
         words, bits = shape.words
-        has_room = shape.high is None or self.count + len(self.owed) < shape.high
-        offered = (1 << len(words.words)) - 1 if has_room else sum(bits[i] for i in self.owed)
-        for index in self.owed:
+        has_room = shape.high is None or self.count + len(self.required_left) < shape.high
+        offered = (
+            (1 << len(words.words)) - 1 if has_room else sum(bits[i] for i in self.required_left)
+        )
+        for index in self.required_left:
             if (waiting := shape.waiting_for.get(index)) is not None:
                 offered, has_room = offered & ~waiting, False
         return offered & ~self.used, has_room
 
     def follow(self, label: int) -> Iterator[Step]:
-        if not self.owed and self.count >= self.shape.low:
+        if not self.required_left and self.count >= self.shape.low:
             yield self._close()
         offered, may_add = self.choices()
         if offered:
             yield self._open_string(), Then(self.shape.words[0].offering(offered), _Named(self))
         for term, node in self.shape.undeclared() if may_add else ():
             key = lexemes.text(term, encodings.JSON)
-            yield self._open_string(), Then(key, _Undeclared(self, node))
+            yield self._open_string(), Then(key, _Undeclared(self, term, node))
 
     def value_step(self, node: Node, after: "Members") -> Step:
         layout = self.layout
@@ -241,7 +316,27 @@ class Members(_Container):
         return token(layout.before_separator, ":"), Then(member, after)
 
     def _missing(self) -> list[bytes] | None:
-        return self.shape.missing(self.owed, self.count, self.seen)
+        return self.shape.missing(self.required_left, self.count, self.seen)
+
+    def owed(self) -> tuple[int, Continuation]:
+        shape, layout = self.shape, self.layout
+        if self.count + len(self.required_left) < shape.low:
+            return layout.mark_size + self._size_of_ending(), self.then
+        sizes = _member_sizes(shape, layout)[0] if self.required_left else {}
+        return layout.mark_size + sum(map(sizes.__getitem__, self.required_left)), self.then
+
+
+@functools.lru_cache(maxsize=1024)
+def _member_sizes(shape: Object, layout: Layout) -> tuple[dict[int, int], int]:
+    """Bytes that are enough for each required member, and for a colon and any named key's value."""
+    values = [_value_size(shape.node(index), layout) for index in range(len(shape.names))]
+    keys = {index: len(json.dumps(shape.names[index])) for index in shape.required}
+    sizes = {index: layout.mark_size + key + values[index] for index, key in keys.items()}
+    return sizes, max(values)
+
+
+def _value_size(node: Node, layout: Layout) -> int:
+    return 1 + value(node, layout.inner, layout.after_colon).reserve
 
 
 class _Named(Continuation):
@@ -250,7 +345,10 @@ class _Named(Continuation):
     __slots__ = ("_members",)
 
     def __init__(self, members: Members) -> None:
-        self._members = members
+        self._members, self.pending = members, members.pending
+
+    def owed(self) -> tuple[int, Continuation]:
+        return _member_sizes(self._members.shape, self._members.layout)[1], self._members
 
     def follow(self, label: int) -> Iterable[Step]:
         members, shape = self._members, self._members.shape
@@ -265,8 +363,15 @@ class _Undeclared(Continuation):
     __slots__ = ("_members", "_node")
     is_check = True
 
-    def __init__(self, members: Members, node: Node) -> None:
+    def __init__(self, members: Members, key: Term, node: Node) -> None:
         self._members, self._node = members, node
+        self.pending = members.pending | REPEATS | (0 if key is EVERYTHING else DEAD_END)
+
+    def taken(self) -> list[Collection]:
+        return [self._members.shape.indices, self._members.seen.superset]
+
+    def owed(self) -> tuple[int, Continuation]:
+        return _KEY_MARGIN + _value_size(self._node, self._members.layout), self._members
 
     def follow(self, label: int) -> Iterable[Step]:
         return [self._members.value_step(self._node, self._members.plus(None))]

@@ -7,7 +7,7 @@ from tokenrail.grammar import lexemes
 from tokenrail.grammar.lexemes import Lexeme
 from tokenrail.grammar.regex import python, search, terms
 from tokenrail.grammar.regex.terms import EMPTY, Term
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
 _SPACE = terms.literal(" ")
 _ANY_BLANKS = python.parse(r"[ \t\n\r]*")
@@ -27,6 +27,8 @@ class Layout:
         if mode == "indented":
             self.after_open = self.after_comma = terms.literal("\n" + _INDENT * (depth + 1))
             self.before_close = terms.literal("\n" + _INDENT * depth)
+        # Bytes that are enough for a comma or a closing bracket, with its gap.
+        self.mark_size = 1 + self.after_comma.least
 
     @cached_property
     def inner(self) -> "Layout":
@@ -42,6 +44,7 @@ class Layout:
         stack = [self] * is_inside
 
         def spaced(match: re.Match[bytes]) -> bytes:
+            checkpoint()
             part = match[0]
             if part in (b"{", b"["):
                 stack.append(stack[-1].inner if stack else self)

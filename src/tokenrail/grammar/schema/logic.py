@@ -48,6 +48,7 @@ class Logic:
 
     def __init__(self, document: Document) -> None:
         self._document = document
+        self.needs_final_judge = False
         self._alternatives: dict[int, tuple[Schema, list[Atoms]]] = {}
         self._negations: dict[int, tuple[Schema, Schema]] = {}
         self._summaries: dict[int, tuple[Schema, _Summary]] = {}
@@ -122,6 +123,7 @@ class Logic:
         if keyword == "$ref":
             return self._checked([()], schema, keyword)
         # Its target depends on the path from the root, so only the final validator can judge.
+        self.needs_final_judge = True
         return [({Extra.CHECK: Check(self._document, True, schema, keyword)},)]
 
     def _any_of(self, options: list[Schema]) -> list[Atoms]:

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -12,7 +12,7 @@ from tokenrail.grammar.lexemes import Lexeme, Words
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
-from tokenrail.grammar.schema import formats, numbers
+from tokenrail.grammar.schema import formats, multiples, numbers
 from tokenrail.grammar.schema.atoms import BOOLEAN, FRACTION, INTEGER, NULL, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
 from tokenrail.pacing import cached_property
@@ -27,6 +27,8 @@ class Shape:
     """One kind of value that a schema allows, with all its keywords merged."""
 
     checks: tuple[Check, ...] = ()
+    # With `multipleOf` in a check: the ways to end a numeral that has begun.
+    solve: Callable[[str], Iterator[str]] | None = None
 
     def example(self) -> bytes | None:
         """A short value in compact JSON, or None if there is none."""
@@ -179,17 +181,20 @@ class NumberRules:
         term = terms.both(terms.either(*pieces), *parts)
         known = None
         if checks and self._steps:
-            multiples = self._multiples()
-            if None not in self._interval and len(multiples) < _MOST_LISTED_MULTIPLES:
-                kinds = [value for value in multiples if keywords.type_of(value) & self._types]
+            nearest = self._multiples()
+            if None not in self._interval and len(nearest) < _MOST_LISTED_MULTIPLES:
+                kinds = [value for value in nearest if keywords.type_of(value) & self._types]
                 yield self.listed(list(filter(self.admits, kinds)))
                 return
-            fitting = (json.dumps(value) for value in multiples if self.admits(value))
+            fitting = (json.dumps(value) for value in nearest if self.admits(value))
             known = next(
                 (text.encode() for text in fitting if derivatives.matches(term, text)), None
             )
         shape = Bare(term, known)
         shape.checks = tuple(checks)
+        if checks and self._steps:
+            step = self._common_step()
+            shape.solve = functools.partial(multiples.endings, step=step, interval=self._interval)
         yield shape
 
     def _numerals(self, interval: numbers.Interval, places: int | None) -> Term:
@@ -201,12 +206,15 @@ class NumberRules:
             return numbers.numbers(interval)
         return terms.either(numbers.integers(interval), numbers.precise_decimals(interval, places))
 
-    def _multiples(self) -> list[int | float]:
-        """The first common multiples of the steps, from the range's end that is nearest to zero."""
+    def _common_step(self) -> Fraction:
         steps = [numbers.exact(step) for step, _ in self._steps]
         steps += [] if self._types & FRACTION else [Fraction(1)]
         numerator = math.lcm(*[step.numerator for step in steps])
-        step = Fraction(numerator, math.gcd(*[step.denominator for step in steps]))
+        return Fraction(numerator, math.gcd(*[step.denominator for step in steps]))
+
+    def _multiples(self) -> list[int | float]:
+        """The first common multiples of the steps, from the range's end that is nearest to zero."""
+        step = self._common_step()
         low, high = (bound and numbers.exact(bound[0]) / step for bound in self._interval)
         first = -math.inf if low is None else math.ceil(low)
         last = math.inf if high is None else math.floor(high)

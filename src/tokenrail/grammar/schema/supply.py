@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from tokenrail.grammar.schema.nodes import Node
 
 # After this many candidates in a row that repeat a value or fail a check, the search gives up.
-_MOST_MISSES = 1024
+# A long one counts as several.
+_MOST_MISSES, _BYTES_PER_MISS = 1024, 8
 # The choices for one part of a container, by index. None is past the last.
 _Column = Callable[[int], bytes | None]
 
@@ -89,7 +90,7 @@ class Supply:
                 if text and all(check.passes(text) for check in shape.checks):
                     misses = 0
                     yield text
-                elif (misses := misses + 1) > _MOST_MISSES:
+                elif (misses := misses + 1 + len(text or b"") // _BYTES_PER_MISS) > _MOST_MISSES:
                     self.is_whole = False
                     return
         except (LimitError, RecursionError):
@@ -177,7 +178,7 @@ class Supply:
             )
         least = {shape.names[index]: shape.node(index).example() or b"" for index in shape.required}
         for term, node in undeclared:
-            for name in search.matches(term):
+            for name in search.matches(term) if node.supply.get(0) else ():
                 for value in () if name in shape.indices else node.supply.besides(()):
                     yield joined(least | {name: value.text})
 

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 _QUOTE, _BACKSLASH = b'"\\'
 _BARE = frozenset(b"+-.0123456789Eaeflnrstu")
@@ -22,6 +22,11 @@ class Seen:
     def __contains__(self, key: object) -> bool:
         return self._order.get(key, self._size) < self._size
 
+    @property
+    def superset(self) -> Collection[Hashable]:
+        """These keys, and perhaps some that a fork has added."""
+        return self._order
+
     def plus(self, key: Hashable) -> "Seen":
         order = self._order
         with _growing:
@@ -34,20 +39,36 @@ class Seen:
         return larger
 
 
+def _opening_quote(text: bytearray, end: int) -> int:
+    start = text.rfind(_QUOTE, 0, end)
+    # Inside a string every quote is escaped, and no backslash comes before the first.
+    while start > 0 and text[start - 1] == _BACKSLASH:
+        start = text.rfind(_QUOTE, 0, start)
+    return start
+
+
+def open_string(text: bytearray) -> bytes:
+    """What the string that `text` ends inside has so far."""
+    return bytes(text[_opening_quote(text, len(text)) + 1 :])
+
+
+def last_bare(text: bytearray) -> bytearray:
+    """The number or constant that `text` ends with or inside, if any."""
+    start = len(text)
+    while start and text[start - 1] in _BARE:
+        start -= 1
+    return text[start:]
+
+
 def last_value(text: bytearray) -> bytearray:
     """The JSON value that `text` ends with."""
     start, depth = len(text), 0
     if text[-1] in _BARE:
-        while start and text[start - 1] in _BARE:
-            start -= 1
-        return text[start:]
+        return last_bare(text)
     while True:
         start -= 1
         if text[start] == _QUOTE:
-            start = text.rfind(_QUOTE, 0, start)
-            # Inside a string every quote is escaped, and no backslash comes before the first.
-            while start > 0 and text[start - 1] == _BACKSLASH:
-                start = text.rfind(_QUOTE, 0, start)
+            start = _opening_quote(text, start)
         else:
             depth += (text[start] in b"]}") - (text[start] in b"[{")
         if depth == 0:

@@ -1,0 +1,21 @@
+"""One row of a bitmask, in which bit `t % 32` of word `t // 32` allows token `t`."""
+
+import numpy as np
+
+_BITS = np.int32(1) << np.arange(32, dtype=np.int32)
+
+
+def allows(words: np.ndarray, token: int) -> bool:
+    return token >> 5 < len(words) and bool(int(words[token >> 5]) >> (token & 31) & 1)
+
+
+def allowed_among(words: np.ndarray, tokens: np.ndarray) -> list[int]:
+    return tokens[words[tokens >> 5] & _BITS[tokens & 31] != 0].tolist()
+
+
+def allow(words: np.ndarray, token: int) -> None:
+    words[token >> 5] |= _BITS[token & 31]
+
+
+def forbid(words: np.ndarray, token: int) -> None:
+    words[token >> 5] &= ~_BITS[token & 31]

@@ -1,0 +1,29 @@
+"""What one output is asked for, besides its constraint."""
+
+from dataclasses import dataclass
+
+from tokenrail.cursor.jump import Jumper
+from tokenrail.grammar.lexemes import ENDLESS
+
+UNLIMITED = ENDLESS - 1
+# A healed token may be reported as this many more.
+HEALING_SURCHARGE = 5
+
+
+@dataclass(frozen=True)
+class Brief:
+    max_tokens: int = UNLIMITED
+    # If not, the output is cut off at `max_tokens`.
+    must_finish: bool = True
+    # The start of the output, which stands in the prompt and takes no tokens.
+    begun: bytes = b""
+    # How many of the first tokens' bytes write the prompt's last token again.
+    healed_size: int = 0
+    # None turns jump-forward off. `previous` is the bytes of the token before the output.
+    jumper: Jumper | None = None
+    previous: bytes = b""
+    # The one to write where the model is not asked.
+    stop_token: int | None = None
+    # After `thinking_budget` tokens, the output is taken straight to `think_close`.
+    thinking_budget: int | None = None
+    think_close: bytes = b""

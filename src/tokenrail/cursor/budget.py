@@ -1,0 +1,136 @@
+"""Put the budget into a mask: keep the tokens after which a plan still fits.
+
+A plan is the fewest tokens that spell some short, valid ending.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable
+
+from tokenrail.cursor.parse import Parse
+from tokenrail.cursor.sieve import Sieve
+from tokenrail.grammar import completion
+from tokenrail.grammar.completion import Effort
+from tokenrail.grammar.lexemes import ENDLESS, Lexeme
+from tokenrail.grammar.machine import OPAQUE, Continuation, Position
+from tokenrail.grammar.masks.scanner import Scanner
+from tokenrail.grammar.masks.scans import Branch, Group
+from tokenrail.grammar.masks.vocabulary import Vocabulary
+from tokenrail.grammar.recognizer import Recognizer
+
+# The ending of the fewest bytes need not have the fewest tokens.
+_MOST_ENDINGS = 8
+# The bytes to try for one plan, and for all the plans of a mask.
+TRIES_PER_PLAN, TRIES_PER_MASK = 256, 1024
+_REMEMBERED_STATES = 512
+
+
+class Planner:
+    """For one output and its forks."""
+
+    def __init__(self, recognizer: Recognizer, vocabulary: Vocabulary) -> None:
+        self.recognizer, self._vocabulary = recognizer, vocabulary
+        # Inside a string, every mask asks about the same states.
+        self.unchecked = functools.lru_cache(_REMEMBERED_STATES)(
+            functools.partial(_unchecked_ending, vocabulary)
+        )
+
+    def plan(
+        self, position: Position, text: bytearray, room: int | None, effort: Effort
+    ) -> list[int] | None:
+        """A plan of at most `room` tokens. For None, the shortest that is found."""
+        endings: Iterable[bytes] = completion.search(position, text, effort)
+        if not text:
+            # This one was chosen with the run-time checks in mind.
+            endings = itertools.chain([self.recognizer.symbol.shortest()], endings)
+        best = None
+        for ending in itertools.islice(endings, _MOST_ENDINGS):
+            if room is not None and len(ending) > room * self._vocabulary.longest:
+                break
+            tokens = self._vocabulary.fewest_tokens(ending)
+            most = len(best) - 1 if best is not None else ENDLESS if room is None else room
+            if tokens is None or len(tokens) > most:
+                continue
+            if not self.recognizer.needs_proof() or self.is_ending(position, text, ending):
+                best = tokens
+                if room is not None:
+                    break
+        return best
+
+    def is_ending(self, position: Position, text: bytearray, ending: bytes) -> bool:
+        text = text.copy()
+        reached = position.after(ending, text)
+        return reached is not None and self.recognizer.is_whole(reached, text)
+
+
+def _unchecked_ending(
+    vocabulary: Vocabulary, state: Lexeme, thens: tuple[Continuation, ...]
+) -> tuple[int, bytes]:
+    """The ending of the fewest tokens if every check passes, after the number of those."""
+    endings = itertools.islice(completion.completions({state: thens}), _MOST_ENDINGS)
+    spelled = [(vocabulary.fewest_tokens(ending), ending) for ending in endings]
+    sizes = [(len(tokens), ending) for tokens, ending in spelled if tokens is not None]
+    return min(sizes, default=(ENDLESS, b""))
+
+
+def reserve_after(thens: tuple[Continuation, ...], is_wary: bool) -> int:
+    """Bytes, and so tokens, that are enough after a lexeme. The wary trust no validator."""
+    if len(thens) == 1 and not is_wary:
+        return thens[0].reserve
+    return min(ENDLESS if is_wary and then.pending & OPAQUE else then.reserve for then in thens)
+
+
+def reserve_at(position: Position, is_wary: bool) -> int:
+    if position.is_final:
+        return 0
+    sizes = (state.reserve + reserve_after(t, is_wary) for state, t in position.threads.items())
+    return min(sizes, default=ENDLESS)
+
+
+def are_far(branches: Iterable[Branch], scanner: Scanner, room: int, is_wary: bool) -> bool:
+    """Whether `room` is enough after any of their tokens, which is known without a plan."""
+    for branch in branches:
+        size = branch.scan.reserve
+        if (scanner.reserve(branch) if size is None else size) + reserve_after(
+            branch.thens, is_wary
+        ) > room:
+            return False
+    return True
+
+
+class BudgetSieve(Sieve):
+    """`room` is the tokens that may follow the one that is about to be drawn."""
+
+    def __init__(
+        self, scanner: Scanner, parse: Parse, planner: Planner, room: int, is_wary: bool
+    ) -> None:
+        super().__init__(scanner, parse)
+        self._planner, self._room, self._is_wary = planner, room, is_wary
+        self._tries = TRIES_PER_MASK
+        # The ending that is known from before the token, which is often one after it too.
+        self.hint: bytes | None = None
+
+    def is_safe(self, branch: Branch) -> bool:
+        return are_far([branch], self._scanner, self._room, self._is_wary)
+
+    def judge_state(self, branch: Branch, group: Group) -> bytes | bool:
+        size, ending = self._planner.unchecked(group.state, branch.thens)
+        if size > self._room:
+            return False
+        has_checks = branch.is_past_check or any(then.pending for then in branch.thens)
+        return has_checks or self._planner.recognizer.needs_proof() or ending
+
+    def judge_token(self, token: int) -> bytes | None:
+        vocabulary, planner = self._vocabulary, self._planner
+        if (reached := self._parse.peek(vocabulary.token_bytes[token])) is None:
+            return None
+        plan = planner.plan(*reached, self._room, Effort(0))
+        if plan is None and self.hint is not None:
+            tokens = vocabulary.fewest_tokens(self.hint) or []
+            if len(tokens) <= self._room and planner.is_ending(*reached, self.hint):
+                return self.hint
+        if plan is None and self._tries > 0:
+            effort = Effort(TRIES_PER_PLAN)
+            plan = planner.plan(*reached, self._room, effort)
+            self._tries -= TRIES_PER_PLAN - effort.tries
+        return None if plan is None else b"".join(vocabulary.token_bytes[each] for each in plan)

@@ -1,0 +1,380 @@
+"""One output's place in its constraint: what is allowed, what is forced, and how it can end."""
+
+import bisect
+import copy
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenrail.bitmask import allow, allows, forbid
+from tokenrail.cursor import budget, checks
+from tokenrail.cursor.brief import HEALING_SURCHARGE, UNLIMITED, Brief
+from tokenrail.cursor.budget import BudgetSieve, Planner
+from tokenrail.cursor.jump import NO_JUMP, Jump
+from tokenrail.cursor.parse import Parse
+from tokenrail.cursor.source import Follower, MaskSource
+from tokenrail.grammar import completion
+from tokenrail.grammar.completion import Effort
+from tokenrail.grammar.machine import Position, Threads
+from tokenrail.grammar.masks.scanner import Scanner
+from tokenrail.grammar.masks.scans import Branch
+from tokenrail.grammar.recognizer import Recognizer
+
+_MOST_BLIND_RETREATS = 64
+# A stream looks for a plan again after one token for each this many bytes that the search read.
+_PLANNED_BYTES_PER_TOKEN = 128
+
+
+class State(enum.Enum):
+    """A cursor only moves down this list."""
+
+    FREE = "The masks ignore the budget, so an output that fits is never touched."
+    CLOSING = "The masks allow only tokens after which a plan still fits."
+    FOLLOWING = "The masks lost their plan, so the last one that was known is forced."
+
+
+class _Plan(NamedTuple):
+    """`tokens` make the output whole and valid after its first `length`, within the budget."""
+
+    length: int
+    tokens: list[int]
+
+
+class _Mask(NamedTuple):
+    position: Position
+    words: np.ndarray
+    sieve: BudgetSieve | None
+
+
+class _Scanned(NamedTuple):
+    threads: Threads
+    words: np.ndarray
+    branches: list[Branch]
+    has_checks: bool
+
+
+class Cursor:
+    """`accept` takes exactly the tokens that `fill` allows, unless another back end allows fewer.
+
+    A host that cannot take tokens back starts it `CLOSING`. The engine starts it `FREE`, and calls
+    `retreat` if the output meets its budget or a dead end.
+    """
+
+    def __init__(
+        self,
+        recognizer: Recognizer,
+        scanner: Scanner,
+        source: MaskSource | None,
+        brief: Brief,
+        state: State = State.FREE,
+    ) -> None:
+        self._recognizer, self._scanner, self._brief = recognizer, scanner, brief
+        self._vocabulary = scanner.vocabulary
+        self._parse = Parse(recognizer, brief.begun)
+        self._planner = Planner(recognizer, self._vocabulary)
+        self._follower = Follower(source) if source else None
+        self.state = state
+        self.tokens: list[int] = []
+        # No retreat goes back past this many tokens.
+        self.settled = 0
+        # Whether a retreat was for lack of room.
+        self.was_cut_short = False
+        self._plan: _Plan | None = None
+        # The tokens that led nowhere, by the length at which they were written.
+        self._bans: dict[int, tuple[int, ...]] = {}
+        self._retreats = self._next_settling = 0
+        self._scanned: _Scanned | None = None
+        # The last mask that a sieve narrowed.
+        self._mask: _Mask | None = None
+        # The last position at which none had to.
+        self._unsieved: Position | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the output is valid as it stands. It is not once the stop token is taken."""
+        return self._parse.is_whole
+
+    @property
+    def can_go_on(self) -> bool:
+        return bool(self._parse.position.threads)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens fit. What they repeat of the prompt is not counted."""
+        used, healed, ends = len(self.tokens), self._brief.healed_size, self._parse.lengths
+        if healed and (joint := bisect.bisect_left(ends, healed)) < len(ends):
+            own = self._vocabulary.fewest_tokens(bytes(self._parse.text[healed : ends[joint]]))
+            used += len(own or ()) - joint
+        elif healed:
+            used = HEALING_SURCHARGE
+        return self._brief.max_tokens - used
+
+    @property
+    def _room_to_plan(self) -> int:
+        return self.room if self._brief.must_finish else UNLIMITED
+
+    def fill(self, words: np.ndarray) -> None:
+        """Overwrite the int32 array `words` with the mask of the next token."""
+        if len(words) > self._vocabulary.words:
+            words[self._vocabulary.words :] = 0
+            words = words[: self._vocabulary.words]
+        self._fill_own(words)
+        if self._follower:
+            self._follower.narrow(words, len(self.tokens))
+        if self._parse.position.is_final and self.is_whole:
+            self._vocabulary.allow_stop(words)
+
+    def _fill_own(self, words: np.ndarray) -> None:
+        """All of the mask but the stop tokens."""
+        scanner, parse, position = self._scanner, self._parse, self._parse.position
+        if self._mask and self._mask.position is position:
+            words[:] = self._mask.words
+            return
+        if self.state is State.FOLLOWING:
+            words.fill(0)
+            for token in (self._known_plan() or ())[:1]:
+                allow(words, token)
+            return
+        branches, has_checks = self._scan(words)
+        needs_proof, is_sieved = self._recognizer.needs_proof(), False
+        if has_checks or needs_proof:
+            checks.forbid_failing(words, branches, scanner, parse, needs_proof)
+            is_sieved = checks.forbid_dead_ends(words, branches, scanner, parse)
+        for token in self._bans.get(len(self.tokens), ()):
+            forbid(words, token)
+        sieve = self._fit_to_budget(words, branches) if self.state is State.CLOSING else None
+        if is_sieved or sieve:
+            self._mask = _Mask(position, words.copy(), sieve)
+        else:
+            self._unsieved = position
+
+    def _scan(self, words: np.ndarray) -> tuple[list[Branch], bool]:
+        """What the parser allows if every check passes, and whether any check is in sight."""
+        threads, last = self._parse.position.threads, self._scanned
+        # Inside a string, token after token leaves the parser as it was.
+        if last and last.threads == threads:
+            words[:] = last.words
+            return last.branches, last.has_checks
+        words.fill(0)
+        branches, has_checks = self._scanner.allow(words, threads)
+        if len(threads) == 1 and branches[0].scan.words is not None:
+            self._scanned = _Scanned(threads, words.copy(), branches, has_checks)
+        return branches, has_checks
+
+    def _fit_to_budget(self, words: np.ndarray, branches: list[Branch]) -> BudgetSieve | None:
+        # After a retreat the model would only walk into the same check again.
+        room, is_wary = self._room_to_plan - 1, bool(self._retreats)
+        if budget.are_far(branches, self._scanner, room, is_wary):
+            return None
+        sieve = BudgetSieve(self._scanner, self._parse, self._planner, room, is_wary)
+        plan, unbudgeted = self._known_plan(), words.copy()
+        if plan is None:
+            plan = self.remember(self._search(Effort(budget.TRIES_PER_PLAN)))
+        if plan is not None:
+            sieve.hint = self._spell(plan)
+        sieve.narrow(words, branches)
+        # The sieve may overlook the plan, and this keeps the mask from being empty.
+        if plan and allows(unbudgeted, plan[0]):
+            allow(words, plan[0])
+        elif not words.any() and not self.is_whole:
+            words[:] = unbudgeted
+        return sieve
+
+    def accept(self, token: int) -> bool:
+        """Take `token` if it is allowed here. Otherwise nothing changes."""
+        vocabulary, parse, length = self._vocabulary, self._parse, len(self.tokens)
+        if not 0 <= token < vocabulary.size or token in self._bans.get(length, ()):
+            return False
+        data, plan = vocabulary.token_bytes[token], self._plan and self._known_plan()
+        is_unsieved = parse.position is self._unsieved
+        if not (data or token in vocabulary.stop_ids) or not self._push(token):
+            return False
+        if plan and plan[0] == token:
+            self.remember(plan[1:])
+        elif data and not is_unsieved and not self._is_plainly_alive():
+            self._pop(1)
+            if not self._push_if_in_mask(token):
+                return False
+        if self._follower and data:
+            self._follower.accept(token, length)
+        return True
+
+    def _push_if_in_mask(self, token: int) -> bool:
+        """Take it, together with the plan that got it into the mask."""
+        words = np.empty(self._vocabulary.words, np.int32)
+        self._fill_own(words)
+        if not allows(words, token):
+            return False
+        mask = self._mask if self._mask and self._mask.position is self._parse.position else None
+        plan = self._known_plan()
+        self._push(token)
+        if plan and plan[0] == token:
+            self.remember(plan[1:])
+        elif mask and mask.sieve:
+            self._adopt(mask.sieve.ending_after(token))
+        return True
+
+    def _is_plainly_alive(self) -> bool:
+        """Whether every mask would have allowed the last token, so that none need be asked."""
+        position = self._parse.position
+        if self.state is State.FREE:
+            return position.is_final or not all(
+                map(checks.may_be_dead_end, position.threads.values())
+            )
+        alive = {
+            state: thens
+            for state, thens in position.threads.items()
+            if not checks.may_be_dead_end(thens)
+        }
+        size = budget.reserve_at(Position(alive, position.is_final), bool(self._retreats))
+        return self.state is State.CLOSING and size <= self._room_to_plan
+
+    def _adopt(self, ending: bytes | None) -> None:
+        """Make `ending` the plan. If a validator reads it, it was proven only for a like token."""
+        position, text = self._parse.position, self._parse.text
+        has_checks = self._recognizer.needs_proof() or any(
+            then.pending for thens in position.threads.values() for then in thens
+        )
+        if ending is not None and (
+            not has_checks or self._planner.is_ending(position, text, ending)
+        ):
+            self.remember(self._vocabulary.fewest_tokens(ending))
+
+    def rollback(self, count: int) -> None:
+        """Undo the last `count` tokens."""
+        kept, plan = len(self.tokens) - count, self._plan
+        undone = self._pop(count)
+        if plan and plan.length > kept:
+            self._plan = _Plan(kept, undone[: plan.length - kept] + plan.tokens)
+        if self._follower:
+            self._follower.rollback_to(kept)
+
+    def fork(self) -> "Cursor":
+        """An independent cursor at the same place."""
+        twin = copy.copy(self)
+        twin._parse, twin.tokens, twin._bans = self._parse.fork(), [*self.tokens], {**self._bans}
+        twin._follower = self._follower and self._follower.fork()
+        return twin
+
+    def forced(self) -> Jump:
+        """The tokens that need no draw. `accept` may still refuse one, for lack of room."""
+        brief, parse = self._brief, self._parse
+        stop = () if brief.stop_token is None else (brief.stop_token,)
+        if self.state is State.FOLLOWING:
+            return Jump((*(self._known_plan() or ()), *stop))
+        if brief.jumper and not self.can_go_on:
+            return Jump(stop)
+        has_thought_enough = (
+            brief.thinking_budget is not None and len(self.tokens) >= brief.thinking_budget
+        )
+        if has_thought_enough and brief.think_close not in parse.text:
+            return Jump(self._tokens_through(brief.think_close))
+        if brief.jumper is None:
+            return NO_JUMP
+        forced, next_bytes = parse.forced_bytes()
+        previous = self._spell(self.tokens[-1:]) or brief.previous
+        return brief.jumper.jump(previous, forced, next_bytes) if forced else NO_JUMP
+
+    def _tokens_through(self, marker: bytes) -> tuple[int, ...]:
+        """The fewest tokens after which the output ends with `marker`."""
+        tail = bytes(self._parse.text[-len(marker) :])
+        for ending in completion.completions(self._parse.position.threads):
+            if (place := (tail + ending).find(marker)) >= 0:
+                through = (tail + ending)[len(tail) : place + len(marker)]
+                return tuple(self._vocabulary.fewest_tokens(through) or ())
+        return ()
+
+    def settle(self) -> int:
+        """How many tokens will never be taken back: as many as can cheaply be promised."""
+        length, position = len(self.tokens), self._parse.position
+        needs_proof = self._recognizer.needs_proof()
+        is_far = not needs_proof and budget.reserve_at(position, True) <= self._room_to_plan
+        if is_far or self._known_plan() is not None:
+            self.settled = length
+        elif length >= self._next_settling:
+            # With no effort, `retreat` is sure to find the same plan.
+            if self._search(Effort(0)) is not None:
+                self.settled = length
+            read = min(budget.reserve_at(position, False), self._brief.max_tokens * 4)
+            self._next_settling = length + read // _PLANNED_BYTES_PER_TOKEN
+        return self.settled
+
+    def retreat(self) -> bool:
+        """The output is not whole and cannot go on. Go back to where it can, if anywhere."""
+        is_out_of_room = self.room <= 0
+        self._retreats += 1
+        self._mask = self._unsieved = None
+        if self.state is not State.FOLLOWING and self._go_back_to_plan():
+            self.state = State.CLOSING if self.state is State.FREE else State.FOLLOWING
+            self.was_cut_short |= is_out_of_room
+            self._bans = {}
+            return True
+        return not is_out_of_room and self.state is State.FREE and self._ban_a_recent_token()
+
+    def _go_back_to_plan(self) -> bool:
+        """Go back to the last place that has a plan. If there is none, nothing changes."""
+        # Where a search has failed once, it would mostly fail again.
+        scout, effort = self.fork(), Effort(0 if self._bans else budget.TRIES_PER_MASK)
+        scout._follower = None
+        while True:
+            plan = scout._known_plan()
+            if plan is None:
+                own = Effort(min(effort.tries, budget.TRIES_PER_PLAN))
+                effort.tries -= own.tries
+                plan = scout._search(own)
+                effort.tries += own.tries
+            if plan is not None and scout._is_ended_by(plan):
+                self.rollback(len(self.tokens) - len(scout.tokens))
+                self.remember(plan)
+                return True
+            if len(scout.tokens) <= self.settled:
+                return False
+            scout._pop(1)
+
+    def _ban_a_recent_token(self) -> bool:
+        count = min(1 + self._retreats // 4, len(self.tokens) - self.settled)
+        if self._retreats > _MOST_BLIND_RETREATS or not count:
+            return False
+        length = len(self.tokens) - count
+        self._bans = {at: tokens for at, tokens in self._bans.items() if at <= length}
+        self._bans[length] = (*self._bans.get(length, ()), self.tokens[length])
+        self.rollback(count)
+        return True
+
+    def shortest_plan(self) -> list[int] | None:
+        """The shortest way to end that is found, whatever the budget."""
+        parse = self._parse
+        return self._planner.plan(parse.position, parse.text, None, Effort(budget.TRIES_PER_MASK))
+
+    def _search(self, effort: Effort) -> list[int] | None:
+        return self._planner.plan(
+            self._parse.position, self._parse.text, self._room_to_plan, effort
+        )
+
+    def _is_ended_by(self, plan: list[int]) -> bool:
+        return self._planner.is_ending(self._parse.position, self._parse.text, self._spell(plan))
+
+    def _known_plan(self) -> list[int] | None:
+        return self._plan.tokens if self._plan and self._plan.length == len(self.tokens) else None
+
+    def remember(self, plan: list[int] | None) -> list[int] | None:
+        """Keep a plan for this place, which must fit the budget."""
+        if plan is not None:
+            self._plan = _Plan(len(self.tokens), plan)
+        return plan
+
+    def _spell(self, tokens: list[int]) -> bytes:
+        return b"".join(self._vocabulary.token_bytes[token] for token in tokens)
+
+    def _push(self, token: int) -> bool:
+        is_read = self._parse.push(self._vocabulary.token_bytes[token])
+        if is_read:
+            self.tokens.append(token)
+        return is_read
+
+    def _pop(self, count: int) -> list[int]:
+        self._parse.pop(count)
+        undone = self.tokens[len(self.tokens) - count :]
+        del self.tokens[len(self.tokens) - count :]
+        return undone

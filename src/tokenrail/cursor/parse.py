@@ -1,0 +1,96 @@
+"""The parser's positions along one output."""
+
+import copy
+
+from tokenrail.errors import RequestError
+from tokenrail.grammar.machine import Position
+from tokenrail.grammar.recognizer import Recognizer
+
+# This many recent positions are kept, and one in this many of the older ones.
+_KEPT_POSITIONS = 64
+_MOST_FORCED_BYTES = 512
+_STOPPED = Position({}, False)
+
+
+class Parse:
+    """`begun` stands before the first token, and must be the start of a valid output."""
+
+    def __init__(self, recognizer: Recognizer, begun: bytes = b"") -> None:
+        self._recognizer, self.text = recognizer, bytearray()
+        start = recognizer.start.after(begun, self.text)
+        assert start is not None
+        self.position = start
+        # By the number of tokens read: the text's length, and some of the positions.
+        self.lengths = [len(begun)]
+        self._positions = {0: start}
+        self._judged: tuple[Position | None, bool] = (None, False)
+
+    @property
+    def is_whole(self) -> bool:
+        if self.position.is_final and self._judged[0] is not self.position:
+            self._judged = self.position, self._recognizer.is_whole(self.position, self.text)
+        return self.position.is_final and self._judged[1]
+
+    def peek(self, data: bytes) -> tuple[Position, bytearray] | None:
+        """The position and the text after `data`, if it can be read. Nothing changes."""
+        text = self.text.copy()
+        position = self._read(data, text)
+        return None if position is None else (position, text)
+
+    def push(self, data: bytes) -> bool:
+        """Read one token's bytes, or the stop token for none. If it cannot be, nothing changes."""
+        position = self._read(data, self.text) if data else _STOPPED if self.is_whole else None
+        if position is None:
+            del self.text[self.lengths[-1] :]
+            return False
+        count = len(self.lengths)
+        self.lengths.append(len(self.text))
+        self.position = self._positions[count] = position
+        if count % _KEPT_POSITIONS:
+            self._positions.pop(count - _KEPT_POSITIONS, None)
+        return True
+
+    def _read(self, data: bytes, text: bytearray) -> Position | None:
+        position, recognizer = self.position.after(data, text), self._recognizer
+        if position is None or position.threads or not recognizer.needs_proof():
+            return position
+        return position if recognizer.is_whole(position, text) else None
+
+    def pop(self, count: int) -> None:
+        lengths, positions = self.lengths, self._positions
+        kept = len(lengths) - 1 - count
+        if count < 0 or kept < 0:
+            raise RequestError(
+                f"Cannot roll back {count} tokens. Give at most the number accepted."
+            )
+        for undone in range(kept + 1, len(lengths)):
+            positions.pop(undone, None)
+        del lengths[kept + 1 :]
+        if kept not in positions:
+            first, whole = kept - kept % _KEPT_POSITIONS, self.text
+            self.text = whole[: lengths[first]]
+            for index in range(first, kept):
+                data = bytes(whole[lengths[index] : lengths[index + 1]])
+                positions[index + 1] = positions[index].after(data, self.text) or _STOPPED
+        self.position = positions[kept]
+        del self.text[lengths[-1] :]
+
+    def fork(self) -> "Parse":
+        twin = copy.copy(self)
+        twin.text, twin.lengths = self.text.copy(), self.lengths.copy()
+        twin._positions = self._positions.copy()
+        return twin
+
+    def forced_bytes(self) -> tuple[bytes, int]:
+        """The bytes that must come next, and a bit for each byte that may follow them."""
+        position, length = self.position, len(self.text)
+        while (next_bytes := position.next_bytes).bit_count() == 1 and not position.is_final:
+            if len(self.text) - length == _MOST_FORCED_BYTES:
+                break
+            following = position.after(bytes([next_bytes.bit_length() - 1]), self.text)
+            if following is None:
+                break
+            position = following
+        forced = bytes(self.text[length:])
+        del self.text[length:]
+        return forced, next_bytes

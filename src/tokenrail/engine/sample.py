@@ -1,0 +1,67 @@
+"""A sequence that has a place in the batch, and the work on it that needs no model."""
+
+import logging
+
+import numpy as np
+
+from tokenrail.engine.draft import Draft
+from tokenrail.engine.outputs import output_of
+from tokenrail.engine.sequence import Sequence
+from tokenrail.engine.streaming import Streamer
+from tokenrail.engine.submission import Submission
+from tokenrail.errors import describe
+from tokenrail.runner.base import Slot
+
+logger = logging.getLogger("tokenrail")
+
+
+class Sample:
+    """Its methods run on a helper thread. `slot` and `failed_passes` are the engine's alone."""
+
+    def __init__(self, submission: Submission, index: int, free_mask: np.ndarray) -> None:
+        self.submission, self.index, self._free_mask = submission, index, free_mask
+        request, seed = submission.samples[index]
+        self.sequence = Sequence(request, seed, list(request.prompt), unchanged=len(request.prompt))
+        self._streamer = Streamer(self.sequence, index)
+        # What it adds to its next pass. It waits here for as many steps as that takes.
+        self.draft: Draft | None = None
+        self.guess: int | None = None
+        self.slot: Slot | None = None
+        self.failed_passes = 0
+
+    def advance(self) -> None:
+        """Commit the draft that has had its pass, if any, and go on to one that needs a pass."""
+        sequence, request = self.sequence, self.sequence.request
+        if request.compiled and not sequence.cursor:
+            sequence.cursor = request.compiled.cursor(request.brief)
+        draft, self.draft = self.draft, None
+        while True:
+            if draft:
+                draft.commit()
+            if sequence.finish_reason:
+                break
+            if self.submission.is_streamed and (piece := self._streamer.next_piece()):
+                self.submission.send(piece)
+            draft = Draft(sequence, self._free_mask)
+            if draft.rows:
+                self.draft = draft
+                return
+        self.submission.send(self._streamer.last_piece(output_of(sequence)))
+
+    def fill_mask(self) -> None:
+        """Add the guess, if there is one, and fill the draft's last mask."""
+        assert self.draft
+        guess, self.guess = self.guess, None
+        if guess is not None:
+            self.draft.add_guess(guess)
+        self.draft.fill_last_mask()
+
+    def fail(self, error: str) -> None:
+        """End it with what it has written so far."""
+        self.draft = None
+        self.sequence.fail(error)
+        try:
+            self.submission.send(self._streamer.last_piece(output_of(self.sequence)))
+        except Exception as second:
+            logger.exception("A failed request has no output to show.")
+            self.submission.fail(self.index, f"{error}, and then {describe(second)}")

@@ -1,0 +1,88 @@
+"""The cursor's states, with no model."""
+
+import numpy as np
+import pytest
+
+from tests.support import BYTES
+from tokenrail import JsonSchema, Regex, compile_constraint
+from tokenrail.cursor.brief import Brief
+from tokenrail.cursor.cursor import State
+from tokenrail.cursor.jump import Jumper
+
+STOP = BYTES.stop_ids[0]
+
+
+def cursor_for(constraint, written=b"", jumps=False, **brief):
+    compiled = compile_constraint(constraint, BYTES)
+    jumper = Jumper(compiled.vocabulary, BYTES.encode) if jumps else None
+    cursor = compiled.cursor(Brief(jumper=jumper, stop_token=STOP, **brief))
+    assert all(map(cursor.accept, written))
+    return cursor
+
+
+def allowed(cursor):
+    words = np.empty(9, np.int32)
+    cursor.fill(words)
+    return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")).tolist()
+
+
+def test_it_writes_freely_and_then_goes_back_to_the_last_place_that_can_end():
+    cursor = cursor_for(Regex("[ab]+!!"), b"ababab", max_tokens=6)
+    assert (cursor.state, cursor.room, cursor.is_whole) == (State.FREE, 0, False)
+    assert cursor.retreat()
+    assert (cursor.state, bytes(cursor.tokens)) == (State.CLOSING, b"abab")
+    assert cursor.was_cut_short and allowed(cursor) == [ord("!")] and not cursor.accept(ord("a"))
+    assert all(map(cursor.accept, b"!!")) and cursor.is_whole
+
+
+def test_what_is_settled_is_what_a_retreat_keeps():
+    cursor, settled = cursor_for(Regex("a+!!"), max_tokens=5), []
+    for token in b"aaaaa":
+        assert cursor.accept(token)
+        settled.append(cursor.settle())
+    assert settled == [1, 2, 3, 3, 3]
+    assert cursor.retreat() and len(cursor.tokens) == 3
+
+
+def test_a_second_retreat_forces_the_plan():
+    cursor = cursor_for(Regex("a+(!!|[?][?])"), b"aaaa", max_tokens=4)
+    assert cursor.retreat() and len(allowed(cursor)) == 2
+    assert cursor.retreat() and cursor.state is State.FOLLOWING
+    *plan, stop = cursor.forced().certain
+    assert (allowed(cursor), stop) == (plan[:1], STOP)
+    assert all(map(cursor.accept, plan)) and cursor.is_whole
+
+
+def test_with_no_plan_it_bans_recent_tokens_and_in_the_end_gives_up():
+    cursor, tried = cursor_for({"type": "string", "pattern": "^(?<=ab)c[a-z]{20}$"}), set()
+    while True:
+        if options := allowed(cursor):
+            assert cursor.accept(options[-1])
+            continue
+        assert bytes(cursor.tokens) not in tried
+        tried.add(bytes(cursor.tokens))
+        if not cursor.retreat():
+            break
+    assert len(tried) > 5 and cursor.state is State.FREE and not cursor.is_whole
+
+
+@pytest.mark.parametrize(
+    ("written", "brief", "forced"),
+    [
+        (b"", {"jumps": True}, [*b"<t>"]),
+        (b"", {}, []),
+        (b"<t>a", {"jumps": True}, []),
+        (b"<t>a</t>1", {"jumps": True}, [STOP]),
+        (b"<t>aa", {"thinking_budget": 5, "think_close": b"</t>"}, [*b"</t>"]),
+        (b"<t>a<", {"thinking_budget": 5, "think_close": b"</t>"}, [*b"/t>"]),
+        (b"<t></t>", {"thinking_budget": 5, "think_close": b"</t>"}, []),
+    ],
+)
+def test_forced_tokens(written, brief, forced):
+    assert list(cursor_for(Regex(r"<t>a*</t>\d"), written, **brief).forced().certain) == forced
+
+
+def test_begun_text_takes_no_tokens_and_counts_for_the_checks():
+    schema = {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True}
+    cursor = cursor_for(JsonSchema(schema, whitespace="spaced"), begun=b"[1, ", max_tokens=2)
+    assert (cursor.room, allowed(cursor)) == (2, [ord("2")])
