@@ -15,6 +15,7 @@ from tokenrail.types.constraints import Choice, Grammar, JsonSchema, Regex
 from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
 
 if TYPE_CHECKING:
+    from tokenrail.api.async_llm import AsyncLLM
     from tokenrail.api.llm import LLM
     from tokenrail.api.one_call import generate
     from tokenrail.config import SpeculativeConfig
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `import tokenrail` loads neither torch nor numba.
 _LAZY = {
     "LLM": "api.llm",
+    "AsyncLLM": "api.async_llm",
     "generate": "api.one_call",
     "SpeculativeConfig": "config",
     "compile_constraint": "registry.constraints",
@@ -39,6 +41,7 @@ _PUBLIC_MODULES = ("kernels", "integrations", "testing")
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BackendType",
     "Choice",
     "ConfigError",
