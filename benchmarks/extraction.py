@@ -4,18 +4,25 @@ Each engine runs in a process of its own, one after the other, greedy and with e
 """
 
 import argparse
+import collections
 import concurrent.futures
+import io
+import itertools
 import json
 import multiprocessing
 import resource
+import subprocess
+import sys
+import tarfile
 import time
+import unittest.mock
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jsonschema
 
 from benchmarks import engines
-from benchmarks.data import SHARED, read_cases
+from benchmarks.data import CACHE, SHARED, read_cases
 from benchmarks.report import plot_bars, print_machine, print_table
 
 BATCH_SIZES = (1, 16)
@@ -61,10 +68,26 @@ def measure(name: str, batch: int, arguments: argparse.Namespace) -> Measurement
     return Measurement(valid, valid / seconds, sum(right) / len(right), peak)
 
 
-def in_own_process(*arguments: Any) -> Measurement:
+def source_at(commit: str) -> str:
+    """A folder with that commit's package."""
+    folder = CACHE / commit
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", commit], capture_output=True, check=True).stdout
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            tar.extractall(folder, filter="data")
+    return str(folder / "src")
+
+
+def in_own_process(name: str, batch: int, arguments: argparse.Namespace) -> Measurement:
+    name, _, commit = name.partition("@")
+    # A spawned process takes its parent's path.
+    path = [source_at(commit), *sys.path] if commit else sys.path
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(measure, *arguments).result()
+    with (
+        unittest.mock.patch.object(sys, "path", path),
+        concurrent.futures.ProcessPoolExecutor(1, context) as pool,
+    ):
+        return pool.submit(measure, name, batch, arguments).result()
 
 
 def main() -> None:
@@ -76,18 +99,26 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=160)
     parser.add_argument("--batch", type=int, nargs="+", default=list(BATCH_SIZES))
     parser.add_argument("--engines", nargs="+", choices=engines.ENGINES, default=engines.COMPARED)
+    parser.add_argument("--against", metavar="COMMIT", help="also run tokenrail as it was then")
+    parser.add_argument("--rounds", type=int, default=1, help="take the best of this many, in turn")
     parser.add_argument("--llama-server", help="llama.cpp's server program")
     parser.add_argument("--gguf", help="the model as a quantised GGUF file, for llama.cpp")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     print_machine("transformers", "xgrammar")
     names = [name for name in arguments.engines if name != "llama.cpp" or arguments.llama_server]
-    results: dict[str, dict[int, Measurement]] = {}
+    names += [f"tokenrail@{arguments.against}"] if arguments.against else []
+    runs: dict[tuple[str, int], list[Measurement]] = collections.defaultdict(list)
+    for _, batch, name in itertools.product(range(arguments.rounds), arguments.batch, names):
+        runs[name, batch].append(in_own_process(name, batch, arguments))
+    results = {
+        name: {b: max(runs[name, b], key=lambda m: m.valid_per_second) for b in arguments.batch}
+        for name in names
+    }
 
     def rows() -> Any:
-        for name in names:
-            for batch in arguments.batch:
-                found = results.setdefault(name, {})[batch] = in_own_process(name, batch, arguments)
+        for name, own in results.items():
+            for batch, found in own.items():
                 speed, right = f"{found.valid_per_second:.2f}", f"{found.right_share:.1%}"
                 yield name, batch, found.valid, speed, right, f"{found.peak_megabytes:,.0f}"
 

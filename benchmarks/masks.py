@@ -34,14 +34,16 @@ class Outcome(NamedTuple):
     has_checks: bool = False
 
 
-def with_tokenrail(tokenizer: Any, bitmask: torch.Tensor, backend: str = "auto") -> Compile:
+def with_tokenrail(
+    tokenizer: Any, bitmask: torch.Tensor, backend: str = "auto", max_tokens: int | None = None
+) -> Compile:
     def compile_case(case: dict[str, Any]) -> Start:
         compiled = tokenrail.compile_constraint(
             constraint_of(case), tokenizer, grammar_backend=backend
         )
 
         def start() -> Any:
-            matcher = compiled.matcher()
+            matcher = compiled.matcher(max_tokens)
             return functools.partial(matcher.fill_bitmask, bitmask, 0), matcher.accept
 
         start.compiled = compiled
@@ -125,6 +127,7 @@ LIBRARIES: dict[str, Callable[..., Compile]] = {
     "llguidance": with_llguidance,
     "xgrammar": with_xgrammar,
     "outlines-core": with_outlines,
+    "tokenrail with a budget": functools.partial(with_tokenrail, max_tokens=100_000),
     **{
         f"tokenrail on {name}": functools.partial(with_tokenrail, backend=name)
         for name in ("llguidance", "xgrammar", "outlines")
