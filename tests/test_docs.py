@@ -15,22 +15,30 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
-)
-def test_python_examples(page):
-    exec(compile("".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
+def run_python_example(code):
+    exec(compile(code, "example", "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
-def test_shell_examples(page, cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks(page, "sh")).splitlines():
+def run_shell_example(code, cli):
+    for line in code.splitlines():
         program, *arguments = shlex.split(line, comments=True)
         if program in ("echo", "printf"):
             subprocess.run(["bash", "-c", line], check=True)
         elif program == "tokenrail":
             assert cli(*arguments, *["--help"] * (arguments[0] == "serve")).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
+)
+def test_python_examples(page):
+    run_python_example("".join(blocks(page, "python")))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)
+def test_shell_examples(page, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_shell_example("".join(blocks(page, "sh")), cli)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
