@@ -123,7 +123,7 @@ class Engine:
     # All that follows runs on the engine's thread.
 
     def _run(self) -> None:
-        helpers = Helpers(self._wake, self._is_anyone_waiting)
+        helpers = Helpers(self._wake)
         has_worked = False
         with torch.inference_mode():
             while not self._is_closed:
@@ -188,7 +188,7 @@ class Engine:
         """`batch` loses the samples that end, or whose helper is left behind, as it goes."""
 
         def run_on_helpers(samples: list[Sample], work: Work) -> None:
-            helpers.run(samples, work)
+            helpers.run(samples, work, self._is_anyone_waiting)
             batch[:] = filter(is_ready, batch)
 
         with pacing.foreground():
@@ -207,7 +207,7 @@ class Engine:
             drawn = [sample for sample in drawing if sample in batch]
             # One that fails twice in company stays alone, as the batch itself may be too large.
             self._suspects = [s for s in self._suspects if s not in drawn or s.failed_passes > 1]
-            helpers.run(drawn, Sample.advance)
+            run_on_helpers(drawn, Sample.advance)
 
     def _casting(self) -> contextlib.AbstractContextManager:
         if self._autocast is None:

@@ -30,15 +30,13 @@ _Turns = collections.deque[tuple[Submission, list[Sample]]]
 class Helpers:
     """`wake_engine` is called when a submission that was left behind is ready again."""
 
-    def __init__(
-        self, wake_engine: Callable[[], object], is_anyone_waiting: Callable[[], bool]
-    ) -> None:
-        self._wake_engine, self._is_anyone_waiting = wake_engine, is_anyone_waiting
+    def __init__(self, wake_engine: Callable[[], object]) -> None:
+        self._wake_engine = wake_engine
         # The inbox of each thread that has nothing to do.
         self._idle: list[queue.SimpleQueue] = []
         self._most_idle = _MOST_IDLE_THREADS
 
-    def run(self, samples: list[Sample], work: Work) -> None:
+    def run(self, samples: list[Sample], work: Work, is_anyone_waiting: Callable[[], bool]) -> None:
         """Afterwards `work` is done for each sample, unless its submission still `is_busy`."""
         by_submission = collections.defaultdict(list)
         for sample in samples:
@@ -46,16 +44,18 @@ class Helpers:
             sample.submission.is_busy, sample.submission.job.background_from = True, math.inf
         turns = collections.deque(by_submission.items())
         while turns:
-            self._wait_while_quick(turns, work)
+            self._wait_while_quick(turns, work, is_anyone_waiting)
         for submission in by_submission:
             if submission.is_busy:
                 submission.job.background_from = time.monotonic()
 
-    def _wait_while_quick(self, turns: _Turns, work: Work) -> None:
+    def _wait_while_quick(
+        self, turns: _Turns, work: Work, is_anyone_waiting: Callable[[], bool]
+    ) -> None:
         done: queue.SimpleQueue = queue.SimpleQueue()
         self._start(functools.partial(self._take_turns, turns, work), done)
         left = None
-        while len(turns) != left or not self._is_anyone_waiting():
+        while len(turns) != left or not is_anyone_waiting():
             left = len(turns)
             try:
                 return done.get(timeout=_PATIENCE_SECONDS)
