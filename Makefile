@@ -9,8 +9,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.library
 	$(BIN)/python examples/extract.py
 
+# Most tests keep one core busy, so two files run at once, on one thread each.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
@@ -35,6 +36,15 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_folder):
     return tokenrail.LLM(tiny_folder)
+
+
+@pytest.fixture
+def two_threads():
+    """`make test` gives each worker one, and the kernels must be tested with more."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ FILTERS = [
 
 
 @pytest.fixture(params=[("cuda", "cpu")] if IS_INTERPRETED else TARGETS, ids="-".join)
-def target(request):
+def target(request, two_threads):
     return request.param
 
 

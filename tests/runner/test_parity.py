@@ -41,7 +41,7 @@ def assert_parity(llm, model, count=12):
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
-def test_real_models(name, smol):
+def test_real_models(name, smol, two_threads):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     assert_parity(smol if name == SMOL else LLM(model), model, 8)
 
@@ -53,7 +53,7 @@ def test_a_shared_model(model_type, tokenizer):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
-def test_the_fused_kernels(model_type, tmp_path):
+def test_the_fused_kernels(model_type, tmp_path, two_threads):
     model = tiny_model(model_type, vocab_size=49153 if model_type == "qwen2" else 49152)
     llm = LLM(save_checkpoint(model, tmp_path), backend="cpu")
     assert type(llm._engine.runner).__name__ == "FusedRunner"
