@@ -1,6 +1,5 @@
 """A message that the model is to continue may already hold the start of the constrained output."""
 
-import copy
 import itertools
 import re
 from collections.abc import Iterator
@@ -43,6 +42,4 @@ def _can_begin(constraint: Constraint, text: str) -> bool:
 def _layouts(schema: JsonSchema) -> Iterator[JsonSchema]:
     yield schema
     for whitespace in ("default", "compact", "flexible"):
-        other = copy.copy(schema)
-        other.whitespace = whitespace
-        yield other
+        yield schema.replace(whitespace=whitespace)

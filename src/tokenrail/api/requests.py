@@ -182,6 +182,7 @@ class Requests:
             raise RequestError(
                 f"logit_bias names token {max(params.logit_bias)}. Use ids below {self._width}."
             )
+        reply = reply.for_generation()
         markers, begun = tokenizer.think_markers, ""
         if markers and self._tail(prompt).rstrip().endswith(markers[0].encode()):
             reply = dataclasses.replace(reply, think_close=markers[1])

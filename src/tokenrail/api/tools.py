@@ -12,6 +12,7 @@ from tokenrail.types.tools import ToolSyntax
 
 _NAME = re.compile(r"[^\s\"<>\\\x00-\x1f]+")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_DESCRIPTIVE = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 def _function_of(tool: Any) -> Mapping[str, Any]:
@@ -44,6 +45,9 @@ def _schema_of(function: Mapping[str, Any]) -> JsonSchema:
         raise RequestError(
             f"The parameters of tool {function['name']!r} must be a JSON Schema object."
         )
+    # A function with no parameters is described by an empty list of them.
+    if parameters.get("properties") == {} and parameters.keys() <= _DESCRIPTIVE:
+        parameters = {**parameters, "additionalProperties": False}
     return JsonSchema({"type": "object", **parameters}, whitespace="spaced")
 
 

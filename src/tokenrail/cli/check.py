@@ -57,11 +57,13 @@ def _fault(constraint: Constraint, text: str) -> str | None:
     skipped, problem = 0, None
     if isinstance(constraint, JsonSchema):
         # Layout and the order of keys bind what the model writes, and not what is valid.
-        constraint = JsonSchema(constraint.source, whitespace="flexible")
+        constraint = constraint.replace(whitespace="flexible", key_order="any")
         skipped, problem = len(text) - len(text.lstrip()), recognizer_of(constraint).problem(text)
-        if problem is None:
+        # The validator reads the schema as the standard does, and knows of no closed object.
+        if problem is None and constraint.undeclared_keys is not False:
             return None
-    fault = recognizer_of(constraint).first_fault(text.strip() if problem else text)
+    is_json = isinstance(constraint, JsonSchema)
+    fault = recognizer_of(constraint).first_fault(text.strip() if is_json else text)
     index, reason = (fault[0] + skipped, fault[1]) if fault else (len(text), problem)
     if reason is None:
         return None

@@ -11,6 +11,7 @@ import click
 from tokenrail.errors import ConfigError, ConstraintError
 from tokenrail.types.backend import BackendType
 from tokenrail.types.constraints import (
+    KEY_ORDERS,
     WHITESPACE_MODES,
     Choice,
     Constraint,
@@ -75,6 +76,14 @@ constraint_options = _Group(
     click.option("--choice", multiple=True, help="An allowed output. Repeat it for each."),
     click.option("--grammar", help="GBNF or Lark: a file, a built-in grammar's name, or its text."),
     click.option("--whitespace", type=click.Choice(WHITESPACE_MODES), help="The layout of JSON."),
+    click.option(
+        "--undeclared-keys/--no-undeclared-keys",
+        default=None,
+        help="Whether an object that lists its properties may have other keys.",
+    ),
+    click.option(
+        "--key-order", type=click.Choice(KEY_ORDERS), help="The order of an object's keys."
+    ),
 )
 sampling_options = _Group(
     click.option("--max-tokens", type=int),
@@ -110,15 +119,16 @@ def take_settings(values: Values, needs_model: bool = True) -> Values:
 
 def take_constraint(values: Values) -> Constraint | None:
     given = constraint_options.take(values)
-    whitespace = given.pop("whitespace", None)
-    if len(given) > 1 or (whitespace and "schema" not in given):
+    names = ("whitespace", "undeclared_keys", "key_order")
+    options = {name: given.pop(name) for name in names if name in given}
+    if len(given) > 1 or (options and "schema" not in given):
         raise ConstraintError(
-            "Give one of --schema, --regex, --choice and --grammar, and --whitespace only with "
-            "--schema."
+            "Give one of --schema, --regex, --choice and --grammar, and --whitespace, "
+            "--undeclared-keys and --key-order only with --schema."
         )
     if (schema := given.get("schema")) is not None:
         is_text = schema.lstrip().startswith("{") or schema in ("true", "false")
-        return JsonSchema(schema if is_text else Path(schema), whitespace=whitespace)
+        return JsonSchema(schema if is_text else Path(schema), **options)
     if (grammar := given.get("grammar")) is not None:
         if os.path.exists(grammar):  # noqa: PTH110 (a Path raises on a long text)
             return Grammar(Path(grammar))

@@ -109,7 +109,14 @@ def _of_schema(constraint: JsonSchema) -> Recognizer:
     limits.require(len(constraint.source), "characters of a schema", limits.SOURCE_CHARACTERS)
     _require_shallow(constraint.source)
     document = Document(constraint.source)
-    normaliser = Normaliser(document)
+    is_closed, is_any_order = constraint.undeclared_keys is False, constraint.key_order == "any"
+    normaliser = Normaliser(document, is_closed, is_any_order)
+    if is_closed and not normaliser.has_valid_example():
+        # Perhaps only an undeclared key can satisfy it.
+        opened = Normaliser(document, False, is_any_order)
+        normaliser = (
+            opened if opened.has_valid_example() or not normaliser.root.example() else normaliser
+        )
     if normaliser.root.example() is None:
         raise ConstraintError(
             normaliser.passed_limit

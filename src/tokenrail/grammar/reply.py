@@ -46,6 +46,11 @@ class Reply:
         """Whether every output gets a verdict. With optional tools, only one that calls does."""
         return bool(self.constraint or self.least_calls)
 
+    def for_generation(self) -> "Reply":
+        tools = tuple((name, schema.for_generation()) for name, schema in self.tools)
+        constraint = self.constraint and self.constraint.for_generation()
+        return dataclasses.replace(self, constraint=constraint, tools=tools)
+
     def split(self, text: str) -> Parts:
         reasoning = None
         if self.think_close:

@@ -92,7 +92,9 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._tokenizer = as_tokenizer(tokenizer)
         self._backend = grammar_backend_named(grammar_backend)
         given = constraint if isinstance(constraint, list | tuple) else [constraint]
-        self._constraints = [None if each is None else as_constraint(each) for each in given]
+        self._constraints = [
+            None if each is None else as_constraint(each).for_generation() for each in given
+        ]
         self._starts("")
         self._calls: list[_Call] = []
 

@@ -10,6 +10,7 @@ from tokenrail.errors import RequestError
 from tokenrail.kernels.pytorch import unpack_bitmask
 from tokenrail.registry.constraints import compile_constraint
 from tokenrail.registry.loader import as_tokenizer
+from tokenrail.types.constraints import as_constraint
 
 __all__ = ["constrained_logprobs", "rollout_func", "sequence_bitmask"]
 
@@ -63,7 +64,7 @@ def rollout_func(constraint: Any, **sampling: Any) -> Callable[[list[Any], Any],
 def sequence_bitmask(constraint: Any, tokenizer: Any, token_ids: Sequence[int]) -> torch.Tensor:
     """Row `i` is the mask under which `token_ids[i]` was drawn."""
     tokenizer = as_tokenizer(tokenizer)
-    matcher = compile_constraint(constraint, tokenizer).matcher()
+    matcher = compile_constraint(as_constraint(constraint).for_generation(), tokenizer).matcher()
     bitmask = torch.zeros(len(token_ids), (len(tokenizer) + 31) // 32, dtype=torch.int32)
     for row, token in enumerate(map(int, token_ids)):
         matcher.fill_bitmask(bitmask, row)

@@ -13,7 +13,15 @@ _FORMAT_KEYS = {
     "ebnf": ("grammar", "ebnf"),
 }
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
-_OPTIONS = ("disable_any_whitespace", "whitespace", "backend", "disable_fallback")
+_OPTIONS = (
+    "disable_any_whitespace",
+    "whitespace",
+    "backend",
+    "disable_fallback",
+    "undeclared_keys",
+    "disable_additional_properties",
+    "key_order",
+)
 
 
 def _of_response_format(given: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -50,7 +58,7 @@ def constraint_of(
     options = {
         k: v
         for k, v in (structured_outputs or {}).items()
-        if v is not None and (v is not False or k == "json")
+        if v is not None and (v is not False or k in ("json", "undeclared_keys"))
     }
     for key in options.keys() - {*_KINDS, *_OPTIONS}:
         raise Refusal(
@@ -77,4 +85,10 @@ def constraint_of(
     if kind in others:
         return others[kind](value)
     whitespace = "spaced" if options.get("disable_any_whitespace") else options.get("whitespace")
-    return JsonSchema(_ANY_OBJECT if kind == "json_object" else value, whitespace=whitespace)
+    is_closed = options.get("disable_additional_properties")
+    return JsonSchema(
+        _ANY_OBJECT if kind == "json_object" else value,
+        whitespace=whitespace,
+        undeclared_keys=False if is_closed else options.get("undeclared_keys"),
+        key_order=options.get("key_order", "schema"),
+    )

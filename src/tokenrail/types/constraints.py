@@ -1,5 +1,6 @@
 """The four kinds of constraint. Each is plain data that can be compared, hashed and pickled."""
 
+import copy
 import enum
 import json
 import os
@@ -12,6 +13,7 @@ from tokenrail.errors import ConstraintError, unknown_name
 from tokenrail.files import read_text
 
 WHITESPACE_MODES = ("default", "spaced", "compact", "flexible", "indented")
+KEY_ORDERS = ("schema", "any")
 _PACKAGE = Path(__file__).parent.parent
 # The wheel has the grammars inside the package, and a checkout has them at its top.
 _GRAMMAR_FOLDERS = (_PACKAGE / "grammars", _PACKAGE.parent.parent / "grammars")
@@ -21,6 +23,10 @@ class Constraint:
     def _key(self) -> tuple:
         """All that decides which texts are allowed."""
         raise NotImplementedError
+
+    def for_generation(self) -> Self:
+        """The constraint with the defaults that apply when tokenrail writes the text."""
+        return self
 
     def value_of(self, text: str) -> Any:
         """What a valid `text` means. Raises ValueError if a pydantic validator refuses it."""
@@ -55,9 +61,27 @@ class JsonSchema(Constraint):
 
     `whitespace` is "compact", "spaced" (as `json.dumps`), "indented" or "flexible". By default the
     model chooses between spaced and indented.
+
+    `undeclared_keys` says whether an object that lists `properties`, and says nothing of other
+    keys, may have them. By default it may not, except where a raw schema only judges a text.
+    With `key_order="any"`, no key waits for the required ones before it.
     """
 
-    def __init__(self, schema: Any, *, whitespace: str | None = None) -> None:
+    def __init__(
+        self,
+        schema: Any,
+        *,
+        whitespace: str | None = None,
+        undeclared_keys: bool | None = None,
+        key_order: str = "schema",
+    ) -> None:
+        if not isinstance(undeclared_keys, bool | None):
+            raise ConstraintError(
+                f"undeclared_keys is {undeclared_keys!r}. Give True, False or None."
+            )
+        if key_order not in KEY_ORDERS:
+            raise ConstraintError(unknown_name("key_order", key_order, KEY_ORDERS))
+        self.undeclared_keys, self.key_order = undeclared_keys, key_order
         self.whitespace = "default" if whitespace is None else whitespace
         if self.whitespace not in WHITESPACE_MODES:
             raise ConstraintError(unknown_name("whitespace", whitespace, WHITESPACE_MODES))
@@ -72,6 +96,7 @@ class JsonSchema(Constraint):
                 )
             elif not isinstance(schema, Mapping | bool | list | int | float | None):
                 self._type, schema = schema, self._describe(schema)
+                self.undeclared_keys = bool(undeclared_keys)
             if not isinstance(schema, Mapping | bool):
                 raise TypeError(f"it is a {type(schema).__name__}, not an object or a boolean")
             self.source = json.dumps(schema, allow_nan=False, default=_plain_data)
@@ -92,7 +117,21 @@ class JsonSchema(Constraint):
             raise TypeError(f"pydantic cannot describe {python_type!r} ({error})") from None
 
     def _key(self) -> tuple:
-        return self.source, self.whitespace
+        # A batch's state file holds this, so an option at its default must add nothing.
+        options = {
+            "undeclared_keys": self.undeclared_keys,
+            "any_order": self.key_order == "any" or None,
+        }
+        given = [(name, value) for name, value in options.items() if value is not None]
+        return self.source, self.whitespace, *given
+
+    def replace(self, **changes: Any) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(changes, _adapter=self._adapter)
+        return twin
+
+    def for_generation(self) -> Self:
+        return self.replace(undeclared_keys=False) if self.undeclared_keys is None else self
 
     def value_of(self, text: str) -> Any:
         if self._type is None:

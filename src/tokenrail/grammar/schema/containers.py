@@ -10,8 +10,8 @@ from tokenrail.grammar.lexemes import Words
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
-from tokenrail.grammar.schema.atoms import Atoms
-from tokenrail.grammar.schema.scalars import Listed, Shape, String, check_of, spellings
+from tokenrail.grammar.schema.atoms import Atoms, Extra
+from tokenrail.grammar.schema.scalars import Listed, Shape, String, check_of, origin, spellings
 from tokenrail.grammar.schema.validator import Schema
 from tokenrail.pacing import cached_property
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _STRINGS = {"type": "string"}
 _MOST_KEY_CLASSES = 64
+_ABOUT_OTHER_KEYS = frozenset(["additionalProperties", "unevaluatedProperties", "propertyNames"])
 
 
 def _joined(parts: list[bytes], brackets: bytes) -> bytes:
@@ -172,7 +173,7 @@ class Object(Shape):
         # Where the `properties` that first declares each key ends.
         self._list_ends: list[int] = []
         for atom in atoms:
-            if keywords.Extra.ANY_ORDER not in atom:
+            if Extra.ANY_ORDER not in atom and not normaliser.is_any_order:
                 self._add(atom.get("properties", ()))
                 self._list_ends += [len(self.indices)] * (len(self.indices) - len(self._list_ends))
         self._add(itertools.chain(required, *[rule[0] for rule in self._rules], listed or ()))
@@ -181,6 +182,29 @@ class Object(Shape):
         self.required = sorted(self.indices[name] for name in required)
         self._is_open = listed is None
         self._nodes: dict[int, Node] = {}
+        self._lists_its_keys = normaliser.is_closed and self._says_nothing_of_other_keys(atoms)
+
+    def _says_nothing_of_other_keys(self, atoms: Atoms) -> bool:
+        # A negated keyword about other keys is a check.
+        negated = [atom[Extra.CHECK].keyword for atom in atoms if Extra.CHECK in atom]
+        if self.checks or not _ABOUT_OTHER_KEYS.isdisjoint(itertools.chain(negated, *atoms)):
+            return False
+        listing = [
+            atom
+            for atom in atoms
+            if any(each is not False for each in atom.get("properties", {}).values())
+        ]
+        return bool(listing) and (
+            len(atoms) == 1 or any(self._normaliser.document.has(origin(atom)) for atom in listing)
+        )
+
+    def _is_closed(self) -> bool:
+        """Whether only the listed keys and those of `patternProperties` are written."""
+        if not self._lists_its_keys or self.low <= len(self.required):
+            return self._lists_its_keys
+        has_patterns = any(patterns for _, patterns, _ in self._rules)
+        usable = sum(self.node(index).example() is not None for index in range(len(self.names)))
+        return has_patterns or usable >= self.low
 
     def _add(self, names: Iterator[str] | dict) -> None:
         for name in names:
@@ -202,7 +226,7 @@ class Object(Shape):
     def _check_members(self, atom: dict) -> None:
         members = {name: dict(atom.get(name, {})) for name in ("properties", "patternProperties")}
         names = ("patternProperties", "properties", "additionalProperties")
-        copy = {**atom, **members, keywords.Extra.UNDER_NOT: atom}
+        copy = {**atom, **members, Extra.UNDER_NOT: atom}
         self.checks += (check_of(self._normaliser.document, copy, *names),)
 
     def _read_property_names(self, atoms: Atoms) -> tuple[Term, list[str] | None]:
@@ -249,6 +273,8 @@ class Object(Shape):
                 split = split[-_MOST_KEY_CLASSES:]
             classes = [(term, own if hit else [*own, others]) for term, own, hit in split]
             classes = [each for each in classes if False not in each[1]]
+        if self._is_closed():
+            classes = [each for each in classes if any(schema is not None for schema in each[1])]
         return [(term, self._normaliser.node(schemas)) for term, schemas in classes]
 
     def undeclared(self) -> list[tuple[Term, "Node"]]:

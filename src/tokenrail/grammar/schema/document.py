@@ -91,6 +91,10 @@ class Document:
             part = place[0]
         return places
 
+    def has(self, schema: Schema) -> bool:
+        """False for a schema that was made up, as for a negation."""
+        return id(schema) in self._places
+
     def pointer(self, schema: Schema) -> str:
         return pointer_of(key for _, key in reversed(self._ancestry(schema)))
 
@@ -170,11 +174,11 @@ class Check:
 
     def __init__(self, document: Document, schema: Schema, origin: Schema, keyword: str) -> None:
         self._document, self._schema = document, schema
-        self._origin, self._keyword = origin, keyword
+        self._origin, self.keyword = origin, keyword
 
     @property
     def place(self) -> str:
-        return f"{self._document.pointer(self._origin)}/{self._keyword}".rstrip("/")
+        return f"{self._document.pointer(self._origin)}/{self.keyword}".rstrip("/")
 
     @cached_property
     def _test(self) -> Callable[[Any], bool]:

@@ -41,8 +41,10 @@ _NOT_STRINGS = {"type": ["null", "boolean", "number", "array", "object"]}
 
 
 class Normaliser:
-    def __init__(self, document: Document) -> None:
-        self.document = document
+    """With `is_closed`, an object that lists its keys gets no others, unless it says so."""
+
+    def __init__(self, document: Document, is_closed: bool, is_any_order: bool) -> None:
+        self.document, self.is_closed, self.is_any_order = document, is_closed, is_any_order
         self.logic = Logic(document)
         self.lock = threading.RLock()
         # Why some part of the schema, being too large, is never written.
@@ -82,6 +84,12 @@ class Normaliser:
             self._depth -= 1
             if not self._depth:
                 self._seconds += time.thread_time() - self._began
+
+    def has_valid_example(self) -> bool:
+        example = self.root.example()
+        if example is None or not self.has_loose_examples:
+            return example is not None
+        return self.document.validator.problem(json.loads(example)) is None
 
     def negated(self, schema: Schema) -> Schema:
         return self._negated.setdefault(id(schema), {"not": schema})
