@@ -12,6 +12,7 @@ from tokenrail.errors import (
 )
 from tokenrail.types.backend import BackendType
 from tokenrail.types.constraints import Choice, Grammar, JsonSchema, Regex
+from tokenrail.types.quote import Quote
 from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ __all__ = [
     "Grammar",
     "JsonSchema",
     "PretrainedTokenizer",
+    "Quote",
     "Regex",
     "RequestError",
     "SpeculativeConfig",

@@ -99,6 +99,9 @@ def test_a_prompt_that_breaks_the_model_fails_alone(tokenizer):
 
 
 def test_ctrl_c_ends_only_the_call_that_it_interrupts(tiny):
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
     def run():
         return first(tiny.generate("x", constraint=Regex(r"\d{600}"), seed=0)).text
 

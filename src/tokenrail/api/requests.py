@@ -19,7 +19,7 @@ from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.pacing import checkpoint
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.tokenizer.base import Tokenizer
-from tokenrail.tokenizer.messages import normalised, text_of
+from tokenrail.tokenizer.messages import is_chat, last_user_text, normalised, text_of
 from tokenrail.types.constraints import as_constraint
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, SamplingParams
 
@@ -134,7 +134,11 @@ class Requests:
 
     def of_prompt(self, prompt: Any, constraint: Any, params: SamplingParams) -> Request:
         return self.build(
-            self.encode(prompt), _reply(constraint), params, may_heal=isinstance(prompt, str)
+            self.encode(prompt),
+            _reply(constraint),
+            params,
+            prompt,
+            may_heal=isinstance(prompt, str),
         )
 
     def of_chat(
@@ -149,7 +153,7 @@ class Requests:
         reply = with_tools(_reply(constraint), tools, tool_choice, is_parallel, syntax)
         prompt = self.encode_chat(messages, tools, template_options, keep_last)
         continued = self.continued_text(messages, template_options, prompt)
-        return self.build(prompt, reply, params, continued=continued)
+        return self.build(prompt, reply, params, messages, continued=continued)
 
     def continued_text(self, messages: Any, template_options: Any, prompt: list[int]) -> str:
         """The last message as it stands in `prompt`, if the model is to go on with it."""
@@ -173,9 +177,11 @@ class Requests:
         prompt: list[int],
         reply: Reply,
         params: SamplingParams,
+        given: Any,
         may_heal: bool = False,
         continued: str = "",
     ) -> Request:
+        """`given` is the prompt as the caller gave it: a text, token ids or messages."""
         checkpoint()
         tokenizer, room = self._tokenizer, self._room_after(prompt)
         if max(params.logit_bias, default=0) >= self._width:
@@ -183,6 +189,8 @@ class Requests:
                 f"logit_bias names token {max(params.logit_bias)}. Use ids below {self._width}."
             )
         reply = reply.for_generation()
+        if reply.has_quotes:
+            reply = reply.quoting(self._source_in(given, prompt))
         markers, begun = tokenizer.think_markers, ""
         if markers and self._tail(prompt).rstrip().endswith(markers[0].encode()):
             reply = dataclasses.replace(reply, think_close=markers[1])
@@ -215,6 +223,12 @@ class Requests:
         # Logprobs must be those of the tokens that are reported.
         may_heal &= params.logprobs is None and needed + HEALING_SURCHARGE < request.max_tokens
         return self._healed(request) if may_heal else request
+
+    def _source_in(self, given: Any, prompt: list[int]) -> str:
+        """The text that quotes come from."""
+        if isinstance(given, str):
+            return given
+        return last_user_text(given) if is_chat(given) else self._tokenizer.decode(prompt)
 
     def _brief(self, request: Request, begun: str) -> Brief:
         params, reply = request.params, request.reply

@@ -24,7 +24,9 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
 
     It loads no weights. With --model it compiles for that model's tokenizer.
     """
-    from tokenrail.registry.constraints import compile_constraint
+    from tokenrail.cursor.compiler import compiler_for
+    from tokenrail.grammar.recognizer import recognizer_of
+    from tokenrail.registry.constraints import grammar_backend_named
     from tokenrail.registry.loader import load_configured_tokenizer
     from tokenrail.tokenizer.bytewise import ByteTokenizer
 
@@ -38,11 +40,12 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
         )
     has_model = settings.get("model") or settings.get("tokenizer")
     tokenizer = load_configured_tokenizer(settings) if has_model else ByteTokenizer()
-    compiled = compile_constraint(
-        constraint, tokenizer, grammar_backend=settings.get("grammar_backend", "auto")
-    )
+    backend = grammar_backend_named(settings.get("grammar_backend"))
+    compiled = compiler_for(tokenizer).compile(recognizer_of(constraint), *backend)
     click.echo(f"The constraint compiles.\nGrammar back end: {compiled.grammar_backend}")
     click.echo(f"Checked at run time: {', '.join(compiled.run_time_checks) or 'nothing'}")
+    if constraint.has_quotes:
+        click.echo("Not checked: whether each quote stands in its source, as there is none here.")
     texts = [each for each in (argument, text) if each is not None]
     for each in texts + ([read_text(path, "text", RequestError)] if path else []):
         fault = _fault(constraint, each)

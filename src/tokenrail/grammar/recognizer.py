@@ -108,7 +108,7 @@ def _require_shallow(source: str) -> None:
 def _of_schema(constraint: JsonSchema) -> Recognizer:
     limits.require(len(constraint.source), "characters of a schema", limits.SOURCE_CHARACTERS)
     _require_shallow(constraint.source)
-    document = Document(constraint.source)
+    document = Document(constraint.source, constraint.quoted)
     is_closed, is_any_order = constraint.undeclared_keys is False, constraint.key_order == "any"
     normaliser = Normaliser(document, is_closed, is_any_order)
     if is_closed and not normaliser.has_valid_example():
@@ -118,6 +118,12 @@ def _of_schema(constraint: JsonSchema) -> Recognizer:
             opened if opened.has_valid_example() or not normaliser.root.example() else normaliser
         )
     if normaliser.root.example() is None:
+        if constraint.quoted is not None and not normaliser.passed_limit:
+            recognizer_of(constraint.replace(quoted=None))
+            raise ConstraintError(
+                f"The source has no text for the quote at {normaliser.contradiction()}. Give "
+                "another source, or make that field optional."
+            )
         raise ConstraintError(
             normaliser.passed_limit
             or f"No JSON value can satisfy the schema at {normaliser.contradiction()}. "

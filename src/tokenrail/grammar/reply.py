@@ -51,6 +51,16 @@ class Reply:
         constraint = self.constraint and self.constraint.for_generation()
         return dataclasses.replace(self, constraint=constraint, tools=tools)
 
+    @property
+    def has_quotes(self) -> bool:
+        constraints = [self.constraint, *(schema for _, schema in self.tools)]
+        return any(constraint.has_quotes for constraint in constraints if constraint)
+
+    def quoting(self, text: str) -> "Reply":
+        tools = tuple((name, schema.quoting(text)) for name, schema in self.tools)
+        constraint = self.constraint and self.constraint.quoting(text)
+        return dataclasses.replace(self, constraint=constraint, tools=tools)
+
     def split(self, text: str) -> Parts:
         reasoning = None
         if self.think_close:
@@ -147,6 +157,11 @@ def _tagged(shape: Object, value: frames.Value, tags: TaggedArguments) -> Expres
 
     def spellings(node: Node) -> Iterator[Expression]:
         for each in node.live_shapes:
+            if isinstance(each, String) and each.source:
+                raise ConstraintError(
+                    "This model writes a tool's string arguments outside JSON, where a Quote "
+                    "cannot be enforced. Make the parameter a plain string."
+                )
             if isinstance(each, String | Listed) and (isinstance(each, String) or each.is_quoted):
                 text = (
                     each.whole_term

@@ -12,7 +12,7 @@ from tokenrail.errors import RequestError
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer
-from tokenrail.types.constraints import as_constraint
+from tokenrail.types.constraints import as_constraint, require_no_quotes
 
 __all__ = ["LogitsProcessor"]
 
@@ -95,6 +95,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._constraints = [
             None if each is None else as_constraint(each).for_generation() for each in given
         ]
+        for each in filter(None, self._constraints):
+            require_no_quotes(each)
         self._starts("")
         self._calls: list[_Call] = []
 

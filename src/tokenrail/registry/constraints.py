@@ -7,7 +7,7 @@ from tokenrail.grammar.backends.native import NativeBackend
 from tokenrail.grammar.recognizer import recognizer_of
 from tokenrail.registry.loader import as_tokenizer
 from tokenrail.registry.plugins import installed
-from tokenrail.types.constraints import as_constraint
+from tokenrail.types.constraints import as_constraint, require_no_quotes
 
 
 def grammar_backend_named(name: str | None) -> tuple[str, type[GrammarBackend]]:
@@ -21,6 +21,8 @@ def compile_constraint(
     constraint: Any, tokenizer: Any, *, grammar_backend: str = "auto"
 ) -> CompiledConstraint:
     """A constraint made ready for `tokenizer`. Equal constraints compile once."""
-    recognizer = recognizer_of(as_constraint(constraint))
+    constraint = as_constraint(constraint)
+    require_no_quotes(constraint)
+    recognizer = recognizer_of(constraint)
     compiler = compiler_for(as_tokenizer(tokenizer))
     return compiler.compile(recognizer, *grammar_backend_named(grammar_backend))

@@ -73,7 +73,7 @@ def _completion_requests(
     for prompt in prompts:
         ids = requests.encode(prompt, body.add_special_tokens, body.truncate_prompt_tokens)
         may_heal = isinstance(prompt, str)
-        built.append(_with_stop_ids(requests.build(ids, reply, params, may_heal), body))
+        built.append(_with_stop_ids(requests.build(ids, reply, params, prompt, may_heal), body))
     return built
 
 

@@ -71,7 +71,7 @@ def trl_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
 
         def build_one(prompt: Any, reply: Reply, params: SamplingParams) -> Request:
             ids = requests.encode(prompt, keep_last=resolved.truncate_prompt_tokens)
-            return requests.build(ids, reply, params)
+            return requests.build(ids, reply, params, prompt)
 
         return await roll_out(resolved, body.prompts, build_one, client)
 
@@ -85,7 +85,7 @@ def trl_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
                 messages, body.tools, options, resolved.truncate_prompt_tokens
             )
             continued = requests.continued_text(messages, options, ids)
-            return requests.build(ids, reply, params, continued=continued)
+            return requests.build(ids, reply, params, messages, continued=continued)
 
         return await roll_out(resolved, body.messages, build_one, client)
 

@@ -42,6 +42,11 @@ def text_of(content: Any) -> str:
     return "".join(texts)  # type: ignore[arg-type]
 
 
+def last_user_text(conversation: Any) -> str:
+    own = [message for message in checked(conversation) if message["role"] == "user"]
+    return text_of(own[-1].get("content")) if own else ""
+
+
 def has_own_parts(content: Any) -> bool:
     """Whether a tool's result is structured, which some templates render in their own way."""
     parts = (

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tokenrail.errors import ConstraintError, unknown_name
 from tokenrail.files import read_text
+from tokenrail.types.quote import QUOTE_KEYWORD
 
 WHITESPACE_MODES = ("default", "spaced", "compact", "flexible", "indented")
 KEY_ORDERS = ("schema", "any")
@@ -26,6 +27,14 @@ class Constraint:
 
     def for_generation(self) -> Self:
         """The constraint with the defaults that apply when tokenrail writes the text."""
+        return self
+
+    @property
+    def has_quotes(self) -> bool:
+        return False
+
+    def quoting(self, text: str) -> Self:
+        """The constraint with `text` as the source of its quotes, unless it has one."""
         return self
 
     def value_of(self, text: str) -> Any:
@@ -85,6 +94,8 @@ class JsonSchema(Constraint):
         self.whitespace = "default" if whitespace is None else whitespace
         if self.whitespace not in WHITESPACE_MODES:
             raise ConstraintError(unknown_name("whitespace", whitespace, WHITESPACE_MODES))
+        # The text that its quotes come from. Until there is one, they are any strings.
+        self.quoted: str | None = None
         self._type: Any = None
         self._adapter: Any = None
         if isinstance(schema, os.PathLike):
@@ -121,6 +132,7 @@ class JsonSchema(Constraint):
         options = {
             "undeclared_keys": self.undeclared_keys,
             "any_order": self.key_order == "any" or None,
+            "quoted": self.quoted,
         }
         given = [(name, value) for name, value in options.items() if value is not None]
         return self.source, self.whitespace, *given
@@ -129,6 +141,13 @@ class JsonSchema(Constraint):
         twin = copy.copy(self)
         vars(twin).update(changes, _adapter=self._adapter)
         return twin
+
+    @property
+    def has_quotes(self) -> bool:
+        return f'"{QUOTE_KEYWORD}": true' in self.source
+
+    def quoting(self, text: str) -> Self:
+        return self.replace(quoted=text) if self.has_quotes and self.quoted is None else self
 
     def for_generation(self) -> Self:
         return self.replace(undeclared_keys=False) if self.undeclared_keys is None else self
@@ -197,6 +216,15 @@ class Grammar(Constraint):
 
     def _key(self) -> tuple:
         return (self.text,)
+
+
+def require_no_quotes(constraint: Constraint) -> None:
+    """For where there is no prompt."""
+    if constraint.has_quotes:
+        raise ConstraintError(
+            f"A Quote ({QUOTE_KEYWORD}) needs a text to quote from, and there is none here. Use "
+            "LLM.extract, chat or generate, or make the field a plain string."
+        )
 
 
 def as_constraint(given: Any) -> Constraint:

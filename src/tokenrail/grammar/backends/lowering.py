@@ -87,6 +87,7 @@ class Lowering:
             words = terms.either(*[literal(word.decode()) for word in shape.written])
             return cat(gap, _QUOTE if shape.is_quoted else EMPTY, words)
         if isinstance(shape, String):
+            self.is_loose |= shape.source is not None
             return cat(gap, self._string(shape.whole_term))
         if isinstance(shape, Array):
             brackets, members, may_be_empty = (

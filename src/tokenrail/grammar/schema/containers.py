@@ -6,12 +6,21 @@ from collections.abc import Container, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from tokenrail.grammar import limits
-from tokenrail.grammar.lexemes import Words
+from tokenrail.grammar.lexemes import Lexeme, Words
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema.atoms import Atoms, Extra
-from tokenrail.grammar.schema.scalars import Listed, Shape, String, check_of, origin, spellings
+from tokenrail.grammar.schema.scalars import (
+    Listed,
+    Shape,
+    String,
+    check_of,
+    origin,
+    spellings,
+    string_lexeme,
+)
 from tokenrail.grammar.schema.validator import Schema
 from tokenrail.pacing import cached_property
 
@@ -167,6 +176,9 @@ class Object(Shape):
         self._normaliser = normaliser
         self.low, self.high = keywords.counts(atoms, "Properties")
         self._rules = list(self._read_rules(atoms))
+        # The text that its keys are quotes from, if they are.
+        self.source: Source | None = None
+        self._key_lexemes: dict[Term, Lexeme] = {}
         self._name_term, listed = self._read_property_names(atoms)
         required = dict.fromkeys(name for atom in atoms for name in atom.get("required", ()))
         self.indices: dict[str, int] = {}
@@ -235,7 +247,10 @@ class Object(Shape):
         if not naming:
             return EVERYTHING, None
         shapes = self._normaliser.node([_STRINGS, *[a["propertyNames"] for a in naming]]).shapes
-        if any(shape.checks for shape in shapes):
+        sources = {shape.source for shape in shapes if isinstance(shape, String)}
+        if all(isinstance(shape, String) for shape in shapes) and len(sources) == 1:
+            self.source = sources.pop()
+        if any(sources) or any(shape.checks for shape in shapes):
             document = self._normaliser.document
             self.checks += tuple(check_of(document, atom, "propertyNames") for atom in naming)
         listed = [name for shape in shapes if isinstance(shape, Listed) for name in shape.values]
@@ -246,6 +261,7 @@ class Object(Shape):
         if index not in self._nodes:
             name = self.names[index]
             is_named = self._name_term is EVERYTHING or derivatives.matches(self._name_term, name)
+            is_named = is_named and (self.source is None or self.source.has(name))
             schemas: list[Schema] = [is_named and (name.isascii() or bool(spellings(name)))]
             for declared, patterns, others in self._rules:
                 own = [declared[name]] if name in declared else []
@@ -278,7 +294,29 @@ class Object(Shape):
         return [(term, self._normaliser.node(schemas)) for term, schemas in classes]
 
     def undeclared(self) -> list[tuple[Term, "Node"]]:
-        return [(term, node) for term, node in self._classes if node.example() is not None]
+        return [
+            (term, node)
+            for term, node in self._classes
+            if node.example() is not None and (not self.source or self.key_lexeme(term).first)
+        ]
+
+    def key_lexeme(self, term: Term) -> Lexeme:
+        """For one class of undeclared keys."""
+        if term not in self._key_lexemes:
+            self._key_lexemes.setdefault(term, string_lexeme(term, self.source))
+        return self._key_lexemes[term]
+
+    def keys_matching(self, term: Term) -> Iterator[str]:
+        if self.source is None:
+            return search.matches(term)
+        quotes = itertools.islice(self.source.quotes(), limits.SEARCH_STATES)
+        return (quote for quote in dict.fromkeys(quotes) if derivatives.matches(term, quote))
+
+    def member_nodes(self, name: str) -> list["Node"]:
+        """What the value of that key satisfies."""
+        if name in self.indices:
+            return [self.node(self.indices[name])]
+        return [node for term, node in self._classes if derivatives.matches(term, name)]
 
     @cached_property
     def words(self) -> tuple[Words, dict[int, int]]:
@@ -324,7 +362,7 @@ class Object(Shape):
         ]
         yield from sorted(optional, key=lambda member: len(member[0]) + len(member[1]))
         for term, node in self.undeclared():
-            for name in search.matches(term):
+            for name in self.keys_matching(term):
                 if name not in seen and name not in self.indices:
                     yield name, node.example()
 

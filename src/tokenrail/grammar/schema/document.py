@@ -1,14 +1,18 @@
 """A schema as its author wrote it: its draft, its references, and where each part stands."""
 
+import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import quote, unquote, urldefrag, urljoin
 
 import jsonschema_rs
 
-from tokenrail.grammar.schema.validator import Schema, Validator, pointer_of
+from tokenrail.errors import ConstraintError
+from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.schema.validator import Keywords, Schema, Validator, pointer_of
 from tokenrail.pacing import cached_property
+from tokenrail.types.quote import QUOTE_KEYWORD
 
 _DATA_KEYWORDS = frozenset(["enum", "const", "default", "examples", "example"])
 _MAP_KEYWORDS = frozenset(
@@ -56,15 +60,26 @@ def _expand_nullable(schema: dict) -> None:
         schema["enum"].append(None)
 
 
+def _misquoted(source: Source | None, is_quote: Any, value: Any) -> str | None:
+    if source and is_quote is True and isinstance(value, str) and not source.has(value):
+        return f"{value!r} does not stand in the source, as whole words"
+    return None
+
+
 class Document:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, quoted: str | None = None) -> None:
         self.root = json.loads(source)
+        self.quoted = None if quoted is None else Source(quoted)
         self.has_unevaluated = '"unevaluated' in source
         if '"nullable"' in source:
             for schema in self._schemas():
                 if schema.get("nullable") is True:
                     _expand_nullable(schema)
-        self.validator = Validator(self.root)
+        keywords: Keywords = {}
+        if f'"{QUOTE_KEYWORD}"' in source:
+            self._require_boolean(QUOTE_KEYWORD)
+            keywords[QUOTE_KEYWORD] = functools.partial(_misquoted, self.quoted)
+        self.validator = Validator(self.root, keywords)
         self.draft = self.validator.draft
         self._id_keyword = "id" if self.draft == 4 else "$id"
         self._later_keywords = {
@@ -73,6 +88,18 @@ class Document:
 
     def _schemas(self) -> list[dict]:
         return [part for part, _, is_schema in _walk(self.root) if is_schema]
+
+    def _require_boolean(self, keyword: str) -> None:
+        for schema in self._schemas():
+            if not isinstance(schema.get(keyword, False), bool):
+                raise ConstraintError(
+                    f"The schema is malformed at {self.pointer(schema)}/{keyword}. Make it true "
+                    "or false."
+                )
+
+    def source_for(self, atoms: Iterable[dict]) -> Source | None:
+        """The text that a string must stand in, if one of these makes it a quote."""
+        return self.quoted if any(atom.get(QUOTE_KEYWORD) for atom in atoms) else None
 
     def drop_foreign_keywords(self, schema: dict) -> None:
         """A later draft's keyword is enforced too, unless it is plainly used for something else."""

@@ -5,7 +5,7 @@ While such a part is still to come, no run-time check can leave the masks empty.
 
 import functools
 
-from tokenrail.grammar import encodings, lexemes
+from tokenrail.grammar import lexemes
 from tokenrail.grammar.regex.terms import EVERYTHING
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
@@ -21,7 +21,7 @@ def endless_keys(shape: Object, depth: int = 0) -> int:
     if shape.high is not None:
         return 0
     for term, _ in shape.undeclared():
-        if term is EVERYTHING or lexemes.text(term, encodings.JSON).is_endless:
+        if not shape.source and (term is EVERYTHING or shape.key_lexeme(term).is_endless):
             return -1
     return sum(
         bits

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from tokenrail.grammar import encodings, lexemes
+from tokenrail.grammar import lexemes
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.machine import DEAD_END, OPAQUE, REPEATS, Continuation, Step, Symbol, Then
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, Term
@@ -307,7 +307,7 @@ class Members(_Container):
         if offered:
             yield self._open_string(), Then(self.shape.words[0].offering(offered), _Named(self))
         for term, node in self.shape.undeclared() if may_add else ():
-            key = lexemes.text(term, encodings.JSON)
+            key = self.shape.key_lexeme(term)
             yield self._open_string(), Then(key, _Undeclared(self, term, node))
 
     def value_step(self, node: Node, after: "Members") -> Step:
@@ -365,7 +365,8 @@ class _Undeclared(Continuation):
 
     def __init__(self, members: Members, key: Term, node: Node) -> None:
         self._members, self._node = members, node
-        self.pending = members.pending | REPEATS | (0 if key is EVERYTHING else DEAD_END)
+        is_any_key = key is EVERYTHING and not members.shape.source
+        self.pending = members.pending | REPEATS | (0 if is_any_key else DEAD_END)
 
     def taken(self) -> list[Collection]:
         return [self._members.shape.indices, self._members.seen.superset]

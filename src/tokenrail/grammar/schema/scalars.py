@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenrail.grammar import encodings, lexemes, limits
 from tokenrail.grammar.lexemes import Lexeme, Words
+from tokenrail.grammar.quotes import Quotes, Source
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
@@ -58,6 +59,15 @@ def spellings(text: str) -> set[bytes]:
         return set()
 
 
+def string_lexeme(
+    term: Term, source: Source | None, encoding: encodings.Encoding = encodings.JSON
+) -> Lexeme:
+    """The rest of a JSON string that matches `term`, and stands in `source` if there is one."""
+    if source is None:
+        return lexemes.text(term, encoding)
+    return Quotes(source, None if term is EVERYTHING else lexemes.text(term, encoding)).lexeme()
+
+
 class Bare(Shape):
     """Values that have no quotes or brackets."""
 
@@ -86,7 +96,7 @@ class Listed(Shape):
 class String(Shape):
     def __init__(self, atoms: Atoms, document: Document) -> None:
         self.low, self.high = keywords.counts(atoms, "Length")
-        self.encoding = encodings.JSON
+        self.encoding, self.source = encodings.JSON, document.source_for(atoms)
         parts = []
         for atom in atoms:
             if "pattern" in atom:
@@ -109,22 +119,28 @@ class String(Shape):
 
     @cached_property
     def lexeme(self) -> Lexeme:
-        inner = lexemes.text(self.term, self.encoding)
+        inner = string_lexeme(self.term, self.source, self.encoding)
         return lexemes.counted(inner, self.low + 1, None if self.high is None else self.high + 1)
 
     @property
     def whole_term(self) -> Term:
-        """The term, with the lengths in it."""
+        """The term, with the lengths in it. It knows nothing of the source."""
         lengths = terms.repeat(terms.ANY, self.low, self.high)
         return terms.both(self.term, lengths) if self.low <= (self.high or self.low) else NOTHING
 
     def admits(self, text: str) -> bool:
         fits = self.low <= len(text) and (self.high is None or len(text) <= self.high)
+        if self.source and not self.source.has(text):
+            return False
         return fits and (self.term is EVERYTHING or derivatives.matches(self.term, text))
 
     def example(self) -> bytes | None:
         limits.require(self.low, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
-        text = search.shortest(self.term, self.low)
+        if self.source:
+            endings = self.lexeme.endings()
+            text = next((json.loads(b'"' + ending) for ending, _ in endings), None)
+        else:
+            text = search.shortest(self.term, self.low)
         if text is None or (self.high is not None and len(text) > self.high):
             return None
         return json.dumps(text, ensure_ascii=False).encode()

@@ -106,6 +106,8 @@ class Supply:
             yield from map(str.encode, search.matches(shape.term))
         elif isinstance(shape, Listed):
             yield from (b'"' * shape.is_quoted + word for word in sorted(shape.written, key=len))
+        elif isinstance(shape, String) and shape.source:
+            yield from (_quoted(q) if shape.admits(q) else None for q in shape.source.quotes())
         elif isinstance(shape, String):
             yield from map(_quoted, search.matches(shape.whole_term))
         elif isinstance(shape, Array):
@@ -178,7 +180,7 @@ class Supply:
             )
         least = {shape.names[index]: shape.node(index).example() or b"" for index in shape.required}
         for term, node in undeclared:
-            for name in search.matches(term) if node.supply.get(0) else ():
+            for name in shape.keys_matching(term) if node.supply.get(0) else ():
                 for value in () if name in shape.indices else node.supply.besides(()):
                     yield joined(least | {name: value.text})
 

@@ -1,0 +1,202 @@
+"""Strings that stand verbatim in a source text.
+
+A state is the places in the source that the string so far could have come from. So nothing is
+built ahead but a list of word boundaries, and a long source costs only linear time.
+"""
+
+import bisect
+import collections
+import itertools
+import json
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+
+import regex
+
+from tokenrail.grammar.lexemes import CLOSED, ENDLESS, Ending, Lexeme, Moves
+from tokenrail.pacing import cached_property, checkpoint
+
+# These put no space between words, or none before a particle, so any character may be the first.
+_UNSPACED = ["Han", "Hiragana", "Katakana", "Bopomofo", "Hangul", "Yi", "Tibetan"]
+_UNSPACED += ["Thai", "Lao", "Khmer", "Myanmar", "Javanese", "Balinese"]
+_UNSPACED_CLASS = r"\u30fc\uff70" + "".join(rf"\p{{{name}}}" for name in _UNSPACED)
+# What a quote takes whole or not at all: a word, or else one character with its accents.
+_UNITS = regex.compile(
+    rf"(?:(?=[^\W{_UNSPACED_CLASS}]|\p{{N}}(?<![{_UNSPACED_CLASS}]))\X)++|(?!\s)\X"
+)
+_CHARACTERS = regex.compile(rb"\\u.{4}|\\.|[^\x80-\xbf][\x80-\xbf]*", regex.DOTALL)
+_QUOTE = ord('"')
+_UNITS_PER_CHECKPOINT = 4096
+
+
+def _escaped(text: str) -> bytes:
+    return json.dumps(text, ensure_ascii=False)[1:-1].encode()
+
+
+class Source:
+    """An offset counts the bytes of `data`, which is the text as a JSON string spells it."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.data = text, _escaped(text)
+        self.starts = array("i")
+        self.is_end = bytearray(len(self.data) + 1)
+        # The same boundaries, by character.
+        self._may_start, self._may_end = bytearray(len(text) + 1), bytearray(len(text) + 1)
+        read = offset = 0
+        for count, unit in enumerate(_UNITS.finditer(text)):
+            if not count % _UNITS_PER_CHECKPOINT:
+                checkpoint()
+            start, end = unit.span()
+            offset += len(_escaped(text[read:start]))
+            self.starts.append(offset)
+            offset, read = offset + len(_escaped(unit[0])), end
+            self.is_end[offset] = self._may_start[start] = self._may_end[end] = True
+
+    @cached_property
+    def begun(self) -> Sequence[int]:
+        """How many characters begin before each offset."""
+        begins = bytearray(len(self.data))
+        for character in _CHARACTERS.finditer(self.data):
+            begins[character.start()] = True
+        return array("i", itertools.accumulate(begins, initial=0))
+
+    def spans(self, quote: str) -> Iterator[tuple[int, int]]:
+        """Where `quote` stands, in characters."""
+        start = self.text.find(quote) if quote else -1
+        while start >= 0:
+            if self._may_start[start] and self._may_end[start + len(quote)]:
+                yield start, start + len(quote)
+            start = self.text.find(quote, start + 1)
+
+    def has(self, quote: str) -> bool:
+        return any(self.spans(quote))
+
+    def quotes(self) -> Iterator[str]:
+        """All of them, those of fewer words first."""
+        starts = [index for index, flag in enumerate(self._may_start) if flag]
+        ends = [index for index, flag in enumerate(self._may_end) if flag]
+        for skipped in range(len(ends)):
+            for start, end in zip(starts, ends[skipped:], strict=False):
+                yield self.text[start:end]
+
+
+class Quotes:
+    """Those of a source that `rules` also takes, which is the lexeme of a string's pattern."""
+
+    def __init__(self, source: Source, rules: Lexeme | None) -> None:
+        self.source, self._rules = source, rules
+        self._ends: dict[tuple[int, Lexeme], int] = {}
+
+    def lexeme(self) -> Lexeme:
+        """The rest of a JSON string. It has no moves if there is no such quote."""
+        return _Quoting(self, self.source.starts, self._rules, is_empty=True)
+
+    def next_end(self, offset: int, rules: Lexeme | None) -> int:
+        """The first offset from this one on at which the quote may end, or -1."""
+        data, is_end = self.source.data, self.source.is_end
+        if rules is None:
+            return is_end.find(True, offset)
+        passed, end = [], -1
+        state: Lexeme | None = rules
+        while state is not None:
+            if (offset, state) in self._ends:
+                end = self._ends[offset, state]
+                break
+            passed.append((offset, state))
+            if is_end[offset] and state.step(_QUOTE) is CLOSED:
+                end = offset
+                break
+            state, offset = state.step(data[offset]) if offset < len(data) else None, offset + 1
+        self._ends.update(dict.fromkeys(passed, end))
+        return end
+
+
+class _Quoting(Lexeme):
+    """It keeps no moves, or a cached first state would hold on to all that were ever reached."""
+
+    __slots__ = ("_hash", "_is_empty", "_offsets", "_quotes", "_rules")
+
+    def __init__(
+        self, quotes: Quotes, offsets: Sequence[int], rules: Lexeme | None, is_empty: bool = False
+    ) -> None:
+        super().__init__()
+        self._quotes, self._offsets, self._rules, self._is_empty = quotes, offsets, rules, is_empty
+        self._hash = hash((quotes, is_empty or offsets, rules))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Quoting)
+            and (self._quotes, self._rules) == (other._quotes, other._rules)
+            and (self._is_empty, self._offsets) == (other._is_empty, other._offsets)
+        )
+
+    @property
+    def at_boundary(self) -> bool:  # type: ignore[override]
+        begun, offset = self._quotes.source.begun, 0 if self._is_empty else self._offsets[0]
+        return offset + 1 == len(begun) or begun[offset + 1] > begun[offset]
+
+    @property
+    def is_in_string(self) -> bool:
+        return True
+
+    @property
+    def moves(self) -> Moves:
+        data, onward = self._quotes.source.data, collections.defaultdict(list)
+        for offset in self._offsets:
+            onward[data[offset : offset + 1]].append(offset + 1)
+        onward.pop(b"", None)
+        targets = [(byte, self._after(byte[0], offsets)) for byte, offsets in onward.items()]
+        moves = [(byte, target) for byte, target in targets if target]
+        return [*moves, (b'"', CLOSED)] if self._may_close() else moves
+
+    def step(self, byte: int) -> Lexeme | None:
+        if byte == _QUOTE and self._may_close():
+            return CLOSED
+        data, size = self._quotes.source.data, len(self._quotes.source.data)
+        return self._after(byte, [at + 1 for at in self._offsets if at < size and data[at] == byte])
+
+    def _after(self, byte: int, offsets: list[int]) -> Lexeme | None:
+        rules = self._rules and self._rules.step(byte)
+        if self._rules and not rules:
+            return None
+        live = tuple([at for at in offsets if self._quotes.next_end(at, rules) >= 0])
+        return _Quoting(self._quotes, live, rules) if live else None
+
+    def _may_close(self) -> bool:
+        is_end = self._quotes.source.is_end
+        return (
+            not self._is_empty
+            and any(map(is_end.__getitem__, self._offsets))
+            and (self._rules is None or self._rules.step(_QUOTE) is CLOSED)
+        )
+
+    def _count_ways(self) -> int:
+        return 1
+
+    def _rests(self, characters: int) -> Iterator[tuple[int, int]]:
+        """For each place, the offsets of the shortest way to end in that many more or over."""
+        source, characters = self._quotes.source, max(characters, self._is_empty)
+        for start in self._offsets:
+            least, rules = start, self._rules
+            if characters > 0:
+                least = bisect.bisect_left(source.begun, source.begun[start] + characters)
+                rules = rules and rules.after(source.data[start:least])
+            is_reached = least <= len(source.data) and (rules or not self._rules)
+            if is_reached and (end := self._quotes.next_end(least, rules)) >= 0:
+                yield start, end
+
+    def endings(self, at_least: int = 0) -> Iterable[Ending]:
+        source = self._quotes.source
+        rests = self._rests(at_least - 1)
+        start, end = min(rests, key=self._length, default=(0, -1))
+        return [(source.data[start:end] + b'"', 0)] if end >= 0 else []
+
+    def fits(self, low: int, high: int | None) -> bool:
+        most = ENDLESS if high is None else high - 1
+        return any(self._length(rest) <= most for rest in self._rests(low - 1))
+
+    def _length(self, rest: tuple[int, int]) -> int:
+        return self._quotes.source.begun[rest[1]] - self._quotes.source.begun[rest[0]]
