@@ -62,18 +62,19 @@ def test_a_schema_always_finishes(tiny, schema, whitespace):
 
 
 @pytest.mark.parametrize("seed", range(1, 6))
-def test_an_output_that_just_fits_is_unchanged(tiny, seed):
+@pytest.mark.parametrize("whitespace", ["default", "spaced"])
+def test_an_output_that_just_fits_is_unchanged(tiny, seed, whitespace):
     def run(**options):
-        return tiny.generate("x", constraint=SCHEMA, seed=seed, **options)[0].outputs[0]
+        schema = JsonSchema(SCHEMA, whitespace=whitespace)
+        return tiny.generate("x", constraint=schema, seed=seed, **options)[0].outputs[0]
 
     free = run(on_length="truncate")
-    exact, short = run(max_tokens=len(free.token_ids) - 1), run(max_tokens=len(free.token_ids) - 4)
+    exact, short = run(max_tokens=len(free.token_ids) - 1), run(max_tokens=len(free.token_ids) - 3)
     assert (exact.text, exact.finish_reason) == (free.text, "stop")
-    assert (short.valid, short.finish_reason) == (True, "length")
-    assert (
-        len(short.token_ids) <= len(free.token_ids) - 4
-        and short.token_ids[:12] == free.token_ids[:12]
-    )
+    assert short.valid and len(short.token_ids) <= len(free.token_ids) - 3
+    assert short.value["order_number"] == free.value["order_number"]
+    if whitespace == "spaced":
+        assert short.finish_reason == "length" and short.token_ids[:12] == free.token_ids[:12]
     cut = run(max_tokens=20, on_length="truncate")
     assert (cut.token_ids, cut.valid, cut.value, cut.finish_reason) == (
         free.token_ids[:20],

@@ -2,15 +2,17 @@
 
 import inspect
 import threading
+import warnings
 from typing import Any
 
 from tokenrail.api.llm import LLM
 from tokenrail.errors import RequestError
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.messages import is_chat
-from tokenrail.types.results import Result
+from tokenrail.types.results import Output, Result
 
 _SETTINGS = set(inspect.signature(LLM).parameters)
+_MOST_NAMED_FIELDS = 10
 _lock = threading.Lock()
 _loaded: list[tuple[dict[str, Any], LLM]] = []
 
@@ -35,13 +37,25 @@ def _llm_for(settings: dict[str, Any]) -> LLM:
         return _loaded[0][1]
 
 
+def _doubt_about(output: Output) -> str | None:
+    named = [
+        f"{pointer or 'the whole value'} was {report.origin}"
+        for pointer, report in output.fields.items()
+        if report.origin != "model"
+    ]
+    if not named and output.valid and output.finish_reason == "length":
+        return "the value was closed early"
+    return ", ".join(named[:_MOST_NAMED_FIELDS]) or None
+
+
 def generate(
     model: Any, prompt: Any, constraint: Any = None, *, raw: bool = False, **options: Any
 ) -> Any:
     """The value that `model` gives for a text or messages; a list of them if `n` is above 1.
 
     `options` are sampling options and arguments of `LLM`. The model stays loaded until a call asks
-    for another. An output that is not valid raises `RequestError`.
+    for another. An output that is not valid raises `RequestError`, and one that the budget cut
+    or filled in gives a warning.
     """
     settings = {name: options.pop(name) for name in _SETTINGS.intersection(options)}
     llm = (
@@ -53,4 +67,6 @@ def generate(
             raise RequestError(
                 f"The output is not valid: {output.error}. It was {output.text!r:.200}."
             )
+    for doubt in dict.fromkeys(filter(None, map(_doubt_about, outputs))):
+        warnings.warn(f"max_tokens ran out, so {doubt}. Raise max_tokens.", stacklevel=2)
     return outputs[0].value if len(outputs) == 1 else [output.value for output in outputs]

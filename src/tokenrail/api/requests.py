@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tokenrail.api.continuation import begun_output
@@ -15,12 +15,13 @@ from tokenrail.cursor.parse import Parse
 from tokenrail.engine.request import Request
 from tokenrail.engine.stops import StopStrings
 from tokenrail.errors import RequestError
+from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.pacing import checkpoint
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.messages import is_chat, last_user_text, normalised, text_of
-from tokenrail.types.constraints import as_constraint
+from tokenrail.types.constraints import JsonSchema, as_constraint
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, SamplingParams
 
 # A prompt ends with the think marker if its last few tokens do.
@@ -234,6 +235,7 @@ class Requests:
         params, reply = request.params, request.reply
         jumps = self._jump_forward if params.jump_forward is None else params.jump_forward
         bias = params.logit_bias
+        has_json_calls = reply.tools and not reply.syntax.arguments
         return Brief(
             request.max_tokens,
             must_finish=params.on_length == "finish",
@@ -243,6 +245,9 @@ class Requests:
             stop_token=min(request.stop_ids, key=lambda t: (-bias.get(t, 0), t), default=None),
             thinking_budget=params.thinking_budget if reply.think_close else None,
             think_close=(reply.think_close or "").encode(),
+            is_json=isinstance(reply.constraint, JsonSchema),
+            compact=None if begun else _compact(reply, ""),
+            call_start=reply.syntax.trigger.encode() if has_json_calls else b"",
         )
 
     def _healed(self, request: Request) -> Request:
@@ -252,12 +257,18 @@ class Requests:
             return request
         *prompt, last = request.prompt
         previous = request.bytes_of(prompt[-1])
+        brief = dataclasses.replace(
+            request.brief,
+            healed_size=len(text),
+            previous=previous,
+            compact=_compact(request.reply, text),
+        )
         return dataclasses.replace(
             request,
             prompt=prompt,
             healed=(last,),
             compiled=self._compile(request.reply, text),
-            brief=dataclasses.replace(request.brief, healed_size=len(text), previous=previous),
+            brief=brief,
         )
 
     def _room_after(self, prompt: list[int]) -> int:
@@ -294,6 +305,14 @@ class Requests:
                 compiled.vocabulary.begins_token(last + byte) for byte in following
             )
         return last.decode() if is_joined else ""
+
+
+def _compact(reply: Reply, prefix: str) -> Callable[[], Recognizer] | None:
+    schema = reply.constraint
+    if not isinstance(schema, JsonSchema) or schema.whitespace != "default" or reply.tools:
+        return None
+    compact = dataclasses.replace(reply, constraint=schema.replace(whitespace="compact"))
+    return functools.partial(recognizer_of_reply, compact, prefix)
 
 
 def _reply(constraint: Any) -> Reply:

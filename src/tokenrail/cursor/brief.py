@@ -1,9 +1,11 @@
 """What one output is asked for, besides its constraint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenrail.cursor.jump import Jumper
 from tokenrail.grammar.lexemes import ENDLESS
+from tokenrail.grammar.recognizer import Recognizer
 
 UNLIMITED = ENDLESS - 1
 # A healed token may be reported as this many more.
@@ -27,3 +29,19 @@ class Brief:
     # After `thinking_budget` tokens, the output is taken straight to `think_close`.
     thinking_budget: int | None = None
     think_close: bytes = b""
+    is_json: bool = False
+    # The same constraint with no whitespace, where the caller has left the layout open.
+    compact: Callable[[], Recognizer] | None = None
+    # What begins a tool call that is written as JSON.
+    call_start: bytes = b""
+
+    def json_start(self, text: bytearray) -> int | None:
+        """Where the last JSON value of an output begins, if it has one."""
+        start = self.healed_size
+        if self.think_close:
+            if (start := text.find(self.think_close)) < 0:
+                return None
+            start += len(self.think_close)
+        if self.call_start and (call := text.rfind(self.call_start, start)) >= 0:
+            return None if (start := text.find(b"{", call)) < 0 else start
+        return start if self.is_json else None

@@ -7,21 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenrail.bitmask import allow, allows, forbid
+from tokenrail.bitmask import allow, allowed_among, allows, forbid
 from tokenrail.cursor import budget, checks
 from tokenrail.cursor.brief import HEALING_SURCHARGE, UNLIMITED, Brief
 from tokenrail.cursor.budget import BudgetSieve, Planner
 from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.cursor.parse import Parse
+from tokenrail.cursor.rescue import Course, Rescuer
 from tokenrail.cursor.source import Follower, MaskSource
 from tokenrail.grammar import completion
 from tokenrail.grammar.completion import Effort
+from tokenrail.grammar.lexemes import Words
 from tokenrail.grammar.machine import Position, Threads
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch
 from tokenrail.grammar.recognizer import Recognizer
 
 _MOST_BLIND_RETREATS = 64
+# After each, the model may write up to the budget again.
+_MOST_RESCUES = 4
 # A stream looks for a plan again after one token for each this many bytes that the search read.
 _PLANNED_BYTES_PER_TOKEN = 128
 
@@ -45,6 +49,8 @@ class _Mask(NamedTuple):
     position: Position
     words: np.ndarray
     sieve: BudgetSieve | None
+    # As it would be without the budget, if that took part.
+    unbudgeted: np.ndarray | None
 
 
 class _Scanned(NamedTuple):
@@ -74,6 +80,10 @@ class Cursor:
         self._parse = Parse(recognizer, brief.begun)
         self._planner = Planner(recognizer, self._vocabulary)
         self._follower = Follower(source) if source else None
+        may_rescue = brief.must_finish and (brief.is_json or brief.call_start)
+        self._rescuer = Rescuer(brief, self._planner, self._vocabulary) if may_rescue else None
+        # What the last retreat set the output to be, if anything. Its rest is forced.
+        self.course: Course | None = None
         self.state = state
         self.tokens: list[int] = []
         # No retreat goes back past this many tokens.
@@ -83,7 +93,7 @@ class Cursor:
         self._plan: _Plan | None = None
         # The tokens that led nowhere, by the length at which they were written.
         self._bans: dict[int, tuple[int, ...]] = {}
-        self._retreats = self._next_settling = 0
+        self._retreats = self._rescues = self._next_settling = self._last_roomy = 0
         self._scanned: _Scanned | None = None
         # The last mask that a sieve narrowed.
         self._mask: _Mask | None = None
@@ -143,9 +153,13 @@ class Cursor:
             is_sieved = checks.forbid_dead_ends(words, branches, scanner, parse)
         for token in self._bans.get(len(self.tokens), ()):
             forbid(words, token)
-        sieve = self._fit_to_budget(words, branches) if self.state is State.CLOSING else None
+        if ahead := self._course_ahead():
+            self._keep_to(ahead, words)
+        is_near = self.state is State.CLOSING and not self._are_far(branches)
+        unbudgeted = words.copy() if is_near else None
+        sieve = self._fit_to_budget(words, branches) if is_near else None
         if is_sieved or sieve:
-            self._mask = _Mask(position, words.copy(), sieve)
+            self._mask = _Mask(position, words.copy(), sieve, unbudgeted)
         else:
             self._unsieved = position
 
@@ -162,11 +176,31 @@ class Cursor:
             self._scanned = _Scanned(threads, words.copy(), branches, has_checks)
         return branches, has_checks
 
-    def _fit_to_budget(self, words: np.ndarray, branches: list[Branch]) -> BudgetSieve | None:
+    def unbudgeted_mask(self) -> np.ndarray | None:
+        """After `fill`: the mask before the budget narrowed it, or None if it did not."""
+        mask = self._mask
+        return mask.unbudgeted if mask and mask.position is self._parse.position else None
+
+    def _course_ahead(self) -> bytes:
+        text, course = self._parse.text, self.course.text if self.course else b""
+        return course[len(text) :] if len(text) < len(course) and course.startswith(text) else b""
+
+    def _keep_to(self, data: bytes, words: np.ndarray) -> None:
+        lexeme = Words([(data[: self._vocabulary.longest], 0)]).offering()
+        kept = allowed_among(
+            words, np.array(self._scanner.tokens_along(lexeme, self._vocabulary.trie), np.int32)
+        )
+        if kept:
+            words.fill(0)
+            for token in kept:
+                allow(words, token)
+
+    def _are_far(self, branches: list[Branch]) -> bool:
         # After a retreat the model would only walk into the same check again.
+        return budget.are_far(branches, self._scanner, self._room_to_plan - 1, bool(self._retreats))
+
+    def _fit_to_budget(self, words: np.ndarray, branches: list[Branch]) -> BudgetSieve:
         room, is_wary = self._room_to_plan - 1, bool(self._retreats)
-        if budget.are_far(branches, self._scanner, room, is_wary):
-            return None
         sieve = BudgetSieve(self._scanner, self._parse, self._planner, room, is_wary)
         plan, unbudgeted = self._known_plan(), words.copy()
         if plan is None:
@@ -272,7 +306,7 @@ class Cursor:
             return Jump(self._tokens_through(brief.think_close))
         if brief.jumper is None:
             return NO_JUMP
-        forced, next_bytes = parse.forced_bytes()
+        forced, next_bytes = parse.forced_bytes(self._course_ahead())
         previous = self._spell(self.tokens[-1:]) or brief.previous
         return brief.jumper.jump(previous, forced, next_bytes) if forced else NO_JUMP
 
@@ -288,6 +322,14 @@ class Cursor:
     def settle(self) -> int:
         """How many tokens will never be taken back: as many as can cheaply be promised."""
         length, position = len(self.tokens), self._parse.position
+        if rescuer := self._active_rescuer():
+            if length >= self._next_settling:
+                is_roomy = rescuer.is_roomy(self._parse, self.room)
+                self._last_roomy = length if is_roomy else self._last_roomy
+                self._put_off_settling()
+            rescuer.pass_what_is_owed(self._parse)
+            self.settled = max(self.settled, rescuer.floor(self._parse, self._last_roomy))
+            return self.settled
         needs_proof = self._recognizer.needs_proof()
         is_far = not needs_proof and budget.reserve_at(position, True) <= self._room_to_plan
         if is_far or self._known_plan() is not None:
@@ -296,21 +338,48 @@ class Cursor:
             # With no effort, `retreat` is sure to find the same plan.
             if self._search(Effort(0)) is not None:
                 self.settled = length
-            read = min(budget.reserve_at(position, False), self._brief.max_tokens * 4)
-            self._next_settling = length + read // _PLANNED_BYTES_PER_TOKEN
+            self._put_off_settling()
         return self.settled
+
+    def _put_off_settling(self) -> None:
+        read = budget.reserve_at(self._parse.position, False)
+        if read > self.room:
+            read = min(read, self._brief.max_tokens * 4)
+            self._next_settling = len(self.tokens) + read // _PLANNED_BYTES_PER_TOKEN
+
+    def _active_rescuer(self) -> Rescuer | None:
+        return self._rescuer if self.state is State.FREE and self._rescues < _MOST_RESCUES else None
 
     def retreat(self) -> bool:
         """The output is not whole and cannot go on. Go back to where it can, if anywhere."""
         is_out_of_room = self.room <= 0
+        self._mask = self._unsieved = self.course = None
+        if is_out_of_room and self._rescue():
+            return True
         self._retreats += 1
-        self._mask = self._unsieved = None
         if self.state is not State.FOLLOWING and self._go_back_to_plan():
             self.state = State.CLOSING if self.state is State.FREE else State.FOLLOWING
             self.was_cut_short |= is_out_of_room
             self._bans = {}
             return True
         return not is_out_of_room and self.state is State.FREE and self._ban_a_recent_token()
+
+    def _rescue(self) -> bool:
+        rescuer = self._active_rescuer()
+        if not rescuer or not (found := rescuer.course(self._parse, self.room, self.settled)):
+            return False
+        self.course, self.settled = found
+        self._rescues += 1
+        self._bans, self._last_roomy, self._next_settling = {}, self.settled, 0
+        self.was_cut_short |= self.course.cut is not None
+        self.rollback(len(self.tokens) - self.course.length)
+        self.remember(self.course.plan)
+        if self.course.parse:
+            self._parse, self._follower = self.course.parse, None
+            self._recognizer = self._parse.recognizer
+            self._planner = Planner(self._recognizer, self._vocabulary)
+            self._rescuer = Rescuer(self._brief, self._planner, self._vocabulary)
+        return True
 
     def _go_back_to_plan(self) -> bool:
         """Go back to the last place that has a plan. If there is none, nothing changes."""

@@ -16,7 +16,7 @@ class Parse:
     """`begun` stands before the first token, and must be the start of a valid output."""
 
     def __init__(self, recognizer: Recognizer, begun: bytes = b"") -> None:
-        self._recognizer, self.text = recognizer, bytearray()
+        self.recognizer, self.text = recognizer, bytearray()
         start = recognizer.start.after(begun, self.text)
         assert start is not None
         self.position = start
@@ -28,7 +28,7 @@ class Parse:
     @property
     def is_whole(self) -> bool:
         if self.position.is_final and self._judged[0] is not self.position:
-            self._judged = self.position, self._recognizer.is_whole(self.position, self.text)
+            self._judged = self.position, self.recognizer.is_whole(self.position, self.text)
         return self.position.is_final and self._judged[1]
 
     def peek(self, data: bytes) -> tuple[Position, bytearray] | None:
@@ -51,7 +51,7 @@ class Parse:
         return True
 
     def _read(self, data: bytes, text: bytearray) -> Position | None:
-        position, recognizer = self.position.after(data, text), self._recognizer
+        position, recognizer = self.position.after(data, text), self.recognizer
         if position is None or position.threads or not recognizer.needs_proof():
             return position
         return position if recognizer.is_whole(position, text) else None
@@ -81,11 +81,12 @@ class Parse:
         twin._positions = self._positions.copy()
         return twin
 
-    def forced_bytes(self) -> tuple[bytes, int]:
-        """The bytes that must come next, and a bit for each byte that may follow them."""
-        position, length = self.position, len(self.text)
+    def forced_bytes(self, first: bytes = b"") -> tuple[bytes, int]:
+        """`first` and the bytes that must follow it, and a bit for each that may follow those."""
+        length = len(self.text)
+        position = self.position.after(first, self.text) or self.position
         while (next_bytes := position.next_bytes).bit_count() == 1 and not position.is_final:
-            if len(self.text) - length == _MOST_FORCED_BYTES:
+            if len(self.text) - length >= _MOST_FORCED_BYTES:
                 break
             following = position.after(bytes([next_bytes.bit_length() - 1]), self.text)
             if following is None:

@@ -4,13 +4,15 @@ Forced tokens are drafts that are certain, and this is their only way into an ou
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tokenrail.bitmask import allows
+from tokenrail.cursor.cursor import Cursor, State
 from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.sequence import Sequence
+from tokenrail.engine.trace import UNKNOWN_WISH
 from tokenrail.kernels.options import NO_TOKEN
 from tokenrail.sampling.draws import DrawRow, Draws
 from tokenrail.speculation.drafter import Question
@@ -31,6 +33,11 @@ class _Place:
     logprob: Logprob | None = None
     # The log of the probability that the mask left.
     kept: float = 0.0
+    # Of a drawn token, among those that the mask left.
+    chance: float | None = None
+    # Near the limit: the mask without the budget, and what the model would have written under it.
+    unbudgeted: np.ndarray | None = None
+    wished: bytes | None = None
 
 
 class Draft:
@@ -70,6 +77,7 @@ class Draft:
     def fill_last_mask(self) -> None:
         if not self.is_filled and self.sequence.cursor and (row := self._places[-1].row):
             self.sequence.cursor.fill(row.mask)
+            self._places[-1].unbudgeted = self.sequence.cursor.unbudgeted_mask()
         self.is_filled = True
 
     def _forced(self) -> Jump:
@@ -131,12 +139,23 @@ class Draft:
             if is_constrained:
                 total, allowed = draws.log_masses[index]
                 place.kept = min(allowed - total, 0.0) if math.isfinite(allowed - total) else 0.0
+                if not place.is_forced and token != NO_TOKEN:
+                    place.chance = min(draws.drawn_logits[index] - allowed, 0.0)
+                    place.wished = self._wish(place, draws, index)
             if count is not None and token != NO_TOKEN:
                 place.logprob = draws.logprob(index, token, count, is_constrained, place.is_forced)
             if token != drafted:
                 del self._places[number:]
                 return
             index += 1
+
+    def _wish(self, place: _Place, draws: Draws, index: int) -> bytes | None:
+        if place.unbudgeted is None or place.row is None:
+            return None
+        mask = place.row.mask.copy()
+        mask[: len(place.unbudgeted)] |= place.unbudgeted
+        token = draws.token_under(index, mask)
+        return None if allows(place.row.mask, token) else self.sequence.request.bytes_of(token)
 
     def commit(self) -> None:
         """Write the places, after `read` if any has a row. The draft is then spent."""
@@ -160,7 +179,17 @@ class Draft:
 
     def _write(self, token: int, place: _Place) -> None:
         sequence, request = self.sequence, self.sequence.request
-        sequence.append(token, place.logprob, place.kept)
+        cursor, data, logprob = sequence.cursor, request.bytes_of(token), place.logprob
+        wished = UNKNOWN_WISH if cursor and cursor.state is State.FOLLOWING else place.wished
+        written = len(request.brief.begun) + len(sequence.data)
+        is_steered = bool(cursor and cursor.course and written < len(cursor.course.text))
+        if logprob and (is_steered or wished is not None):
+            logprob = replace(logprob, pushed=True)
+        if request.brief.is_json:
+            # Any other blank is only layout.
+            decides = not is_steered and (data.strip() or sequence.data.endswith(b":"))
+            sequence.trace.add(data, place.chance if decides else None, wished, place.kept)
+        sequence.append(token, logprob, 0.0 if is_steered else place.kept)
         if request.params.stop:
             first = request.brief.healed_size
             sequence.cut = request.stops.find(sequence.data, sequence.ends, sequence.tokens, first)
@@ -191,10 +220,23 @@ class Draft:
             return self._finish()
         may_retreat = has_room or sequence.request.brief.must_finish
         if cursor and not cursor.is_whole and may_retreat and cursor.retreat():
-            sequence.truncate(len(cursor.tokens))
+            self._follow_retreat(cursor)
         elif has_room:
             sequence.fail(
                 "no token satisfies the constraint's run-time checks, even after backtracking"
             )
         else:
             sequence.finish_reason = "length"
+
+    def _follow_retreat(self, cursor: Cursor) -> None:
+        sequence, course = self.sequence, cursor.course
+        begun, old = len(sequence.request.brief.begun), bytes(sequence.data)
+        sequence.truncate(len(cursor.tokens))
+        if course is None:
+            sequence.trace.go_back(sequence.data, sequence.data, b"")
+        elif course.cut is None:
+            sequence.trace.go_back(sequence.data, course.text, b"")
+        else:
+            sequence.trace.go_back(
+                sequence.data, old[: course.cut - begun], old[course.cut - begun :]
+            )

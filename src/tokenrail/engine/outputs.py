@@ -1,21 +1,16 @@
 """Turn a finished sequence into an output, and judge it."""
 
-import bisect
-import json
 import math
-import re
 import secrets
-from collections.abc import Iterator
 from dataclasses import replace
 
+from tokenrail.cursor.outline import Outline
+from tokenrail.engine.reports import field_reports
 from tokenrail.engine.sequence import Sequence
+from tokenrail.engine.trace import solid
 from tokenrail.errors import describe
-from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
-
-# The last string of a text that was cut off may have no closing quote.
-_JSON_PARTS = re.compile(rb'("(?:[^"\\]+|\\.)*+"?)(\s*:)?|\[(?!\s*\])|(\[)|[]{},]')
 
 
 def output_of(sequence: Sequence) -> Output:
@@ -42,6 +37,11 @@ def output_of(sequence: Sequence) -> Output:
         output.removed_probability = -math.expm1(sum(sequence.kept)) + 0.0
         if isinstance(reply.constraint, JsonSchema) and not calls:
             output.removed_by_field = _removed_by_field(sequence, answer.encode())
+            if output.valid and request.compiled:
+                document = answer.encode()
+                skipped = len(solid(sequence.data[: sequence.cut])) - len(solid(document))
+                recognizer = request.compiled.recognizer
+                output.fields = field_reports(document, skipped, sequence.trace, recognizer)
     return output
 
 
@@ -72,35 +72,10 @@ def _judge(output: Output, sequence: Sequence, whole: str, answer: str) -> None:
 
 
 def _removed_by_field(sequence: Sequence, document: bytes) -> dict[str, float]:
-    fields = list(_fields(document))
+    outline = Outline(document)
     offset = len(sequence.data[: sequence.cut]) - len(document)
-    kept: dict[str, float] = {}
+    kept = {"": 0.0} | {value.pointer: 0.0 for value in outline.values}
     for start, amount in zip([0, *sequence.ends], sequence.kept, strict=False):
         if start >= offset:
-            pointer = fields[bisect.bisect(fields, start - offset, key=lambda field: field[0]) - 1][
-                1
-            ]
-            kept[pointer] = kept.get(pointer, 0.0) + amount
-    return {pointer: -math.expm1(kept.get(pointer, 0.0)) + 0.0 for _, pointer in fields}
-
-
-def _fields(document: bytes) -> Iterator[tuple[int, str]]:
-    """Where each field's text begins, key included, and its JSON pointer."""
-    path: list[str | int] = []
-    yield 0, ""
-    for part in _JSON_PARTS.finditer(document):
-        mark, start = part[0], part.end()
-        if part[2]:
-            path[-1], start = json.loads(part[1]), part.start()
-        elif mark in (b"]", b"}"):
-            path.pop()
-        elif mark == b"{" or part[3]:
-            path.append("")
-            continue
-        elif mark == b"[":
-            path.append(0)
-        elif mark == b"," and isinstance(path[-1], int):
-            path[-1] += 1
-        else:
-            continue
-        yield start, pointer_of(path)[1:]
+            kept[outline.owner_of(start - offset).pointer if outline.values else ""] += amount
+    return {pointer: -math.expm1(amount) + 0.0 for pointer, amount in kept.items()}

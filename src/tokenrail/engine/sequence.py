@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tokenrail.cursor.cursor import Cursor
 from tokenrail.engine.request import Request
+from tokenrail.engine.trace import Trace
 from tokenrail.types.results import Logprob
 
 
@@ -23,6 +24,7 @@ class Sequence:
     ends: list[int] = field(default_factory=list)
     logprobs: list[Logprob | None] = field(default_factory=list)
     kept: list[float] = field(default_factory=list)
+    trace: Trace = field(default_factory=Trace)
     finish_reason: str | None = None
     error: str | None = None
     # Where a stop string begins in `data`.

@@ -96,6 +96,13 @@ class Continuation:
             then._reserve = total = total + size
         return total
 
+    def chain(self) -> Iterator["Continuation"]:
+        """It and those after it, along one way to the end."""
+        then = self
+        while type(then) is not End:
+            yield then
+            then = then.owed()[1]
+
     def finish(self, label: int) -> Iterator[tuple[bytes, int, "Continuation"]]:
         """Short texts that make headway to the end, each with its label and what follows it."""
         for item, then in self.follow(label):

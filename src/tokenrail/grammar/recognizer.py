@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import regex
 
@@ -17,6 +18,7 @@ from tokenrail.grammar.regex import python
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.nodes import Normaliser
+from tokenrail.grammar.schema.spans import Path, Span, spans_of
 from tokenrail.grammar.schema.validator import read_json
 from tokenrail.pacing import cached_property
 from tokenrail.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
@@ -36,6 +38,8 @@ class Recognizer:
     # Whether a text that is put together from each part's shortest one might be invalid. It can
     # turn True as more of a schema is compiled.
     needs_proof: Callable[[], bool] = bool
+    # Where the quotes of a valid JSON value stand in their source.
+    spans: Callable[[Any], dict[Path, Span]] = lambda _: {}
 
     @cached_property
     def start(self) -> machine.Position:
@@ -142,6 +146,7 @@ def _of_schema(constraint: JsonSchema) -> Recognizer:
         normaliser.run_time_checks,
         is_judged_at_end=True,
         needs_proof=lambda: normaliser.has_loose_examples or normaliser.logic.needs_final_judge,
+        spans=functools.partial(spans_of, normaliser.root),
     )
 
 

@@ -124,6 +124,7 @@ def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
         run_time_checks,
         any(part.is_judged_at_end for part in parts),
         needs_proof,
+        parts[0].spans if reply.constraint else Recognizer.spans,
     )
 
 

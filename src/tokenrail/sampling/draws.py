@@ -49,19 +49,30 @@ class Draws:
             for scores, row in zip(adjusted, rows, strict=True):
                 penalties.adjust(scores, row.params, row.tokens[: row.length], row.prompt_length)
         self._bitmask = masks.on_device([row.mask for row in rows])
-        self.tokens = self._draw(adjusted)
+        self._adjusted = adjusted
+        self.tokens = self._draw(adjusted, rows, self._bitmask)
 
-    def _draw(self, logits: torch.Tensor) -> list[int]:
+    def token_under(self, index: int, mask: np.ndarray) -> int:
+        """What that row would have drawn under another mask."""
+        bitmask = torch.from_numpy(mask)[None].to(self._adjusted.device)
+        return self._draw(self._adjusted[index : index + 1], [self._rows[index]], bitmask)[0]
+
+    @cached_property
+    def drawn_logits(self) -> list[float]:
+        tokens = torch.tensor(self.tokens, device=self._logits.device).clamp(min=0)
+        return self._logits.gather(1, tokens[:, None])[:, 0].tolist()
+
+    def _draw(self, logits: torch.Tensor, rows: list[DrawRow], bitmask: torch.Tensor) -> list[int]:
         options = [
             (p.temperature, p.top_k, p.top_p, p.min_p, seed, length - prompt)
-            for p, seed, _, length, prompt, _ in self._rows
+            for p, seed, _, length, prompt, _ in rows
         ]
         is_greedy = not any(option[0] for option in options)
         columns = [
             column[0] if is_greedy or len(set(column)) == 1 else torch.tensor(column)
             for column in zip(*options, strict=True)
         ]
-        return self._kernels.sample(logits, self._bitmask, parse_options(logits, columns)).tolist()
+        return self._kernels.sample(logits, bitmask, parse_options(logits, columns)).tolist()
 
     @cached_property
     def log_masses(self) -> list[list[float]]:

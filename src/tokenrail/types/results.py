@@ -1,9 +1,11 @@
 """What generation gives back."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tokenrail.types.tools import ToolCall
+
+Origin = Literal["model", "cut", "filled"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,18 @@ class Logprob:
     top_allowed: tuple["Logprob", ...] = ()
     # Whether the engine wrote the token without a draw.
     forced: bool = False
+    # Whether the budget decided it, against the model's own choice.
+    pushed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class FieldReport:
+    # How likely the model found the field's tokens, from 0 to 1.
+    confidence: float
+    # A quote's start and end in its source, in characters.
+    span: tuple[int, int] | None = None
+    # "cut" if the budget ended the value early, and "filled" if the budget chose all of it.
+    origin: Origin = "model"
 
 
 @dataclass
@@ -39,6 +53,8 @@ class Output:
     removed_probability: float | None = None
     # The same for each field of a JSON output, by its JSON pointer.
     removed_by_field: dict[str, float] = field(default_factory=dict)
+    # For each value of a valid JSON output, by its JSON pointer.
+    fields: dict[str, FieldReport] = field(default_factory=dict)
 
 
 @dataclass

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from tokenrail.grammar import limits
 from tokenrail.grammar.lexemes import Lexeme, Words
-from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
@@ -176,8 +175,6 @@ class Object(Shape):
         self._normaliser = normaliser
         self.low, self.high = keywords.counts(atoms, "Properties")
         self._rules = list(self._read_rules(atoms))
-        # The text that its keys are quotes from, if they are.
-        self.source: Source | None = None
         self._key_lexemes: dict[Term, Lexeme] = {}
         self._name_term, listed = self._read_property_names(atoms)
         required = dict.fromkeys(name for atom in atoms for name in atom.get("required", ()))
@@ -194,6 +191,7 @@ class Object(Shape):
         self.required = sorted(self.indices[name] for name in required)
         self._is_open = listed is None
         self._nodes: dict[int, Node] = {}
+        self.allowances: dict[int, int] = {}
         self._lists_its_keys = normaliser.is_closed and self._says_nothing_of_other_keys(atoms)
 
     def _says_nothing_of_other_keys(self, atoms: Atoms) -> bool:

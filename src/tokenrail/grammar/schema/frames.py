@@ -10,6 +10,7 @@ from tokenrail.grammar import lexemes
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.machine import DEAD_END, OPAQUE, REPEATS, Continuation, Step, Symbol, Then
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, Term
+from tokenrail.grammar.schema.allowances import member_allowance
 from tokenrail.grammar.schema.atoms import identity
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.endless import endless_keys, has_endless_items, has_endless_values
@@ -22,6 +23,7 @@ _NOTHING_SEEN = Seen()
 # The bytes held in reserve for making a key new, and for making any other value pass its check.
 _KEY_MARGIN, _CHECK_MARGIN = 8, 64
 _MOST_SOLUTIONS = 8
+_AMPLE_TOKENS = 256
 _BEGUN_NUMERAL = re.compile(r"-?\d{1,400}(?:\.\d{0,400})?")
 
 
@@ -314,6 +316,20 @@ class Members(_Container):
         layout = self.layout
         member = value(node, layout.inner, layout.after_colon)
         return token(layout.before_separator, ":"), Then(member, after)
+
+    def allowance(self) -> int:
+        """Tokens that the members to come should have, beyond their shortest values.
+
+        A model mostly keeps to the schema's order, so a key that it passed over gets none.
+        """
+        bits, allowances, total = self.shape.words[1], self.shape.allowances, 0
+        for index in reversed(range(len(self.shape.names))):
+            if self.used & bits.get(index, 0) or total > _AMPLE_TOKENS:
+                break
+            if index not in allowances:
+                allowances[index] = member_allowance(self.shape, index)
+            total += allowances[index]
+        return total
 
     def _missing(self) -> list[bytes] | None:
         return self.shape.missing(self.required_left, self.count, self.seen)

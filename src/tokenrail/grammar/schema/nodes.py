@@ -170,7 +170,9 @@ class Normaliser:
                 ]
                 written = {text: written[text] for text in passing}
             words = [word for each in written.values() for word in sorted(each)]
-            yield Listed([text for text, each in written.items() if each], words, True)
+            listed = Listed([text for text, each in written.items() if each], words, True)
+            listed.source = free.source
+            yield listed
         if amounts := [value for value in values if type(value) in (int, float)]:
             rules = NumberRules(atoms, types, self.document)
             yield rules.listed(list(filter(rules.admits, amounts)))

@@ -28,6 +28,8 @@ class Shape:
     """One kind of value that a schema allows, with all its keywords merged."""
 
     checks: tuple[Check, ...] = ()
+    # The text that it is a quote from, or that an object's keys are.
+    source: Source | None = None
     # With `multipleOf` in a check: the ways to end a numeral that has begun.
     solve: Callable[[str], Iterator[str]] | None = None
 

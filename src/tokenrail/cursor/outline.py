@@ -1,0 +1,93 @@
+"""Where each value of a JSON text stands. The text may be cut off anywhere."""
+
+import bisect
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tokenrail.grammar.schema.validator import pointer_of
+
+_PARTS = re.compile(rb'("(?:[^"\\]+|\\.?)*+("?))(\s*:)?|[][{},]|[^\s\][{},:"]+', re.DOTALL)
+
+
+@dataclass(eq=False)
+class Value:
+    """Its text runs from `start` to `end`, which is that of the whole text while it `is_open`."""
+
+    path: tuple[str | int, ...]
+    start: int
+    end: int
+    # Its first byte.
+    mark: bytes
+    is_open: bool = True
+    children: list["Value"] = field(default_factory=list)
+
+    @property
+    def pointer(self) -> str:
+        return pointer_of(self.path)[1:]
+
+    @property
+    def is_container(self) -> bool:
+        return self.mark in b"[{"
+
+    @property
+    def is_number(self) -> bool:
+        return self.mark in b"-0123456789"
+
+
+class Outline:
+    """`values` are in the order in which they begin. What follows the first one is ignored."""
+
+    def __init__(self, text: bytes | bytearray, start: int = 0) -> None:
+        self.values: list[Value] = []
+        # From each offset on, the text belongs to that value. A key belongs to its own.
+        self._owners: list[tuple[int, Value]] = []
+        parents: list[Value] = []
+        key, lead = None, start
+        for part in _PARTS.finditer(text, start):
+            mark = bytes(part[0][:1])
+            if mark in b"]}" and parents:
+                closed = parents.pop()
+                closed.end, closed.is_open = part.end(), False
+                self._owners.append((part.end(), closed))
+            elif mark == b",":
+                lead = part.end()
+            elif parents and parents[-1].mark == b"{" and key is None:
+                key, lead = json.loads(part[1]) if part[3] else None, part.start()
+            else:
+                value = _begun(part, mark, parents[-1] if parents else None, key)
+                self.values.append(value)
+                self._owners.append((lead, value))
+                parents += [value] * value.is_container
+                key, lead = None, part.end()
+            if not parents:
+                break
+
+    def owner_of(self, offset: int) -> Value:
+        """The field that a byte counts for: its key, its value and the comma after it."""
+        return self._owners[max(bisect.bisect(self._owners, offset, key=_first) - 1, 0)][1]
+
+    def around(self, offset: int) -> Iterator[Value]:
+        """The values whose own text has that byte, outermost first."""
+        siblings = self.values[:1]
+        while index := bisect.bisect(siblings, offset, key=lambda value: value.start):
+            if offset >= (value := siblings[index - 1]).end:
+                return
+            yield value
+            siblings = value.children
+
+
+def _first(pair: tuple[int, Value]) -> int:
+    return pair[0]
+
+
+def _begun(part: re.Match, mark: bytes, parent: Value | None, key: str | None) -> Value:
+    path = (*parent.path, len(parent.children) if key is None else key) if parent else ()
+    value = Value(path, part.start(), len(part.string), mark)
+    if not value.is_container:
+        value.end = part.end(1 if part[1] else 0)
+        value.is_open = not part[2] if part[1] else value.end == len(part.string)
+    if parent:
+        parent.children.append(value)
+    return value

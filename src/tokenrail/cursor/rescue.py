@@ -1,0 +1,216 @@
+"""What to give up when JSON meets its budget, so that the model can still write what remains.
+
+In this order: a value that repeats itself, the whitespace, and the end of a value that is far
+longer than the rest. Each is a *course*: a text that the output is to have in place of its own.
+
+A stream must never take anything back, and must end as an unstreamed output would. So no course
+changes what lies before the *floor*, which depends on the tokens alone, and a stream sends only
+what lies before it.
+"""
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tokenrail.cursor import budget
+from tokenrail.cursor.brief import Brief
+from tokenrail.cursor.budget import Planner
+from tokenrail.cursor.outline import Outline, Value
+from tokenrail.cursor.parse import Parse
+from tokenrail.grammar.completion import Effort
+from tokenrail.grammar.machine import Continuation, Position
+from tokenrail.grammar.masks.vocabulary import Vocabulary
+from tokenrail.grammar.schema.frames import Items, Members
+
+# All these are numbers of tokens. No more than this is kept for the fields to come.
+_MOST_KEPT = 256
+# Kept for the value under way. It is about one item, as a list is cut between two.
+_ITEM = 32
+# The comma before a repeated item may lie this far before the repeat.
+_COMMA = 3
+_SHORTEST_REPEAT, _SHORTEST_RUNAWAY = 8, 12
+_MOST_LATER_CUTS = 64
+_STRINGS_AND_GAPS = re.compile(rb'("(?:[^"\\]+|\\.?)*+"?)|[ \n]+')
+
+
+class Course(NamedTuple):
+    # How many tokens stay, and the whole text that the output is to have.
+    length: int
+    text: bytes
+    # From the tokens that stay to a valid end.
+    plan: list[int]
+    # Where a value is cut in `text`, if one is.
+    cut: int | None
+    # The parse of the tokens that stay, if the rest is in another layout.
+    parse: Parse | None = None
+
+
+class Rescuer:
+    """For one output. `room` is always the tokens that fit after the end of `parse`."""
+
+    def __init__(self, brief: Brief, planner: Planner, vocabulary: Vocabulary) -> None:
+        self._brief, self._planner, self._vocabulary = brief, planner, vocabulary
+        # The token from which on the text is a copy of some earlier part. It only grows.
+        self._onset = 0
+
+    def floor(self, parse: Parse, roomy: int) -> int:
+        """`roomy` is the last number of tokens at which the output was so."""
+        text, lengths, start = parse.text, parse.lengths, self._brief.json_start(parse.text)
+        if start is None:
+            return roomy
+        while self._onset < len(lengths) - 1:
+            offset = lengths[self._onset]
+            if offset >= start and text.find(text[offset:], start) < offset:
+                break
+            self._onset += 1
+        return min(roomy, max(self._onset - _COMMA * (b"[" in text), 0))
+
+    def pass_what_is_owed(self, parse: Parse) -> None:
+        """A stream need not hold back a repeat that no cut could take away."""
+        if _must_go_on(parse):
+            self._onset = len(parse.lengths) - 1
+
+    def is_roomy(self, parse: Parse, room: int) -> bool:
+        """Whether whatever may have to be given up can still lie ahead."""
+        start, kept = self._brief.json_start(parse.text), 0
+        if start is not None and room < 2 * _MOST_KEPT:
+            # After the first bracket alone, it is not yet known what the layout will cost.
+            if len(parse.text) == start + 1:
+                return False
+            item = min(_ITEM, self._brief.max_tokens // 4)
+            kept = 2 * _allowance(parse.position) + item
+        return self._fits(parse.position, parse.text, room - min(kept, _MOST_KEPT))
+
+    def _fits(self, position: Position, text: bytearray, room: int) -> bool:
+        needs_proof = self._planner.recognizer.needs_proof()
+        if not needs_proof and budget.reserve_at(position, True) <= room:
+            return True
+        return room >= 0 and self._planner.plan(position, text, room, Effort(0)) is not None
+
+    def course(self, parse: Parse, room: int, settled: int) -> tuple[Course, int] | None:
+        """The course for an output that is out of room, and its floor."""
+        if (start := self._brief.json_start(parse.text)) is None:
+            return None
+        scout, length = parse.fork(), len(parse.lengths) - 1
+        roomy = length
+        while roomy > settled and not self.is_roomy(scout, room + length - roomy):
+            scout.pop(1)
+            roomy -= 1
+        floor = max(self.floor(parse, roomy), settled)
+        course = next(filter(None, self._courses(parse, room, start, parse.lengths[floor])), None)
+        self._onset = floor
+        return course and (course, floor)
+
+    def _courses(self, parse: Parse, room: int, start: int, floor: int) -> Iterator[Course | None]:
+        text, lengths = bytes(parse.text), parse.lengths
+        outline, onset = Outline(text, start), lengths[self._onset]
+        if len(lengths) - 1 - self._onset >= _SHORTEST_REPEAT:
+            for value in reversed(list(outline.around(onset))):
+                if value.is_open:
+                    limit = _first_repeat(value, text, onset)
+                    yield self._best(parse, room, _cuts(value, parse, floor, limit))
+                    # The schema may ask for more items or characters than were new.
+                    later = list(_cuts(value, parse, max(floor, limit), value.end))[::-1]
+                    del later[_MOST_LATER_CUTS:]
+                    yield from (self._best(parse, room, [cut]) for cut in later)
+        if floor <= start:
+            yield self._compacted(parse, room, start)
+        least = max(_SHORTEST_RUNAWAY, self._brief.max_tokens // 4)
+        for value in _runaways(outline, lengths, floor, least):
+            yield self._best(parse, room, _cuts(value, parse, floor, value.end - 2))
+
+    def _compacted(self, parse: Parse, room: int, start: int) -> Course | None:
+        """As much of the text, without its whitespace, as leaves room to end."""
+        compact = _STRINGS_AND_GAPS.sub(rb"\1", parse.text[start:])
+        if self._brief.compact is None or compact == parse.text[start:]:
+            return None
+        recognizer, length = self._brief.compact(), bisect.bisect(parse.lengths, start) - 1
+        kept, planner = Parse(recognizer), Planner(recognizer, self._vocabulary)
+        for first, last in itertools.pairwise(parse.lengths[: length + 1]):
+            kept.push(bytes(parse.text[first:last]))
+        scout, room = kept.fork(), room + len(parse.lengths) - 1 - length
+        data = bytes(parse.text[len(kept.text) : start]) + compact
+        tokens = self._vocabulary.fewest_tokens(data) or []
+        for token in tokens:
+            scout.push(self._vocabulary.token_bytes[token])
+        while tokens:
+            plan = planner.plan(scout.position, scout.text, room - len(tokens), Effort(0))
+            if plan is not None:
+                return Course(length, bytes(scout.text), tokens + plan, None, kept)
+            scout.pop(1)
+            tokens.pop()
+        return None
+
+    def _best(self, parse: Parse, room: int, cuts: Iterable[tuple[int, bytes]]) -> Course | None:
+        """The first that leaves the fields to come their allowance, or else the last that fits."""
+        scout, best = parse.fork(), None
+        for offset, written in cuts:
+            length = bisect.bisect(parse.lengths, offset) - 1
+            scout.pop(len(scout.lengths) - 1 - length)
+            data = bytes(parse.text[parse.lengths[length] : offset]) + written
+            tokens, reached = self._vocabulary.fewest_tokens(data), scout.peek(data)
+            if not tokens or reached is None:
+                continue
+            left = room + len(parse.lengths) - 1 - length - len(tokens)
+            if left < 0 or (plan := self._planner.plan(*reached, left, Effort(0))) is None:
+                continue
+            best = Course(length, bytes(reached[1]), tokens + plan, offset)
+            if len(plan) + min(_allowance(reached[0]), _MOST_KEPT) <= left:
+                break
+        return best
+
+
+def _allowance(position: Position) -> int:
+    """The tokens that the fields to come should have, beyond their shortest values."""
+    return sum(then.allowance() for then in _chain(position) if isinstance(then, Members))
+
+
+def _chain(position: Position) -> Iterator[Continuation]:
+    return next((thens[0].chain() for thens in position.threads.values()), iter(()))
+
+
+def _must_go_on(parse: Parse) -> bool:
+    """Whether it is after a comma, in lists that are all too short to be closed."""
+    if not parse.text.endswith(b",") or any(each.is_in_string for each in parse.position.threads):
+        return False
+    lists = [then for then in _chain(parse.position) if isinstance(then, Items)]
+    return bool(lists) and all(items.count <= items.shape.low for items in lists)
+
+
+def _first_repeat(value: Value, text: bytes, onset: int) -> int:
+    """In a list, an item that the repeat only reaches into may still be new."""
+    seen = set()
+    for item in value.children:
+        written = text[item.start : item.end]
+        if item.end > onset and (written in seen or item.is_open):
+            return item.start
+        seen.add(written)
+    return value.end if value.children else onset
+
+
+def _runaways(outline: Outline, lengths: list[int], floor: int, least: int) -> list[Value]:
+    """The long values that reach past the floor. One that is mostly a part of it comes later."""
+
+    def size(value: Value) -> int:
+        return bisect.bisect(lengths, value.end) - bisect.bisect(lengths, value.start)
+
+    long = [value for value in outline.values if value.end > floor and size(value) >= least]
+    return sorted(long, key=lambda value: -size(value) * 2 ** len(value.path))
+
+
+def _cuts(value: Value, parse: Parse, floor: int, limit: int) -> Iterator[tuple[int, bytes]]:
+    """The ways to close `value` early, from `limit` back to `floor`. None leaves it empty."""
+    text, lengths = parse.text, parse.lengths
+    if value.mark == b"[" and value.children:
+        # The closing bracket of an indented list stands two spaces to the left of its items.
+        gap = bytes(text[value.start + 1 : value.children[0].start]).removesuffix(b"  ")
+        ends = [item.end for item in value.children if not item.is_open]
+        yield from ((end, gap + b"]") for end in reversed(ends) if floor <= end <= limit)
+    elif value.mark == b'"' or value.is_number:
+        first = bisect.bisect_left(lengths, max(floor, value.start + 2))
+        ends = lengths[first : bisect.bisect(lengths, limit)]
+        between_words = [end for end in ends if text[end : end + 1] == b" "]
+        closer = b"," if value.is_number else b'"'
+        yield from ((end, closer) for end in reversed(between_words or ends))

@@ -1,0 +1,73 @@
+"""What to distrust in a valid JSON output, field by field."""
+
+import itertools
+import json
+import math
+import operator
+from collections.abc import Iterator
+
+from tokenrail.cursor.outline import Outline, Value
+from tokenrail.engine.trace import Push, Trace, solid
+from tokenrail.grammar.lexemes import BLANKS
+from tokenrail.grammar.recognizer import Recognizer
+from tokenrail.types.results import FieldReport, Origin
+
+_NUMERAL = b"0123456789.eE+-"
+
+
+def field_reports(
+    document: bytes, skipped: int, trace: Trace, recognizer: Recognizer
+) -> dict[str, FieldReport]:
+    """`skipped` is the trace's offset of the document's start."""
+    outline = Outline(document)
+    # The place in the document of each of the trace's offsets.
+    places = [at for at, byte in enumerate(document) if byte not in BLANKS] + [len(document)]
+    logprobs = dict.fromkeys(outline.values, 0.0)
+    for draw in trace.draws:
+        if 0 <= draw.offset - skipped < len(places):
+            value = outline.owner_of(place := places[draw.offset - skipped])
+            # What the mask took counts half, as it is often only another spelling. In a key it says
+            # nothing of the value.
+            is_inside = value.start <= place < value.end and not value.is_container
+            logprobs[value] += draw.logprob + draw.kept / 2 * is_inside
+    for value in reversed(outline.values):
+        logprobs[value] += sum(logprobs[child] for child in value.children)
+    origins: dict[Value, Origin] = {}
+    pushes = [push._replace(offset=push.offset - skipped) for push in trace.pushes]
+    for value, origin in _pushed(pushes, outline, solid(document), places):
+        origins.setdefault(value, origin)
+    spans = recognizer.spans(json.loads(document))
+    return {
+        value.pointer: FieldReport(
+            math.exp(logprobs[value]), spans.get(value.path), origins.get(value, "model")
+        )
+        for value in outline.values
+        # The record as a whole is no field, unless the budget took some from it.
+        if value.path or value.mark != b"{" or value in origins
+    }
+
+
+def _pushed(
+    pushes: list[Push], outline: Outline, text: bytes, places: list[int]
+) -> Iterator[tuple[Value, Origin]]:
+    """The value in which the text first differs from each wish."""
+    for offset, wished, written in pushes:
+        if offset < 0:
+            continue
+        same = sum(itertools.takewhile(bool, map(operator.eq, wished, text[offset:])))
+        place, instead = places[offset + same], wished[same : same + 1]
+        if not instead and written <= same:
+            continue
+        before = list(outline.around(place - 1))[-1:]
+        if before and before[0].is_number and instead and instead in _NUMERAL:
+            yield before[0], "cut"
+        elif around := list(outline.around(place)):
+            value, has_opener = around[-1], around[-1].mark in b'"[{'
+            is_first = place == value.start or (
+                has_opener and not value.children and places[offset + same - 1] == value.start
+            )
+            if instead:
+                yield value, "filled" if is_first else "cut"
+            elif is_first and not (has_opener and place == value.start):
+                # The token only went further than the wish, but so far that it chose this value.
+                yield value, "filled"

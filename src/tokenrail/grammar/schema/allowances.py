@@ -1,0 +1,25 @@
+"""A guess at the tokens that a real value takes, beyond those of the shortest one."""
+
+from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.scalars import Bare, Listed, Shape
+
+_WORD, _SCALAR, _LIST = 2, 6, 16
+_KEY_AND_MARKS = 6
+_DEEPEST = 3
+
+
+def member_allowance(shape: Object, index: int, depth: int = 0) -> int:
+    """An optional member has no place in the shortest output, so its key counts too."""
+    shapes = shape.node(index).live_shapes
+    own = max((_allowance(each, depth) for each in shapes), default=0)
+    return own + (_KEY_AND_MARKS if shapes and index not in shape.required else 0)
+
+
+def _allowance(shape: Shape, depth: int) -> int:
+    if isinstance(shape, Object) and shape.names and depth < _DEEPEST:
+        first = range(min(len(shape.names), _LIST))
+        return sum(member_allowance(shape, index, depth + 1) for index in first)
+    if isinstance(shape, Array | Object):
+        return _LIST
+    is_word = isinstance(shape, Bare) and (shape.example() or b"").isalpha()
+    return _WORD if is_word or isinstance(shape, Listed) else _SCALAR

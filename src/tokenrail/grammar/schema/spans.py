@@ -1,0 +1,46 @@
+"""Where the quotes of a finished value stand in their source."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.nodes import Node
+from tokenrail.grammar.schema.scalars import Listed, String
+
+Path = tuple[str | int, ...]
+Span = tuple[int, int]
+_MOST_OCCURRENCES = 256
+
+
+def spans_of(root: Node, value: Any) -> dict[Path, Span]:
+    """Of a text that stands there several times, the first place that no longer quote has."""
+    source = root.normaliser.document.quoted
+    spans: dict[Path, Span] = {}
+    if source is None:
+        return spans
+    is_taken = bytearray(len(source.text))
+    for path, quote in sorted(_quotes([root], value, ()), key=lambda pair: -len(pair[1])):
+        if found := list(itertools.islice(source.spans(quote), _MOST_OCCURRENCES)):
+            start, end = spans[path] = min(found, key=lambda span: any(is_taken[slice(*span)]))
+            is_taken[start:end] = b"\1" * (end - start)
+    return spans
+
+
+def _quotes(nodes: list[Node], value: Any, path: Path) -> Iterator[tuple[Path, str]]:
+    shapes = [shape for node in dict.fromkeys(nodes) for shape in node.live_shapes]
+    if isinstance(value, str):
+        if any(isinstance(shape, String | Listed) and shape.source for shape in shapes):
+            yield path, value
+    elif isinstance(value, dict):
+        objects = [shape for shape in shapes if isinstance(shape, Object)]
+        for key, member in value.items():
+            own = [node for shape in objects for node in shape.member_nodes(key)]
+            yield from _quotes(own, member, (*path, key))
+    elif isinstance(value, list):
+        arrays = [shape for shape in shapes if isinstance(shape, Array)]
+        for index, item in enumerate(value):
+            own = [
+                shape.first[index] if index < len(shape.first) else shape.rest for shape in arrays
+            ]
+            yield from _quotes(own, item, (*path, index))
