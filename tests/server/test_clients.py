@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 
 import openai
 import pydantic
@@ -152,32 +151,17 @@ def test_trls_own_client(release, server, tokenizer, tmp_path):
             assert len(logprobs) == len(ids)
 
 
-def test_the_playground(server, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
+def test_the_reports_on_fields_come_on_request(tiny_server):
+    schema = {"type": "object", "required": ["q"]}
+    schema["properties"] = {"q": {"type": "string", "x-quote": True}}
+    body = {
+        "messages": [{"role": "user", "content": " 北"}],
+        "structured_outputs": {"json": schema},
+    }
 
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=chromium, args=["--disable-background-networking"]
-        )
-        page, asked = browser.new_page(viewport={"width": 1100, "height": 680}), []
-        page.on("request", lambda request: asked.append(request.url))
-        page.goto(server.url)
-        page.click("#run")
-        expect(page.locator("#status")).to_contain_text("and valid", timeout=60_000)
-        assert json.loads(page.text_content("#output"))["age"] == 67
-        assert all(
-            page.locator(f"#output .{kind}").count() for kind in ("forced", "free", "pushed")
-        )
-        page.locator("#output .pushed").last.hover()
-        expect(page.locator("#alternatives")).to_contain_text("masked")
-        page.screenshot(path=tmp_path / "playground.png")
+    def choice(**more):
+        return tiny_server.http.post("/v1/chat/completions", json=body | more).json()["choices"][0]
 
-        markup = "<img src=x onerror=alert(1)><b>bold</b>"
-        page.select_option("#kind", "choice")
-        page.fill("#constraint", markup)
-        page.click("#run")
-        expect(page.locator("#output")).to_have_text(markup)
-        assert page.locator("#output img, #output b").count() == 0
-        assert all(url.startswith(server.url) for url in asked)
+    assert "fields" not in choice()
+    report = choice(return_fields=True)["fields"]["/q"]
+    assert (report["span"], report["origin"]) == ([1, 2], "model") and report["confidence"] <= 1

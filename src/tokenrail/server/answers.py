@@ -1,6 +1,7 @@
 """The responses of the two OpenAI routes, whole or as a stream."""
 
 import contextlib
+import dataclasses
 import json
 import secrets
 import time
@@ -67,6 +68,10 @@ class Answer:
                 if output.valid is None
                 else {"valid": output.valid, "invalid_reason": output.error}
             )
+            if body.return_fields:
+                choice["fields"] = {
+                    k: dataclasses.asdict(each) for k, each in output.fields.items()
+                }
         return choice
 
     def _usage(self, outputs: list[Output]) -> dict[str, int]:

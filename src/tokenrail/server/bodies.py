@@ -117,6 +117,8 @@ class OpenAIBody(Body):
     stop_token_ids: list[int] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    # Adds `fields`, the reports on a JSON output's values, to each choice.
+    return_fields: bool | None = None
 
     @property
     def is_rollout(self) -> bool:
@@ -134,7 +136,7 @@ class ChatBody(OpenAIBody, ChatFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[dict[str, str]] | None = None
-    # Adds `forced` and `constrained_logprob` to each entry of the logprobs.
+    # Adds `forced`, `pushed`, `constrained_logprob` and `top_unmasked` to each logprob entry.
     return_mask_details: bool | None = None
 
 

@@ -35,7 +35,11 @@ class LogprobWriter:
         return self._tokenizer.spelling_of(entry.token_id).decode(errors="backslashreplace")
 
     def _token(self, entry: Logprob) -> dict[str, Any]:
-        details = {"forced": entry.forced, "constrained_logprob": figure(entry, True)}
+        details = {
+            "forced": entry.forced,
+            "pushed": entry.pushed,
+            "constrained_logprob": figure(entry, True),
+        }
         return {
             "token": self._name(entry),
             "logprob": figure(entry, self._is_constrained),
@@ -43,11 +47,16 @@ class LogprobWriter:
             **(details if self._with_details else {}),
         }
 
+    def _unmasked(self, entry: Logprob) -> list[dict[str, Any]]:
+        """The model's own likeliest tokens, whatever the mode."""
+        return [self._token(each) | {"logprob": figure(each, False)} for each in entry.top]
+
     def for_chat(self, entries: list[Logprob]) -> dict[str, Any]:
         content = [
             {
                 **self._token(entry),
                 "top_logprobs": list(map(self._token, alternatives(entry, self._is_constrained))),
+                **({"top_unmasked": self._unmasked(entry)} if self._with_details else {}),
             }
             for entry in entries
         ]
