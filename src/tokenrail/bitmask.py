@@ -19,3 +19,7 @@ def allow(words: np.ndarray, token: int) -> None:
 
 def forbid(words: np.ndarray, token: int) -> None:
     words[token >> 5] &= ~_BITS[token & 31]
+
+
+def first_allowed(words: np.ndarray) -> int:
+    return int(np.unpackbits(words.view(np.uint8), bitorder="little").argmax())

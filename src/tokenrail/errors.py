@@ -29,6 +29,18 @@ def describe(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 
+class PromptTooLong(RequestError):
+    def __init__(self, count: object, context: int) -> None:
+        super().__init__(count, context)
+        self.count, self.context = count, context
+
+    def __str__(self) -> str:
+        return (
+            f"The prompt has {self.count} tokens, and the context (max_seq_len) holds "
+            f"{self.context} with the output. Shorten the prompt."
+        )
+
+
 def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not among `known`, with the closest one suggested."""
     choices = list(known)

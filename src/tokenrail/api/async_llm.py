@@ -6,11 +6,13 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
 from tokenrail.api import calls
+from tokenrail.api.classify import classify
+from tokenrail.api.extract import extract
 from tokenrail.api.llm import LoadedLLM
 from tokenrail.api.requests import ChatOptions
 from tokenrail.engine.request import Request
 from tokenrail.types.constraints import Choice
-from tokenrail.types.results import Piece, Result
+from tokenrail.types.results import Output, Piece, Result
 
 
 class AsyncLLM(LoadedLLM):
@@ -66,6 +68,32 @@ class AsyncLLM(LoadedLLM):
             async for piece in pieces:
                 yield piece
 
+    async def extract(
+        self,
+        texts: Any,
+        record: Any,
+        *,
+        examples: Any = None,
+        instructions: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> list[Output]:
+        """As `LLM.extract`."""
+        arguments = (record, examples, instructions, chat_template_kwargs, sampling)
+        return await self._service.run_async(extract(self._requests, texts, *arguments))
+
+    async def classify(
+        self,
+        prompts_or_conversations: Any,
+        labels: Any,
+        *,
+        calibrate: Any = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[dict[Any, float]]:
+        """As `LLM.classify`."""
+        arguments = (prompts_or_conversations, labels, calibrate, chat_template_kwargs)
+        return await self._service.run_async(classify(self._requests, *arguments))
+
     async def score(
         self,
         prompt_or_messages: Any,
@@ -85,6 +113,4 @@ class AsyncLLM(LoadedLLM):
         await asyncio.to_thread(self._engine.reset_prefix_cache)
 
     async def _results(self, build: Callable[[], list[Request]]) -> list[Result]:
-        requests = await self._service.prepare_async(build)
-        async with contextlib.aclosing(self._service.pieces_async(requests, False)) as pieces:
-            return calls.results_of(requests, [piece async for piece in pieces])
+        return await self._service.run_async(calls.in_one_step(build))

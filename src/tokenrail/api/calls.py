@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from tokenrail.api.requests import ChatOptions, Requests
 from tokenrail.engine.request import Request
@@ -12,6 +12,32 @@ from tokenrail.tokenizer.messages import is_batch, is_chat
 from tokenrail.types.constraints import Choice
 from tokenrail.types.results import Piece, Result
 from tokenrail.types.sampling import SamplingParams
+
+# A call that needs the engine more than once. It yields requests, and is sent their results.
+Steps = Generator[list[Request], list[Result], Any]
+
+
+class Finished(NamedTuple):
+    value: Any
+
+
+def next_step(steps: Steps, results: list[Result] | None) -> list[Request] | Finished:
+    try:
+        return next(steps) if results is None else steps.send(results)
+    except StopIteration as end:
+        return Finished(end.value)
+
+
+def in_one_step(build: Callable[[], list[Request]]) -> Steps:
+    return (yield build())
+
+
+def without_thinking(template_options: Any) -> Any:
+    """Unless the caller says otherwise. What is no mapping is refused later."""
+    is_mapping = isinstance(template_options, Mapping | None)
+    return (
+        {"enable_thinking": False, **(template_options or {})} if is_mapping else template_options
+    )
 
 
 def to_generate(

@@ -1,19 +1,20 @@
 """A loaded model that generates under constraints."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from tokenrail.api import calls
+from tokenrail.api.classify import classify
+from tokenrail.api.extract import extract
 from tokenrail.api.requests import ChatOptions
 from tokenrail.api.service import Service
 from tokenrail.config import read_config
 from tokenrail.engine.request import Request
 from tokenrail.types.constraints import Choice
-from tokenrail.types.results import Piece, Result
+from tokenrail.types.results import Output, Piece, Result
 
 _PROGRESS_DELAY_SECONDS = 2
 
@@ -97,6 +98,39 @@ class LLM(LoadedLLM):
         )
         return self._service.pieces(requests, is_streamed=True)
 
+    def extract(
+        self,
+        texts: Any,
+        record: Any,
+        *,
+        examples: Any = None,
+        instructions: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> list[Output]:
+        """One record from each text, greedily by default. `record` is what `JsonSchema` takes.
+
+        `examples` are pairs of a text and its record. A text that cannot be used fails alone.
+        """
+        arguments = (record, examples, instructions, chat_template_kwargs, sampling)
+        return self._run(extract(self._requests, texts, *arguments))
+
+    def classify(
+        self,
+        prompts_or_conversations: Any,
+        labels: Any,
+        *,
+        calibrate: Any = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[dict[Any, float]]:
+        """For each prompt, how likely each label is as the whole answer.
+
+        `calibrate` corrects for the model's liking of some labels: True takes that from the mean
+        over the prompts, and a prompt with no content takes it from that prompt.
+        """
+        arguments = (prompts_or_conversations, labels, calibrate, chat_template_kwargs)
+        return self._run(classify(self._requests, *arguments))
+
     def score(
         self,
         prompt_or_messages: Any,
@@ -116,12 +150,12 @@ class LLM(LoadedLLM):
         self._engine.reset_prefix_cache()
 
     def _results(self, build: Callable[[], list[Request]]) -> list[Result]:
-        requests = self._service.prepare(build)
-        total = sum(request.params.n for request in requests)
-        options: dict[str, Any] = {
-            "delay": _PROGRESS_DELAY_SECONDS,
-            "disable": None,
-            "leave": False,
-        }
-        with contextlib.closing(self._service.pieces(requests, is_streamed=False)) as pieces:
-            return calls.results_of(requests, tqdm(pieces, total=total, unit="output", **options))
+        return self._run(calls.in_one_step(build))
+
+    def _run(self, steps: calls.Steps) -> Any:
+        return self._service.run(steps, _with_progress)
+
+
+def _with_progress(pieces: Iterable[Piece], total: int) -> Iterable[Piece]:
+    delay = _PROGRESS_DELAY_SECONDS
+    return tqdm(pieces, total=total, unit="output", delay=delay, disable=None, leave=False)

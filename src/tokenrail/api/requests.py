@@ -3,30 +3,36 @@
 import dataclasses
 import functools
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tokenrail.api.continuation import begun_output
 from tokenrail.api.tools import with_tools
+from tokenrail.bitmask import allow, first_allowed
 from tokenrail.cursor.brief import HEALING_SURCHARGE, Brief
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.cursor.jump import Jumper
 from tokenrail.cursor.parse import Parse
 from tokenrail.engine.request import Request
 from tokenrail.engine.stops import StopStrings
-from tokenrail.errors import RequestError
+from tokenrail.errors import PromptTooLong, RequestError
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
-from tokenrail.pacing import checkpoint
+from tokenrail.pacing import cached_property, checkpoint
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.messages import is_chat, last_user_text, normalised, text_of
 from tokenrail.types.constraints import JsonSchema, as_constraint
+from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, SamplingParams
 
 # A prompt ends with the think marker if its last few tokens do.
 _TAIL_TOKENS = 16
 _PROBED_CHARACTERS = 65_536
+_ENDS_A_LABEL = re.compile(rb' *[\n\r]|[.,;!?"*)]+(?:\s|$)|' + "。|，".encode())
 _NOT_TEMPLATE_OPTIONS = (
     "tokenize",
     "return_dict",
@@ -125,13 +131,7 @@ class Requests:
             count += len(self._tokenizer.encode(text[start : start + _PROBED_CHARACTERS]))
             # The cuts add a few tokens, which the margin more than covers.
             if count > 2 * self._context:
-                raise self._too_long(f"over {self._context}")
-
-    def _too_long(self, count: object) -> RequestError:
-        return RequestError(
-            f"The prompt has {count} tokens, and the context (max_seq_len) holds {self._context} "
-            "with the output. Shorten the prompt."
-        )
+                raise PromptTooLong(f"over {self._context}", self._context)
 
     def of_prompt(self, prompt: Any, constraint: Any, params: SamplingParams) -> Request:
         return self.build(
@@ -167,11 +167,74 @@ class Requests:
     def _tail(self, prompt: list[int]) -> bytes:
         return b"".join(map(self._tokenizer.spelling_of, prompt[-_TAIL_TOKENS:]))
 
-    def of_label(self, prompt: list[int], label: str) -> Request:
-        script = self._tokenizer.encode_plain(label)
-        self._room_after(prompt + script[:-1])
+    @property
+    def has_chat(self) -> bool:
+        return self._tokenizer.has_chat_template
+
+    def opens_reasoning(self, prompt: list[int]) -> bool:
+        markers = self._tokenizer.think_markers
+        return bool(markers and self._tail(prompt).rstrip().endswith(markers[0].encode()))
+
+    def _tokens_after(self, prompt: list[int], text: str) -> list[int]:
+        """Some tokenizers put a space before a text of its own."""
+        previous = self._tokenizer.bytes_of(prompt[-1]) if prompt else b""
+        tokens = self._jumper(False).tokens_after(previous, text.encode())
+        return list(tokens) or self._tokenizer.encode_plain(text)
+
+    def of_label(self, prompt: list[int], label: str, has_end: bool = False) -> Request:
+        """With `has_end`, one more token is scored, under the mask of those that end a label."""
+        script, end_mask = self._tokenizer.encode_plain(label), None
+        if has_end:
+            end_mask = self._label_ends
+            script = [*self._tokens_after(prompt, label), first_allowed(end_mask)]
+        self.room_after(prompt + script[:-1])
         params = SamplingParams(logprobs=0, temperature=0, seed=0)
-        return Request(prompt, params, len(script), (), frozenset(), Reply(), script=tuple(script))
+        request = Request(
+            prompt, params, len(script), (), frozenset(), Reply(), script=tuple(script)
+        )
+        return dataclasses.replace(request, last_mask=end_mask, shared=len(prompt) - 1)
+
+    @cached_property
+    def _label_ends(self) -> np.ndarray:
+        vocabulary = compiler_for(self._tokenizer).vocabulary
+        words = np.zeros(vocabulary.words, np.int32)
+        vocabulary.allow_stop(words)
+        for token, data in enumerate(vocabulary.token_bytes):
+            if _ENDS_A_LABEL.match(data):
+                allow(words, token)
+        return words
+
+    def of_probe(
+        self,
+        shared: list[int],
+        start: str,
+        recognizer: Recognizer,
+        params: SamplingParams,
+        is_over: Callable[[bytearray, list[Logprob]], bool],
+    ) -> Request:
+        """What the model writes after `shared` and `start`, with logprobs and no verdict."""
+        prompt, tokenizer = shared + self._tokens_after(shared, start), self._tokenizer
+        max_tokens = min(params.max_tokens or DEFAULT_MAX_TOKENS, self.room_after(prompt))
+        self._require_known_tokens(params)
+        previous = tokenizer.bytes_of(prompt[-1])
+        return Request(
+            prompt,
+            params.model_copy(update={"logprobs": 0, "stop": ()}),
+            max_tokens,
+            tokenizer.token_bytes,
+            frozenset(tokenizer.stop_ids),
+            Reply(),
+            compiled=compiler_for(tokenizer).compile_once(recognizer, *grammar_backend_named(None)),
+            brief=Brief(max_tokens, False, jumper=self._jumper(False), previous=previous),
+            is_over=is_over,
+            shared=len(shared),
+        )
+
+    def _require_known_tokens(self, params: SamplingParams) -> None:
+        if max(params.logit_bias, default=0) >= self._width:
+            raise RequestError(
+                f"logit_bias names token {max(params.logit_bias)}. Use ids below {self._width}."
+            )
 
     def build(
         self,
@@ -184,16 +247,13 @@ class Requests:
     ) -> Request:
         """`given` is the prompt as the caller gave it: a text, token ids or messages."""
         checkpoint()
-        tokenizer, room = self._tokenizer, self._room_after(prompt)
-        if max(params.logit_bias, default=0) >= self._width:
-            raise RequestError(
-                f"logit_bias names token {max(params.logit_bias)}. Use ids below {self._width}."
-            )
+        tokenizer, room = self._tokenizer, self.room_after(prompt)
+        self._require_known_tokens(params)
         reply = reply.for_generation()
         if reply.has_quotes:
             reply = reply.quoting(self._source_in(given, prompt))
         markers, begun = tokenizer.think_markers, ""
-        if markers and self._tail(prompt).rstrip().endswith(markers[0].encode()):
+        if markers and self.opens_reasoning(prompt):
             reply = dataclasses.replace(reply, think_close=markers[1])
         elif continued and reply.constraint:
             constraint, begun = begun_output(reply.constraint, continued)
@@ -271,11 +331,12 @@ class Requests:
             brief=brief,
         )
 
-    def _room_after(self, prompt: list[int]) -> int:
+    def room_after(self, prompt: list[int]) -> int:
+        """The tokens that the context has left. A prompt that cannot be used is refused."""
         if not prompt:
             raise RequestError("The prompt is empty. Give it at least one token.")
         if len(prompt) >= self._context:
-            raise self._too_long(len(prompt))
+            raise PromptTooLong(len(prompt), self._context)
         if not 0 <= min(prompt) <= max(prompt) < self._width:
             raise RequestError(
                 "The prompt has a token id that the model lacks. Use ids from 0 to "

@@ -2,16 +2,19 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import functools
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 from tokenrail import pacing
 from tokenrail.api.assembly import assemble
+from tokenrail.api.calls import Finished, Steps, next_step, results_of
 from tokenrail.config import EngineConfig
 from tokenrail.engine.request import Request
 from tokenrail.engine.submission import Submission
@@ -57,6 +60,28 @@ class Service:
             return await asyncio.wrap_future(future)
         finally:
             job.is_cancelled = True
+
+    def run(
+        self, steps: Steps, watch: Callable[[Iterable[Piece], int], Iterable[Piece]] | None = None
+    ) -> Any:
+        """What `steps` returns. `watch` sees each step's outputs go by, and their number."""
+        results = None
+        while True:
+            step = self.prepare(functools.partial(next_step, steps, results))
+            if isinstance(step, Finished):
+                return step.value
+            with contextlib.closing(self.pieces(step, is_streamed=False)) as pieces:
+                total = sum(request.params.n for request in step)
+                results = results_of(step, watch(pieces, total) if watch else pieces)
+
+    async def run_async(self, steps: Steps) -> Any:
+        results = None
+        while True:
+            step = await self.prepare_async(functools.partial(next_step, steps, results))
+            if isinstance(step, Finished):
+                return step.value
+            async with contextlib.aclosing(self.pieces_async(step, False)) as pieces:
+                results = results_of(step, [piece async for piece in pieces])
 
     def pieces(self, requests: list[Request], is_streamed: bool) -> Generator[Piece, None, None]:
         """Submit the requests, and wait for their pieces. Closing the generator cancels them."""

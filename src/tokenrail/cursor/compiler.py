@@ -100,12 +100,12 @@ class Compiler:
         self._tokenizer = weakref.proxy(tokenizer)
         self._scanner = Scanner(self.vocabulary)
         self._backend = functools.cache(self._make_backend)
-        self.compile = functools.lru_cache(_CACHED_CONSTRAINTS)(self._compile)
+        self.compile = functools.lru_cache(_CACHED_CONSTRAINTS)(self.compile_once)
 
     def _make_backend(self, backend_class: type[GrammarBackend]) -> GrammarBackend:
         return backend_class(self.vocabulary.token_bytes, self._tokenizer)
 
-    def _compile(
+    def compile_once(
         self, recognizer: Recognizer, name: str, backend_class: type[GrammarBackend]
     ) -> CompiledConstraint:
         return CompiledConstraint(recognizer, self._scanner, name, self._backend(backend_class))

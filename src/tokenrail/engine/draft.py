@@ -70,6 +70,8 @@ class Draft:
     def _new_row(self) -> DrawRow:
         sequence, request = self.sequence, self.sequence.request
         mask = np.empty_like(self._free_mask) if sequence.cursor else self._free_mask
+        if request.last_mask is not None and self._room == 1:
+            mask = np.pad(request.last_mask, (0, len(mask) - len(request.last_mask)))
         self.is_filled = sequence.cursor is None
         length, prompt_length = len(self.tokens), len(request.prompt)
         return DrawRow(request.params, sequence.seed, self.tokens, length, prompt_length, mask)
@@ -129,7 +131,8 @@ class Draft:
     def read(self, draws: Draws, first_row: int) -> None:
         """Keep the places that the draws bear out, and the first that they do not."""
         sequence, index = self.sequence, first_row
-        count, is_constrained = sequence.request.params.logprobs, bool(sequence.cursor)
+        count = sequence.request.params.logprobs
+        is_constrained = bool(sequence.cursor) or sequence.request.last_mask is not None
         for number, place in enumerate(self._places, 1):
             if place.row is None:
                 continue
@@ -193,7 +196,10 @@ class Draft:
         if request.params.stop:
             first = request.brief.healed_size
             sequence.cut = request.stops.find(sequence.data, sequence.ends, sequence.tokens, first)
-        if token in request.stop_ids or sequence.cut is not None:
+        is_over = request.is_over and request.is_over(
+            sequence.data, [*filter(None, sequence.logprobs)]
+        )
+        if token in request.stop_ids or sequence.cut is not None or is_over:
             self._finish()
 
     def _bring_back_cursor(self) -> None:

@@ -1,12 +1,15 @@
 """A request that has been checked and compiled, and can no longer fail for being malformed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from tokenrail.cursor.brief import Brief
 from tokenrail.cursor.compiler import CompiledConstraint
 from tokenrail.engine.stops import StopStrings
 from tokenrail.grammar.reply import Reply
+from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import SamplingParams
 
 
@@ -26,6 +29,12 @@ class Request:
     healed: tuple[int, ...] = ()
     # Tokens to score in place of drawing any.
     script: tuple[int, ...] = ()
+    # The mask for the last of them.
+    last_mask: np.ndarray | None = None
+    # Given the output so far and its logprobs, whether to stop there.
+    is_over: Callable[[bytearray, list[Logprob]], bool] | None = None
+    # How many of the prompt's first tokens other requests have too, if that is known.
+    shared: int = 0
 
     @property
     def given_prompt(self) -> list[int]:

@@ -65,8 +65,8 @@ def queue_pass(runner: Runner, batch: list[Sample]) -> list[Sample]:
         if room <= 0:
             break
         request = sample.sequence.request
-        is_repeated = request.params.n > 1 or bool(request.script)
-        slot = sample.slot = sample.slot or runner.open(request.prompt, is_repeated)
+        shared = len(request.prompt) - 1 if request.params.n > 1 else request.shared
+        slot = sample.slot = sample.slot or runner.open(request.prompt, shared)
         if _unread(sample) > room:
             runner.queue(slot, request.prompt[len(slot.tokens) :][:room], [])
             break

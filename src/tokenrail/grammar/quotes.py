@@ -39,6 +39,7 @@ class Source:
     def __init__(self, text: str) -> None:
         self.text, self.data = text, _escaped(text)
         self.starts = array("i")
+        self._lexemes: dict[Lexeme | None, Lexeme] = {}
         self.is_end = bytearray(len(self.data) + 1)
         # The same boundaries, by character.
         self._may_start, self._may_end = bytearray(len(text) + 1), bytearray(len(text) + 1)
@@ -60,6 +61,12 @@ class Source:
             begins[character.start()] = True
         return array("i", itertools.accumulate(begins, initial=0))
 
+    def lexeme(self, rules: Lexeme | None) -> Lexeme:
+        """The rest of a JSON string that `rules` takes too. It has no moves if no quote does."""
+        first = _Quoting(_Quotes(self), self.starts, rules, is_empty=True)
+        # Fields with the same rules then share their masks.
+        return self._lexemes.setdefault(rules, first)
+
     def spans(self, quote: str) -> Iterator[tuple[int, int]]:
         """Where `quote` stands, in characters."""
         start = self.text.find(quote) if quote else -1
@@ -80,16 +87,12 @@ class Source:
                 yield self.text[start:end]
 
 
-class Quotes:
-    """Those of a source that `rules` also takes, which is the lexeme of a string's pattern."""
+class _Quotes:
+    """Where the quotes under one string's rules can end."""
 
-    def __init__(self, source: Source, rules: Lexeme | None) -> None:
-        self.source, self._rules = source, rules
+    def __init__(self, source: Source) -> None:
+        self.source = source
         self._ends: dict[tuple[int, Lexeme], int] = {}
-
-    def lexeme(self) -> Lexeme:
-        """The rest of a JSON string. It has no moves if there is no such quote."""
-        return _Quoting(self, self.source.starts, self._rules, is_empty=True)
 
     def next_end(self, offset: int, rules: Lexeme | None) -> int:
         """The first offset from this one on at which the quote may end, or -1."""
@@ -117,7 +120,7 @@ class _Quoting(Lexeme):
     __slots__ = ("_hash", "_is_empty", "_offsets", "_quotes", "_rules")
 
     def __init__(
-        self, quotes: Quotes, offsets: Sequence[int], rules: Lexeme | None, is_empty: bool = False
+        self, quotes: _Quotes, offsets: Sequence[int], rules: Lexeme | None, is_empty: bool = False
     ) -> None:
         super().__init__()
         self._quotes, self._offsets, self._rules, self._is_empty = quotes, offsets, rules, is_empty

@@ -17,7 +17,7 @@ from tokenrail.grammar.machine import Continuation, Step, Symbol
 from tokenrail.grammar.regex import python
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.document import Document
-from tokenrail.grammar.schema.nodes import Normaliser
+from tokenrail.grammar.schema.nodes import Node, Normaliser
 from tokenrail.grammar.schema.spans import Path, Span, spans_of
 from tokenrail.grammar.schema.validator import read_json
 from tokenrail.pacing import cached_property
@@ -101,6 +101,12 @@ def recognizer_of(constraint: Constraint) -> Recognizer:
         raise limits.exceeded("nesting", limits.NESTING) from None
     except UnicodeEncodeError:
         raise ConstraintError("The constraint holds a lone surrogate. Remove it.") from None
+
+
+def root_of(schema: JsonSchema) -> Node:
+    symbol = recognizer_of(schema).symbol
+    assert isinstance(symbol, frames.Value)
+    return symbol.node
 
 
 def _require_shallow(source: str) -> None:

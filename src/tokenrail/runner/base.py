@@ -31,8 +31,11 @@ class Runner:
     def __init__(self) -> None:
         self._queued: list[Work] = []
 
-    def open(self, prompt: list[int], is_repeated: bool = False) -> Slot:
-        """A slot that already holds as much of `prompt` as is cached, but not its last token."""
+    def open(self, prompt: list[int], shared: int = 0) -> Slot:
+        """A slot that already holds as much of `prompt` as is cached, but not its last token.
+
+        Other slots are known to have its first `shared` tokens too.
+        """
         raise NotImplementedError
 
     def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:

@@ -58,7 +58,7 @@ class PagedRunner(Runner):
     def cells_in_use(self) -> int:
         return self.cells - len(self._free) - 1
 
-    def open(self, prompt: list[int], is_repeated: bool = False) -> Slot:
+    def open(self, prompt: list[int], shared: int = 0) -> Slot:
         tokens = np.array(prompt[:-1], np.int32)
         lengths = [_shared_length(prefix.tokens, tokens) for prefix in self._prefixes]
         length = max(lengths, default=0)

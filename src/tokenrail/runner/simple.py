@@ -14,7 +14,7 @@ from tokenrail.runner.base import Runner, Slot, Work
 
 @dataclass
 class _State:
-    # The prompt without its last token, if other slots will have the same.
+    # The start of the prompt that other slots will have too.
     repeated: list[int]
     cache: Any = None
     length: int = 0
@@ -31,8 +31,8 @@ class SimpleRunner(Runner):
         self._can_trim_logits = "logits_to_keep" in parameters
         self._snapshot: _State | None = None
 
-    def open(self, prompt: list[int], is_repeated: bool = False) -> Slot:
-        return Slot([], _State(prompt[:-1] if is_repeated else []))
+    def open(self, prompt: list[int], shared: int = 0) -> Slot:
+        return Slot([], _State(prompt[:shared]))
 
     def forget_prefixes(self) -> None:
         self._snapshot = None

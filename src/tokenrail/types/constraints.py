@@ -143,6 +143,10 @@ class JsonSchema(Constraint):
         return twin
 
     @property
+    def is_of_type(self) -> bool:
+        return self._type is not None
+
+    @property
     def has_quotes(self) -> bool:
         return f'"{QUOTE_KEYWORD}": true' in self.source
 

@@ -163,7 +163,8 @@ class Normaliser:
     def _listed_shapes(self, atoms: Atoms, types: int, values: list[Any]) -> Iterator[Shape]:
         if texts := [value for value in values if isinstance(value, str)]:
             free = String(tuple(a for a in atoms if Extra.EXCLUDED not in a), self.document)
-            written = {text: scalars.spellings(text) for text in texts if free.admits(text)}
+            admitted = filter(free.admits, texts)
+            written = {text: scalars.spellings(text, not free.source) for text in admitted}
             if free.checks:
                 passing = [
                     t for t in written if all(c.passes(json.dumps(t).encode()) for c in free.checks)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenrail.grammar import encodings, lexemes, limits
 from tokenrail.grammar.lexemes import Lexeme, Words
-from tokenrail.grammar.quotes import Quotes, Source
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
@@ -51,9 +51,9 @@ def check_of(document: Document, atom: dict, *names: str) -> Check:
     )
 
 
-def spellings(text: str) -> set[bytes]:
+def spellings(text: str, may_escape: bool = True) -> set[bytes]:
     """The rest of a JSON string after its opening quote, with and without `\\u` escapes."""
-    if text.isascii():
+    if text.isascii() or not may_escape:
         return {json.dumps(text, ensure_ascii=False)[1:].encode()}
     try:
         return {json.dumps(text, ensure_ascii=escape)[1:].encode() for escape in (False, True)}
@@ -67,7 +67,7 @@ def string_lexeme(
     """The rest of a JSON string that matches `term`, and stands in `source` if there is one."""
     if source is None:
         return lexemes.text(term, encoding)
-    return Quotes(source, None if term is EVERYTHING else lexemes.text(term, encoding)).lexeme()
+    return source.lexeme(None if term is EVERYTHING else lexemes.text(term, encoding))
 
 
 class Bare(Shape):

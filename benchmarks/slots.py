@@ -1,0 +1,160 @@
+"""Slot F1 on the Snips requests, from a class of optional, described fields.
+
+The first four requests of each kind are the examples, and no set-up is scored on them.
+"""
+
+import argparse
+import collections
+import functools
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+
+import tokenrail
+from benchmarks import engines
+from benchmarks.data import SHARED, read_cases
+from benchmarks.report import print_machine, print_table
+from tokenrail.api.extract_prompt import ExtractPrompt
+
+EXAMPLES = 4
+Case = dict[str, Any]
+
+
+class Answer(NamedTuple):
+    record: dict[str, Any]
+    # tokenrail's reports on the fields.
+    reports: dict[str, Any] | None = None
+
+
+def class_of(case: Case, kind: type) -> type[pydantic.BaseModel]:
+    fields: dict[str, Any] = {
+        name: (kind | None, pydantic.Field(None, description=description))
+        for name, description in case["fields"].items()
+    }
+    return pydantic.create_model("Request", **fields)
+
+
+def plain_question(case: Case) -> str:
+    return f"Extract the details of this request as JSON.\n\n{case['text']}"
+
+
+def answer_of(output: Any) -> Answer:
+    return Answer(output.value.model_dump() if output.valid else {}, output.fields)
+
+
+def chat(llm: tokenrail.LLM, cases: list[Case], _: list, max_tokens: int) -> list[Answer]:
+    messages = [[{"role": "user", "content": plain_question(case)}] for case in cases]
+    record = class_of(cases[0], str)
+    results = llm.chat(messages, constraint=record, temperature=0, max_tokens=max_tokens)
+    return [answer_of(result.outputs[0]) for result in results]
+
+
+def extract(
+    kind: type, count: int, llm: tokenrail.LLM, cases: list[Case], examples: list, max_tokens: int
+) -> list[Answer]:
+    texts, record = [case["text"] for case in cases], class_of(cases[0], kind)
+    outputs = llm.extract(texts, record, examples=examples[:count], max_tokens=max_tokens)
+    return list(map(answer_of, outputs))
+
+
+def peer(
+    count: int | None, run: engines.Run, cases: list[Case], examples: list, _: int
+) -> list[Answer]:
+    """With `count`, it gets the prompt that `extract` writes."""
+    record = class_of(cases[0], str)
+    prompt = ExtractPrompt(tokenrail.JsonSchema(record), examples[:count], None)
+    questions = [plain_question(c) if count is None else prompt.about(c["text"]) for c in cases]
+    schema = record.model_json_schema()
+    texts = run(
+        [{"messages": [{"role": "user", "content": q}], "schema": schema} for q in questions]
+    )
+    return [Answer(_parsed(text)) for text in texts]
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return {}
+
+
+SET_UPS: dict[str, Callable[..., list[Answer]]] = {
+    "chat": chat,
+    "extract, str": functools.partial(extract, str, 0),
+    "extract, str, 4 examples": functools.partial(extract, str, EXAMPLES),
+    "extract, Quote": functools.partial(extract, tokenrail.Quote, 0),
+    "extract, Quote, 4 examples": functools.partial(extract, tokenrail.Quote, EXAMPLES),
+    "transformers + xgrammar": functools.partial(peer, None),
+    "transformers + xgrammar, extract's prompt, 4 examples": functools.partial(peer, EXAMPLES),
+}
+
+
+def auroc(scored: list[tuple[float, bool]]) -> float:
+    """The chance that a right field has a higher confidence than a wrong one."""
+    right = [confidence for confidence, is_right in scored if is_right]
+    wrong = [confidence for confidence, is_right in scored if not is_right]
+    wins = sum((a > b) + (a == b) / 2 for a in right for b in wrong)
+    return wins / max(len(right) * len(wrong), 1)
+
+
+def figures(cases: list[Case], answers: list[Answer], seconds: float) -> list[str]:
+    verdicts, scored, spans = [], [], []
+    for case, (record, reports) in zip(cases, answers, strict=True):
+        for name, value in record.items():
+            if not value:
+                continue
+            verdicts.append(str(value).lower() == str(case["expected"].get(name)).lower())
+            if report := (reports or {}).get(f"/{name}"):
+                scored.append((report.confidence, verdicts[-1]))
+                spans += [case["text"][slice(*report.span)] == value] if report.span else []
+    f1 = 2 * sum(verdicts) / (len(verdicts) + sum(len(case["expected"]) for case in cases))
+    return [
+        f"{f1:.2f}",
+        f"{auroc(scored):.2f}" if scored else "",
+        f"{sum(spans)} of {len(verdicts)}" if spans else "",
+        f"{len(cases) / seconds:.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--data", type=Path, default=SHARED / "data" / "slots.jsonl.gz")
+    parser.add_argument("--requests", type=int, default=46, help="of each kind")
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--max-tokens", type=int, default=200)
+    parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS))
+    arguments = parser.parse_args()
+    print_machine("transformers", "xgrammar")
+    kinds = collections.defaultdict(list)
+    for case in read_cases(arguments.data):
+        kinds[tuple(case["fields"])].append(case)
+    llm = tokenrail.LLM(arguments.model, max_batch_size=arguments.batch)
+    llm.extract("A warm-up", class_of({"fields": {"word": "A word"}}, tokenrail.Quote))
+
+    def row(name: str, engine: Any) -> list[str]:
+        cases, answers, start = [], [], time.perf_counter()
+        for own in kinds.values():
+            examples = [(case["text"], case["expected"]) for case in own[:EXAMPLES]]
+            scored = own[EXAMPLES : EXAMPLES + arguments.requests]
+            cases += scored
+            answers += SET_UPS[name](engine, scored, examples, arguments.max_tokens)
+        return [name, *figures(cases, answers, time.perf_counter() - start)]
+
+    def rows() -> Any:
+        for name in arguments.set_ups:
+            if name.startswith("transformers"):
+                with engines.run_transformers(arguments.batch, arguments, False) as run:
+                    yield row(name, run)
+            else:
+                yield row(name, llm)
+
+    print_table(["Set-up", "Slot F1", "AUROC", "Exact spans", "Records per second"], rows())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Ask for each text field of a record on its own, and keep what the model believes in.
+
+Writing a whole record, a small model fills absent fields with any words of the text, passes over
+present ones, and then copies its own mistakes. A *probe* begins the record with one field, and has
+the model write its best string for it. Fields that copy the same words then compete for them.
+"""
+
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from tokenrail.cursor.outline import Outline
+from tokenrail.grammar.cfg import rules
+from tokenrail.grammar.cfg.expressions import sequence
+from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.recognizer import Recognizer
+from tokenrail.grammar.regex import python
+from tokenrail.grammar.schema.text_fields import TextField
+from tokenrail.types.results import Logprob, Output
+
+# Copied words that are less likely than this are left out.
+_LEAST_LIKELY = 0.02
+# A field that is this likely keeps its words, even if another has them too.
+_SURE = 0.9
+# A field in the model's own words is left out if the model is less sure than this that it is there.
+_PRESENT = 0.5
+_MOST_OCCURRENCES = 256
+# A tokenizer joins the closing quote to what follows it.
+_AFTER_VALUE = python.parse("[,}]?")
+
+Span = tuple[int, int]
+
+
+class Verdict(NamedTuple):
+    """`text` and `span` are None if the field is absent, or is left open for the model."""
+
+    text: str | None
+    span: Span | None
+    confidence: float
+    is_open: bool = False
+
+
+def recognizer_for(value: Symbol) -> Recognizer:
+    return Recognizer(rules.build(sequence(value, _AFTER_VALUE)), lambda _: None)
+
+
+def _likelihood(entries: list[Logprob]) -> float:
+    """The first token says whether the field is there at all, and the drawn ones what it is.
+
+    What the mask took from those counts half, as it is often only another spelling.
+    """
+    drawn = [entry for entry in entries[1:] if not entry.forced]
+    total = sum(entry.logprob + entry.constrained_logprob for entry in drawn) / 2
+    return math.exp(total + sum(entry.logprob for entry in entries[:1]))
+
+
+def _string_in(data: bytes | bytearray) -> str | None:
+    values = Outline(data).values
+    is_whole = values and not values[0].is_open
+    return json.loads(data[: values[0].end]) if is_whole else None
+
+
+def is_over(field: TextField, source: Source, data: bytearray, entries: list[Logprob]) -> bool:
+    """Whether more of a probe would change nothing."""
+    if _string_in(data) is not None:
+        return True
+    if field.is_quote:
+        return _likelihood(entries) < _LEAST_LIKELY
+    return data.partition(b'"')[2] not in source.data
+
+
+def sharing_fields(examples: Iterable[tuple[str, Any]]) -> set[frozenset[str]]:
+    """The pairs of fields of which, in some example, one's text is a part of the other's."""
+    pairs = set()
+    for text, record in examples:
+        values = record.items() if isinstance(record, dict) else ()
+        strings = [(name, value) for name, value in values if value and isinstance(value, str)]
+        for (inner, part), (outer, whole) in itertools.permutations(strings, 2):
+            if part in whole and text.count(part) == 1:
+                pairs.add(frozenset([inner, outer]))
+    return pairs
+
+
+def verdicts(
+    outputs: dict[TextField, Output], source: Source, sharing: set[frozenset[str]]
+) -> dict[str, Verdict]:
+    """For the optional fields. The others only compete for words."""
+    chances = {field: _likelihood(output.logprobs or []) for field, output in outputs.items()}
+    claims: dict[TextField, Span] = {}
+    kept: dict[TextField, Span] = {}
+    settled = {}
+
+    def rivals(field: TextField, span: Span, among: dict[TextField, Span]) -> Iterator[TextField]:
+        for other, (start, end) in among.items():
+            may_share = other is field or frozenset([field.name, other.name]) in sharing
+            if start < span[1] and span[0] < end and not may_share:
+                yield other
+
+    for field in sorted(outputs, key=lambda field: (field.is_optional, -chances[field])):
+        text = _string_in(outputs[field].text.encode()) or ""
+        spans = list(itertools.islice(source.spans(text), _MOST_OCCURRENCES))
+        if spans and chances[field] >= _LEAST_LIKELY:
+            span = claims[field] = min(spans, key=lambda span: any(rivals(field, span, kept)))
+            if (
+                not field.is_optional
+                or chances[field] >= _SURE
+                or not any(rivals(field, span, kept))
+            ):
+                kept[field] = span
+        if spans:
+            is_open = False
+        elif field.is_quote:
+            # It is longer than the budget, which the record's own request then cuts it to.
+            is_open = chances[field] >= _LEAST_LIKELY
+        else:
+            is_open = _likelihood((outputs[field].logprobs or [])[:1]) >= _PRESENT
+        settled[field] = Verdict(
+            None, None, chances[field] if is_open else 1 - chances[field], is_open
+        )
+    for field, span in kept.items():
+        own, others = chances[field], sum(map(chances.__getitem__, rivals(field, span, claims)))
+        settled[field] = Verdict(source.text[slice(*span)], span, own * own / (own + others))
+    return {field.name: verdict for field, verdict in settled.items() if field.is_optional}

@@ -1,0 +1,71 @@
+"""A schema as a short list of fields for a prompt. Shown raw, a small model copies its keywords."""
+
+import json
+from collections.abc import Iterator
+
+from tokenrail.grammar.schema import atoms as keywords
+from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.nodes import Node
+from tokenrail.grammar.schema.scalars import Listed
+
+_DEEPEST = 4
+_MOST_CHOICES = 200
+_FORMATS = {
+    "date": "date as YYYY-MM-DD",
+    "date-time": "date and time as YYYY-MM-DDThh:mm:ss",
+    "time": "time as hh:mm:ss",
+    "duration": "ISO 8601 duration",
+}
+_TYPES = {keywords.BOOLEAN: "true or false", keywords.INTEGER: "integer", keywords.NUMBER: "number"}
+
+
+def description_of(node: Node) -> str:
+    texts = (atom.get("description") for atom in _atoms(node))
+    return " ".join(next((text for text in texts if isinstance(text, str)), "").split())
+
+
+def kind_of(node: Node, depth: int = 0) -> str:
+    """What to write, where that is not just any string or an object."""
+    kinds = [
+        _FORMATS.get(atom["format"], atom["format"])
+        for atom in _atoms(node)
+        if isinstance(atom.get("format"), str) and keywords.types_of(atom) & keywords.STRING
+    ]
+    choices = [v for shape in node.live_shapes if isinstance(shape, Listed) for v in shape.values]
+    if choices:
+        shown = [json.dumps(choice, ensure_ascii=False) for choice in choices[:_MOST_CHOICES]]
+        more = ", and others" if len(choices) > _MOST_CHOICES else ""
+        kinds.append(f"one of {', '.join(shown)}{more}")
+    else:
+        types = (keywords.types_of(atom) & ~keywords.NULL for atom in _atoms(node))
+        kinds += [_TYPES[each] for each in types if each in _TYPES]
+    for shape in node.live_shapes:
+        if isinstance(shape, Array):
+            each = kind_of(shape.rest, depth + 1) if depth < _DEEPEST else ""
+            kinds.append(f"list, each {each}" if each else "list")
+    return " or ".join(dict.fromkeys(kinds))
+
+
+def field_lines(node: Node, outer: tuple[list[str], ...] = ()) -> Iterator[str]:
+    """One for each key of the objects in `node`, with their own fields indented below it.
+
+    `outer` has the keys of the containers around it, so that a recursive one is listed once.
+    """
+    if len(outer) > _DEEPEST:
+        return
+    for shape in node.live_shapes:
+        if isinstance(shape, Array):
+            for item in [*shape.first, shape.rest]:
+                yield from field_lines(item, (*outer, [])) if item.schemas else ()
+        elif isinstance(shape, Object) and shape.names not in outer:
+            for index, name in enumerate(shape.names):
+                if (member := shape.node(index)).example() is None:
+                    continue
+                kind, description = kind_of(member), description_of(member)
+                yield f"- {name}{kind and f' ({kind})'}{description and f': {description}'}"
+                yield from (f"  {line}" for line in field_lines(member, (*outer, shape.names)))
+
+
+def _atoms(node: Node) -> list[dict]:
+    with node.normaliser.lock:
+        return [atom for each in node.normaliser.logic.all_of(node.schemas) for atom in each]
