@@ -118,7 +118,7 @@ def _require_shallow(source: str) -> None:
 def _of_schema(constraint: JsonSchema) -> Recognizer:
     limits.require(len(constraint.source), "characters of a schema", limits.SOURCE_CHARACTERS)
     _require_shallow(constraint.source)
-    document = Document(constraint.source, constraint.quoted)
+    document = Document(constraint.source, constraint.quoted, constraint.is_of_type)
     is_closed, is_any_order = constraint.undeclared_keys is False, constraint.key_order == "any"
     normaliser = Normaliser(document, is_closed, is_any_order)
     if is_closed and not normaliser.has_valid_example():

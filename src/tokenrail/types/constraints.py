@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from tokenrail.errors import ConstraintError, unknown_name
 from tokenrail.files import read_text
-from tokenrail.types.quote import QUOTE_KEYWORD
+from tokenrail.types.decimals import with_decimals_as_text
+from tokenrail.types.keywords import QUOTE_KEYWORD
 
 WHITESPACE_MODES = ("default", "spaced", "compact", "flexible", "indented")
 KEY_ORDERS = ("schema", "any")
@@ -121,9 +122,11 @@ class JsonSchema(Constraint):
     def _describe(self, python_type: Any) -> dict[str, Any]:
         import pydantic
 
+        from tokenrail.types.pydantic_schema import schema_of
+
         try:
             self._adapter = pydantic.TypeAdapter(python_type)
-            return self._adapter.json_schema()
+            return schema_of(self._adapter)
         except (pydantic.PydanticUserError, AttributeError) as error:
             raise TypeError(f"pydantic cannot describe {python_type!r} ({error})") from None
 
@@ -133,6 +136,7 @@ class JsonSchema(Constraint):
             "undeclared_keys": self.undeclared_keys,
             "any_order": self.key_order == "any" or None,
             "quoted": self.quoted,
+            "of_type": self.is_of_type or None,
         }
         given = [(name, value) for name, value in options.items() if value is not None]
         return self.source, self.whitespace, *given
@@ -161,7 +165,7 @@ class JsonSchema(Constraint):
             return json.loads(text)
         if self._adapter is None:
             self._describe(self._type)
-        return self._adapter.validate_json(text)
+        return self._adapter.validate_json(with_decimals_as_text(text, self.source))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_adapter": None}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-QUOTE_KEYWORD = "x-quote"
+from tokenrail.types.keywords import QUOTE_KEYWORD
 
 
 class Quote(str):

@@ -53,16 +53,16 @@ def portable(pattern: str, end: str = "$") -> str:
         if piece in renamed:
             piece = renamed[piece]
         elif piece == ".":
-            piece = _spell(_DOT)
+            piece = spell(_DOT)
         elif piece[0] == "[" and len(piece) > 1:
-            piece = _spell(_class(piece[1:-1]))
+            piece = spell(_class(piece[1:-1]))
         elif piece[0] == "\\" and piece[1:] not in "bBk123456789":
-            piece = _spell(_member(piece))
+            piece = spell(_member(piece))
         pieces.append(piece)
     return "".join(pieces)
 
 
-def _spell(charset: Charset) -> str:
+def spell(charset: Charset) -> str:
     def one(point: int) -> str:
         return f"\\x{point:02x}" if point < 0x100 and not chr(point).isalnum() else chr(point)
 

@@ -10,11 +10,12 @@ import jsonschema_rs
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.schema import pydantic_types
 from tokenrail.grammar.schema.validator import Keywords, Schema, Validator, pointer_of
 from tokenrail.pacing import cached_property
-from tokenrail.types.quote import QUOTE_KEYWORD
+from tokenrail.types.keywords import QUOTE_KEYWORD, TYPE_KEYWORD
 
-_DATA_KEYWORDS = frozenset(["enum", "const", "default", "examples", "example"])
+_DATA_KEYWORDS = frozenset(["enum", "const", "default", "examples", "example", TYPE_KEYWORD])
 _MAP_KEYWORDS = frozenset(
     ["properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas"]
 )
@@ -67,7 +68,8 @@ def _misquoted(source: Source | None, is_quote: Any, value: Any) -> str | None:
 
 
 class Document:
-    def __init__(self, source: str, quoted: str | None = None) -> None:
+    def __init__(self, source: str, quoted: str | None = None, is_of_type: bool = False) -> None:
+        self._has_facts = is_of_type and f'"{TYPE_KEYWORD}"' in source
         self.root = json.loads(source)
         self.quoted = None if quoted is None else Source(quoted)
         self.has_unevaluated = '"unevaluated' in source
@@ -79,6 +81,8 @@ class Document:
         if f'"{QUOTE_KEYWORD}"' in source:
             self._require_boolean(QUOTE_KEYWORD)
             keywords[QUOTE_KEYWORD] = functools.partial(_misquoted, self.quoted)
+        if self._has_facts:
+            keywords[TYPE_KEYWORD] = pydantic_types.problem
         self.validator = Validator(self.root, keywords)
         self.draft = self.validator.draft
         self._id_keyword = "id" if self.draft == 4 else "$id"
@@ -100,6 +104,10 @@ class Document:
     def source_for(self, atoms: Iterable[dict]) -> Source | None:
         """The text that a string must stand in, if one of these makes it a quote."""
         return self.quoted if any(atom.get(QUOTE_KEYWORD) for atom in atoms) else None
+
+    def facts_of(self, atom: dict) -> dict[str, Any] | None:
+        """What pydantic asks of the value, beyond the standard's keywords."""
+        return atom.get(TYPE_KEYWORD) if self._has_facts else None
 
     def drop_foreign_keywords(self, schema: dict) -> None:
         """A later draft's keyword is enforced too, unless it is plainly used for something else."""

@@ -26,11 +26,10 @@ def description_of(node: Node) -> str:
 
 def kind_of(node: Node, depth: int = 0) -> str:
     """What to write, where that is not just any string or an object."""
-    kinds = [
-        _FORMATS.get(atom["format"], atom["format"])
-        for atom in _atoms(node)
-        if isinstance(atom.get("format"), str) and keywords.types_of(atom) & keywords.STRING
-    ]
+    formats = (
+        (node.normaliser.document.facts_of(atom) or atom).get("format") for atom in _atoms(node)
+    )
+    kinds = [_FORMATS.get(name, name) for name in formats if isinstance(name, str)]
     choices = [v for shape in node.live_shapes if isinstance(shape, Listed) for v in shape.values]
     if choices:
         shown = [json.dumps(choice, ensure_ascii=False) for choice in choices[:_MOST_CHOICES]]

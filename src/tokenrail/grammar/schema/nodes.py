@@ -25,11 +25,12 @@ from typing import Any
 from tokenrail.grammar import limits
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.schema import atoms as keywords
-from tokenrail.grammar.schema import scalars
+from tokenrail.grammar.schema import pydantic_types, scalars
 from tokenrail.grammar.schema.atoms import ALL_TYPES, ARRAY, NUMBER, OBJECT, STRING, Atoms, Extra
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.logic import Logic
+from tokenrail.grammar.schema.pydantic_types import StringRule
 from tokenrail.grammar.schema.scalars import Listed, NumberRules, Shape, String
 from tokenrail.grammar.schema.supply import Supply
 from tokenrail.grammar.schema.validator import Schema
@@ -90,6 +91,14 @@ class Normaliser:
         if example is None or not self.has_loose_examples:
             return example is not None
         return self.document.validator.problem(json.loads(example)) is None
+
+    def string_rule(self, atom: dict, facts: dict[str, Any]) -> StringRule:
+        if facts["type"] not in ("numeral", "json"):
+            return pydantic_types.string_rule(facts)
+        # It reads values with the parser's own symbols, which are built on this module.
+        from tokenrail.grammar.schema.embedded import texts_of
+
+        return StringRule(texts_of(self.node([facts.get("number") or atom["contentSchema"]])))
 
     def negated(self, schema: Schema) -> Schema:
         return self._negated.setdefault(id(schema), {"not": schema})
@@ -154,7 +163,7 @@ class Normaliser:
         if types & NUMBER:
             yield from NumberRules(atoms, types, self.document).shapes()
         if types & STRING:
-            yield String(atoms, self.document)
+            yield String(atoms, self)
         if types & ARRAY:
             yield Array(atoms, self)
         if types & OBJECT:
@@ -162,7 +171,7 @@ class Normaliser:
 
     def _listed_shapes(self, atoms: Atoms, types: int, values: list[Any]) -> Iterator[Shape]:
         if texts := [value for value in values if isinstance(value, str)]:
-            free = String(tuple(a for a in atoms if Extra.EXCLUDED not in a), self.document)
+            free = String(tuple(a for a in atoms if Extra.EXCLUDED not in a), self)
             admitted = filter(free.admits, texts)
             written = {text: scalars.spellings(text, not free.source) for text in admitted}
             if free.checks:

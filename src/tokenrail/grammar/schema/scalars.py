@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenrail.grammar import encodings, lexemes, limits
 from tokenrail.grammar.lexemes import Lexeme, Words
@@ -13,10 +13,14 @@ from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
-from tokenrail.grammar.schema import formats, multiples, numbers
+from tokenrail.grammar.schema import formats, multiples, numbers, pydantic_types
 from tokenrail.grammar.schema.atoms import BOOLEAN, FRACTION, INTEGER, NULL, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
 from tokenrail.pacing import cached_property
+from tokenrail.types.keywords import TYPE_KEYWORD
+
+if TYPE_CHECKING:
+    from tokenrail.grammar.schema.nodes import Normaliser
 
 # Each combination of remainders is a state, and one token of digits can reach them all.
 _LARGEST_MODULUS = 100
@@ -96,7 +100,8 @@ class Listed(Shape):
 
 
 class String(Shape):
-    def __init__(self, atoms: Atoms, document: Document) -> None:
+    def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
+        document = normaliser.document
         self.low, self.high = keywords.counts(atoms, "Length")
         self.encoding, self.source = encodings.JSON, document.source_for(atoms)
         parts = []
@@ -109,15 +114,23 @@ class String(Shape):
             if formats.is_known(name := atom.get("format", "")):
                 known = formats.FORMATS[name]
                 parts.append(formats.term_of(name))
-                limits_on_length = [most for most in (self.high, known.longest) if most is not None]
-                self.high = min(limits_on_length, default=None)
+                self._shorten_to(known.longest)
                 self.encoding = encodings.MINIMAL_JSON
                 self.checks += (check_of(document, atom, "format"),) * known.is_loose
+            if facts := document.facts_of(atom):
+                rule = normaliser.string_rule(atom, facts)
+                parts.append(rule.term)
+                self._shorten_to(rule.longest)
+                self.encoding = self.encoding if facts["type"] == "str" else encodings.MINIMAL_JSON
+                self.checks += (check_of(document, atom, TYPE_KEYWORD),) * rule.is_loose
             if Extra.NOT_PATTERN in atom:
                 parts.append(terms.negate(atom[Extra.NOT_PATTERN]))
             if excluded := [v for v in atom.get(Extra.EXCLUDED, ()) if isinstance(v, str)]:
                 parts.append(terms.negate(terms.either(*map(terms.literal, excluded))))
         self.term = terms.both(*filter(None, parts)) if parts else EVERYTHING
+
+    def _shorten_to(self, longest: int | None) -> None:
+        self.high = min((most for most in (self.high, longest) if most is not None), default=None)
 
     @cached_property
     def lexeme(self) -> Lexeme:
@@ -156,6 +169,10 @@ class NumberRules:
         self._not_steps = [atom[Extra.NOT_MULTIPLE] for atom in atoms if Extra.NOT_MULTIPLE in atom]
         excluded = [value for atom in atoms for value in atom.get(Extra.EXCLUDED, ())]
         self._excluded = [value for value in excluded if type(value) in (int, float)]
+        facts = filter(None, map(document.facts_of, atoms))
+        self._digits = terms.both(
+            *[pydantic_types.numeral_term(f, bool(self._steps)) for f in facts]
+        )
         for atom in atoms:
             for is_lower, value, is_exclusive in keywords.bounds(atom):
                 narrow = self._interval.above if is_lower else self._interval.below
@@ -179,7 +196,8 @@ class NumberRules:
         for value in values:
             if value == int(value) and abs(value) <= 2**53:
                 written |= {f"{int(value)}", f"{int(value)}.0" if is_float else ""}
-        return Listed(values, sorted(word.encode() for word in written if word), False)
+        words = (word for word in written if word and derivatives.matches(self._digits, word))
+        return Listed(values, sorted(map(str.encode, words)), False)
 
     def shapes(self) -> Iterator[Shape]:
         steps = [(step, atom, True) for step, atom in self._steps]
@@ -196,7 +214,7 @@ class NumberRules:
                 rule = {"multipleOf": step} if is_wanted else {"not": {"multipleOf": step}}
                 checks.append(Check(self._document, rule, origin(atom), "multipleOf"))
         pieces = [self._numerals(piece, places) for piece in self._interval.without(self._excluded)]
-        term = terms.both(terms.either(*pieces), *parts)
+        term = terms.both(terms.either(*pieces), self._digits, *parts)
         known = None
         if checks and self._steps:
             nearest = self._multiples()
