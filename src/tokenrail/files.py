@@ -24,9 +24,14 @@ def encoding_of(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def open_text(path: Path, newline: str | None = None) -> TextIO:
+def open_text(path: Path, newline: str | None = None, encoding: str | None = None) -> TextIO:
+    """A byte-order mark wins over `encoding`, as it cannot be there by chance."""
     with path.open("rb") as file:
-        return path.open(encoding=encoding_of(file.read(4)), newline=newline)
+        head = file.read(4)
+    is_marked = head.startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
+    return path.open(
+        encoding=encoding if encoding and not is_marked else encoding_of(head), newline=newline
+    )
 
 
 def read_text(path: str | os.PathLike[str], what: str, error_type: type[TokenrailError]) -> str:

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenrail import ConfigError
 from tokenrail.batch.csv_records import read_records
 from tokenrail.batch.readers import read_rows
 from tokenrail.batch.writers import writer_for
@@ -46,8 +45,7 @@ def test_a_first_line_that_is_an_array_is_one_bad_row(tmp_path):
     path.write_text('[1]\n{"prompt": "a"}\n')
     assert [bool(row.error) for row in read_rows(path, [])] == [True, False]
     path.write_text('[\n{"prompt": "a"}\n]\n')
-    with pytest.raises(ConfigError, match="JSON array"):
-        list(read_rows(path, []))
+    assert [row.fields for row in read_rows(path, [])] == [{"prompt": "a"}]
 
 
 def test_numbers_stay_numbers_and_formulas_cannot_run(tmp_path):

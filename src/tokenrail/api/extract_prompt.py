@@ -9,7 +9,7 @@ import pydantic_core
 from tokenrail.errors import RequestError
 from tokenrail.grammar.recognizer import recognizer_of, root_of
 from tokenrail.grammar.schema.field_list import description_of, field_lines, kind_of
-from tokenrail.grammar.schema.text_fields import is_nullable, record_shape
+from tokenrail.grammar.schema.text_fields import may_be, record_shape
 from tokenrail.types.constraints import JsonSchema
 
 
@@ -24,7 +24,7 @@ class ExtractPrompt:
         self._schema, self._root = schema, root_of(schema)
         self._shape = shape = record_shape(self._root)
         self.nullable = (
-            [name for name, at in shape.indices.items() if is_nullable(shape.node(at))]
+            [name for name, at in shape.indices.items() if may_be(shape.node(at), "null")]
             if shape
             else []
         )

@@ -37,7 +37,7 @@ def _llm_for(settings: dict[str, Any]) -> LLM:
         return _loaded[0][1]
 
 
-def _doubt_about(output: Output) -> str | None:
+def doubt_about(output: Output) -> str | None:
     named = [
         f"{pointer or 'the whole value'} was {report.origin}"
         for pointer, report in output.fields.items()
@@ -67,6 +67,6 @@ def generate(
             raise RequestError(
                 f"The output is not valid: {output.error}. It was {output.text!r:.200}."
             )
-    for doubt in dict.fromkeys(filter(None, map(_doubt_about, outputs))):
+    for doubt in dict.fromkeys(filter(None, map(doubt_about, outputs))):
         warnings.warn(f"max_tokens ran out, so {doubt}. Raise max_tokens.", stacklevel=2)
     return outputs[0].value if len(outputs) == 1 else [output.value for output in outputs]

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import filelock
 from tqdm import tqdm
 
-from tokenrail.batch.readers import Row, read_rows
-from tokenrail.batch.task import RESULT_COLUMNS, Task
+from tokenrail.batch.column_tasks import AnyTask
+from tokenrail.batch.readers import Reading, read_rows
+from tokenrail.batch.tables import Row
+from tokenrail.batch.task import RESULT_COLUMNS
 from tokenrail.batch.writers import Writer, writer_for
 from tokenrail.errors import ConfigError
 from tokenrail.kernels.backends import default_backend
@@ -34,36 +36,26 @@ class Summary(NamedTuple):
     failed: int
 
 
-def output_names(columns: Iterable[str]) -> dict[str, str]:
+def output_names(columns: Iterable[str], results: Iterable[str] = RESULT_COLUMNS) -> dict[str, str]:
     """An input column that has a result's name gets a prefix."""
-    names = {name: name for name in columns}
-    for name in RESULT_COLUMNS:
+    names, results = {name: name for name in columns}, list(results)
+    for name in results:
         while name in names and (
-            names[name] == name or list(names.values()).count(names[name]) > 1
+            names[name] in results or list(names.values()).count(names[name]) > 1
         ):
             names[name] = "input_" + names[name]
     return names
 
 
-def _stamp(source: Path, task: Task, settings: dict[str, Any]) -> dict[str, Any]:
+def _stamp(
+    source: Path, task: AnyTask, settings: dict[str, Any], reading: Reading
+) -> dict[str, Any]:
     with source.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    constraint = task.constraint and [type(task.constraint).__name__, *task.constraint._key()]
-    own = {
-        name: getattr(task, name)
-        for name in ("prompt_column", "template", "constraint_column", "raw")
-    }
     engine = {name: value for name, value in settings.items() if name not in _SPEED_SETTINGS}
     # Each back end turns a seed into other tokens, and the default depends on the machine.
     engine["backend"] = BackendType(settings.get("backend") or default_backend()).value
-    stamp = {
-        "format": _FORMAT,
-        "input": digest,
-        "constraint": constraint,
-        **own,
-        **task.sampling,
-        **engine,
-    }
+    stamp = {"format": _FORMAT, "input": digest, **reading._asdict(), **task.stamp(), **engine}
     return json.loads(json.dumps({k: v for k, v in stamp.items() if v is not None}, default=str))
 
 
@@ -80,8 +72,8 @@ def _claim(writer: Writer, state: Path, stamp: dict[str, Any]) -> None:
             f"{existing[0]} exists, and is not the output of a batch. Remove it, or choose another "
             "name."
         ) from None
-    # The key is optional in format 1.
-    earlier.setdefault("backend", stamp["backend"])
+    # These keys are optional in format 1.
+    earlier = {"backend": stamp["backend"], "keeps_empty_cell": False} | earlier
     if changed := sorted(
         name for name in earlier.keys() | stamp.keys() if earlier.get(name) != stamp.get(name)
     ):
@@ -132,27 +124,34 @@ def _locked(target: Path) -> Iterator[None]:
 def run_job(
     source: Path,
     target: Path,
-    task: Task,
+    task: AnyTask,
     settings: dict[str, Any],
     start_worker: Callable[[], Worker],
+    reading: Reading,
 ) -> Summary:
+    state = target.with_name(target.name + ".tokenrail")
+    with contextlib.suppress(OSError):
+        reading = reading._replace(
+            keeps_empty_cell=b'"keeps_empty_cell": true' in state.read_bytes()
+        )
     total = 0
     columns: dict[str, None] = {}
-    for row in read_rows(source, task.columns):
+    for row in read_rows(source, task.columns, reading=reading):
         total += 1
         columns |= dict.fromkeys(row.fields)
     if missing := [name for name in task.columns if total and name not in columns]:
         raise ConfigError(
-            f"{source} has no column {missing[0]!r}. It has: {', '.join(columns)}. See "
-            "--prompt-column."
+            f"{source} has no column {missing[0]!r}. It has: {', '.join(columns)}. Use one."
         )
-    names = output_names(columns)
-    writer = writer_for(target, [*names.values(), *RESULT_COLUMNS], source)
+    names = output_names(columns, task.result_columns)
+    writer = writer_for(target, [*names.values(), *task.result_columns], source)
     failed = 0
 
     def records(worker: Worker | None, done: int) -> Iterator[dict[str, Any]]:
         nonlocal failed
-        rows = itertools.islice(enumerate(read_rows(source, task.columns)), done, None)
+        rows = itertools.islice(
+            enumerate(read_rows(source, task.columns, reading=reading)), done, None
+        )
         interval = 0.2 if sys.stderr.isatty() else _LOG_SECONDS
         for row, result in tqdm(
             worker(rows) if worker else (),
@@ -165,8 +164,7 @@ def run_job(
             yield {names[name]: value for name, value in row.fields.items()} | result
 
     with _locked(target):
-        state, stamp = target.with_name(target.name + ".tokenrail"), _stamp(source, task, settings)
-        _claim(writer, state, stamp)
+        _claim(writer, state, _stamp(source, task, settings, reading))
         # The model loads first, so that a wrong name leaves no output behind.
         worker = None if writer.journal.exists() or target.exists() else start_worker()
         done = writer.resume()

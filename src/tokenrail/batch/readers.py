@@ -1,13 +1,14 @@
-"""Rows of JSON Lines, CSV and Parquet files, as people save them."""
+"""Rows of JSON, CSV, Excel and Parquet files, as people save them."""
 
 import csv
 import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from tokenrail.batch.csv_records import read_records
+from tokenrail.batch.tables import Header, Row, fields_of, find_header, require_usable
 from tokenrail.errors import ConfigError
 from tokenrail.files import open_text
 
@@ -18,16 +19,21 @@ _FORMATS = {
     ".csv": "csv",
     ".tsv": "csv",
     ".parquet": "parquet",
+    ".xlsx": "xlsx",
 }
 _SEPARATORS = ",;\t|"
-_MOST_TITLE_ROWS = 20
 _LONGEST_CELL = 2**31 - 1
 
 
-class Row(NamedTuple):
-    fields: dict[str, Any]
-    # Why the row cannot be read.
-    error: str | None = None
+class Reading(NamedTuple):
+    encoding: str | None = None
+    sheet: str | None = None
+    # Whether `""` in a CSV file of one column is a row. A job that began without such rows must
+    # go on without them.
+    keeps_empty_cell: bool = True
+
+
+_AS_FOUND = Reading()
 
 
 def format_of(path: Path) -> str:
@@ -46,28 +52,30 @@ def parquet() -> Any:
     return pyarrow.parquet
 
 
-def read_rows(path: Path, needed: list[str], file_format: str | None = None) -> Iterator[Row]:
-    """`needed` are columns by which a CSV file's header and separator are known."""
-    reader = {"jsonl": _json_rows, "csv": _csv_rows, "parquet": _parquet_rows}[
-        file_format or format_of(path)
-    ]
+def read_rows(
+    path: Path, needed: list[str], file_format: str | None = None, reading: Reading = _AS_FOUND
+) -> Iterator[Row]:
+    """`needed` are columns by which a table's header and separator are known."""
+    readers = {"jsonl": _json_rows, "csv": _csv_rows, "parquet": _parquet_rows, "xlsx": _excel_rows}
     try:
-        yield from reader(path, needed)
+        yield from readers[file_format or format_of(path)](path, needed, reading)
     except UnicodeError as error:
         raise ConfigError(
-            f"Cannot read {path}: it is not UTF-8 or UTF-16 ({error}). Save it as UTF-8."
+            f"Cannot read {path}: it is not {reading.encoding or 'UTF-8 or UTF-16'} ({error}). "
+            "Save it as UTF-8, or give its --encoding, such as cp1252 for Excel on Windows."
         ) from None
     except (OSError, ValueError, csv.Error) as error:
         raise ConfigError(f"Cannot read {path}: {error}. Check the file.") from None
 
 
-def _json_rows(path: Path, needed: list[str]) -> Iterator[Row]:
-    with open_text(path) as file:
+def _json_rows(path: Path, needed: list[str], reading: Reading) -> Iterator[Row]:
+    with open_text(path, encoding=reading.encoding) as file:
+        if _is_array(file):
+            yield from _array_rows(json.load(file), needed)
+            return
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
-            if number == 1 and line.lstrip().startswith("[") and not _has_object_lines(path):
-                raise ValueError("it is a JSON array, and JSON Lines has one object on each line")
             try:
                 fields = json.loads(line)
                 if not isinstance(fields, dict):
@@ -80,72 +88,65 @@ def _json_rows(path: Path, needed: list[str]) -> Iterator[Row]:
                 yield Row(fields)
 
 
-def _has_object_lines(path: Path) -> bool:
-    """Whether a file that begins with a bracket is JSON Lines with one bad row."""
-    with open_text(path) as file:
-        first, second = file.readline(), file.readline()
-    return first.rstrip().endswith("]") and second.startswith("{")
+def _is_array(file: TextIO) -> bool:
+    """A file that begins with a bracket may also be JSON Lines with one bad row."""
+    first, second, *_ = *itertools.islice(filter(str.strip, iter(file.readline, "")), 2), "", ""
+    file.seek(0)
+    return first.lstrip().startswith("[") and not (
+        first.rstrip().endswith("]") and second[:1] == "{"
+    )
 
 
-def _names(cells: list[str], needed: list[str]) -> list[str]:
-    """A header's names. One that differs from a needed name only in case is taken for it."""
-    names = [cell.strip() for cell in cells]
-    missing = {name.lower(): name for name in needed if name not in names}
-    return [missing.get(name.lower(), name) for name in names]
+def _array_rows(items: list[Any], needed: list[str]) -> Iterator[Row]:
+    for number, item in enumerate(items, 1):
+        if isinstance(item, str) and len(needed) == 1:
+            item = {needed[0]: item}
+        is_object = isinstance(item, dict)
+        yield (
+            Row(item) if is_object else Row({"item": item}, f"Item {number} is not a JSON object.")
+        )
 
 
-def _find_header(path: Path, needed: list[str]) -> tuple[str, int]:
-    """The separator, and how many rows stand above the header."""
+def _find_header(path: Path, needed: list[str], encoding: str | None) -> tuple[Header, str]:
+    """With its separator."""
     found = []
     for separator in _SEPARATORS:
-        with open_text(path, newline="") as file:
-            records = itertools.islice(read_records(file, separator), _MOST_TITLE_ROWS)
-            for above, (_, cells, _) in enumerate(records):
-                if set(needed) <= set(_names(cells, needed)):
-                    found.append((above, -len(cells), _SEPARATORS.index(separator)))
-                    break
-    if not found:
-        with open_text(path) as file:
-            first = file.readline().strip()
-        raise ValueError(
-            f"no header has the column {', '.join(map(repr, needed))}; its first line is "
-            f"{first!r:.200}"
-        )
-    above, _, index = min(found)
-    return _SEPARATORS[index], above
+        with open_text(path, "", encoding) as file:
+            table = (record.cells for record in read_records(file, separator))
+            found.append((find_header(table, needed), separator))
+    return min(found, key=lambda pair: pair[0].rank)
 
 
-def _csv_rows(path: Path, needed: list[str]) -> Iterator[Row]:
+def _csv_rows(path: Path, needed: list[str], reading: Reading) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_CELL)
-    separator, above = _find_header(path, needed)
-    with open_text(path, newline="") as file:
-        records = read_records(file, separator)
-        header = _names(next(itertools.islice(records, above, None)).cells, needed)
-        if repeated := [name for name in header if name and header.count(name) > 1]:
-            raise ValueError(f"its header has the column {repeated[0]!r} twice")
+    header, separator = _find_header(path, needed, reading.encoding)
+    require_usable(header)
+    with open_text(path, "", reading.encoding) as file:
+        records = itertools.islice(read_records(file, separator), header.above + 1, None)
         for number, cells, has_open_quote in records:
-            if not has_open_quote and not any(cell.strip() for cell in cells):
+            is_one_cell = reading.keeps_empty_cell and len(cells) == len(header.names) == 1
+            if not (has_open_quote or is_one_cell or any(cell.strip() for cell in cells)):
                 continue
-            pairs = enumerate(itertools.zip_longest(header, cells, fillvalue=""), 1)
-            fields = {
-                name or f"column_{at}": cell.replace("\r\n", "\n")
-                for at, (name, cell) in pairs
-                if name or cell
-            }
             problem = None
             if has_open_quote:
                 problem = (
                     f"Line {number} opens a quote that is not closed. Close it, and write each "
                     'quote inside a quoted cell as "".'
                 )
-            elif any(cells[len(header) :]):
+            elif any(cells[len(header.names) :]):
                 problem = (
                     f"Line {number} has more cells than the header. Quote cells that hold "
                     f"{separator!r}."
                 )
-            yield Row(fields, problem)
+            yield Row(fields_of(header, [cell.replace("\r\n", "\n") for cell in cells]), problem)
 
 
-def _parquet_rows(path: Path, needed: list[str]) -> Iterator[Row]:
+def _excel_rows(path: Path, needed: list[str], reading: Reading) -> Iterator[Row]:
+    from tokenrail.batch.workbooks import read_workbook
+
+    return read_workbook(path, needed, reading.sheet)
+
+
+def _parquet_rows(path: Path, needed: list[str], reading: Reading) -> Iterator[Row]:
     for batch in parquet().ParquetFile(path).iter_batches(1024):
         yield from map(Row, batch.to_pylist())

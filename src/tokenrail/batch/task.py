@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenrail.api.one_call import as_asked
 from tokenrail.api.service import Service
-from tokenrail.batch.readers import Row
+from tokenrail.batch.tables import Row
 from tokenrail.engine.request import Request
 from tokenrail.engine.submission import Submission
 from tokenrail.errors import ConfigError, RequestError, TokenrailError, describe
@@ -27,7 +27,20 @@ _PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)\s*\}\}|\{(\w[\w .-]*)\}")
 _KINDS = {"json": JsonSchema, "regex": Regex, "choice": Choice, "grammar": Grammar}
 # Rows that wait for a place in the batch, and rows that wait for a slower one before them.
 _BACKLOG, _MOST_UNWRITTEN = 64, 4096
-_MOST_MODEL_FAILURES = 16
+MOST_MODEL_FAILURES = 16
+
+
+def model_failure(rows: int, error: BaseException) -> ConfigError:
+    """It is not these rows' fault, and a later run must find them undone."""
+    return ConfigError(
+        f"The model failed on {rows} rows in a row, with {describe(error)}. Run the same command "
+        "again once that is mended."
+    )
+
+
+def as_text(cell: Any) -> str:
+    is_data = isinstance(cell, dict | list)
+    return json.dumps(cell, ensure_ascii=False, default=str) if is_data else str(cell)
 
 
 class _Started:
@@ -94,6 +107,20 @@ class Task:
         )
         return list(dict.fromkeys([*named, *filter(None, [self.constraint_column])]))
 
+    @property
+    def result_columns(self) -> list[str]:
+        return list(RESULT_COLUMNS)
+
+    def stamp(self) -> dict[str, Any]:
+        """All that decides the results."""
+        names = ("prompt_column", "template", "constraint_column", "raw")
+        own = {name: getattr(self, name) for name in names}
+        return {
+            "constraint": self.constraint and self.constraint.identity(),
+            **own,
+            **self.sampling,
+        }
+
     def run(
         self, service: Service, rows: Iterable[tuple[Any, Row]]
     ) -> Iterator[tuple[Row, dict[str, Any]]]:
@@ -105,12 +132,8 @@ class Task:
                 if model_error is None:
                     yield from failed
                     failed = []
-                elif len(failed) == _MOST_MODEL_FAILURES:
-                    # It is not these rows' fault, and a later run must find them undone.
-                    raise ConfigError(
-                        f"The model failed on {len(failed)} rows in a row, with "
-                        f"{describe(model_error)}. Run the same command again once that is mended."
-                    ) from model_error
+                elif len(failed) == MOST_MODEL_FAILURES:
+                    raise model_failure(len(failed), model_error) from model_error
         yield from failed
 
     def _in_order(
@@ -157,15 +180,14 @@ class Task:
                 raise RequestError(f"The row has no {name!r}.")
             return fields[name]
 
-        def text(match: re.Match[str]) -> str:
-            value = cell(match[1] or match[2])
-            return (
-                json.dumps(value, ensure_ascii=False, default=str)
-                if isinstance(value, dict | list)
-                else str(value)
-            )
-
-        return _PLACEHOLDER.sub(text, self.template) if self.template else cell(self.prompt_column)
+        names = [a or b for a, b in _PLACEHOLDER.findall(self.template or "")] or [
+            self.prompt_column
+        ]
+        if not any(as_text(cell(name)).strip() for name in names):
+            raise RequestError(f"The row's {names[0]!r} is empty.")
+        if not self.template:
+            return cell(self.prompt_column)
+        return _PLACEHOLDER.sub(lambda match: as_text(cell(match[1] or match[2])), self.template)
 
     def _constraint(self, fields: dict[str, Any]) -> Constraint | None:
         given = fields.get(self.constraint_column or "") if self.constraint_column else None

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenrail.batch.readers import format_of, parquet
+from tokenrail.batch.readers import format_of, parquet, read_rows
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NUMBER = re.compile(r" *[-+](?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)? ?%? *")
@@ -92,34 +92,61 @@ class _CsvWriter(Writer):
         return max(count - 1, 0)
 
 
-class _ParquetWriter(Writer):
-    """Parquet cannot be appended to, so the rows gather as JSON Lines first."""
+class _ConvertingWriter(Writer):
+    """For a format that cannot be appended to. The rows gather as JSON Lines first."""
 
-    def __init__(self, path: Path, columns: list[str], source: Path) -> None:
+    def __init__(self, path: Path, columns: list[str]) -> None:
         super().__init__(path, columns)
         self.journal = path.with_name(path.name + ".partial")
-        self._parquet, self._source = parquet(), source
 
     def resume(self) -> int:
-        if self.path.exists() and not self.journal.exists():
-            return self._parquet.ParquetFile(self.path).metadata.num_rows
-        return super().resume()
+        is_converted = self.path.exists() and not self.journal.exists()
+        return self._converted_rows() if is_converted else super().resume()
 
     def write(self, records: Iterator[dict[str, Any]]) -> None:
         if not self.journal.exists():
             return
         super().write(records)
         unfinished = self.path.with_name(self.path.name + ".converting")
-        schema = self._schema()
-        with self._parquet.ParquetWriter(unfinished, schema) as out:
-            for table in self._tables(schema):
-                out.write_table(table)
+        self._convert(unfinished)
         unfinished.replace(self.path)
         self.journal.unlink()
 
     def _records(self) -> Iterator[dict[str, Any]]:
         with self.journal.open("rb") as file:
             yield from map(json.loads, file)
+
+    def _converted_rows(self) -> int:
+        raise NotImplementedError
+
+    def _convert(self, target: Path) -> None:
+        raise NotImplementedError
+
+
+class _ExcelWriter(_ConvertingWriter):
+    def _converted_rows(self) -> int:
+        return sum(1 for _ in read_rows(self.path, self.columns[-1:]))
+
+    def _convert(self, target: Path) -> None:
+        from tokenrail.batch.workbooks import write_workbook
+
+        rows = ([record.get(name) for name in self.columns] for record in self._records())
+        write_workbook(target, itertools.chain([self.columns], rows))
+
+
+class _ParquetWriter(_ConvertingWriter):
+    def __init__(self, path: Path, columns: list[str], source: Path) -> None:
+        super().__init__(path, columns)
+        self._parquet, self._source = parquet(), source
+
+    def _converted_rows(self) -> int:
+        return self._parquet.ParquetFile(self.path).metadata.num_rows
+
+    def _convert(self, target: Path) -> None:
+        schema = self._schema()
+        with self._parquet.ParquetWriter(target, schema) as out:
+            for table in self._tables(schema):
+                out.write_table(table)
 
     def _source_fields(self) -> dict[str, Any]:
         """A Parquet input's columns, by their names in the output, in which they come first."""
@@ -181,4 +208,5 @@ class _ParquetWriter(Writer):
 def writer_for(path: Path, columns: list[str], source: Path) -> Writer:
     if format_of(path) == "parquet":
         return _ParquetWriter(path, columns, source)
-    return (_CsvWriter if format_of(path) == "csv" else Writer)(path, columns)
+    writers = {"csv": _CsvWriter, "xlsx": _ExcelWriter, "jsonl": Writer}
+    return writers[format_of(path)](path, columns)

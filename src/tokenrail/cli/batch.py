@@ -1,27 +1,46 @@
 """tokenrail batch"""
 
+import codecs
 import functools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tokenrail.cli import options
 from tokenrail.errors import ConfigError
+from tokenrail.types.constraints import Choice, Constraint, JsonSchema
+
+if TYPE_CHECKING:
+    from tokenrail.batch.column_tasks import AnyTask
+
+_prompt_options = options.Group(
+    click.option("--prompt-column", help="It holds a text or messages. By default it is 'prompt'."),
+    click.option(
+        "--template", help="The prompt, in which {name} stands for the row's cell of that name."
+    ),
+    click.option("--constraint-column", help="It holds each row's own constraint."),
+    click.option("--raw", is_flag=True, default=None, help="Do not use the chat template."),
+)
+_column_options = options.Group(
+    click.option("--extract", metavar="COLUMN", help="Extract the fields of --schema from it."),
+    click.option("--classify", metavar="COLUMN", help="Give it one of the --choice labels."),
+    click.option("--examples", type=Path, help="A file with that column and the right answers."),
+    click.option("--instructions", help="More for the prompt of --extract or --classify."),
+    click.option(
+        "--calibrate", is_flag=True, default=None, help="Correct for the model's liking of a label."
+    ),
+)
 
 
 @click.command()
 @click.argument("source", metavar="INPUT", type=Path)
 @click.argument("target", metavar="OUTPUT", type=Path)
-@click.option(
-    "--prompt-column", default="prompt", show_default=True, help="It holds a text or messages."
-)
-@click.option(
-    "--template", help="The prompt, in which {name} stands for the row's cell of that name."
-)
+@_column_options
+@_prompt_options
 @options.constraint_options
-@click.option("--constraint-column", help="It holds each row's own constraint.")
-@options.raw_option
+@click.option("--encoding", help="Of the input and the examples, if not UTF-8: such as cp1252.")
+@click.option("--sheet", help="The sheet of an .xlsx input, if several have the column.")
 @click.option(
     "--ray", "address", help="Run on the Ray cluster at this address; 'local' starts one."
 )
@@ -30,27 +49,28 @@ from tokenrail.errors import ConfigError
 @options.tokenizer_options
 @options.engine_options
 def batch(
-    source: Path, target: Path, address: str | None, actors: int | None, **values: Any
+    source: Path,
+    target: Path,
+    encoding: str | None,
+    sheet: str | None,
+    address: str | None,
+    actors: int | None,
+    **values: Any,
 ) -> None:
-    """Answer each row of a JSON Lines, CSV or Parquet file. Run it again to resume."""
+    """Answer each row of a CSV, Excel, JSON or Parquet file. Run it again to resume."""
     from tokenrail.api.service import Service
     from tokenrail.batch.cluster import Cluster
     from tokenrail.batch.job import Worker, run_job
-    from tokenrail.batch.task import Task
+    from tokenrail.batch.readers import Reading
     from tokenrail.config import EngineConfig
-    from tokenrail.grammar.recognizer import recognizer_of
-    from tokenrail.types.sampling import SamplingParams
 
-    constraint, sampling = options.take_constraint(values), options.sampling_options.take(values)
-    settings = options.take_settings(values)
-    task = Task(constraint=constraint, sampling=sampling, **values)
     # What is wrong for every row is said once, before any work.
-    SamplingParams(**sampling)
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise ConfigError(f"--encoding {encoding} is unknown. Give one such as cp1252.") from None
+    task, settings = _take_task(values, encoding), options.take_settings(values)
     EngineConfig(**settings)
-    if constraint:
-        recognizer_of(constraint)
-    if not task.columns:
-        raise ConfigError("--template names no column. Write one as {name}.")
 
     def start_worker() -> Worker:
         return (
@@ -59,8 +79,68 @@ def batch(
             else functools.partial(task.run, Service(**settings))
         )
 
-    rows, resumed, failed = run_job(source, target, task, settings, start_worker)
+    reading = Reading(encoding, sheet)
+    rows, resumed, failed = run_job(source, target, task, settings, start_worker, reading)
     earlier = f" {resumed:,} were done before." if resumed else ""
     click.echo(
         f"{target} has {rows:,} rows.{earlier} {failed:,} of the new ones have an error.", err=True
+    )
+
+
+def _refuse(given: options.Values, reason: str) -> None:
+    for name in given:
+        raise ConfigError(f"--{name.replace('_', '-')} {reason}. Remove it.")
+
+
+def _take_task(values: options.Values, encoding: str | None) -> "AnyTask":
+    from tokenrail.batch.task import Task
+    from tokenrail.grammar.recognizer import recognizer_of
+    from tokenrail.types.sampling import SamplingParams
+
+    constraint, sampling = options.take_constraint(values), options.sampling_options.take(values)
+    of_prompt, of_column = _prompt_options.take(values), _column_options.take(values)
+    SamplingParams(**sampling)
+    if constraint:
+        recognizer_of(constraint)
+    if "extract" in of_column or "classify" in of_column:
+        _refuse(of_prompt, "is of no use where tokenrail writes the prompt")
+        return _column_task(of_column, constraint, sampling, encoding)
+    _refuse(of_column, "needs --extract or --classify")
+    task = Task(constraint=constraint, sampling=sampling, **of_prompt)
+    if not task.columns:
+        raise ConfigError("--template names no column. Write one as {name}.")
+    return task
+
+
+def _column_task(
+    given: options.Values,
+    constraint: Constraint | None,
+    sampling: options.Values,
+    encoding: str | None,
+) -> "AnyTask":
+    from tokenrail.batch.column_tasks import ClassifyTask, ExtractTask
+    from tokenrail.batch.examples import read_labels, read_records
+
+    path, instructions = given.pop("examples", None), given.pop("instructions", None)
+    if column := given.pop("extract", None):
+        _refuse(given, "cannot be combined with --extract")
+        if not isinstance(constraint, JsonSchema):
+            raise ConfigError("--extract needs --schema: a JSON Schema, or module:Class.")
+        examples = read_records(path, column, constraint, encoding) if path else []
+        task = ExtractTask(
+            column=column,
+            instructions=instructions,
+            examples=examples,
+            schema=constraint,
+            sampling=sampling,
+        )
+        task.extraction()
+        return task
+    _refuse(sampling, "is of no use to --classify, which draws no tokens")
+    if not isinstance(constraint, Choice):
+        raise ConfigError("--classify needs its labels. Give --choice for each.")
+    column = given.pop("classify", "")
+    examples = read_labels(path, column, constraint, encoding) if path else []
+    return ClassifyTask(
+        column=column, instructions=instructions, examples=examples, labels=constraint, **given
     )

@@ -54,6 +54,14 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
             sys.exit(1)
 
 
+def _fault_of_type(constraint: JsonSchema, text: str) -> str | None:
+    try:
+        constraint.value_of(text)
+    except ValueError as error:
+        return f"The text is not valid: {error}"
+    return None
+
+
 def _fault(constraint: Constraint, text: str) -> str | None:
     from tokenrail.grammar.recognizer import recognizer_of
 
@@ -63,6 +71,8 @@ def _fault(constraint: Constraint, text: str) -> str | None:
         constraint = constraint.replace(whitespace="flexible", key_order="any")
         skipped, problem = len(text) - len(text.lstrip()), recognizer_of(constraint).problem(text)
         # The validator reads the schema as the standard does, and knows of no closed object.
+        if constraint.is_of_type:
+            return _fault_of_type(constraint, text)
         if problem is None and constraint.undeclared_keys is not False:
             return None
     is_json = isinstance(constraint, JsonSchema)

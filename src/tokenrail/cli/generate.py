@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import click
+import pydantic_core
 
 from tokenrail.cli import options
 from tokenrail.errors import RequestError
@@ -45,14 +46,23 @@ def generate(
         raise RequestError("The prompt is empty. Give it as the argument, or on standard input.")
 
     from tokenrail.api.llm import LLM
-    from tokenrail.api.one_call import answer
+    from tokenrail.api.one_call import answer, doubt_about
 
     outputs = answer(LLM(**settings), prompt, constraint, raw, n=n, **sampling).outputs
     for output in outputs:
         click.echo(
-            json.dumps(dataclasses.asdict(output), ensure_ascii=False) if as_json else output.text,
+            _as_json(output) if as_json else output.text,
             color=True,
         )
         if output.error:
             click.echo(f"The output is not valid: {output.error}.", err=True)
+        elif doubt := doubt_about(output):
+            click.echo(f"--max-tokens ran out, so {doubt}.", err=True)
     sys.exit(int(any(output.error for output in outputs)))
+
+
+def _as_json(output: Any) -> str:
+    """The value of a class is written as plain data."""
+    fields = dataclasses.asdict(dataclasses.replace(output, value=None))
+    value = pydantic_core.to_jsonable_python(output.value, fallback=str)
+    return json.dumps(fields | {"value": value}, ensure_ascii=False)

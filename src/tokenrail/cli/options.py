@@ -2,13 +2,16 @@
 
 import logging
 import os
+import pkgutil
+import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tokenrail.errors import ConfigError, ConstraintError
+from tokenrail.errors import ConfigError, ConstraintError, describe
 from tokenrail.types.backend import BackendType
 from tokenrail.types.constraints import (
     KEY_ORDERS,
@@ -21,9 +24,10 @@ from tokenrail.types.constraints import (
 )
 
 Values = dict[str, Any]
+_CLASS = re.compile(r"(?:[\w.]{1,200}|[^{]{1,200}\.py):[\w.]{1,200}")
 
 
-class _Group:
+class Group:
     def __init__(self, *options: Callable[[Any], Any]) -> None:
         self._options = options
         self.names = [option.name or "" for option in click.command()(self(lambda: None)).params]
@@ -41,7 +45,7 @@ class _Group:
 
 _BACKENDS = ", ".join(f"{each.value} ({', '.join(each.aliases)})" for each in BackendType)
 
-tokenizer_options = _Group(
+tokenizer_options = Group(
     click.option("--model", "-m", help="A hub name or a folder."),
     click.option(
         "--config",
@@ -60,7 +64,7 @@ tokenizer_options = _Group(
         help="Run the checkpoint's own code.",
     ),
 )
-engine_options = _Group(
+engine_options = Group(
     click.option("--backend", help=f"The kernels: {_BACKENDS}. By default the best available."),
     click.option("--dtype", help="float32, float16 or bfloat16."),
     click.option("--max-batch-size", type=int),
@@ -70,8 +74,10 @@ engine_options = _Group(
     ),
     click.option("--jump-forward/--no-jump-forward", default=None),
 )
-constraint_options = _Group(
-    click.option("--schema", help="A JSON Schema: a file, or its text."),
+constraint_options = Group(
+    click.option(
+        "--schema", help="A JSON Schema, as a file or its text, or a class as module:Class."
+    ),
     click.option("--regex", help="A pattern that the whole output matches."),
     click.option("--choice", multiple=True, help="An allowed output. Repeat it for each."),
     click.option("--grammar", help="GBNF or Lark: a file, a built-in grammar's name, or its text."),
@@ -85,7 +91,7 @@ constraint_options = _Group(
         "--key-order", type=click.Choice(KEY_ORDERS), help="The order of an object's keys."
     ),
 )
-sampling_options = _Group(
+sampling_options = Group(
     click.option("--max-tokens", type=int),
     click.option("--temperature", type=float, help="0 is greedy. The default is 1."),
     click.option("--top-k", type=int),
@@ -117,6 +123,20 @@ def take_settings(values: Values, needs_model: bool = True) -> Values:
     return settings
 
 
+def _imported(name: str) -> Any:
+    """`module:Class` or `file.py:Class`. The current folder is searched too, as Python would."""
+    module, _, attribute = name.rpartition(":")
+    file = Path(module) if module.endswith(".py") else None
+    sys.path.insert(0, str((file.parent if file else Path()).resolve()))
+    try:
+        return pkgutil.resolve_name(f"{file.stem if file else module}:{attribute}")
+    except Exception as error:
+        raise ConstraintError(
+            f"--schema {name} cannot be imported: {describe(error)}. Check the name, and run from "
+            "the folder that holds the module."
+        ) from None
+
+
 def take_constraint(values: Values) -> Constraint | None:
     given = constraint_options.take(values)
     names = ("whitespace", "undeclared_keys", "key_order")
@@ -128,6 +148,8 @@ def take_constraint(values: Values) -> Constraint | None:
         )
     if (schema := given.get("schema")) is not None:
         is_text = schema.lstrip().startswith("{") or schema in ("true", "false")
+        if _CLASS.fullmatch(schema) and not Path(schema).exists():
+            return JsonSchema(_imported(schema), **options)
         return JsonSchema(schema if is_text else Path(schema), **options)
     if (grammar := given.get("grammar")) is not None:
         if os.path.exists(grammar):  # noqa: PTH110 (a Path raises on a long text)

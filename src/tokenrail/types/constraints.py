@@ -4,6 +4,7 @@ import copy
 import enum
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
@@ -16,6 +17,7 @@ from tokenrail.types.keywords import QUOTE_KEYWORD
 
 WHITESPACE_MODES = ("default", "spaced", "compact", "flexible", "indented")
 KEY_ORDERS = ("schema", "any")
+_MOVING_BOUND = re.compile(r'"[lg]t": "\d{4}-[^"]*"')
 _PACKAGE = Path(__file__).parent.parent
 # The wheel has the grammars inside the package, and a checkout has them at its top.
 _GRAMMAR_FOLDERS = (_PACKAGE / "grammars", _PACKAGE.parent.parent / "grammars")
@@ -41,6 +43,10 @@ class Constraint:
     def value_of(self, text: str) -> Any:
         """What a valid `text` means. Raises ValueError if a pydantic validator refuses it."""
         return text
+
+    def identity(self) -> list[Any]:
+        """Plain data that tells it from other constraints, in another process too."""
+        return [type(self).__name__, *self._key()]
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._key() == other._key()
@@ -140,6 +146,11 @@ class JsonSchema(Constraint):
         }
         given = [(name, value) for name, value in options.items() if value is not None]
         return self.source, self.whitespace, *given
+
+    def identity(self) -> list[Any]:
+        # A type's bound for the past or the future moves with the clock, and is the same type.
+        name, source, *options = super().identity()
+        return [name, _MOVING_BOUND.sub("", source) if self.is_of_type else source, *options]
 
     def replace(self, **changes: Any) -> Self:
         twin = copy.copy(self)

@@ -13,7 +13,6 @@ from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Shape, String
 
 _STRINGS = {"type": "string"}
-_NULLS = {"type": "null"}
 
 
 class TextField(NamedTuple):
@@ -31,8 +30,8 @@ def record_shape(root: Node) -> Object | None:
     return shapes[0] if len(shapes) == 1 and isinstance(shapes[0], Object) else None
 
 
-def is_nullable(node: Node) -> bool:
-    return node.normaliser.node([*node.schemas, _NULLS]).example() is not None
+def may_be(node: Node, type_name: str) -> bool:
+    return node.normaliser.node([*node.schemas, {"type": type_name}]).example() is not None
 
 
 def text_fields(root: Node) -> Iterator[TextField]:
