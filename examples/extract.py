@@ -9,18 +9,16 @@ import tokenrail
 
 
 class Employee(BaseModel):
-    full_name: str = Field(max_length=40)
+    full_name: tokenrail.Quote
     age_in_years: int = Field(ge=0, le=120)
     occupation: Literal["engineer", "nurse", "teacher", "driver"]
     start_date: datetime.date
 
 
-PROMPT = (
-    "Extract full_name, age_in_years, occupation, start_date from this text as JSON.\n\n"
-    "Lea Roth, 67, has worked as an engineer in Kyoto since 2014-10-28."
-)
+TEXT = "Lea Roth, 67, has worked as an engineer in Kyoto since 2014-10-28."
 
-employee = tokenrail.generate(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", PROMPT, Employee, temperature=0
-)
-print(repr(employee))
+llm = tokenrail.LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+(output,) = llm.extract(TEXT, Employee)
+print(repr(output.value))
+for pointer, report in output.fields.items():
+    print(f"{pointer}: confidence {report.confidence:.2f}, span {report.span}")

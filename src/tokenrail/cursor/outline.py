@@ -54,7 +54,7 @@ class Outline:
             elif mark == b",":
                 lead = part.end()
             elif parents and parents[-1].mark == b"{" and key is None:
-                key, lead = json.loads(part[1]) if part[3] else None, part.start()
+                key, lead = json.loads(part[1], strict=False) if part[3] else None, part.start()
             else:
                 value = _begun(part, mark, parents[-1] if parents else None, key)
                 self.values.append(value)

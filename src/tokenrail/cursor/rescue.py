@@ -108,8 +108,7 @@ class Rescuer:
         outline, onset = Outline(text, start), lengths[self._onset]
         if len(lengths) - 1 - self._onset >= _SHORTEST_REPEAT:
             for value in reversed(list(outline.around(onset))):
-                if value.is_open:
-                    limit = _first_repeat(value, text, onset)
+                if value.is_open and (limit := _first_repeat(value, text, onset)):
                     yield self._best(parse, room, _cuts(value, parse, floor, limit))
                     # The schema may ask for more items or characters than were new.
                     later = list(_cuts(value, parse, max(floor, limit), value.end))[::-1]
@@ -179,15 +178,17 @@ def _must_go_on(parse: Parse) -> bool:
     return bool(lists) and all(items.count <= items.shape.low for items in lists)
 
 
-def _first_repeat(value: Value, text: bytes, onset: int) -> int:
-    """In a list, an item that the repeat only reaches into may still be new."""
+def _first_repeat(value: Value, text: bytes, onset: int) -> int | None:
+    """Where `value` begins to repeat itself, if it does. A list repeats only whole items."""
+    if not value.is_container:
+        return onset if text.find(text[onset:], value.start) < onset else None
     seen = set()
     for item in value.children:
         written = text[item.start : item.end]
-        if item.end > onset and (written in seen or item.is_open):
+        if item.end > onset and written in seen:
             return item.start
         seen.add(written)
-    return value.end if value.children else onset
+    return None
 
 
 def _runaways(outline: Outline, lengths: list[int], floor: int, least: int) -> list[Value]:
