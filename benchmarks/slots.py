@@ -113,7 +113,7 @@ def figures(cases: list[Case], answers: list[Answer], seconds: float) -> list[st
                 spans += [case["text"][slice(*report.span)] == value] if report.span else []
     f1 = 2 * sum(verdicts) / (len(verdicts) + sum(len(case["expected"]) for case in cases))
     return [
-        f"{f1:.2f}",
+        f"{f1:.3f}",
         f"{auroc(scored):.2f}" if scored else "",
         f"{sum(spans)} of {len(verdicts)}" if spans else "",
         f"{len(cases) / seconds:.2f}",

@@ -66,7 +66,7 @@ def test_each_field_and_its_confidence_is_a_column(cli, folder):
 
 def test_a_workbook_is_classified_into_a_workbook(cli, folder):
     requests = [["Play a song by Queen", datetime.datetime(2031, 5, 4)], [None, 1]]
-    requests += [["Will it rain tomorrow?", 2.5], ["+1 " * 9000, True]]
+    requests += [["How cold is it in Lima?", 2.5], ["+1 " * 9000, True]]
     sheet = [["Requests of May"], [], ["Request", "when"], *requests]
     save_workbook(folder / "in.xlsx", About=[["Notes"]], May=sheet)
     examples = [
