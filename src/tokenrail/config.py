@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import pydantic
@@ -94,6 +95,8 @@ class EngineConfig(Settings):
     model: Any
     tokenizer: Any = None
     custom_tokenizer: str | None = None
+    # Jinja text, or a file.
+    chat_template: str | Path | None = None
     backend: BackendType | None = None
     grammar_backend: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None

@@ -1,5 +1,6 @@
 """The contract that every tokenizer must keep. Run it in a plugin's tests."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -8,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from tokenrail.bitmask import allows
-from tokenrail.errors import TokenizerError
+from tokenrail.errors import TokenizerError, describe
+from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.registry.constraints import compile_constraint
 from tokenrail.registry.loader import as_tokenizer
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.types.constraints import JsonSchema, Regex
+from tokenrail.types.tools import ToolCall
 
 __all__ = ["check_tokenizer"]
 
@@ -31,13 +34,52 @@ _RECORDS = (["naïve 你好 🙂", 12], ["plain", 12], 0)
 def check_tokenizer(tokenizer: Any) -> None:
     """Raises TokenizerError, naming the token, if masks made for `tokenizer` would be wrong."""
     tokenizer = as_tokenizer(tokenizer)
-    for check in (_stop_problems, _byte_problems, _encoding_problems, _round_trip_problems):
+    checks = (_stop_problems, _byte_problems, _encoding_problems, _round_trip_problems)
+    for check in (_call_problems, *checks, _syntax_problems):
         for problem in check(tokenizer):
             raise TokenizerError(f"{tokenizer} breaks the tokenizer contract: {problem}.")
 
 
 def _describe(tokenizer: Tokenizer, token: int) -> str:
     return f"token {token} ({tokenizer.spelling_of(token)!r})"
+
+
+def _call_problems(tokenizer: Tokenizer) -> Iterator[str]:
+    """It is called just as the engine calls it."""
+    question = [{"role": "user", "content": "Hello"}]
+    chat = functools.partial(tokenizer.apply_chat_template, question, None, return_dict=False)
+    calls = {
+        "encode(text, add_special_tokens)": lambda: tokenizer.encode("Hello", True),
+        "encode(text)": lambda: tokenizer.encode("Hello"),
+        "encode_plain(text)": lambda: tokenizer.encode_plain("Hello"),
+    }
+    if tokenizer.has_chat_template:
+        calls["render_chat(conversation, **options)"] = lambda: chat(add_generation_prompt=True)
+    for name, call in calls.items():
+        try:
+            ids = call()
+        except Exception as error:
+            yield f"{name} raises {describe(error)}"
+        else:
+            if not isinstance(ids, list) or not all(type(token) is int for token in ids):
+                yield f"{name} gives {ids!r:.60}, and not a list of ids"
+
+
+def _syntax_problems(tokenizer: Tokenizer) -> Iterator[str]:
+    if (syntax := tokenizer.family.syntax) is None:
+        return
+    calls = [
+        ToolCall("find", {"town": "Zürich", "days": [1, 2]}),
+        ToolCall("find", {"town": "Bern"}),
+    ]
+    calls, text = calls[: 1 + syntax.is_parallel], syntax.render(calls[: 1 + syntax.is_parallel])
+    members = {"town": {"type": "string"}, "days": {"type": "array"}}
+    schema = JsonSchema({"type": "object", "properties": members}, whitespace=syntax.whitespace)
+    reply = Reply(tools=(("find", schema),), syntax=syntax, least_calls=1)
+    if fault := recognizer_of_reply(reply).first_fault(text):
+        yield f"its tool syntax writes {text!r}, of which the masks refuse position {fault[0]}"
+    elif reply.split(text).calls != calls:
+        yield f"its tool syntax writes {text!r}, which does not read back as the same calls"
 
 
 def _stop_problems(tokenizer: Tokenizer) -> Iterator[str]:

@@ -13,7 +13,7 @@ from tokenrail.engine.engine import Engine
 from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.registry.constraints import grammar_backend_named
-from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer
+from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer, with_template
 from tokenrail.runner.loading import LoadedModel, prepare, read_model
 from tokenrail.speculation.draft_model import ModelDrafter
 from tokenrail.speculation.drafter import Drafter
@@ -108,7 +108,7 @@ def _tokenizer(config: EngineConfig) -> Tokenizer:
             raise ConfigError(
                 "custom_tokenizer cannot apply to a tokenizer object. Give only one of them."
             )
-        return as_tokenizer(source)
+        return with_template(as_tokenizer(source), config.chat_template)
     name = config.model if _is_name(config.model) else getattr(config.model, "name_or_path", "")
     if not (source or name):
         raise ConfigError(

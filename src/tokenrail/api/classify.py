@@ -29,6 +29,7 @@ class Scoring:
                     "The chat template has the model reason first, so no label can be scored. "
                     "Turn that off in chat_template_kwargs, or use chat with a Choice."
                 )
+            ids = requests.up_to_answer(ids)
         elif isinstance(prompt, str) and prompt.endswith(" ") and prompt[:-1]:
             # A tokenizer joins that space to the label.
             ids, gaps = requests.encode(prompt[:-1]), [" "]

@@ -108,6 +108,7 @@ class _Record:
         self._messages = [{"role": "user", "content": question}] if requests.has_chat else None
         if self._messages:
             prompt = requests.encode_chat(self._messages, None, self._job.template_options)
+            prompt = prompt if requests.opens_reasoning(prompt) else requests.up_to_answer(prompt)
         else:
             prompt = requests.encode(question)
         requests.room_after(prompt)

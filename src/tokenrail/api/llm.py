@@ -37,6 +37,7 @@ class LoadedLLM:
         jump_forward: bool = True,
         trust_remote_code: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
     ) -> None:
         service = Service(**{name: value for name, value in locals().items() if name != "self"})
         self._service, self._requests, self._engine = service, service.requests, service.engine

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenrail.api.continuation import begun_output
-from tokenrail.api.tools import with_tools
+from tokenrail.api.tools import functions_of, with_tools
 from tokenrail.bitmask import allow, first_allowed
 from tokenrail.cursor.brief import HEALING_SURCHARGE, Brief
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
@@ -24,13 +24,15 @@ from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.pacing import cached_property, checkpoint
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.tokenizer.family import Family
+from tokenrail.tokenizer.history import fitted
 from tokenrail.tokenizer.messages import is_chat, last_user_text, normalised, text_of
 from tokenrail.types.constraints import JsonSchema, as_constraint
 from tokenrail.types.results import Logprob
-from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, SamplingParams
+from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, THINKING_MAX_TOKENS, SamplingParams
 
 # A prompt ends with the think marker if its last few tokens do.
-_TAIL_TOKENS = 16
+_TAIL_TOKENS = 64
 _PROBED_CHARACTERS = 65_536
 _ENDS_A_LABEL = re.compile(rb' *[\n\r]|[.,;!?"*)]+(?:\s|$)|' + "。|，".encode())
 _NOT_TEMPLATE_OPTIONS = (
@@ -66,6 +68,7 @@ class Requests:
     ) -> None:
         self._tokenizer, self._width, self._context = tokenizer, width, context
         self._backend, self._jump_forward = grammar_backend_named(grammar_backend), jump_forward
+        self._family_under = functools.lru_cache(8)(tokenizer.family_under)
         self._jumper = functools.cache(self._make_jumper)
         self._control_tokens = {
             name: token
@@ -116,7 +119,9 @@ class Requests:
                 f"{', '.join(_NOT_TEMPLATE_OPTIONS)}."
             )
         size = _characters_in([messages, tools, options])
-        messages = normalised(messages)
+        family = self._family(options)
+        messages = fitted(normalised(messages), functions_of(tools), family)
+        tools = tools if family.shows_tools else None
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)
         if size > _PROBED_CHARACTERS and not keep_last:
@@ -150,11 +155,32 @@ class Requests:
         options: ChatOptions = _NO_OPTIONS,
     ) -> Request:
         tools, tool_choice, is_parallel, template_options, keep_last = options
-        syntax = self._tokenizer.tool_syntax
-        reply = with_tools(_reply(constraint), tools, tool_choice, is_parallel, syntax)
+        family = self._family(template_options)
+        reply = with_tools(_reply(constraint), tools, tool_choice, is_parallel, family)
         prompt = self.encode_chat(messages, tools, template_options, keep_last)
         continued = self.continued_text(messages, template_options, prompt)
-        return self.build(prompt, reply, params, messages, continued=continued)
+        return self.build(prompt, reply, params, messages, continued=continued, family=family)
+
+    def _family(self, template_options: Any) -> Family:
+        is_mapping = isinstance(template_options, Mapping)
+        template = template_options.get("chat_template") if is_mapping else None
+        is_declared = self._tokenizer.tool_syntax is not Tokenizer.tool_syntax
+        if isinstance(template, str) and template and not is_declared:
+            return self._family_under(template)
+        return self._tokenizer.family
+
+    def _framed(self, reply: Reply, prompt: list[int], family: Family, begins_turn: bool) -> Reply:
+        """With the markers that can still come after this prompt."""
+        own, tail = family.format, self._tail(prompt).decode(errors="replace").rstrip()
+        if own.think_open and tail.endswith(own.think_open):
+            own = dataclasses.replace(own, may_open=False)
+            return dataclasses.replace(reply, format=own, is_thinking=True)
+        if not begins_turn:
+            return reply
+        may_open = own.may_open and not tail.endswith(own.think_close)
+        before_answer = "" if tail.endswith(own.before_answer) else own.before_answer
+        own = dataclasses.replace(own, may_open=may_open, before_answer=before_answer)
+        return dataclasses.replace(reply, format=own)
 
     def continued_text(self, messages: Any, template_options: Any, prompt: list[int]) -> str:
         """The last message as it stands in `prompt`, if the model is to go on with it."""
@@ -172,8 +198,12 @@ class Requests:
         return self._tokenizer.has_chat_template
 
     def opens_reasoning(self, prompt: list[int]) -> bool:
-        markers = self._tokenizer.think_markers
-        return bool(markers and self._tail(prompt).rstrip().endswith(markers[0].encode()))
+        return self._framed(Reply(), prompt, self._tokenizer.family, False).is_thinking
+
+    def up_to_answer(self, prompt: list[int]) -> list[int]:
+        """A chat's prompt, and what the model writes first if it is to answer at once."""
+        own = self._framed(Reply(), prompt, self._tokenizer.family, True).format
+        return prompt + (self._tokenizer.encode(own.before_answer) if own.before_answer else [])
 
     def _tokens_after(self, prompt: list[int], text: str) -> list[int]:
         """Some tokenizers put a space before a text of its own."""
@@ -244,6 +274,7 @@ class Requests:
         given: Any,
         may_heal: bool = False,
         continued: str = "",
+        family: Family | None = None,
     ) -> Request:
         """`given` is the prompt as the caller gave it: a text, token ids or messages."""
         checkpoint()
@@ -252,22 +283,22 @@ class Requests:
         reply = reply.for_generation()
         if reply.has_quotes:
             reply = reply.quoting(self._source_in(given, prompt))
-        markers, begun = tokenizer.think_markers, ""
-        if markers and self.opens_reasoning(prompt):
-            reply = dataclasses.replace(reply, think_close=markers[1])
-        elif continued and reply.constraint:
+        begins_turn, begun = is_chat(given) and not continued, ""
+        reply = self._framed(reply, prompt, family or tokenizer.family, begins_turn)
+        default_tokens = THINKING_MAX_TOKENS if reply.may_think else DEFAULT_MAX_TOKENS
+        if continued and reply.constraint and not reply.is_thinking:
             constraint, begun = begun_output(reply.constraint, continued)
             reply = dataclasses.replace(reply, constraint=constraint)
         request = Request(
             prompt,
             params,
-            min(params.max_tokens or DEFAULT_MAX_TOKENS, room),
+            min(params.max_tokens or default_tokens, room),
             tokenizer.reply_bytes if reply.has_markers else tokenizer.token_bytes,
             frozenset(tokenizer.stop_ids),
             reply,
             StopStrings(params.stop, self._control_tokens if params.stop else None),
         )
-        has_thinking_budget = reply.think_close and params.thinking_budget is not None
+        has_thinking_budget = reply.may_think and params.thinking_budget is not None
         if not (reply.constraint or reply.tools or has_thinking_budget):
             return request
         compiled, brief = self._compile(reply, ""), self._brief(request, begun)
@@ -295,7 +326,7 @@ class Requests:
         params, reply = request.params, request.reply
         jumps = self._jump_forward if params.jump_forward is None else params.jump_forward
         bias = params.logit_bias
-        has_json_calls = reply.tools and not reply.syntax.arguments
+        has_json_calls = reply.tools and not (reply.syntax.arguments or reply.syntax.is_at_start)
         return Brief(
             request.max_tokens,
             must_finish=params.on_length == "finish",
@@ -303,8 +334,12 @@ class Requests:
             jumper=self._jumper(reply.has_markers) if jumps else None,
             previous=request.bytes_of(request.prompt[-1]),
             stop_token=min(request.stop_ids, key=lambda t: (-bias.get(t, 0), t), default=None),
-            thinking_budget=params.thinking_budget if reply.think_close else None,
-            think_close=(reply.think_close or "").encode(),
+            thinking_budget=params.thinking_budget if reply.may_think else None,
+            think_open=b""
+            if reply.is_thinking
+            else reply.format.think_open.encode() * reply.may_think,
+            think_close=reply.format.think_close.encode() * reply.may_think,
+            before_answer=reply.format.before_answer.encode(),
             is_json=isinstance(reply.constraint, JsonSchema),
             compact=None if begun else _compact(reply, ""),
             call_start=reply.syntax.trigger.encode() if has_json_calls else b"",

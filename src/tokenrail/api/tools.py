@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenrail.errors import RequestError, unknown_name
 from tokenrail.grammar.reply import Reply
+from tokenrail.tokenizer.family import Family
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.tools import ToolSyntax
 
@@ -39,7 +40,13 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
     return function
 
 
-def _schema_of(function: Mapping[str, Any]) -> JsonSchema:
+def functions_of(tools: Any) -> list[Mapping[str, Any]]:
+    if not isinstance(tools, list | tuple | None):
+        raise RequestError("tools must be a list of tools.")
+    return list(map(_function_of, tools or ()))
+
+
+def _schema_of(function: Mapping[str, Any], syntax: ToolSyntax) -> JsonSchema:
     parameters = function.get("parameters") or _NO_PARAMETERS
     if not isinstance(parameters, Mapping):
         raise RequestError(
@@ -48,16 +55,15 @@ def _schema_of(function: Mapping[str, Any]) -> JsonSchema:
     # A function with no parameters is described by an empty list of them.
     if parameters.get("properties") == {} and parameters.keys() <= _DESCRIPTIVE:
         parameters = {**parameters, "additionalProperties": False}
-    return JsonSchema({"type": "object", **parameters}, whitespace="spaced")
+    order = "any" if syntax.is_sorted else "schema"
+    return JsonSchema(
+        {"type": "object", **parameters}, whitespace=syntax.whitespace, key_order=order
+    )
 
 
-def with_tools(
-    reply: Reply, tools: Any, choice: Any, is_parallel: bool, syntax: ToolSyntax
-) -> Reply:
-    if not isinstance(tools, list | tuple | None):
-        raise RequestError("tools must be a list of tools.")
-    functions = list(map(_function_of, tools or ()))
-    schemas = {function["name"]: _schema_of(function) for function in functions}
+def with_tools(reply: Reply, tools: Any, choice: Any, is_parallel: bool, family: Family) -> Reply:
+    functions, syntax = functions_of(tools), family.syntax or ToolSyntax()
+    schemas = {function["name"]: _schema_of(function, syntax) for function in functions}
     if len(schemas) < len(functions):
         raise RequestError("Two of tools have the same name. Rename one.")
     mode, names, is_named = choice or "auto", list(schemas), False
@@ -75,14 +81,21 @@ def with_tools(
             raise RequestError(
                 unknown_name("tool_choice", name, ["none", "auto", "required", *schemas])
             )
-    if mode == "required" and (not names or reply.constraint):
-        raise RequestError(
-            "A tool_choice that requires a call needs tools, and leaves no place for a constraint."
-        )
+    if mode == "required" and not names:
+        raise RequestError("A tool_choice that requires a call needs tools. Give some.")
     if mode == "none" or not names:
         return reply
+    if family.syntax is None:
+        raise RequestError(
+            "This model's syntax for tool calls cannot be read from its chat template, and it is "
+            "never forced into another. Give a chat_template that writes tool calls, or a "
+            "custom_tokenizer that declares a tool_syntax."
+        )
     return dataclasses.replace(
         reply,
+        # Agents send their final answer's format with every turn, and a required call wins.
+        constraint=None if mode == "required" else reply.constraint,
+        id_form=family.id_form,
         tools=tuple((name, schemas[name]) for name in dict.fromkeys(names)),
         syntax=syntax,
         least_calls=int(mode == "required"),

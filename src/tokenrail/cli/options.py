@@ -55,6 +55,7 @@ tokenizer_options = Group(
     ),
     click.option("--tokenizer", help="A hub name or a folder, if not the model's."),
     click.option("--custom-tokenizer", help="A plugin's alias, module.Class or module:Class."),
+    click.option("--chat-template", help="Jinja text or a file, in place of the model's own."),
     click.option(
         "--grammar-backend", help="auto, native, xgrammar, outlines, llguidance or a plugin's."
     ),

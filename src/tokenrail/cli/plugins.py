@@ -7,6 +7,7 @@ import click
 
 from tokenrail.cli import options
 from tokenrail.errors import TokenizerError
+from tokenrail.types.tools import ToolCall
 
 
 @click.command()
@@ -49,3 +50,17 @@ def _check(settings: dict[str, Any]) -> None:
         f"{tokenizer} passes the tokenizer contract: {len(tokenizer):,} tokens, stop ids "
         f"{tokenizer.stop_ids}."
     )
+    click.echo("\n".join(_described(tokenizer.family)))
+
+
+def _described(family: Any) -> list[str]:
+    own, syntax = family.format, family.syntax
+    reasoning = f"{own.think_open!r} ... {own.think_close!r}" if own.think_close else "none"
+    lines = [f"Reasoning: {reasoning}"]
+    lines += [f"An answer begins with: {own.before_answer!r}"] if own.before_answer else []
+    if syntax is None:
+        return [*lines, "Tool calls: the syntax is unknown, so requests with tools are refused"]
+    calls = [ToolCall(name, {"text": "a", "count": 1}) for name in ("first", "second")]
+    lines.append(f"Tool calls: {syntax.render(calls[: 1 + syntax.is_parallel])!r}")
+    where = "by the chat template" if family.shows_tools else "in the system prompt, by tokenrail"
+    return [*lines, f"Tools are described {where}"]

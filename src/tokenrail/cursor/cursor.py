@@ -302,7 +302,7 @@ class Cursor:
         has_thought_enough = (
             brief.thinking_budget is not None and len(self.tokens) >= brief.thinking_budget
         )
-        if has_thought_enough and brief.think_close not in parse.text:
+        if has_thought_enough and brief.is_thinking(parse.text):
             return Jump(self._tokens_through(brief.think_close))
         if brief.jumper is None:
             return NO_JUMP

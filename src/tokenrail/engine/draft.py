@@ -193,8 +193,7 @@ class Draft:
             decides = not is_steered and (data.strip() or sequence.data.endswith(b":"))
             sequence.trace.add(data, place.chance if decides else None, wished, place.kept)
         sequence.append(token, logprob, 0.0 if is_steered else place.kept)
-        if request.params.stop:
-            first = request.brief.healed_size
+        if request.params.stop and (first := sequence.answer_start()) is not None:
             sequence.cut = request.stops.find(sequence.data, sequence.ends, sequence.tokens, first)
         is_over = request.is_over and request.is_over(
             sequence.data, [*filter(None, sequence.logprobs)]

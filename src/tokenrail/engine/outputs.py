@@ -9,6 +9,7 @@ from tokenrail.engine.reports import field_reports
 from tokenrail.engine.sequence import Sequence
 from tokenrail.engine.trace import solid
 from tokenrail.errors import describe
+from tokenrail.tokenizer.probing import call_id
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
 
@@ -17,7 +18,7 @@ def output_of(sequence: Sequence) -> Output:
     request, reply = sequence.request, sequence.request.reply
     begun = request.brief.begun.decode()
     whole = begun + sequence.data[: sequence.cut].decode(errors="replace")
-    reasoning, answer, calls = reply.split(whole[request.brief.healed_size :])
+    reasoning, answer, calls, has_calls, start = reply.split(whole[request.brief.healed_size :])
     text = answer[len(begun) :]
     output = Output(
         text=text,
@@ -26,20 +27,28 @@ def output_of(sequence: Sequence) -> Output:
         value=None if sequence.error else text,
         error=sequence.error,
         reasoning=reasoning,
-        tool_calls=[replace(call, id=f"call_{secrets.token_hex(12)}") for call in calls],
+        tool_calls=[
+            replace(call, id=call_id(reply.id_form, call.name, index, secrets.token_hex(12)))
+            for index, call in enumerate(calls)
+        ],
     )
     if request.params.logprobs is not None:
         output.logprobs = list(filter(None, sequence.logprobs))
     if calls and output.finish_reason == "stop":
         output.finish_reason = "tool_calls"
-    if reply.is_judged or (reply.tools and reply.syntax.trigger in whole):
+    if reply.is_judged or has_calls:
         _judge(output, sequence, whole, answer)
         output.removed_probability = -math.expm1(sum(sequence.kept)) + 0.0
         if isinstance(reply.constraint, JsonSchema) and not calls:
-            output.removed_by_field = _removed_by_field(sequence, answer.encode())
+            # Where the answer begins in the output's bytes. It is negative if the prompt began it.
+            before = whole[: whole.find(answer, request.brief.healed_size + start)]
+            offset = len(before.encode()) - len(request.brief.begun)
+            output.removed_by_field = _removed_by_field(sequence, answer.encode(), offset)
             if output.valid and request.compiled:
                 document = answer.encode()
-                skipped = len(solid(sequence.data[: sequence.cut])) - len(solid(document))
+                skipped = len(solid(sequence.data[: max(offset, 0)])) - len(
+                    solid(request.brief.begun)
+                )
                 recognizer = request.compiled.recognizer
                 output.fields = field_reports(document, skipped, sequence.trace, recognizer)
     return output
@@ -71,9 +80,8 @@ def _judge(output: Output, sequence: Sequence, whole: str, answer: str) -> None:
         output.value = None
 
 
-def _removed_by_field(sequence: Sequence, document: bytes) -> dict[str, float]:
+def _removed_by_field(sequence: Sequence, document: bytes, offset: int) -> dict[str, float]:
     outline = Outline(document)
-    offset = len(sequence.data[: sequence.cut]) - len(document)
     kept = {"": 0.0} | {value.pointer: 0.0 for value in outline.values}
     for start, amount in zip([0, *sequence.ends], sequence.kept, strict=False):
         if start >= offset:

@@ -47,6 +47,15 @@ class Sequence:
         del self.data[self.ends[-1] if self.ends else 0 :]
         self.unchanged = min(self.unchanged, len(self.tokens))
 
+    def answer_start(self) -> int | None:
+        """Where the bytes after the reasoning begin, or None while that is open."""
+        reply, healed = self.request.reply, self.request.brief.healed_size
+        if not reply.may_think:
+            return healed
+        text = self.data[healed:].decode(errors="surrogateescape")
+        start = reply.after_reasoning(text)[1]
+        return start and healed + len(text[:start].encode(errors="surrogateescape"))
+
     def fail(self, error: str) -> None:
         self.finish_reason, self.error = "error", error
 

@@ -1,9 +1,12 @@
 """A sequence's progress as pieces, none of which is ever taken back or splits a character."""
 
 import codecs
+import itertools
 from collections.abc import Collection
 
 from tokenrail.engine.sequence import Sequence
+from tokenrail.grammar.reply import Reply
+from tokenrail.types.reply_format import BLANKS
 from tokenrail.types.results import Output, Piece
 
 
@@ -17,23 +20,77 @@ def _possible_start(text: str, markers: Collection[str]) -> int:
 
 
 class _Gate:
-    """It lets text through up to the first of some markers."""
+    """It lets text through up to the first of some markers. `blanks` before that do not pass."""
 
-    def __init__(self, *markers: str) -> None:
-        self._markers, self._held = markers, ""
-        self._is_past = False
+    def __init__(self, *markers: str, blanks: str = "") -> None:
+        self._markers, self._blanks, self._held = markers, blanks, ""
+        self.is_past = False
 
     def split(self, more: str) -> tuple[str, str]:
         """What is now known to come before the marker, and what comes after it."""
-        if self._is_past:
+        if self.is_past:
             return "", more
         text = self._held + more
         if found := [(text.find(marker), marker) for marker in self._markers if marker in text]:
-            self._is_past = True
-            return text.partition(min(found)[1])[::2]
-        end = _possible_start(text, self._markers)
-        self._held = text[end:]
-        return text[:end], ""
+            self.is_past = True
+            before, _, after = text.partition(min(found)[1])
+            return before.rstrip(self._blanks), after
+        passed = text[: _possible_start(text, self._markers)].rstrip(self._blanks)
+        self._held = text[len(passed) :]
+        return passed, ""
+
+
+class _Start:
+    """It holds text back until it is known which of some markers that begins with, if any."""
+
+    def __init__(self, *markers: str, blanks: str = "", drops_blanks: bool = False) -> None:
+        self._markers, self._held = list(filter(None, markers)), ""
+        self._blanks, self._drops_blanks = blanks, drops_blanks
+        # None until it is known, and "" for none of them.
+        self.found: str | None = None
+
+    def after(self, more: str) -> str:
+        if self.found is not None:
+            return more
+        self._held += more
+        texts = [self._held, self._held.lstrip(self._blanks)]
+        for marker, text in itertools.product(self._markers, texts):
+            if text.startswith(marker):
+                self.found = marker
+                return text.removeprefix(marker)
+        if not texts[1] or any(m.startswith(text) for m in self._markers for text in texts):
+            return ""
+        self.found = ""
+        return texts[self._drops_blanks]
+
+
+class _Splitter:
+    """`Reply.split` for a text that is still growing."""
+
+    def __init__(self, reply: Reply) -> None:
+        own, syntax = reply.format, reply.syntax
+        blanks, call_blanks = BLANKS * bool(own.think_gap), BLANKS * bool(own.call_gap)
+        self._reply, self._opening = reply, _Start(own.think_open, blanks=blanks)
+        self._thought = _Start(blanks=blanks, drops_blanks=True)
+        self._closing = _Gate(own.think_close, blanks=blanks)
+        self._gap = _Start(blanks="" if reply.has_own_blanks else blanks, drops_blanks=True)
+        triggers = [syntax.lead + syntax.trigger, syntax.trigger] if reply.tools else []
+        is_at_start = syntax.is_at_start or reply.constraint
+        self._answer = _Start(own.before_answer, *triggers * bool(is_at_start), blanks=call_blanks)
+        ends = [*triggers * (not is_at_start), *filter(None, [own.answer_end])]
+        self._end = _Gate(*ends, blanks=call_blanks * bool(triggers))
+
+    def split(self, text: str) -> tuple[str, str]:
+        """The reasoning and the content that it adds."""
+        reply, reasoning = self._reply, ""
+        if reply.format.may_open:
+            text = self._opening.after(text)
+        if reply.is_thinking or self._opening.found:
+            reasoning, text = self._closing.split(text)
+            reasoning, text = self._thought.after(reasoning), self._gap.after(text)
+        text = self._answer.after(text)
+        has_calls = self._answer.found and self._answer.found != reply.format.before_answer
+        return reasoning, "" if has_calls else self._end.split(text)[0]
 
 
 class Streamer:
@@ -47,9 +104,8 @@ class Streamer:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # Text that may yet turn out to be a stop string.
         self._held = ""
-        reply, syntax = sequence.request.reply, sequence.request.reply.syntax
-        self._thinking = _Gate(reply.think_close) if reply.think_close else None
-        self._calls = _Gate(syntax.trigger, syntax.lead + syntax.trigger) if reply.tools else None
+        reply = sequence.request.reply
+        self._splitter = _Splitter(reply) if reply.has_markers else None
 
     def next_piece(self) -> Piece | None:
         """What has become certain, if anything. The cursor must be at the output's end."""
@@ -61,10 +117,8 @@ class Streamer:
         text = self._held + self._decoder.decode(bytes(sequence.data[start : self._read]))
         end = _possible_start(text, sequence.request.stops.texts)
         reasoning, text, self._held = "", text[:end], text[end:]
-        if self._thinking:
-            reasoning, text = self._thinking.split(text)
-        if self._calls:
-            text = self._calls.split(text)[0]
+        if self._splitter:
+            reasoning, text = self._splitter.split(text)
         return self._piece(text, reasoning, settled)
 
     def last_piece(self, output: Output) -> Piece:

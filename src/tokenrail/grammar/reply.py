@@ -3,43 +3,58 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tokenrail.errors import ConstraintError
+from tokenrail.grammar.arguments import tagged, without
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
+from tokenrail.grammar.machine import Symbol
 from tokenrail.grammar.recognizer import Recognizer, recognizer_of
-from tokenrail.grammar.regex import terms
+from tokenrail.grammar.regex import charsets, python, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, literal
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.containers import Object
-from tokenrail.grammar.schema.nodes import Node
-from tokenrail.grammar.schema.scalars import Listed, String
+from tokenrail.tokenizer.pieces import pieces
+from tokenrail.types.call_reader import pattern_of
 from tokenrail.types.constraints import Constraint, JsonSchema
-from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
+from tokenrail.types.reply_format import BLANKS, ReplyFormat
+from tokenrail.types.tools import ToolCall, ToolSyntax
 
 
 class Parts(NamedTuple):
     reasoning: str | None
     content: str
     calls: list[ToolCall]
+    # Whether a call was begun.
+    has_calls: bool
+    # Where all that follows the reasoning begins.
+    start: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """What a request asks for. With `think_close`, the output begins as reasoning."""
+    """What a request asks for."""
 
     constraint: Constraint | None = None
-    think_close: str | None = None
     tools: tuple[tuple[str, JsonSchema], ...] = ()
     syntax: ToolSyntax = dataclasses.field(default_factory=ToolSyntax)
     least_calls: int = 0
     most_calls: int | None = None
+    # Its `may_open` is for this very reply.
+    format: ReplyFormat = dataclasses.field(default_factory=ReplyFormat)
+    # Whether the prompt has opened reasoning.
+    is_thinking: bool = False
+    id_form: str = "call_{hex}"
+
+    @property
+    def may_think(self) -> bool:
+        return self.is_thinking or self.format.may_open
 
     @property
     def has_markers(self) -> bool:
-        return bool(self.think_close or self.tools)
+        own = self.format
+        return bool(self.may_think or self.tools or own.before_answer or own.after_answer)
 
     @property
     def is_judged(self) -> bool:
@@ -61,19 +76,53 @@ class Reply:
         constraint = self.constraint and self.constraint.quoting(text)
         return dataclasses.replace(self, constraint=constraint, tools=tools)
 
+    def after_reasoning(self, text: str) -> tuple[str | None, int | None]:
+        """The reasoning, and where the rest begins. That is None while the reasoning is open."""
+        own = self.format
+        start = 0 if self.is_thinking else own.reasoning_start(text) if own.may_open else None
+        if start is None:
+            return None, 0
+        reasoning, closed, rest = text[start:].partition(own.think_close)
+        blanks = BLANKS if own.think_gap else ""
+        return reasoning.strip(blanks), len(text) - len(self._past_gap(rest)) if closed else None
+
+    def _past_gap(self, text: str) -> str:
+        """A constrained answer may begin with blanks of its own, and so gets no gap before it."""
+        return text.lstrip(BLANKS) if self.format.think_gap and not self.has_own_blanks else text
+
+    @property
+    def has_own_blanks(self) -> bool:
+        if self.constraint is None or isinstance(self.constraint, JsonSchema):
+            return False
+        first = recognizer_of(self.constraint).start.next_bytes
+        return any(first >> ord(blank) & 1 for blank in BLANKS)
+
     def split(self, text: str) -> Parts:
-        reasoning = None
-        if self.think_close:
-            reasoning, _, text = text.partition(self.think_close)
-        # A constrained answer may spell the trigger, but it cannot begin as the calls do.
-        is_answer = self.constraint and not text.startswith(self.syntax.lead + self.syntax.trigger)
-        if not self.tools or is_answer:
-            return Parts(reasoning, text, [])
-        tests = {name: functools.partial(_satisfies, schema) for name, schema in self.tools}
-        return Parts(reasoning, *self.syntax.parse(text, tests))
+        reasoning, start = self.after_reasoning(text)
+        text, own, syntax = "" if start is None else text[start:], self.format, self.syntax
+        is_answer = bool(own.before_answer) and text.startswith(own.before_answer)
+        text = text.removeprefix(own.before_answer)
+        bare = text.lstrip(BLANKS) if own.call_gap else text.removeprefix(syntax.lead)
+        if syntax.is_at_start or self.constraint:
+            # Such content may spell the trigger, but it cannot begin as the calls do.
+            has_calls = not is_answer and bare.startswith(syntax.trigger)
+        else:
+            has_calls = syntax.trigger in text
+        if self.tools and has_calls:
+            tests = {name: functools.partial(_satisfies, schema) for name, schema in self.tools}
+            content, calls = syntax.parse(bare if syntax.is_at_start else text, tests)
+            # Where the trigger is JSON, so may a constrained answer be.
+            if calls or not (self.constraint and syntax.is_at_start):
+                content = self._without_end(content.rstrip(BLANKS) if own.call_gap else content)
+                return Parts(reasoning, content, calls, True, start or 0)
+        return Parts(reasoning, self._without_end(text), [], False, start or 0)
+
+    def _without_end(self, content: str) -> str:
+        end = self.format.answer_end
+        return content.partition(end)[0] if end else content
 
     def problem(self, text: str) -> str | None:
-        _, content, calls = self.split(text)
+        _, content, calls, *_ = self.split(text)
         schemas = dict(self.tools)
         for call in calls:
             if not _satisfies(schemas[call.name], call.arguments):
@@ -97,18 +146,8 @@ def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
     parts = [recognizer_of(reply.constraint)] if reply.constraint else []
     if parts and not reply.has_markers and not prefix:
         return parts[0]
-    answer: Expression = parts[0].symbol if parts else EVERYTHING
-    if reply.tools:
-        syntax, calls = reply.syntax, _calls(reply)
-        if parts or reply.least_calls:
-            answer = options(
-                NOTHING if reply.least_calls else answer, sequence(literal(syntax.lead), calls)
-            )
-        else:
-            answer = sequence(_without(syntax.trigger), repetition(calls, 0, 1))
-        parts += [recognizer_of(schema) for _, schema in reply.tools]
-    if reply.think_close:
-        answer = sequence(_without(reply.think_close), literal(reply.think_close), answer)
+    answer = _reply(reply, parts[0].symbol if parts else None)
+    parts += [recognizer_of(schema) for _, schema in reply.tools]
 
     def run_time_checks() -> list[str]:
         return [place for part in parts for place in part.run_time_checks()]
@@ -128,10 +167,70 @@ def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
     )
 
 
-def _without(marker: str) -> Term:
-    return terms.negate(terms.containing(literal(marker)))
+def _gap(most: int | None) -> Term:
+    return terms.repeat(terms.chars(charsets.of_text(BLANKS)), 0, most)
 
 
+def _any_start_of(pieces: tuple[str, ...]) -> Term:
+    ending = EMPTY
+    for piece in reversed(pieces):
+        ending = terms.optional(terms.pair(literal(piece), ending))
+    return ending
+
+
+def _not_beginning(*starts: str) -> Term:
+    return terms.negate(terms.pair(terms.either(*map(literal, filter(None, starts))), EVERYTHING))
+
+
+def _reply(reply: Reply, constrained: Symbol | None) -> Expression:
+    own = reply.format
+    rest = _answer_or_calls(reply, constrained, after_reasoning=True)
+    thought = terms.pair(without(own.think_close), literal(own.think_close))
+    if reply.is_thinking:
+        return sequence(thought, rest)
+    unthought = _answer_or_calls(reply, constrained, after_reasoning=False)
+    if not own.may_open:
+        return unthought
+    return options(sequence(_gap(own.think_gap), literal(own.think_open), thought, rest), unthought)
+
+
+def _answer_or_calls(reply: Reply, constrained: Symbol | None, after_reasoning: bool) -> Expression:
+    own, syntax = reply.format, reply.syntax
+    gap = _gap(own.think_gap if after_reasoning else 0)
+    ending, calls = _any_start_of(own.after_answer), _calls(reply) if reply.tools else NOTHING
+    lead = terms.pair(_gap(own.call_gap), literal(syntax.lead))
+    alone = sequence(EMPTY if own.call_gap or reply.has_own_blanks else gap, lead, calls)
+    if reply.least_calls:
+        return alone
+    if constrained:
+        if own.answer_end:
+            ending = terms.optional(terms.pair(literal(own.answer_end), _ending_after_marker(own)))
+        gap = EMPTY if reply.has_own_blanks else gap
+        return options(sequence(gap, literal(own.before_answer), constrained, ending), alone)
+    # Free text must not be mistaken for the start of reasoning, or of a call.
+    starts = [
+        own.think_open * (own.may_open and not after_reasoning),
+        syntax.trigger * bool(reply.tools),
+    ]
+    text = terms.negate(terms.pair(_gap(None), terms.negate(_not_beginning(*starts))))
+    if own.before_answer:
+        text = terms.cat(gap, literal(own.before_answer), EVERYTHING)
+    if syntax.is_at_start or not reply.tools:
+        return options(text, alone)
+    return options(
+        sequence(terms.both(text, without(syntax.trigger)), options(calls, EMPTY)), alone
+    )
+
+
+def _ending_after_marker(own: ReplyFormat) -> Term:
+    return _any_start_of(own.after_answer[len(pieces(own.answer_end)) :])
+
+
+def _fixed(text: str, name: str = "") -> Term:
+    return python.parse(pattern_of(text, name))
+
+
+@functools.lru_cache(maxsize=16)
 def _calls(reply: Reply) -> Expression:
     syntax = reply.syntax
     tools = []
@@ -143,50 +242,17 @@ def _calls(reply: Reply) -> Expression:
             raise ConstraintError(f"The parameters of tool {name!r} must describe an object.")
         arguments: Expression = value
         if tags := syntax.arguments:
-            arguments = options(*[_tagged(shape, value, tags) for shape in objects])
-        tools.append(sequence(literal(name + syntax.after_name), arguments))
-    call = rules.build(
-        sequence(literal(syntax.before_name), options(*tools), literal(syntax.after_call))
-    )
-    more = None if reply.most_calls is None else reply.most_calls - 1
-    others = repetition(sequence(literal(syntax.separator), call), 0, more)
-    return sequence(literal(syntax.before_calls), call, others, literal(syntax.after_calls))
-
-
-def _tagged(shape: Object, value: frames.Value, tags: TaggedArguments) -> Expression:
-    """The arguments that the schema names, in its order."""
-
-    def spellings(node: Node) -> Iterator[Expression]:
-        for each in node.live_shapes:
-            if isinstance(each, String) and each.source:
-                raise ConstraintError(
-                    "This model writes a tool's string arguments outside JSON, where a Quote "
-                    "cannot be enforced. Make the parameter a plain string."
-                )
-            if isinstance(each, String | Listed) and (isinstance(each, String) or each.is_quoted):
-                text = (
-                    each.whole_term
-                    if isinstance(each, String)
-                    else terms.either(*map(literal, each.values))
-                )
-                yield terms.pair(
-                    literal(tags.before_string), terms.both(text, _without(tags.after_value))
-                )
-        if (others := node.without_strings()).example():
-            yield sequence(literal(tags.before_json), frames.value(others, value.layout))
-
-    first: Expression = NOTHING if shape.low else EMPTY
-    later: Expression = EMPTY
-    for index, name in reversed(list(enumerate(shape.names))):
-        written = options(*spellings(shape.node(index)))
-        if written is NOTHING:
-            continue
-        argument = rules.build(
-            sequence(literal(tags.before_key + name), written, literal(tags.after_value))
+            arguments = options(*[tagged(shape, syntax, tags) for shape in objects])
+        body = sequence(_fixed(syntax.after_name, name), arguments)
+        if syntax.without_arguments is not None and _satisfies(schema, {}):
+            body = options(body, _fixed(syntax.without_arguments, name))
+        tools.append(
+            sequence(
+                _fixed(syntax.before_name + "{name}", name), body, _fixed(syntax.after_call, name)
+            )
         )
-        is_required = index in shape.required
-        first = rules.build(options(sequence(argument, later), NOTHING if is_required else first))
-        later = rules.build(
-            sequence(repetition(sequence(literal(tags.separator), argument), is_required, 1), later)
-        )
-    return first
+    call = rules.build(options(*tools))
+    most = reply.most_calls if syntax.is_parallel else 1
+    others = repetition(sequence(_fixed(syntax.separator), call), 0, most and most - 1)
+    ending = _any_start_of(reply.format.after_calls)
+    return sequence(_fixed(syntax.before_calls), call, others, _fixed(syntax.after_calls), ending)

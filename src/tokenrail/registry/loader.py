@@ -5,7 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tokenrail.errors import TokenizerError
+from tokenrail.errors import ConfigError, TokenizerError
+from tokenrail.files import read_text
 from tokenrail.registry.plugins import installed
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.checkpoint import Checkpoint
@@ -58,12 +59,32 @@ def load_tokenizer(
 def load_configured_tokenizer(settings: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer that the arguments of `LLM` name."""
     own = settings.get("tokenizer")
-    return load_tokenizer(
+    tokenizer = load_tokenizer(
         own or settings["model"],
         custom_tokenizer=settings.get("custom_tokenizer"),
         trust_remote_code=bool(settings.get("trust_remote_code")),
         revision=None if own else (settings.get("model_kwargs") or {}).get("revision"),
     )
+    return with_template(tokenizer, settings.get("chat_template"))
+
+
+def with_template(tokenizer: Tokenizer, template: str | os.PathLike[str] | None) -> Tokenizer:
+    """`template` is Jinja text, or a file."""
+    if template is None:
+        return tokenizer
+    import jinja2
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if not isinstance(template, str) or not ("{{" in template or "{%" in template):
+        template = read_text(template, "chat_template", ConfigError)
+    try:
+        # It is checked as transformers reads it, with the tags that transformers adds.
+        render_jinja_template([], chat_template=template)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"chat_template is malformed at line {error.lineno}: {error}. Correct it."
+        ) from None
+    return tokenizer.with_chat_template(template)
 
 
 def _accepted(function: Any, options: dict[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def _chat_request(dispatcher: Dispatcher, body: ChatBody) -> Request:
     )
     options = body.template_options(dispatcher.settings.allow_chat_template)
     if body.reasoning_effort is not None:
-        if tokenizer.think_markers is None and body.reasoning_effort != "none":
+        if not tokenizer.family.format.think_close and body.reasoning_effort != "none":
             raise Refusal(
                 "reasoning_effort is of no use to this model, which does not reason.",
                 "reasoning_effort",

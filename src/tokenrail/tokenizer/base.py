@@ -10,11 +10,11 @@ from typing import Any, Self
 
 from tokenrail.errors import RequestError, TokenizerError, TokenrailError
 from tokenrail.tokenizer import messages
+from tokenrail.tokenizer.family import THINK_MARKERS, Family, declared_family, derive_family
 from tokenrail.tokenizer.marker_escaping import MarkerEscaper
 from tokenrail.types.tools import ToolSyntax
 
 Message = Mapping[str, Any]
-_THINK_MARKERS = ("<think>", "</think>")
 _ROLE_MARKER = re.compile(r"<[|｜].*[|｜]>")
 
 
@@ -27,9 +27,12 @@ class Tokenizer:
 
     # What opens and closes reasoning. By default <think> and </think>, if they are tokens.
     think_markers: tuple[str, str] | None = None
+    # Unless a subclass sets it, the syntax is derived from the chat template.
     tool_syntax = ToolSyntax()
     # Jinja source, or templates by name.
     chat_template: str | Mapping[str, str] | None = None
+    # One that a user gave, which wins even over code that writes the prompt.
+    _given_template: str | None = None
 
     def __init__(
         self,
@@ -40,8 +43,8 @@ class Tokenizer:
         self.token_bytes = token_bytes
         self.stop_ids = list(dict.fromkeys(stop_ids))
         self.added_tokens = dict(added_tokens)
-        if self.think_markers is None and all(m in added_tokens for m in _THINK_MARKERS):
-            self.think_markers = _THINK_MARKERS
+        if self.think_markers is None and all(m in added_tokens for m in THINK_MARKERS):
+            self.think_markers = THINK_MARKERS
 
     # For `render_chat`: messages with text for their content, and mappings for their arguments.
     normalised = staticmethod(messages.normalised)
@@ -73,11 +76,25 @@ class Tokenizer:
         return {token: name for name, token in self.added_tokens.items()}
 
     @functools.cached_property
+    def family(self) -> Family:
+        """How the model writes reasoning and tool calls, and what its template shows."""
+        if self.tool_syntax is not Tokenizer.tool_syntax:
+            return declared_family(self.tool_syntax, self.think_markers)
+        return self.family_under(self._given_template)
+
+    def family_under(self, template: str | None) -> Family:
+        """The same, derived for another template than its own."""
+        own = str(self.chat_template) if self.chat_template else None
+        options: dict[str, Any] = {"chat_template": template} if template else {}
+        render = functools.partial(self.render_chat, **options)
+        stops = [self.spelling_of(token).decode(errors="replace") for token in self.stop_ids]
+        return derive_family(render, template or own, stops, self.think_markers)
+
+    @functools.cached_property
     def _declared(self) -> str:
         """The texts of the family's think and tool markers, in one string."""
-        return "\0".join(
-            [*(self.think_markers or ()), *_strings(dataclasses.astuple(self.tool_syntax))]
-        )
+        syntax = dataclasses.astuple(self.family.syntax) if self.family.syntax else ()
+        return "\0".join([*self.family.format.markers, *_strings(syntax)])
 
     @functools.cached_property
     def reply_bytes(self) -> Sequence[bytes | None]:
@@ -104,8 +121,17 @@ class Tokenizer:
             merged,
             [*self.token_bytes[:width], *[None] * len(surplus)],
         )
-        vars(twin).pop("reply_bytes", None)
-        return twin
+        return twin._without_caches()
+
+    def with_chat_template(self, template: str) -> Self:
+        twin = copy.copy(self)
+        twin.chat_template = twin._given_template = template
+        return twin._without_caches()
+
+    def _without_caches(self) -> Self:
+        for name in ("family", "_declared", "reply_bytes", "_escaper"):
+            vars(self).pop(name, None)
+        return self
 
     @property
     def has_chat_template(self) -> bool:
@@ -144,6 +170,8 @@ class Tokenizer:
         """As in transformers, but user and tool text that spells a marker is encoded as text."""
         if add_generation_prompt and continue_final_message:
             raise RequestError("Set only one of add_generation_prompt and continue_final_message.")
+        if self._given_template and not options.get("chat_template"):
+            options["chat_template"] = self._given_template
         options |= {
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,

@@ -1,5 +1,6 @@
 """Checks on conversations, which come straight from users."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,14 +64,24 @@ def normalised(conversation: Any) -> list[dict[str, Any]]:
         content = message.get("content")
         if message["role"] != "tool" or not has_own_parts(content):
             message["content"] = text_of(content)
-        if isinstance(calls := message.get("tool_calls"), list):
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in map(ToolCall.from_openai, calls)
-            ]
+        if calls := message.pop("tool_calls", None):
+            if not isinstance(calls, list | tuple):
+                raise RequestError("A message's tool_calls must be a list of calls.")
+            message["tool_calls"] = list(map(_normalised_call, calls))
         plain.append(message)
     return plain
+
+
+def _normalised_call(given: Any) -> dict[str, Any]:
+    """Arguments that were cut off stay in the history as text, so that the model can try again."""
+    function = (given.get("function") or given) if isinstance(given, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(text := function.get("arguments"), str):
+        try:
+            is_object = not text or isinstance(json.loads(text), dict)
+        except (ValueError, RecursionError):
+            is_object = False
+        if not is_object:
+            given = {**given, "function": {**function, "arguments": {"invalid_json": text}}}
+    call = ToolCall.from_openai(given)
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

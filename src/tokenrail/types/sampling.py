@@ -9,6 +9,8 @@ from tokenrail.errors import RequestError
 from tokenrail.types.validation import Settings
 
 DEFAULT_MAX_TOKENS = 1024
+# Where the model may reason first.
+THINKING_MAX_TOKENS = 8192
 
 
 class SamplingParams(Settings):

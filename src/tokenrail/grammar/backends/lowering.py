@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from tokenrail.grammar import limits
+from tokenrail.grammar.any_order import AnyOrder
+from tokenrail.grammar.arguments import Notated
 from tokenrail.grammar.backends import basic_terms
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
 from tokenrail.grammar.cfg.rules import Item, Rule
@@ -68,6 +70,14 @@ class Lowering:
     def _body(self, symbol: Symbol) -> Expression:
         if isinstance(symbol, OneOf):
             return terms.either(*map(literal, symbol.texts))
+        if isinstance(symbol, Notated):
+            return self._item(symbol.rule)
+        if isinstance(symbol, AnyOrder):
+            self.is_loose = True
+            member = _any_of(map(self._item, filter(None, [*symbol.members, symbol.other])))
+            later = _in_order(self._item(symbol.separator), member)
+            more = EMPTY if later is NOTHING else Repetition(self._define(later), 0, None)
+            return _any_of([_in_order(member, more), EMPTY])
         if isinstance(symbol, Rule):
             self.undelimited.add(self._names[symbol])
             once = _any_of(_in_order(*map(self._item, option)) for option in symbol.options)

@@ -38,6 +38,8 @@ from tokenrail.pacing import Cancelled, cached_property, checkpoint
 
 _UNKNOWN, _SEEKING = b"?", b"..."
 _MOST_SURVEYED_NODES = 50_000
+_TYPE_NAMES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_OF_TYPE = {name: {"type": name} for name in _TYPE_NAMES}
 _NOT_STRINGS = {"type": ["null", "boolean", "number", "array", "object"]}
 
 
@@ -220,6 +222,9 @@ class Node:
 
     def without_strings(self) -> "Node":
         return self.normaliser.node([*self.schemas, _NOT_STRINGS])
+
+    def of_type(self, name: str) -> "Node":
+        return self.normaliser.node([*self.schemas, _OF_TYPE[name]])
 
     @cached_property
     def supply(self) -> Supply:

@@ -12,8 +12,6 @@ from tokenrail.grammar.schema.layout import layout
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Shape, String
 
-_STRINGS = {"type": "string"}
-
 
 class TextField(NamedTuple):
     name: str
@@ -31,7 +29,7 @@ def record_shape(root: Node) -> Object | None:
 
 
 def may_be(node: Node, type_name: str) -> bool:
-    return node.normaliser.node([*node.schemas, {"type": type_name}]).example() is not None
+    return node.of_type(type_name).example() is not None
 
 
 def text_fields(root: Node) -> Iterator[TextField]:
@@ -42,7 +40,7 @@ def text_fields(root: Node) -> Iterator[TextField]:
         texts = [shape for shape in node.shapes if isinstance(shape, String)]
         others = [shape for shape in node.shapes if shape not in texts]
         if texts and all(map(_is_null, others)):
-            strings = node.normaliser.node([*node.schemas, _STRINGS])
+            strings = node.of_type("string")
             value = frames.value(strings, layout("spaced"), terms.literal(" "))
             yield TextField(
                 name,

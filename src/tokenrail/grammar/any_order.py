@@ -1,0 +1,64 @@
+"""Members that may come in any order, each at most once."""
+
+from collections.abc import Iterable, Iterator
+
+from tokenrail.grammar.lexemes import ENDLESS
+from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
+
+
+class AnyOrder(Symbol):
+    """`required` has a bit for each member that must come. `other` may come any number of times."""
+
+    __slots__ = ("high", "low", "members", "other", "required", "separator")
+
+    def __init__(
+        self,
+        members: list[Symbol],
+        required: int,
+        other: Symbol | None,
+        separator: Symbol,
+        counts: tuple[int, int | None],
+    ) -> None:
+        self.members, self.required, self.other = members, required, other
+        self.separator, (self.low, high) = separator, counts
+        self.high = ENDLESS if high is None else high
+
+    def start(self, then: Continuation) -> Iterable[Step]:
+        return [(None, _Between(self, 0, 0, then))]
+
+    def shortest(self) -> bytes:
+        return self.missing(0, 0)
+
+    def missing(self, used: int, count: int) -> bytes:
+        """The fewest members that let it end."""
+        unused = [at for at in range(len(self.members)) if not used >> at & 1]
+        unused.sort(key=lambda at: not self.required >> at & 1)
+        owed = max((self.required & ~used).bit_count(), self.low - count)
+        texts = [self.members[at].shortest() for at in unused[:owed]]
+        return self.separator.shortest().join([b""] * bool(count and texts) + texts)
+
+
+class _Between(Continuation):
+    __slots__ = ("_count", "_symbol", "_then", "_used")
+
+    def __init__(self, symbol: AnyOrder, used: int, count: int, then: Continuation) -> None:
+        self._symbol, self._used, self._count, self._then = symbol, used, count, then
+        self.pending = then.pending
+
+    def follow(self, label: int) -> Iterator[Step]:
+        symbol, used, count = self._symbol, self._used, self._count
+        owed = symbol.required & ~used
+        if not owed and count >= symbol.low:
+            yield None, self._then
+        has_room = count + owed.bit_count() < symbol.high
+        choices = [(member, 1 << at) for at, member in enumerate(symbol.members)]
+        for member, bit in [*choices, *([(symbol.other, 0)] if symbol.other else [])]:
+            if not used & bit and (has_room or owed & bit):
+                after = _Between(symbol, used | bit, count + 1, self._then)
+                yield (symbol.separator, Then(member, after)) if count else (member, after)
+
+    def owed(self) -> tuple[int, Continuation]:
+        return len(self._symbol.missing(self._used, self._count)), self._then
+
+    def finish(self, label: int) -> Iterator[tuple[bytes, int, Continuation]]:
+        yield self._symbol.missing(self._used, self._count), 0, self._then

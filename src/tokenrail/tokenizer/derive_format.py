@@ -1,0 +1,76 @@
+"""The markers of reasoning and of the answer, read from a chat template."""
+
+from tokenrail.tokenizer.pieces import common_end, is_marker, pieces, split_gap
+from tokenrail.tokenizer.probing import ANSWER, FIRST, KEYS, THOUGHT, Prober
+from tokenrail.types.reply_format import ReplyFormat
+
+_LONGEST_GAP = 3
+
+
+def derive_format(prober: Prober, known: tuple[str, str] | None, is_used: bool) -> ReplyFormat:
+    """`known` are markers of reasoning from elsewhere, and `is_used` says the template has them."""
+    plain, thinking = prober.reply(ANSWER) or "", prober.reply(ANSWER, THOUGHT) or ""
+    before, _, after = (plain if ANSWER in plain else thinking).partition(ANSWER)
+    opening, closing = _around_thought(prober, thinking, before if ANSWER in plain else "")
+    think_open, think_close = known or (
+        split_gap(opening)[1].rstrip(),
+        split_gap(closing)[1].rstrip(),
+    )
+    if think_close and not think_open:
+        think_open = _opened_by(prober.prompt, think_close)
+    if not (think_open and think_close):
+        think_open = think_close = ""
+    # Some templates write empty reasoning before each answer, or only open it.
+    before = before.rpartition(think_close)[2].replace(think_open, "") if think_close else before
+    before = split_gap(before)[1]
+    has_gaps = bool(closing) and (opening not in ("", think_open) or closing != think_close)
+    before_answer = before if any(map(is_marker, pieces(before))) else ""
+    # Otherwise whatever follows an answer only ends the turn.
+    is_enclosed = before_answer or sum(map(is_marker, pieces(think_close))) > 1
+    return ReplyFormat(
+        think_open,
+        think_close,
+        may_open=bool(think_open) and (bool(closing) or is_used),
+        think_gap=_LONGEST_GAP * (has_gaps or (is_used and not closing)),
+        before_answer=before_answer,
+        after_answer=_ending(prober, after) if is_enclosed else (),
+    )
+
+
+def _around_thought(prober: Prober, thinking: str, before_answer: str) -> tuple[str, str]:
+    """`before_answer` is what stands there in a reply with no reasoning."""
+    opening, thought, rest = thinking.partition(THOUGHT)
+    closing, plain = rest.partition(ANSWER)[0], before_answer
+    if not thought:
+        # Some keep only the reasoning that led to a call.
+        arguments = {KEYS[0]: ANSWER}
+        opening, thought, rest = (prober.reply("", THOUGHT, arguments) or "").partition(THOUGHT)
+        closing = rest.partition(FIRST)[0]
+        plain = (prober.reply("", "", arguments) or "").partition(FIRST)[0]
+        if thought and plain.startswith(opening):
+            return opening, next(filter(is_marker, pieces(closing)), "")
+    if not thought:
+        return "", ""
+    shared = common_end(closing, plain)
+    is_own = shared.strip() == plain.strip() and closing.removesuffix(shared).strip()
+    return opening, closing.removesuffix(shared) if is_own and shared.strip() else closing
+
+
+def _opened_by(prompt: str, think_close: str) -> str:
+    """The shortest end of a prompt that always opens reasoning, by which it can be known."""
+    own = pieces(prompt.rstrip())
+    for start in reversed(range(len(own))):
+        text = "".join(own[start:])
+        if (
+            is_marker(own[start]) or not start or len(own) - start > 4
+        ) and not think_close.endswith(text):
+            return text
+    return ""
+
+
+def _ending(prober: Prober, after: str) -> tuple[str, ...]:
+    own = prober.before_stop(after)
+    if own is None:
+        # The last marker must be what ends the turn, although it is no stop token here.
+        own = "".join(pieces(after.rstrip())[:-1])
+    return tuple(pieces(own)) if any(map(is_marker, pieces(own))) else ()

@@ -1,0 +1,113 @@
+"""All that tokenrail knows about how a model converses: declared by a plugin, or else derived."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tokenrail.tokenizer.derive_calls import derive_calls
+from tokenrail.tokenizer.derive_format import derive_format
+from tokenrail.tokenizer.probing import (
+    ANSWER,
+    FIRST,
+    ID_FORMS,
+    KEYS,
+    RESULT,
+    SECOND,
+    USER,
+    Prober,
+    Render,
+)
+from tokenrail.types.reply_format import ReplyFormat
+from tokenrail.types.tools import ToolSyntax
+
+THINK_MARKERS = ("<think>", "</think>")
+_INSTRUCTION = "Qxinstruction"
+
+
+@dataclass(frozen=True)
+class Family:
+    # None if the model has a syntax of its own that is not known.
+    syntax: ToolSyntax | None
+    format: ReplyFormat = field(default_factory=ReplyFormat)
+    id_form: str = ID_FORMS[0]
+    arguments_as_text: bool = False
+    # What the template shows of a conversation. `history.py` says the rest in other ways.
+    shows_tools: bool = True
+    shows_calls: bool = True
+    shows_results: bool = True
+    shows_system: bool = True
+    shows_later_system: bool = True
+    shows_developer: bool = True
+
+
+def declared_family(syntax: ToolSyntax, think_markers: tuple[str, str] | None) -> Family:
+    return Family(
+        syntax, ReplyFormat(*think_markers, may_open=True) if think_markers else ReplyFormat()
+    )
+
+
+def derive_family(
+    render: Render, source: str | None, stops: Iterable[str], think_markers: tuple[str, str] | None
+) -> Family:
+    """`source` is the template's text, or None where code writes the prompt."""
+    prober = Prober(render, stops)
+    if think_markers is None and source and THINK_MARKERS[1] in source:
+        think_markers = THINK_MARKERS
+    is_used = think_markers is not None and (source is None or think_markers[1] in source)
+    if (prompt := prober.whole([USER], True)) is None:
+        return Family(None, ReplyFormat(*think_markers) if think_markers else ReplyFormat())
+    shows_tools, syntax, shows_calls = SECOND in prompt, None, False
+    own = derive_format(prober, think_markers if is_used else None, is_used)
+    for prober.id_form, prober.arguments_as_text in itertools.product(ID_FORMS, (False, True)):
+        reply = prober.reply("", "", {KEYS[0]: ANSWER}) or prober.reply(
+            "", ANSWER, {KEYS[0]: ANSWER}
+        )
+        shows_calls |= KEYS[0] in (reply or "")
+        if KEYS[0] in (reply or ""):
+            own = derive_format(prober, think_markers if is_used else None, is_used)
+            if derived := derive_calls(prober, own):
+                syntax, own = derived
+                break
+    else:
+        prober.id_form, prober.arguments_as_text = ID_FORMS[0], False
+    if think_markers and not own.think_close:
+        own = dataclasses.replace(own, think_open=think_markers[0], think_close=think_markers[1])
+    # A template that shows tools and no calls leaves the syntax to what the model has learnt.
+    has_own_calls = shows_calls or (shows_tools and not _asks_for_default(prompt))
+    return Family(
+        syntax or (None if has_own_calls else ToolSyntax()),
+        own,
+        prober.id_form,
+        prober.arguments_as_text,
+        shows_tools,
+        shows_calls,
+        _shows_results(prober, shows_calls),
+        *_shown_roles(prober, source),
+    )
+
+
+def _asks_for_default(prompt: str) -> bool:
+    return all(text in prompt for text in ("<tool_call>", '"name"', '"arguments"'))
+
+
+def _shows_results(prober: Prober, shows_calls: bool) -> bool:
+    """A template that knows no calls would at best show a role that its model has never seen."""
+    result = {"role": "tool", "content": RESULT, "tool_call_id": prober.ids()[0], "name": FIRST}
+    calls = [prober.message("", thought, {KEYS[0]: ANSWER}) for thought in ("", ANSWER)]
+    texts = (prober.whole([USER, call, result], True) or "" for call in calls)
+    return shows_calls and any(RESULT in text for text in texts)
+
+
+def _shown_roles(prober: Prober, source: str | None) -> tuple[bool, bool, bool]:
+    def shows(role: str, *before: dict) -> bool:
+        messages = [*before, {"role": role, "content": _INSTRUCTION}, USER]
+        return _INSTRUCTION in (prober.whole(messages, True) or "")
+
+    earlier = [{"role": "system", "content": "Be brief."}, USER, prober.message(ANSWER, ANSWER)]
+    knows_developer = (source is None or "developer" in source) and shows("developer")
+    return (
+        shows("system"),
+        shows("system", *earlier),
+        knows_developer and shows("developer", *earlier),
+    )
