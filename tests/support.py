@@ -91,7 +91,7 @@ def model_that_wishes(text, tokenizer):
             logits[0, 0, [*tokenizer.encode(text[len(done) :]), 2][0]] = 30
         return types.SimpleNamespace(logits=logits.expand(1, input_ids.shape[1], -1))
 
-    model = tiny_model("gpt2")
+    model = tiny_model("gpt2", vocab_size=len(tokenizer))
     model.forward = forward
     return model
 

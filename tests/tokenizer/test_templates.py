@@ -1,6 +1,7 @@
 """Real chat templates: what each writes itself is the oracle for what is derived from it."""
 
 import functools
+import json
 
 import pytest
 
@@ -112,6 +113,11 @@ def test_a_templates_own_calls_walk_and_parse_back(path):
     splitter = _Splitter(reply)
     streamed = ["".join(each) for each in zip(*map(splitter.split, text), strict=True)]
     assert streamed == [thought, ""]
+    whole = reply.calls_so_far(splitter.calls)
+    assert [(name, json.loads(arguments)) for name, arguments in whole] == calls
+    for end in range(len(splitter.calls)):
+        for begun, final in zip(reply.calls_so_far(splitter.calls[:end]), whole, strict=False):
+            assert begun[0] == final[0] and final[1].startswith(begun[1]), splitter.calls[:end]
 
 
 @needs_shared

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenrail.api.continuation import begun_output
-from tokenrail.api.tools import functions_of, with_tools
+from tokenrail.api.tools import as_function, functions_of, with_tools
 from tokenrail.bitmask import allow, first_allowed
 from tokenrail.cursor.brief import HEALING_SURCHARGE, Brief
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
@@ -121,7 +121,7 @@ class Requests:
         size = _characters_in([messages, tools, options])
         family = self._family(options)
         messages = fitted(normalised(messages), functions_of(tools), family)
-        tools = tools if family.shows_tools else None
+        tools = list(map(as_function, tools or ())) if family.shows_tools else None
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)
         if size > _PROBED_CHARACTERS and not keep_last:
@@ -234,6 +234,11 @@ class Requests:
                 allow(words, token)
         return words
 
+    def of_prompt_logprobs(self, prompt: list[int], count: int) -> Request:
+        """Its output has an entry for each token of `prompt` after the first."""
+        params, rest = SamplingParams(logprobs=count, temperature=0, seed=0), tuple(prompt[1:])
+        return Request(prompt[:1], params, len(rest), (), frozenset(), Reply(), script=rest)
+
     def of_probe(
         self,
         shared: list[int],
@@ -249,7 +254,7 @@ class Requests:
         previous = tokenizer.bytes_of(prompt[-1])
         return Request(
             prompt,
-            params.model_copy(update={"logprobs": 0, "stop": ()}),
+            params.model_copy(update={"logprobs": 0, "stop": (), "min_tokens": 0}),
             max_tokens,
             tokenizer.token_bytes,
             frozenset(tokenizer.stop_ids),

@@ -8,12 +8,46 @@ from typing import Any
 from tokenrail.errors import RequestError, unknown_name
 from tokenrail.grammar.reply import Reply
 from tokenrail.tokenizer.family import Family
-from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.constraints import Constraint, Grammar, JsonSchema, Regex
 from tokenrail.types.tools import ToolSyntax
 
 _NAME = re.compile(r"[^\s\"<>\\\x00-\x1f]+")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _DESCRIPTIVE = {"type", "properties", "required", "title", "description", "$schema"}
+
+
+def _custom_of(tool: Any) -> Mapping[str, Any] | None:
+    is_custom = isinstance(tool, Mapping) and tool.get("type") == "custom"
+    return tool["custom"] if is_custom and isinstance(tool.get("custom"), Mapping) else None
+
+
+def _grammar_of(custom: Mapping[str, Any]) -> Constraint | None:
+    given = custom.get("format") or {"type": "text"}
+    try:
+        if given["type"] == "text":
+            return None
+        return {"lark": Grammar, "regex": Regex}[given["grammar"]["syntax"]](
+            given["grammar"]["definition"]
+        )
+    except (KeyError, TypeError):
+        raise RequestError(
+            'A custom tool\'s format must be {"type": "text"}, or {"type": "grammar", "grammar": '
+            '{"syntax": "lark" or "regex", "definition": ...}}.'
+        ) from None
+
+
+def as_function(tool: Any) -> Any:
+    """Models know only functions, so a custom tool is one with a single string."""
+    if (custom := _custom_of(tool)) is None:
+        return tool
+    rules = _grammar_of(custom) and custom["format"]["grammar"]["definition"]
+    text = {
+        "type": "string",
+        "description": f"It obeys this grammar: {rules}" if rules else "Text.",
+    }
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    function = {name: custom[name] for name in ("name", "description") if name in custom}
+    return {"type": "function", "function": function | {"parameters": parameters}}
 
 
 def _function_of(tool: Any) -> Mapping[str, Any]:
@@ -24,6 +58,7 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
             tool = get_json_schema(tool)
         except Exception as error:
             raise RequestError(f"tools has a function that cannot be described: {error}") from None
+    tool = as_function(tool)
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     if (
@@ -85,6 +120,7 @@ def with_tools(reply: Reply, tools: Any, choice: Any, is_parallel: bool, family:
         raise RequestError("A tool_choice that requires a call needs tools. Give some.")
     if mode == "none" or not names:
         return reply
+    customs = filter(None, map(_custom_of, tools))
     if family.syntax is None:
         raise RequestError(
             "This model's syntax for tool calls cannot be read from its chat template, and it is "
@@ -97,6 +133,7 @@ def with_tools(reply: Reply, tools: Any, choice: Any, is_parallel: bool, family:
         constraint=None if mode == "required" else reply.constraint,
         id_form=family.id_form,
         tools=tuple((name, schemas[name]) for name in dict.fromkeys(names)),
+        custom_tools=tuple((each["name"], _grammar_of(each)) for each in customs),
         syntax=syntax,
         least_calls=int(mode == "required"),
         most_calls=None if is_parallel and not is_named else 1,

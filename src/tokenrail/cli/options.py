@@ -94,6 +94,7 @@ constraint_options = Group(
 )
 sampling_options = Group(
     click.option("--max-tokens", type=int),
+    click.option("--min-tokens", type=int),
     click.option("--temperature", type=float, help="0 is greedy. The default is 1."),
     click.option("--top-k", type=int),
     click.option("--top-p", type=float),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenrail.bitmask import allows
+from tokenrail.bitmask import allows, forbid
 from tokenrail.cursor.cursor import Cursor, State
 from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.sequence import Sequence
@@ -72,6 +72,8 @@ class Draft:
         mask = np.empty_like(self._free_mask) if sequence.cursor else self._free_mask
         if request.last_mask is not None and self._room == 1:
             mask = np.pad(request.last_mask, (0, len(mask) - len(request.last_mask)))
+        if not sequence.cursor and self._length < request.params.min_tokens:
+            self._forbid_stopping(mask := mask.copy())
         self.is_filled = sequence.cursor is None
         length, prompt_length = len(self.tokens), len(request.prompt)
         return DrawRow(request.params, sequence.seed, self.tokens, length, prompt_length, mask)
@@ -80,7 +82,18 @@ class Draft:
         if not self.is_filled and self.sequence.cursor and (row := self._places[-1].row):
             self.sequence.cursor.fill(row.mask)
             self._places[-1].unbudgeted = self.sequence.cursor.unbudgeted_mask()
+            if self._length < self.sequence.request.params.min_tokens:
+                self._forbid_stopping(row.mask)
         self.is_filled = True
+
+    def _forbid_stopping(self, mask: np.ndarray) -> None:
+        """Unless the constraint allows nothing else."""
+        before = mask.copy()
+        for token in self.sequence.request.stop_ids:
+            if allows(mask, token):
+                forbid(mask, token)
+        if not mask.any():
+            mask[:] = before
 
     def _forced(self) -> Jump:
         if self.sequence.cursor:
@@ -98,7 +111,9 @@ class Draft:
                 if not (was_taken := self._step(token)):
                     self._places.pop()
                     break
-                if self._has_ended():
+                # Each place of a script has a row of logits, so a long one takes several passes.
+                is_full = self.sequence.request.script and len(self._places) == _LONGEST_DRAFT
+                if self._has_ended() or is_full:
                     return
         self._places.append(_Place(None, False, self._new_row()))
         self._likely = jump.likely[0] if was_taken and jump.likely else None
@@ -193,7 +208,8 @@ class Draft:
             decides = not is_steered and (data.strip() or sequence.data.endswith(b":"))
             sequence.trace.add(data, place.chance if decides else None, wished, place.kept)
         sequence.append(token, logprob, 0.0 if is_steered else place.kept)
-        if request.params.stop and (first := sequence.answer_start()) is not None:
+        may_stop = request.params.stop and sequence.length > request.params.min_tokens
+        if may_stop and (first := sequence.answer_start()) is not None:
             sequence.cut = request.stops.find(sequence.data, sequence.ends, sequence.tokens, first)
         is_over = request.is_over and request.is_over(
             sequence.data, [*filter(None, sequence.logprobs)]

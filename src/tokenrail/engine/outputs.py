@@ -1,7 +1,6 @@
 """Turn a finished sequence into an output, and judge it."""
 
 import math
-import secrets
 from dataclasses import replace
 
 from tokenrail.cursor.outline import Outline
@@ -9,7 +8,6 @@ from tokenrail.engine.reports import field_reports
 from tokenrail.engine.sequence import Sequence
 from tokenrail.engine.trace import solid
 from tokenrail.errors import describe
-from tokenrail.tokenizer.probing import call_id
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
 
@@ -28,7 +26,7 @@ def output_of(sequence: Sequence) -> Output:
         error=sequence.error,
         reasoning=reasoning,
         tool_calls=[
-            replace(call, id=call_id(reply.id_form, call.name, index, secrets.token_hex(12)))
+            replace(call, id=sequence.id_of_call(index, call.name))
             for index, call in enumerate(calls)
         ],
     )

@@ -1,11 +1,13 @@
 """One sample of a request, as data."""
 
 import bisect
+import secrets
 from dataclasses import dataclass, field
 
 from tokenrail.cursor.cursor import Cursor
 from tokenrail.engine.request import Request
 from tokenrail.engine.trace import Trace
+from tokenrail.tokenizer.probing import call_id
 from tokenrail.types.results import Logprob
 
 
@@ -25,6 +27,7 @@ class Sequence:
     logprobs: list[Logprob | None] = field(default_factory=list)
     kept: list[float] = field(default_factory=list)
     trace: Trace = field(default_factory=Trace)
+    call_ids: dict[int, str] = field(default_factory=dict)
     finish_reason: str | None = None
     error: str | None = None
     # Where a stop string begins in `data`.
@@ -55,6 +58,11 @@ class Sequence:
         text = self.data[healed:].decode(errors="surrogateescape")
         start = reply.after_reasoning(text)[1]
         return start and healed + len(text[:start].encode(errors="surrogateescape"))
+
+    def id_of_call(self, number: int, name: str) -> str:
+        """A stream gives it out before the call is whole."""
+        fresh = call_id(self.request.reply.id_form, name, number, secrets.token_hex(12))
+        return self.call_ids.setdefault(number, fresh)
 
     def fail(self, error: str) -> None:
         self.finish_reason, self.error = "error", error

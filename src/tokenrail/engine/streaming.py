@@ -7,7 +7,9 @@ from collections.abc import Collection
 from tokenrail.engine.sequence import Sequence
 from tokenrail.grammar.reply import Reply
 from tokenrail.types.reply_format import BLANKS
-from tokenrail.types.results import Output, Piece
+from tokenrail.types.results import CallPiece, Output, Piece
+
+_GROWTH = 1.01
 
 
 def _possible_start(text: str, markers: Collection[str]) -> int:
@@ -24,17 +26,20 @@ class _Gate:
 
     def __init__(self, *markers: str, blanks: str = "") -> None:
         self._markers, self._blanks, self._held = markers, blanks, ""
-        self.is_past = False
+        self.found = ""
 
     def split(self, more: str) -> tuple[str, str]:
         """What is now known to come before the marker, and what comes after it."""
-        if self.is_past:
+        if self.found:
             return "", more
         text = self._held + more
-        if found := [(text.find(marker), marker) for marker in self._markers if marker in text]:
-            self.is_past = True
-            before, _, after = text.partition(min(found)[1])
-            return before.rstrip(self._blanks), after
+        found = [(text.find(each), -len(each), each) for each in self._markers if each in text]
+        if found:
+            at, _, marker = min(found)
+            # A longer marker that begins with it may be under way.
+            if not any(each.startswith(text[at:]) and each != marker for each in self._markers):
+                self.found = marker
+                return text[:at].rstrip(self._blanks), text[at + len(marker) :]
         passed = text[: _possible_start(text, self._markers)].rstrip(self._blanks)
         self._held = text[len(passed) :]
         return passed, ""
@@ -78,6 +83,8 @@ class _Splitter:
         is_at_start = syntax.is_at_start or reply.constraint
         self._answer = _Start(own.before_answer, *triggers * bool(is_at_start), blanks=call_blanks)
         ends = [*triggers * (not is_at_start), *filter(None, [own.answer_end])]
+        # The text from the trigger on.
+        self.calls = ""
         self._end = _Gate(*ends, blanks=call_blanks * bool(triggers))
 
     def split(self, text: str) -> tuple[str, str]:
@@ -90,7 +97,13 @@ class _Splitter:
             reasoning, text = self._thought.after(reasoning), self._gap.after(text)
         text = self._answer.after(text)
         has_calls = self._answer.found and self._answer.found != reply.format.before_answer
-        return reasoning, "" if has_calls else self._end.split(text)[0]
+        if has_calls:
+            self.calls = (self.calls or reply.syntax.trigger) + text
+            return reasoning, ""
+        content, rest = self._end.split(text)
+        if self._end.found and self._end.found != reply.format.answer_end:
+            self.calls = (self.calls or reply.syntax.trigger) + rest
+        return reasoning, content
 
 
 class Streamer:
@@ -106,6 +119,9 @@ class Streamer:
         self._held = ""
         reply = sequence.request.reply
         self._splitter = _Splitter(reply) if reply.has_markers else None
+        # How much has been sent of each call's arguments, and the text's size at the last look.
+        self._arguments: list[int] = []
+        self._calls_read = 0
 
     def next_piece(self) -> Piece | None:
         """What has become certain, if anything. The cursor must be at the output's end."""
@@ -119,11 +135,33 @@ class Streamer:
         reasoning, text, self._held = "", text[:end], text[end:]
         if self._splitter:
             reasoning, text = self._splitter.split(text)
-        return self._piece(text, reasoning, settled)
+        piece = self._piece(text, reasoning, settled)
+        # The calls are read from their start each time, and so ever more seldom.
+        if self._splitter and len(self._splitter.calls) > self._calls_read * _GROWTH:
+            self._calls_read = len(self._splitter.calls)
+            piece.calls = self._more_of(sequence.request.reply.calls_so_far(self._splitter.calls))
+        return piece
+
+    def _more_of(self, calls: list[tuple[str, str]]) -> list[CallPiece]:
+        pieces = []
+        for number, (name, text) in enumerate(calls):
+            self._arguments += [0] * (number == len(self._arguments))
+            if more := text[self._arguments[number] :]:
+                pieces.append(
+                    CallPiece(number, self._sequence.id_of_call(number, name), name, more)
+                )
+                self._arguments[number] = len(text)
+        return pieces
 
     def last_piece(self, output: Output) -> Piece:
         reasoning = (output.reasoning or "")[self._reasoning :]
-        return self._piece(output.text[self._text :], reasoning, self._sequence.length, output)
+        sequence = self._sequence
+        piece = self._piece(output.text[self._text :], reasoning, sequence.length, output)
+        if output.tool_calls and self._splitter:
+            rest = bytes(sequence.data[self._read : sequence.cut])
+            self._splitter.split(self._held + self._decoder.decode(rest, final=True))
+            piece.calls = self._more_of(sequence.request.reply.calls_so_far(self._splitter.calls))
+        return piece
 
     def _piece(self, text: str, reasoning: str, end: int, output: Output | None = None) -> Piece:
         sequence, start = self._sequence, self._tokens

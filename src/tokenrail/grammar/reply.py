@@ -9,14 +9,15 @@ from tokenrail.errors import ConstraintError
 from tokenrail.grammar.arguments import tagged, without
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
+from tokenrail.grammar.escaped import escaped
 from tokenrail.grammar.machine import Symbol
-from tokenrail.grammar.recognizer import Recognizer, recognizer_of
+from tokenrail.grammar.recognizer import Recognizer, recognizer_of, root_of
 from tokenrail.grammar.regex import charsets, python, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, literal
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.containers import Object
 from tokenrail.tokenizer.pieces import pieces
-from tokenrail.types.call_reader import pattern_of
+from tokenrail.types.call_reader import calls_so_far, pattern_of
 from tokenrail.types.constraints import Constraint, JsonSchema
 from tokenrail.types.reply_format import BLANKS, ReplyFormat
 from tokenrail.types.tools import ToolCall, ToolSyntax
@@ -39,6 +40,8 @@ class Reply:
     constraint: Constraint | None = None
     tools: tuple[tuple[str, JsonSchema], ...] = ()
     syntax: ToolSyntax = dataclasses.field(default_factory=ToolSyntax)
+    # Those of `tools` whose one parameter, `input`, is free text or obeys a constraint.
+    custom_tools: tuple[tuple[str, Constraint | None], ...] = ()
     least_calls: int = 0
     most_calls: int | None = None
     # Its `may_open` is for this very reply.
@@ -109,13 +112,27 @@ class Reply:
         else:
             has_calls = syntax.trigger in text
         if self.tools and has_calls:
-            tests = {name: functools.partial(_satisfies, schema) for name, schema in self.tools}
-            content, calls = syntax.parse(bare if syntax.is_at_start else text, tests)
+            content, calls = syntax.parse(bare if syntax.is_at_start else text, self._tests)
             # Where the trigger is JSON, so may a constrained answer be.
             if calls or not (self.constraint and syntax.is_at_start):
                 content = self._without_end(content.rstrip(BLANKS) if own.call_gap else content)
                 return Parts(reasoning, content, calls, True, start or 0)
         return Parts(reasoning, self._without_end(text), [], False, start or 0)
+
+    @property
+    def _tests(self) -> dict[str, Any]:
+        return {name: functools.partial(_satisfies, schema) for name, schema in self.tools}
+
+    def calls_so_far(self, text: str) -> list[tuple[str, str]]:
+        """`text` begins with the trigger."""
+        return calls_so_far(self.syntax, text, self._tests, self._is_text)
+
+    def _is_text(self, tool: str, key: str) -> bool | None:
+        shapes = root_of(dict(self.tools)[tool]).live_shapes
+        nodes = [n for each in shapes if isinstance(each, Object) for n in each.member_nodes(key)]
+        may_be_text = any(node.of_type("string").example() for node in nodes)
+        may_be_other = any(node.without_strings().example() for node in nodes)
+        return None if may_be_text == may_be_other else may_be_text
 
     def _without_end(self, content: str) -> str:
         end = self.format.answer_end
@@ -127,6 +144,9 @@ class Reply:
         for call in calls:
             if not _satisfies(schemas[call.name], call.arguments):
                 return f"the arguments of {call.name} do not satisfy its schema"
+            rules_of_input = dict(self.custom_tools).get(call.name)
+            if rules_of_input and recognizer_of(rules_of_input).problem(call.arguments["input"]):
+                return f"the input of {call.name} does not obey its grammar"
         if len(calls) < self.least_calls:
             return "the text has no tool call"
         return (
@@ -155,7 +175,7 @@ def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
     def needs_proof() -> bool:
         # The rules for tagged arguments leave some keywords to the final judge.
         is_tagged = bool(reply.tools and reply.syntax.arguments)
-        return is_tagged or any(part.needs_proof() for part in parts)
+        return is_tagged or bool(reply.custom_tools) or any(part.needs_proof() for part in parts)
 
     return Recognizer(
         rules.build(sequence(literal(prefix), answer)),
@@ -230,6 +250,18 @@ def _fixed(text: str, name: str = "") -> Term:
     return python.parse(pattern_of(text, name))
 
 
+def _custom_input(symbol: Symbol, syntax: ToolSyntax) -> Expression:
+    tags = syntax.arguments
+    if tags is None:
+        before, after = '{"input":"' if syntax.whitespace == "compact" else '{"input": "', '"}'
+    elif tags.has_bare_strings:
+        before, after = f"{tags.before_key}input{tags.before_string}", tags.after_value
+    else:
+        before, after = f'{tags.before_key}input{tags.before_json}"', f'"{tags.after_other}'
+    is_bare = tags and tags.has_bare_strings
+    return sequence(literal(before), symbol if is_bare else escaped(symbol), literal(after))
+
+
 @functools.lru_cache(maxsize=16)
 def _calls(reply: Reply) -> Expression:
     syntax = reply.syntax
@@ -241,7 +273,9 @@ def _calls(reply: Reply) -> Expression:
         if not objects:
             raise ConstraintError(f"The parameters of tool {name!r} must describe an object.")
         arguments: Expression = value
-        if tags := syntax.arguments:
+        if rules_of_input := dict(reply.custom_tools).get(name):
+            arguments = _custom_input(recognizer_of(rules_of_input).symbol, syntax)
+        elif tags := syntax.arguments:
             arguments = options(*[tagged(shape, syntax, tags) for shape in objects])
         body = sequence(_fixed(syntax.after_name, name), arguments)
         if syntax.without_arguments is not None and _satisfies(schema, {}):

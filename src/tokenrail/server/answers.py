@@ -5,17 +5,18 @@ import dataclasses
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import fastapi
 from fastapi.responses import StreamingResponse
 
 from tokenrail.engine.request import Request
-from tokenrail.server.bodies import OpenAIBody
+from tokenrail.server.blocks import as_piece, custom_input, is_cut_off
+from tokenrail.server.bodies import CompletionBody, OpenAIBody
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal, json_response
-from tokenrail.server.logprobs import LogprobWriter
+from tokenrail.server.logprobs import LogprobWriter, by_token_id
 from tokenrail.types.results import Logprob, Output, Piece
 
 
@@ -25,6 +26,10 @@ class Answer:
     def __init__(self, dispatcher: Dispatcher, body: OpenAIBody, requests: list[Request]) -> None:
         self.dispatcher, self.body, self.requests = dispatcher, body, requests
         self._writers: dict[int, LogprobWriter] = {}
+        # For each request, if they are asked for: the logprobs of its prompt's later tokens.
+        self.prompt_entries: list[list[Logprob]] = []
+        # By each call's id.
+        self._arguments: dict[str, str] = {}
         self._envelope = {
             "id": self.id_prefix + secrets.token_hex(12),
             "created": int(time.time()),
@@ -60,9 +65,7 @@ class Answer:
         choice |= self.content(piece, is_first, self._writers[piece.index], entries)
         choice |= {"token_ids": piece.token_ids} if body.return_token_ids else {}
         if output := piece.output:
-            # Clients know no other way to say that an output is not whole.
-            is_broken = output.valid is False and output.finish_reason != "tool_calls"
-            choice["finish_reason"] = "length" if is_broken else output.finish_reason
+            choice["finish_reason"] = "length" if is_cut_off(output) else output.finish_reason
             choice |= (
                 {}
                 if output.valid is None
@@ -83,20 +86,34 @@ class Answer:
             "total_tokens": prompt + completion,
         }
 
+    async def _score_prompts(self, client: fastapi.Request) -> None:
+        body, count = self.body, self.body.prompt_logprobs
+        if isinstance(body, CompletionBody) and body.echo and body.logprobs is not None:
+            count = max(count or 0, body.logprobs)
+        if count is None:
+            return
+        for request in self.requests:
+            prompt, entries = request.given_prompt, []
+            if len(prompt) > 1:
+                scoring = self.dispatcher.requests.of_prompt_logprobs(prompt, count)
+                entries = (await self.dispatcher.outputs([scoring], client))[0].logprobs or []
+            self.prompt_entries.append(entries)
+
+    def prompt_logprobs(self, number: int) -> dict[str, Any]:
+        if (count := self.body.prompt_logprobs) is None:
+            return {}
+        return {
+            "prompt_logprobs": by_token_id(
+                self.dispatcher.tokenizer, self.prompt_entries[number], count
+            )
+        }
+
     async def respond(self, client: fastapi.Request) -> fastapi.Response:
+        await self._score_prompts(client)
         if self.body.stream:
-            return _EventStream(
-                self._events(),
-                media_type="text/event-stream",
-                headers={"Cache-Control": "no-cache"},
-            )
+            return EventStream(self._events())
         outputs = await self.dispatcher.outputs(self.requests, client)
-        choices = [
-            self._choice(
-                Piece(each.text, each.reasoning or "", each.token_ids, each.logprobs, index, each)
-            )
-            for index, each in enumerate(outputs)
-        ]
+        choices = [self._choice(as_piece(each, index)) for index, each in enumerate(outputs)]
         fields = {"object": self.whole_object, "choices": choices, "usage": self._usage(outputs)}
         return json_response(self._envelope | fields | self.top_level())
 
@@ -125,7 +142,12 @@ def _event(data: dict[str, Any]) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-class _EventStream(StreamingResponse):
+class EventStream(StreamingResponse):
+    def __init__(self, events: AsyncIterator[str]) -> None:
+        super().__init__(
+            events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+        )
+
     async def __call__(self, *arguments: Any) -> None:
         # Starlette leaves the generator open when the client goes, and its slots with it.
         async with contextlib.aclosing(self.body_iterator):  # type: ignore[type-var]
@@ -138,19 +160,36 @@ class ChatAnswer(Answer):
     def content(
         self, piece: Piece, is_first: bool, writer: LogprobWriter, entries: list[Logprob] | None
     ) -> dict[str, Any]:
-        calls = [call.to_openai() for call in piece.output.tool_calls] if piece.output else []
+        calls = list(self._calls(piece))
         message: dict[str, Any] = {"role": "assistant"} if is_first else {}
         message["content"] = piece.text or (None if calls else "")
         if piece.reasoning:
             message["reasoning"] = message["reasoning_content"] = piece.reasoning
         if calls:
-            numbered = [{"index": index, **call} for index, call in enumerate(calls)]
-            message["tool_calls"] = numbered if self.body.stream else calls
+            message["tool_calls"] = calls
         logprobs = None if entries is None else writer.for_chat(entries)
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
+    def _calls(self, piece: Piece) -> Iterator[dict[str, Any]]:
+        """A function's arguments come in pieces, and a custom tool's input whole."""
+        custom = dict(self.requests[0].reply.custom_tools)
+        for number, call_id, name, text in piece.calls:
+            place: dict[str, Any] = {"index": number} if self.body.stream else {}
+            is_begun = call_id in self._arguments
+            self._arguments[call_id] = self._arguments.get(call_id, "") + text
+            if name in custom:
+                if (whole := custom_input(self._arguments[call_id])) is not None:
+                    own = {"name": name, "input": whole}
+                    yield place | {"id": call_id, "type": "custom", "custom": own}
+            elif is_begun:
+                yield place | {"function": {"arguments": text}}
+            else:
+                function = {"name": name, "arguments": text}
+                yield place | {"id": call_id, "type": "function", "function": function}
+
     def top_level(self) -> dict[str, Any]:
-        return {"prompt_token_ids": self.requests[0].prompt} if self.body.return_token_ids else {}
+        ids = {"prompt_token_ids": self.requests[0].prompt} if self.body.return_token_ids else {}
+        return ids | self.prompt_logprobs(0)
 
 
 class CompletionAnswer(Answer):
@@ -159,13 +198,19 @@ class CompletionAnswer(Answer):
     def content(
         self, piece: Piece, is_first: bool, writer: LogprobWriter, entries: list[Logprob] | None
     ) -> dict[str, Any]:
-        request = self.requests[piece.index // self.requests[0].params.n]
-        fields: dict[str, Any] = {
-            "text": piece.text,
-            "logprobs": None if entries is None else writer.for_completion(entries),
-        }
-        if is_first and getattr(self.body, "echo", None):
-            fields["text"] = self.dispatcher.tokenizer.decode(request.given_prompt) + piece.text
+        body, number = self.body, piece.index // self.requests[0].params.n
+        assert isinstance(body, CompletionBody)
+        request, text = self.requests[number], "" if body.is_echo_alone else piece.text
+        entries = entries and ([] if body.is_echo_alone else entries)
+        first = None
+        if is_first and body.echo:
+            text = self.dispatcher.tokenizer.decode(request.given_prompt) + text
+            if entries is not None:
+                first, entries = request.given_prompt[0], self.prompt_entries[number] + entries
+        logprobs = None if entries is None else writer.for_completion(entries, first)
+        fields: dict[str, Any] = {"text": text, "logprobs": logprobs} | (
+            self.prompt_logprobs(number) if is_first else {}
+        )
         if is_first and self.body.return_token_ids:
             fields["prompt_token_ids"] = request.given_prompt
         return fields | ({"reasoning": piece.reasoning} if piece.reasoning else {})

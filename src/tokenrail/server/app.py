@@ -13,10 +13,12 @@ import uvicorn
 
 from tokenrail.api.service import Service
 from tokenrail.errors import ConfigError
+from tokenrail.server.anthropic import anthropic_routes
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import handle_errors
 from tokenrail.server.guard import Guard
 from tokenrail.server.openai_routes import openai_routes
+from tokenrail.server.responses import responses_routes
 from tokenrail.server.settings import ServerSettings
 from tokenrail.server.shutdown import DrainingServer
 from tokenrail.server.trl_routes import trl_routes
@@ -37,6 +39,8 @@ def create_app(dispatcher: Dispatcher) -> fastapi.FastAPI:
     app.add_middleware(Guard, settings=dispatcher.settings, metrics=dispatcher.metrics)
     handle_errors(app)
     app.include_router(openai_routes(dispatcher))
+    app.include_router(responses_routes(dispatcher))
+    app.include_router(anthropic_routes(dispatcher))
     app.include_router(trl_routes(dispatcher))
     page = resources.files(__package__).joinpath("playground.html").read_bytes()
 

@@ -52,6 +52,7 @@ class Body(pydantic.BaseModel):
     logit_bias: dict[str, float] | None = None
     stop: str | list[str] | None = Field(None, max_length=1024)
     max_tokens: int | None = None
+    min_tokens: int | None = None
     seed: int | None = None
     on_length: str | None = None
     thinking_budget: int | None = None
@@ -63,6 +64,9 @@ class Body(pydantic.BaseModel):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    # llama.cpp's.
+    grammar: str | None = None
+    json_schema: Any = None
 
     def refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
@@ -79,7 +83,8 @@ class Body(pydantic.BaseModel):
         guided = {
             kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")
         }
-        return constraint_of(self.response_format, self.structured_outputs, guided)
+        own = [("json", self.json_schema), ("grammar", self.grammar or None)]
+        return constraint_of(self.response_format, self.structured_outputs, [*guided.items(), *own])
 
     def sampling(self, *, masks_alone: bool, **defaults: Any) -> SamplingParams:
         """With `masks_alone`, the samples are the policy's own, as RL needs."""
@@ -119,6 +124,7 @@ class OpenAIBody(Body):
     return_tokens_as_token_ids: bool | None = None
     # Adds `fields`, the reports on a JSON output's values, to each choice.
     return_fields: bool | None = None
+    prompt_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
 
     @property
     def is_rollout(self) -> bool:
@@ -145,6 +151,10 @@ class CompletionBody(OpenAIBody):
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     echo: bool | None = None
     add_special_tokens: bool = True
+
+    @property
+    def is_echo_alone(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0
 
     @pydantic.field_validator("logprobs", mode="before")
     @classmethod

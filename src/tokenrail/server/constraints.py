@@ -50,10 +50,10 @@ def _of_response_format(given: dict[str, Any]) -> list[tuple[str, Any]]:
 def constraint_of(
     response_format: dict[str, Any] | None,
     structured_outputs: dict[str, Any] | None,
-    guided: dict[str, Any],
+    guided: list[tuple[str, Any]],
 ) -> Constraint | None:
-    """`guided` maps kinds to the values of the `guided_*` fields."""
-    found = [(kind, value) for kind, value in guided.items() if value is not None]
+    """`guided` has the kind and the value of each field that holds one constraint."""
+    found = [(kind, value) for kind, value in guided if value is not None]
     found += _of_response_format(response_format) if response_format is not None else []
     options = {
         k: v

@@ -31,6 +31,11 @@ class Dispatcher:
         engine = self.service.engine
         return max(self.unfinished - min(len(engine.running), engine.max_batch_size), 0)
 
+    def require_model(self, asked: str | None) -> None:
+        name = self.settings.served_model_name
+        if asked and asked != name:
+            raise Refusal(f"The model {asked!r} is not served here. Use {name!r}.", "model", 404)
+
     async def prepare(
         self, build: Callable[[], list[Request]], prompts: int, n: int, client: fastapi.Request
     ) -> list[Request]:

@@ -21,7 +21,9 @@ class Refusal(Exception):
         kind = _TYPES.get(
             self.status, "invalid_request_error" if self.status < 500 else "server_error"
         )
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": None}}
+        error = {"message": str(self), "type": kind, "param": self.param, "code": None}
+        # Anthropic's clients look for the outer `type`.
+        return {"type": "error", "error": error}
 
     def response(self) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
@@ -39,7 +41,12 @@ async def _respond(request: Request, error: Exception) -> Response:
         path = ".".join(map(str, first["loc"][1:])) if first["type"] != "json_invalid" else ""
         return Refusal(f"{path or 'The JSON body'}: {first['msg']}.", path or None).response()
     if isinstance(error, HTTPException):
-        body = Refusal(error.detail, status=error.status_code).body()
+        detail = error.detail
+        if error.status_code in (404, 405):
+            paths = request.app.openapi()["paths"]
+            known = [f"{verb.upper()} {path}" for path, verbs in paths.items() for verb in verbs]
+            detail = f"There is no {request.method} {request.url.path}. Use: {', '.join(known)}."
+        body = Refusal(detail, status=error.status_code).body()
         return json_response(body, error.status_code, error.headers)
     return (error if isinstance(error, Refusal) else Refusal(str(error))).response()
 

@@ -39,8 +39,10 @@ class Guard:
     def _require_key(self, scope: Scope) -> None:
         key = self._settings.api_key
         if key and scope["path"] not in _OPEN_PATHS:
-            given = Headers(scope=scope).get("authorization", "").encode("latin-1")
-            if not secrets.compare_digest(given, f"Bearer {key}".encode()):
+            headers = Headers(scope=scope)
+            given = [headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"]
+            wanted = f"Bearer {key}".encode()
+            if not any(secrets.compare_digest(each.encode("latin-1"), wanted) for each in given):
                 raise Refusal(
                     "The API key is missing or wrong. Send it as Authorization: Bearer KEY.",
                     status=401,

@@ -62,21 +62,38 @@ class LogprobWriter:
         ]
         return {"content": content, "refusal": None}
 
-    def for_completion(self, entries: list[Logprob]) -> dict[str, Any]:
+    def for_completion(self, entries: list[Logprob], first: int | None = None) -> dict[str, Any]:
+        """`first` is the token that an echoed prompt begins with, which nothing predicts."""
+        unscored = [] if first is None else [Logprob(first, 0.0, 0.0)]
         offsets = []
-        for entry in entries:
+        for entry in [*unscored, *entries]:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(self._tokenizer.bytes_of(entry.token_id)))
-        mode = self._is_constrained
+        mode, nothing = self._is_constrained, [None] * len(unscored)
+        tops = [
+            {self._name(each): figure(each, mode) for each in (*alternatives(entry, mode), entry)}
+            for entry in entries
+        ]
         return {
-            "tokens": list(map(self._name, entries)),
-            "token_logprobs": [figure(entry, mode) for entry in entries],
-            "top_logprobs": [
-                {
-                    self._name(each): figure(each, mode)
-                    for each in (*alternatives(entry, mode), entry)
-                }
-                for entry in entries
-            ],
+            "tokens": list(map(self._name, [*unscored, *entries])),
+            "token_logprobs": [*nothing, *(figure(entry, mode) for entry in entries)],
+            "top_logprobs": [*nothing, *tops],
             "text_offset": offsets,
         }
+
+
+def by_token_id(tokenizer: Tokenizer, entries: list[Logprob], count: int) -> list[Any]:
+    """vLLM's `prompt_logprobs`. A token that is not among the `count` likeliest has no rank."""
+
+    def described(entry: Logprob) -> dict[int, Any]:
+        ranks = {each.token_id: rank for rank, each in enumerate(entry.top[:count], 1)}
+        return {
+            each.token_id: {
+                "logprob": figure(each, False),
+                "rank": ranks.get(each.token_id),
+                "decoded_token": tokenizer.decode([each.token_id]),
+            }
+            for each in (entry, *entry.top[:count])
+        }
+
+    return [None, *map(described, entries)]

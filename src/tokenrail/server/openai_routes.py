@@ -28,7 +28,7 @@ def _with_stop_ids(request: Request, body: OpenAIBody) -> Request:
     return dataclasses.replace(request, stop_ids=frozenset([*own, *(body.stop_token_ids or ())]))
 
 
-def _chat_request(dispatcher: Dispatcher, body: ChatBody) -> Request:
+def chat_request(dispatcher: Dispatcher, body: ChatBody) -> Request:
     requests, tokenizer = dispatcher.requests, dispatcher.tokenizer
     if body.top_logprobs and not body.logprobs:
         raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -62,10 +62,10 @@ def _chat_request(dispatcher: Dispatcher, body: ChatBody) -> Request:
 def _completion_requests(
     dispatcher: Dispatcher, body: CompletionBody, prompts: list[Any]
 ) -> list[Request]:
-    if body.echo and body.logprobs is not None:
-        raise Refusal("echo with logprobs is not supported. Remove one of them.", "echo")
     requests, reply = dispatcher.requests, Reply(body.constraint())
     default_tokens = None if reply.constraint and not body.is_rollout else _COMPLETION_TOKENS
+    if body.is_echo_alone:
+        body = body.model_copy(update={"max_tokens": 1})
     params = body.sampling(
         masks_alone=body.is_rollout, logprobs=body.logprobs, max_tokens=default_tokens
     )
@@ -82,30 +82,26 @@ def openai_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
     name = dispatcher.settings.served_model_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tokenrail"}
 
-    def require_model(asked: str | None) -> None:
-        if asked and asked != name:
-            raise Refusal(f"The model {asked!r} is not served here. Use {name!r}.", "model", 404)
-
     @router.get("/models")
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": [card]}
 
     @router.get("/models/{model:path}")
     async def one_model(model: str) -> dict[str, Any]:
-        require_model(model)
+        dispatcher.require_model(model)
         return card
 
     @router.post("/chat/completions")
     async def chat(body: ChatBody, client: fastapi.Request) -> fastapi.Response:
-        require_model(body.refuse_unsupported().model)
+        dispatcher.require_model(body.refuse_unsupported().model)
         requests = await dispatcher.prepare(
-            lambda: [_chat_request(dispatcher, body)], 1, body.n or 1, client
+            lambda: [chat_request(dispatcher, body)], 1, body.n or 1, client
         )
         return await ChatAnswer(dispatcher, body, requests).respond(client)
 
     @router.post("/completions")
     async def complete(body: CompletionBody, client: fastapi.Request) -> fastapi.Response:
-        require_model(body.refuse_unsupported().model)
+        dispatcher.require_model(body.refuse_unsupported().model)
         is_one = isinstance(body.prompt, str) or any(
             isinstance(first, int) for first in body.prompt[:1]
         )

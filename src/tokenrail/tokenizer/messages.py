@@ -74,6 +74,9 @@ def normalised(conversation: Any) -> list[dict[str, Any]]:
 
 def _normalised_call(given: Any) -> dict[str, Any]:
     """Arguments that were cut off stay in the history as text, so that the model can try again."""
+    if isinstance(given, Mapping) and isinstance(custom := given.get("custom"), Mapping):
+        arguments = {"input": custom.get("input", "")}
+        given = {**given, "function": {"name": custom.get("name"), "arguments": arguments}}
     function = (given.get("function") or given) if isinstance(given, Mapping) else None
     if isinstance(function, Mapping) and isinstance(text := function.get("arguments"), str):
         try:

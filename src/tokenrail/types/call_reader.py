@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from tokenrail.types.tools import TaggedArguments, ToolSyntax
 
 Test = Callable[[dict[str, Any]], bool]
+# Whether a tool's parameter is always a string, or never. None if it may be either.
+IsText = Callable[[str, str], bool | None]
 # What a fixed text may hold besides itself, and the tool's name.
 PLACEHOLDERS = {"{id}": r"[0-9A-Za-z_-]{1,40}", "{index}": "[0-9]{1,3}"}
 _MOST_READINGS = 256
@@ -34,49 +37,114 @@ def _past(fixed: str, name: str, text: str, at: int) -> int:
     return match.end()
 
 
-def read_calls(
-    syntax: "ToolSyntax", text: str, tools: Mapping[str, Test]
-) -> Iterator[tuple[str, Any]]:
-    """The name and arguments of each whole call. `text` begins with the trigger."""
+class Call(NamedTuple):
+    name: str
+    arguments: Any
+    # The arguments in JSON: as the model wrote them, if it did.
+    written: str
+    end: int
+
+
+def read_calls(syntax: "ToolSyntax", text: str, tools: Mapping[str, Test]) -> Iterator[Call]:
+    """The whole ones. `text` begins with the trigger."""
     at, opening = 0, syntax.before_calls
-    while found := _read_call(syntax, opening, text, at, tools):
-        name, arguments, at = found
-        yield name, arguments
-        opening = syntax.separator
+    while call := _read_call(syntax, opening, text, at, tools):
+        yield call
+        at, opening = call.end, syntax.separator
 
 
 def _read_call(
     syntax: "ToolSyntax", opening: str, text: str, start: int, tools: Mapping[str, Test]
-) -> tuple[str, Any, int] | None:
+) -> Call | None:
+    head = opening + syntax.before_name + "{name}"
     for name in sorted(tools, key=len, reverse=True):
-        head = opening + syntax.before_name + "{name}"
         with contextlib.suppress(ValueError):
-            at = _past(head + syntax.after_name, name, text, start)
+            first = _past(head + syntax.after_name, name, text, start)
             if syntax.arguments:
-                arguments, at = _read_tagged(syntax, syntax.arguments, text, at, tools[name])
+                arguments, at = _read_tagged(syntax, syntax.arguments, text, first, tools[name])
             else:
-                arguments, at = syntax.notation.read(text, at)
-            return name, arguments, _past(syntax.after_call, name, text, at)
+                arguments, at = syntax.notation.read(text, first)
+            written = _as_json(arguments) if syntax.arguments else text[first:at]
+            return Call(name, arguments, written, _past(syntax.after_call, name, text, at))
         if syntax.without_arguments is not None:
             with contextlib.suppress(ValueError):
-                return (
-                    name,
-                    {},
-                    _past(head + syntax.without_arguments + syntax.after_call, name, text, start),
-                )
+                whole = head + syntax.without_arguments + syntax.after_call
+                return Call(name, {}, "{}", _past(whole, name, text, start))
     return None
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def calls_so_far(
+    syntax: "ToolSyntax", text: str, tools: Mapping[str, Test], is_text: IsText
+) -> list[tuple[str, str]]:
+    """Each call's name, and as much of its arguments in JSON as more text cannot change."""
+    whole = list(read_calls(syntax, text, tools))
+    known = [(call.name, call.written) for call in whole]
+    start, opening = (whole[-1].end, syntax.separator) if whole else (0, syntax.before_calls)
+    tags, head = syntax.arguments, f"{opening}{syntax.before_name}{{name}}{syntax.after_name}"
+    for name in tools:
+        with contextlib.suppress(ValueError):
+            # One name may begin another, so what follows it must be there too.
+            _past(head + (tags.before_key if tags else "{"), name, text, start)
+            at = _past(head, name, text, start)
+            if tags:
+                return [
+                    *known,
+                    (
+                        name,
+                        _tagged_so_far(syntax, tags, text, at, functools.partial(is_text, name)),
+                    ),
+                ]
+            with contextlib.suppress(ValueError):
+                text = text[: syntax.notation.read(text, at)[1]]
+            return [*known, (name, text[at:])]
+    return known
+
+
+def _tagged_so_far(
+    syntax: "ToolSyntax",
+    tags: "TaggedArguments",
+    text: str,
+    at: int,
+    is_text: Callable[[str], bool | None],
+) -> str:
+    members: dict[str, Any] = {}
+    while (key := _next_key(syntax, tags, text, at, bool(members))) and is_text(key[1]) is not None:
+        try:
+            readings, at = _read_value(syntax, tags, text, key.end())
+        except ValueError:
+            opening, closer = tags.before_string, tags.after_value
+            is_bare = is_text(key[1]) and tags.strings == [(opening, closer)]
+            if not (is_bare and text.startswith(opening, key.end())):
+                break
+            held = max(map(len, syntax.string_stops(closer)))
+            return _as_json({**members, key[1]: text[key.end() + len(opening) : -held]})[:-2]
+        # Only what follows a number shows that it has ended.
+        if not text.startswith((tags.separator + tags.before_key, syntax.after_call), at):
+            break
+        members[key[1]] = readings[-1 if is_text(key[1]) else 0]
+    return _as_json(members)[:-1]
+
+
+def _next_key(
+    syntax: "ToolSyntax", tags: "TaggedArguments", text: str, at: int, is_later: bool
+) -> re.Match[str] | None:
+    start = tags.separator * is_later + tags.before_key
+    is_over = len(syntax.after_call) > len(start) and text.startswith(syntax.after_call, at)
+    if is_over or not text.startswith(start, at):
+        return None
+    openings = [opening for opening, _ in tags.strings] + [opening for _, opening in tags.others]
+    return re.compile(f"(.+?)(?={'|'.join(map(re.escape, openings))})").match(text, at + len(start))
 
 
 def _read_tagged(
     syntax: "ToolSyntax", tags: "TaggedArguments", text: str, at: int, is_valid: Test
 ) -> tuple[dict[str, Any], int]:
-    openings = [opening for opening, _ in tags.strings] + [opening for _, opening in tags.others]
-    key_pattern = re.compile(f"(.+?)(?={'|'.join(map(re.escape, openings))})")
     readings: dict[str, list[Any]] = {}
-    while text.startswith(start := tags.separator * bool(readings) + tags.before_key, at):
-        is_over = len(syntax.after_call) > len(start) and text.startswith(syntax.after_call, at)
-        if is_over or not (key := key_pattern.match(text, at + len(start))):
-            break
+    while key := _next_key(syntax, tags, text, at, bool(readings)):
         readings[key[1]], at = _read_value(syntax, tags, text, key.end())
     combinations = itertools.islice(itertools.product(*readings.values()), _MOST_READINGS)
     candidates = [dict(zip(readings, values, strict=True)) for values in combinations]

@@ -1,7 +1,7 @@
 """What generation gives back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tokenrail.types.tools import ToolCall
 
@@ -63,6 +63,15 @@ class Result:
     outputs: list[Output]
 
 
+class CallPiece(NamedTuple):
+    """More of the JSON text of one call's arguments."""
+
+    number: int
+    id: str
+    name: str
+    arguments: str
+
+
 @dataclass
 class Piece:
     """What a sample has added since its previous piece. Its last piece has the whole `output`."""
@@ -73,3 +82,4 @@ class Piece:
     logprobs: list[Logprob] | None
     index: int
     output: Output | None = None
+    calls: list[CallPiece] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """The options of one request."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -30,6 +30,7 @@ class SamplingParams(Settings):
     ] = Field(default_factory=dict)
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     max_tokens: int | None = Field(default=None, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
     seed: int | None = None
     logprobs: int | None = Field(default=None, ge=0)
     on_length: Literal["finish", "truncate"] = "finish"
@@ -44,6 +45,12 @@ class SamplingParams(Settings):
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
         return given
+
+    @pydantic.model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.min_tokens > (self.max_tokens or self.min_tokens):
+            raise RequestError("min_tokens is above max_tokens. Lower it.")
+        return self
 
     @property
     def adjusts_logits(self) -> bool:

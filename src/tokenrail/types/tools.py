@@ -151,5 +151,7 @@ class ToolSyntax:
         """
         if (start := self.calls_start(text)) < 0:
             return text, []
-        calls = [ToolCall(*each) for each in read_calls(self, text[start:], tools)]
+        calls = [
+            ToolCall(each.name, each.arguments) for each in read_calls(self, text[start:], tools)
+        ]
         return text[:start].removesuffix(self.lead), calls
