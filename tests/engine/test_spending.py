@@ -112,11 +112,10 @@ def test_whitespace_goes_first(tokenizer):
 
 
 def test_items_that_share_their_keys_are_no_repeat(tokenizer):
-    record = {"rows": [{"first_long_key": "x", "second_long_key": number} for number in range(3)]}
-    llm = writer_of(record, tokenizer, indent=2)
-    schema = {"properties": {"rows": {"type": "array"}}, "required": ["rows"], "type": "object"}
-    schema["properties"]["rows"]["items"] = {"properties": dict.fromkeys(record["rows"][0], True)}
-    assert answer(llm, 66, schema).value == record
+    rows = [{"first_long_key": "x", "second_long_key": number} for number in range(3)]
+    record = {"rows": rows, "a": 1, "b": 2, "c": 3}
+    schema = {"type": "object", "properties": dict.fromkeys(record, True), "required": ["rows"]}
+    assert answer(writer_of(record, tokenizer, indent=2), 76, schema).value == record
 
 
 def test_every_value_that_differs_from_the_wish_is_reported(tokenizer):

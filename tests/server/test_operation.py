@@ -56,7 +56,7 @@ def test_every_spelling_of_a_constraint(fields, tiny_server):
 @pytest.mark.parametrize(
     ("fields", "status", "word"),
     [
-        ({"min_tokens": 3}, 400, "min_tokens"),
+        ({"use_beam_search": True}, 400, "use_beam_search"),
         ({"guided_regx": "a"}, 400, "guided_regx"),
         ({"response_format": {"type": "structural_tag"}}, 400, "structural_tag"),
         (
