@@ -238,5 +238,10 @@ def test_a_decimal_never_goes_through_a_float(kind, text, expected):
     assert repr(JsonSchema(kind).value_of(text)) == expected
 
 
+def test_a_pattern_that_only_the_schema_has_keeps_its_meaning():
+    kind = limited(str, json_schema_extra={"pattern": "^(?!ab)[ab]{2}$"})
+    assert walks(kind, '"ba"') and not walks(kind, '"ab"')
+
+
 def test_the_keyword_means_nothing_in_a_raw_schema():
     assert walks({"type": "string", "x-pydantic": {"type": "date"}}, '"any"')

@@ -64,7 +64,7 @@ def read_rows(
             f"Cannot read {path}: it is not {reading.encoding or 'UTF-8 or UTF-16'} ({error}). "
             "Save it as UTF-8, or give its --encoding, such as cp1252 for Excel on Windows."
         ) from None
-    except (OSError, ValueError, csv.Error) as error:
+    except (OSError, ValueError, RecursionError, csv.Error) as error:
         raise ConfigError(f"Cannot read {path}: {error}. Check the file.") from None
 
 

@@ -158,7 +158,8 @@ class Draft:
                 total, allowed = draws.log_masses[index]
                 place.kept = min(allowed - total, 0.0) if math.isfinite(allowed - total) else 0.0
                 if not place.is_forced and token != NO_TOKEN:
-                    place.chance = min(draws.drawn_logits[index] - allowed, 0.0)
+                    chance = draws.drawn_logits[index] - allowed
+                    place.chance = 0.0 if math.isnan(chance) else min(chance, 0.0)
                     place.wished = self._wish(place, draws, index)
             if count is not None and token != NO_TOKEN:
                 place.logprob = draws.logprob(index, token, count, is_constrained, place.is_forced)

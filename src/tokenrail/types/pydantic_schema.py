@@ -198,7 +198,7 @@ def _settle_string(schema: dict, facts: dict) -> None:
     if facts["type"] == "str":
         if "pattern" not in schema and not schema.get("minLength"):
             facts.pop("strip_whitespace", None)
-        if "pattern" in schema:
+        if "pattern" in schema and _is_readable(schema["pattern"], facts.get("regex_engine")):
             facts["pattern"] = schema.pop("pattern")
         elif not (facts.get("strip_whitespace") or facts.get("ascii_only")):
             return
@@ -210,6 +210,17 @@ def _settle_string(schema: dict, facts: dict) -> None:
     elif facts["type"] == "bytes" and "maxLength" not in schema:
         return
     schema[TYPE_KEYWORD] = facts
+
+
+def _is_readable(pattern: str, engine: Any) -> bool:
+    """One from `json_schema_extra` may not be, and then stays JSON Schema's own keyword."""
+    try:
+        pydantic_core.SchemaValidator(
+            pydantic_core.core_schema.str_schema(pattern=pattern, regex_engine=engine)
+        )
+    except (pydantic_core.SchemaError, re.error):
+        return False
+    return True
 
 
 def _as_keywords(limits: dict[str, Any]) -> dict[str, Any]:
