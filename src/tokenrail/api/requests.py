@@ -164,8 +164,7 @@ class Requests:
     def _family(self, template_options: Any) -> Family:
         is_mapping = isinstance(template_options, Mapping)
         template = template_options.get("chat_template") if is_mapping else None
-        is_declared = self._tokenizer.tool_syntax is not Tokenizer.tool_syntax
-        if isinstance(template, str) and template and not is_declared:
+        if isinstance(template, str) and template:
             return self._family_under(template)
         return self._tokenizer.family
 

@@ -17,8 +17,9 @@ def solid(data: bytes | bytearray) -> bytes:
 
 class Draw(NamedTuple):
     offset: int
-    # Of the token that was drawn, among those that the mask allowed, and of all those.
+    # Of the token that was drawn, among those that the mask allowed.
     logprob: float
+    # The log of the probability that the mask left.
     kept: float
 
 

@@ -114,7 +114,7 @@ class Notated(Symbol):
 
     def __init__(self, node: Node, notation: Notation) -> None:
         self._node, self._notation = node, notation
-        self._comma, self._colon = (",", ":") if notation.is_compact else (", ", ": ")
+        self._comma, self._colon = notation.separators
 
     @cached_property
     def rule(self) -> Symbol:

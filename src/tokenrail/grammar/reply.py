@@ -17,6 +17,7 @@ from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, lite
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.containers import Object
 from tokenrail.tokenizer.pieces import pieces
+from tokenrail.tokenizer.probing import ID_FORMS
 from tokenrail.types.call_reader import calls_so_far, pattern_of
 from tokenrail.types.constraints import Constraint, JsonSchema
 from tokenrail.types.reply_format import BLANKS, ReplyFormat
@@ -48,7 +49,7 @@ class Reply:
     format: ReplyFormat = dataclasses.field(default_factory=ReplyFormat)
     # Whether the prompt has opened reasoning.
     is_thinking: bool = False
-    id_form: str = "call_{hex}"
+    id_form: str = ID_FORMS[0]
 
     @property
     def may_think(self) -> bool:
@@ -198,19 +199,15 @@ def _any_start_of(pieces: tuple[str, ...]) -> Term:
     return ending
 
 
-def _not_beginning(*starts: str) -> Term:
-    return terms.negate(terms.pair(terms.either(*map(literal, filter(None, starts))), EVERYTHING))
-
-
 def _reply(reply: Reply, constrained: Symbol | None) -> Expression:
     own = reply.format
+    if not reply.may_think:
+        return _answer_or_calls(reply, constrained, after_reasoning=False)
     rest = _answer_or_calls(reply, constrained, after_reasoning=True)
     thought = terms.pair(without(own.think_close), literal(own.think_close))
     if reply.is_thinking:
         return sequence(thought, rest)
     unthought = _answer_or_calls(reply, constrained, after_reasoning=False)
-    if not own.may_open:
-        return unthought
     return options(sequence(_gap(own.think_gap), literal(own.think_open), thought, rest), unthought)
 
 
@@ -232,7 +229,8 @@ def _answer_or_calls(reply: Reply, constrained: Symbol | None, after_reasoning: 
         own.think_open * (own.may_open and not after_reasoning),
         syntax.trigger * bool(reply.tools),
     ]
-    text = terms.negate(terms.pair(_gap(None), terms.negate(_not_beginning(*starts))))
+    marker = terms.either(*map(literal, filter(None, starts)))
+    text = terms.negate(terms.cat(_gap(None), marker, EVERYTHING))
     if own.before_answer:
         text = terms.cat(gap, literal(own.before_answer), EVERYTHING)
     if syntax.is_at_start or not reply.tools:

@@ -12,7 +12,7 @@ import fastapi
 from fastapi.responses import StreamingResponse
 
 from tokenrail.engine.request import Request
-from tokenrail.server.blocks import as_piece, custom_input, is_cut_off
+from tokenrail.server.blocks import as_piece, custom_input, is_cut_off, verdict_of
 from tokenrail.server.bodies import CompletionBody, OpenAIBody
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal, json_response
@@ -66,11 +66,7 @@ class Answer:
         choice |= {"token_ids": piece.token_ids} if body.return_token_ids else {}
         if output := piece.output:
             choice["finish_reason"] = "length" if is_cut_off(output) else output.finish_reason
-            choice |= (
-                {}
-                if output.valid is None
-                else {"valid": output.valid, "invalid_reason": output.error}
-            )
+            choice |= verdict_of(output)
             if body.return_fields:
                 choice["fields"] = {
                     k: dataclasses.asdict(each) for k, each in output.fields.items()

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import fastapi
 
-from tokenrail.server.blocks import Block, Event, is_cut_off
+from tokenrail.server.blocks import Block, Event, is_cut_off, verdict_of
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal
 from tokenrail.server.translated import BlockAnswer, Data, as_response_format, prepared, text_parts
@@ -123,9 +123,7 @@ class _Answer(BlockAnswer):
 
     def whole(self, output: Output) -> Data:
         content = list(map(_content, self.blocks.all))
-        verdict = (
-            {} if output.valid is None else {"valid": output.valid, "invalid_reason": output.error}
-        )
+        verdict = verdict_of(output)
         usage = self._usage(len(output.token_ids))
         return self._begun() | self._ending(output) | verdict | {"content": content, "usage": usage}
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tokenrail.engine.request import Request
 from tokenrail.types.results import CallPiece, Output, Piece
@@ -46,6 +46,11 @@ def is_cut_off(output: Output) -> bool:
     """Clients know no other way to say that an output is not whole."""
     is_broken = output.valid is False and output.finish_reason != "tool_calls"
     return is_broken or output.finish_reason == "length"
+
+
+def verdict_of(output: Output) -> dict[str, Any]:
+    """The fields that every route adds where there is a constraint."""
+    return {} if output.valid is None else {"valid": output.valid, "invalid_reason": output.error}
 
 
 class Blocks:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import fastapi
 
 from tokenrail.engine.request import Request
-from tokenrail.server.blocks import Block, Event, is_cut_off
+from tokenrail.server.blocks import Block, Event, is_cut_off, verdict_of
 from tokenrail.server.bodies import ChatBody
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal
@@ -142,11 +142,7 @@ class _Answer(BlockAnswer):
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off(output) else None,
             "output": list(map(self._item, self.blocks.all)),
             "usage": usage,
-            **(
-                {}
-                if output.valid is None
-                else {"valid": output.valid, "invalid_reason": output.error}
-            ),
+            **verdict_of(output),
         }
 
     def written(self, data: Data) -> str:

@@ -78,12 +78,12 @@ class Tokenizer:
     @functools.cached_property
     def family(self) -> Family:
         """How the model writes reasoning and tool calls, and what its template shows."""
-        if self.tool_syntax is not Tokenizer.tool_syntax:
-            return declared_family(self.tool_syntax, self.think_markers)
         return self.family_under(self._given_template)
 
     def family_under(self, template: str | None) -> Family:
-        """The same, derived for another template than its own."""
+        """The same, for another template than its own. A plugin's declaration still wins."""
+        if self.tool_syntax is not Tokenizer.tool_syntax:
+            return declared_family(self.tool_syntax, self.think_markers)
         own = str(self.chat_template) if self.chat_template else None
         options: dict[str, Any] = {"chat_template": template} if template else {}
         render = functools.partial(self.render_chat, **options)

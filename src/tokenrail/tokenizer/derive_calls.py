@@ -12,7 +12,7 @@ from typing import Any
 from tokenrail.tokenizer.pieces import common_end, common_start, is_marker, pieces, split_gap
 from tokenrail.tokenizer.probing import ANSWER, FIRST, KEYS, SECOND, THOUGHT, Prober
 from tokenrail.types.notations import Notation
-from tokenrail.types.reply_format import BLANKS, ReplyFormat
+from tokenrail.types.reply_format import BLANKS, LONGEST_GAP, ReplyFormat
 from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
 
 _TEXTS, _NUMBERS = ("Qxone", "Qxtwo"), (73191, 73192)
@@ -20,7 +20,7 @@ _AWKWARD = 'Qx"<\n&é'
 _NESTED = {KEYS[1]: [True, _TEXTS[0], 1.5], KEYS[0]: {}}
 _OF_TYPE = {"number": 73191.5, "boolean": True, "null": None, "array": [73191], "object": _NESTED}
 _CHECK = ({KEYS[0]: "Two words, é", KEYS[1]: -7, KEYS[2]: _NESTED}, {KEYS[1]: False})
-_LONGEST_GAP, _LONGEST_FRAME = 3, 400
+_LONGEST_FRAME = 400
 
 
 class _Unknown(Exception):
@@ -118,7 +118,7 @@ class _Derivation:
             separator=separator,
             after_calls=tail.removeprefix(after_call),
         )
-        gap = _LONGEST_GAP * bool(gap or self._has_gap_after_content(trigger))
+        gap = LONGEST_GAP * bool(gap or self._has_gap_after_content(trigger))
         return syntax, dataclasses.replace(self._format, call_gap=gap, after_calls=ending)
 
     def _has_gap_after_content(self, trigger: str) -> bool:

@@ -2,9 +2,7 @@
 
 from tokenrail.tokenizer.pieces import common_end, is_marker, pieces, split_gap
 from tokenrail.tokenizer.probing import ANSWER, FIRST, KEYS, THOUGHT, Prober
-from tokenrail.types.reply_format import ReplyFormat
-
-_LONGEST_GAP = 3
+from tokenrail.types.reply_format import LONGEST_GAP, ReplyFormat
 
 
 def derive_format(prober: Prober, known: tuple[str, str] | None, is_used: bool) -> ReplyFormat:
@@ -31,7 +29,7 @@ def derive_format(prober: Prober, known: tuple[str, str] | None, is_used: bool) 
         think_open,
         think_close,
         may_open=bool(think_open) and (bool(closing) or is_used),
-        think_gap=_LONGEST_GAP * (has_gaps or (is_used and not closing)),
+        think_gap=LONGEST_GAP * (has_gaps or (is_used and not closing)),
         before_answer=before_answer,
         after_answer=_ending(prober, after) if is_enclosed else (),
     )

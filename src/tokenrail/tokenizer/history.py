@@ -6,11 +6,10 @@ from typing import Any
 
 from tokenrail.tokenizer.family import Family
 from tokenrail.tokenizer.messages import text_of
-from tokenrail.tokenizer.probing import ID_FORMS, call_id
+from tokenrail.tokenizer.probing import ID_FORMS, THOUGHT_FIELDS, call_id
 from tokenrail.types.tools import ToolCall, ToolSyntax
 
 Message = dict[str, Any]
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def fitted(messages: list[Message], functions: list[Any], family: Family) -> list[Message]:
@@ -19,8 +18,8 @@ def fitted(messages: list[Message], functions: list[Any], family: Family) -> lis
     for message in messages:
         _fit_calls(message, family)
         # Clients and templates have several names for it.
-        if thought := next(filter(None, map(message.get, _THOUGHT_FIELDS)), None):
-            message |= dict.fromkeys(_THOUGHT_FIELDS, thought)
+        if thought := next(filter(None, map(message.get, THOUGHT_FIELDS)), None):
+            message |= dict.fromkeys(THOUGHT_FIELDS, thought)
         if message["role"] == "developer" and not family.shows_developer:
             message["role"] = "system"
     if functions and not family.shows_tools:

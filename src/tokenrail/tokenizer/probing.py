@@ -12,7 +12,7 @@ Render = Callable[..., str]
 QUESTION, ANSWER, THOUGHT, RESULT = "Qxquestion", "Qxanswer", "Qxthought", "Qxresult"
 FIRST, SECOND = "qxfirst", "qxsecond"
 KEYS = ("qxz", "qxa", "qxm")
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _MOST_OPENING_MARKERS = 3
 USER = {"role": "user", "content": QUESTION}
 
@@ -78,7 +78,7 @@ class Prober:
     def message(self, content: str, thought: str = "", *arguments: dict) -> dict[str, Any]:
         """With one call for each of `arguments`."""
         message: dict[str, Any] = {"role": "assistant", "content": content}
-        message |= dict.fromkeys(_THOUGHT_FIELDS, thought) if thought else {}
+        message |= dict.fromkeys(THOUGHT_FIELDS, thought) if thought else {}
         for own_id, name, own in zip(self.ids(), (FIRST, SECOND), arguments, strict=False):
             given = json.dumps(own) if self.arguments_as_text else own
             call = {

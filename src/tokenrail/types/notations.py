@@ -33,8 +33,12 @@ class Notation:
     quote: str = ""
     is_compact: bool = False
 
+    @property
+    def separators(self) -> tuple[str, str]:
+        return (",", ":") if self.is_compact else (", ", ": ")
+
     def write(self, value: Any) -> str:
-        comma, colon = (",", ":") if self.is_compact else (", ", ": ")
+        comma, colon = self.separators
         if self.quote and isinstance(value, str):
             return self.quote + value + self.quote
         if self.quote and isinstance(value, list):
@@ -57,7 +61,7 @@ class Notation:
             raise ValueError("the value is nested too deeply") from None
 
     def _read_bare(self, text: str, at: int) -> tuple[Any, int]:
-        comma, colon = (",", ":") if self.is_compact else (", ", ": ")
+        comma, colon = self.separators
         if text.startswith(self.quote, at):
             end = text.index(self.quote, at + len(self.quote))
             return text[at + len(self.quote) : end], end + len(self.quote)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 BLANKS = " \n"
+# Of a place where a template writes any blanks.
+LONGEST_GAP = 3
 
 
 @dataclass(frozen=True)
