@@ -11,7 +11,7 @@ from tokenrail.errors import (
     TokenrailError,
 )
 from tokenrail.types.backend import BackendType
-from tokenrail.types.constraints import Choice, Grammar, JsonSchema, Regex
+from tokenrail.types.constraints import Choice, Grammar, JsonSchema, Regex, StructuralTag
 from tokenrail.types.quote import Quote
 from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
 
@@ -54,6 +54,7 @@ __all__ = [
     "Regex",
     "RequestError",
     "SpeculativeConfig",
+    "StructuralTag",
     "TaggedArguments",
     "Tokenizer",
     "TokenizerError",

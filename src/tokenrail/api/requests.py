@@ -27,6 +27,7 @@ from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.family import Family
 from tokenrail.tokenizer.history import fitted
 from tokenrail.tokenizer.messages import is_chat, last_user_text, normalised, text_of
+from tokenrail.tokenizer.pieces import is_marker, pieces
 from tokenrail.types.constraints import JsonSchema, as_constraint
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, THINKING_MAX_TOKENS, SamplingParams
@@ -70,11 +71,6 @@ class Requests:
         self._backend, self._jump_forward = grammar_backend_named(grammar_backend), jump_forward
         self._family_under = functools.lru_cache(8)(tokenizer.family_under)
         self._jumper = functools.cache(self._make_jumper)
-        self._control_tokens = {
-            name: token
-            for name, token in tokenizer.added_tokens.items()
-            if name and (token in tokenizer.stop_ids or not tokenizer.bytes_of(token))
-        }
 
     def _make_jumper(self, has_markers: bool) -> Jumper:
         tokenizer = self._tokenizer
@@ -171,6 +167,10 @@ class Requests:
     def _framed(self, reply: Reply, prompt: list[int], family: Family, begins_turn: bool) -> Reply:
         """With the markers that can still come after this prompt."""
         own, tail = family.format, self._tail(prompt).decode(errors="replace").rstrip()
+        markers = filter(is_marker, pieces(own.think_close + own.before_answer))
+        if reply.constraint and not reply.tools and any(map(reply.constraint.mentions, markers)):
+            # The constraint lays out the reasoning itself.
+            return reply
         if own.think_open and tail.endswith(own.think_open):
             own = dataclasses.replace(own, may_open=False)
             return dataclasses.replace(reply, format=own, is_thinking=True)
@@ -284,7 +284,7 @@ class Requests:
         checkpoint()
         tokenizer, room = self._tokenizer, self.room_after(prompt)
         self._require_known_tokens(params)
-        reply = reply.for_generation()
+        reply = reply.for_generation(tokenizer.token_names)
         if reply.has_quotes:
             reply = reply.quoting(self._source_in(given, prompt))
         begins_turn, begun = is_chat(given) and not continued, ""
@@ -300,7 +300,7 @@ class Requests:
             tokenizer.reply_bytes if reply.has_markers else tokenizer.token_bytes,
             frozenset(tokenizer.stop_ids),
             reply,
-            StopStrings(params.stop, self._control_tokens if params.stop else None),
+            StopStrings(params.stop, tokenizer.token_names.control if params.stop else None),
         )
         has_thinking_budget = reply.may_think and params.thinking_budget is not None
         if not (reply.constraint or reply.tools or has_thinking_budget):
@@ -316,6 +316,8 @@ class Requests:
                 "on_length='truncate'."
             )
         request = dataclasses.replace(request, compiled=compiled, brief=brief)
+        if names := compiled.recognizer.token_names:
+            return dataclasses.replace(request, token_bytes=names.spellings)
         # Logprobs must be those of the tokens that are reported.
         may_heal &= params.logprobs is None and needed + HEALING_SURCHARGE < request.max_tokens
         return self._healed(request) if may_heal else request

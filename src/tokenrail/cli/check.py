@@ -36,22 +36,39 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
     )
     if constraint is None:
         raise ConstraintError(
-            "There is nothing to check. Give --schema, --regex, --choice or --grammar."
+            "There is nothing to check. Give --schema, --regex, --choice, --grammar or "
+            "--structural-tag."
         )
     has_model = settings.get("model") or settings.get("tokenizer")
     tokenizer = load_configured_tokenizer(settings) if has_model else ByteTokenizer()
     backend = grammar_backend_named(settings.get("grammar_backend"))
-    compiled = compiler_for(tokenizer).compile(recognizer_of(constraint), *backend)
+    own = constraint.for_tokens(tokenizer.token_names) if has_model else constraint
+    compiled = compiler_for(tokenizer).compile(recognizer_of(own), *backend)
     click.echo(f"The constraint compiles.\nGrammar back end: {compiled.grammar_backend}")
     click.echo(f"Checked at run time: {', '.join(compiled.run_time_checks) or 'nothing'}")
     if constraint.has_quotes:
         click.echo("Not checked: whether each quote stands in its source, as there is none here.")
     texts = [each for each in (argument, text) if each is not None]
     for each in texts + ([read_text(path, "text", RequestError)] if path else []):
-        fault = _fault(constraint, each)
+        if compiled.recognizer.token_names:
+            fault = _fault_of_tokens(compiled.matcher(), tokenizer, each)
+        else:
+            fault = _fault(constraint, each)
         click.echo(fault or "The text is valid.")
         if fault:
             sys.exit(1)
+
+
+def _fault_of_tokens(matcher: Any, tokenizer: Any, text: str) -> str | None:
+    ids = tokenizer.encode(text)
+    for count, token in enumerate(ids):
+        if not matcher.accept(token):
+            before = tokenizer.decode(ids[:count])[-_CONTEXT_CHARACTERS:]
+            return f"The text is not valid: {tokenizer.decode([token])!r} cannot follow {before!r}."
+    has_ended = (ids[-1:] and ids[-1] in tokenizer.stop_ids) or any(
+        map(matcher.accept, tokenizer.stop_ids)
+    )
+    return None if has_ended else "The text is not valid: it ends too early."
 
 
 def _fault_of_type(constraint: JsonSchema, text: str) -> str | None:

@@ -21,6 +21,7 @@ from tokenrail.types.constraints import (
     Grammar,
     JsonSchema,
     Regex,
+    StructuralTag,
 )
 
 Values = dict[str, Any]
@@ -82,6 +83,7 @@ constraint_options = Group(
     click.option("--regex", help="A pattern that the whole output matches."),
     click.option("--choice", multiple=True, help="An allowed output. Repeat it for each."),
     click.option("--grammar", help="GBNF or Lark: a file, a built-in grammar's name, or its text."),
+    click.option("--structural-tag", help="xgrammar's structural tag, as a file or its text."),
     click.option("--whitespace", type=click.Choice(WHITESPACE_MODES), help="The layout of JSON."),
     click.option(
         "--undeclared-keys/--no-undeclared-keys",
@@ -145,8 +147,8 @@ def take_constraint(values: Values) -> Constraint | None:
     options = {name: given.pop(name) for name in names if name in given}
     if len(given) > 1 or (options and "schema" not in given):
         raise ConstraintError(
-            "Give one of --schema, --regex, --choice and --grammar, and --whitespace, "
-            "--undeclared-keys and --key-order only with --schema."
+            "Give one of --schema, --regex, --choice, --grammar and --structural-tag, and "
+            "--whitespace, --undeclared-keys and --key-order only with --schema."
         )
     if (schema := given.get("schema")) is not None:
         is_text = schema.lstrip().startswith("{") or schema in ("true", "false")
@@ -163,6 +165,8 @@ def take_constraint(values: Values) -> Constraint | None:
             if grammar.isidentifier()
             else Grammar(Path(grammar))
         )
+    if (tag := given.get("structural_tag")) is not None:
+        return StructuralTag(tag if tag.lstrip().startswith("{") else Path(tag))
     if "choice" in given:
         return Choice(given["choice"])
     return Regex(given["regex"]) if "regex" in given else None

@@ -39,20 +39,26 @@ class Planner:
         self, position: Position, text: bytearray, room: int | None, effort: Effort
     ) -> list[int] | None:
         """A plan of at most `room` tokens. For None, the shortest that is found."""
+        ending = self.ending(position, text, room, effort)
+        return None if ending is None else self._vocabulary.fewest_tokens(ending)
+
+    def ending(
+        self, position: Position, text: bytearray, room: int | None, effort: Effort
+    ) -> bytes | None:
+        """What that plan spells."""
         endings: Iterable[bytes] = completion.search(position, text, effort)
         if not text:
             # This one was chosen with the run-time checks in mind.
             endings = itertools.chain([self.recognizer.symbol.shortest()], endings)
-        best = None
+        best, most = None, ENDLESS if room is None else room
         for ending in itertools.islice(endings, _MOST_ENDINGS):
             if room is not None and len(ending) > room * self._vocabulary.longest:
                 break
             tokens = self._vocabulary.fewest_tokens(ending)
-            most = len(best) - 1 if best is not None else ENDLESS if room is None else room
             if tokens is None or len(tokens) > most:
                 continue
             if not self.recognizer.needs_proof() or self.is_ending(position, text, ending):
-                best = tokens
+                best, most = ending, len(tokens) - 1
                 if room is not None:
                     break
         return best
@@ -122,15 +128,15 @@ class BudgetSieve(Sieve):
 
     def judge_token(self, token: int) -> bytes | None:
         vocabulary, planner = self._vocabulary, self._planner
-        if (reached := self._parse.peek(vocabulary.token_bytes[token])) is None:
+        if (reached := self._parse.peek(vocabulary.token_bytes[token], token)) is None:
             return None
-        plan = planner.plan(*reached, self._room, Effort(0))
-        if plan is None and self.hint is not None:
+        ending = planner.ending(*reached, self._room, Effort(0))
+        if ending is None and self.hint is not None:
             tokens = vocabulary.fewest_tokens(self.hint) or []
             if len(tokens) <= self._room and planner.is_ending(*reached, self.hint):
                 return self.hint
-        if plan is None and self._tries > 0:
+        if ending is None and self._tries > 0:
             effort = Effort(TRIES_PER_PLAN)
-            plan = planner.plan(*reached, self._room, effort)
+            ending = planner.ending(*reached, self._room, effort)
             self._tries -= TRIES_PER_PLAN - effort.tries
-        return None if plan is None else b"".join(vocabulary.token_bytes[each] for each in plan)
+        return ending

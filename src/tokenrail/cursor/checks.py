@@ -43,7 +43,7 @@ def forbid_failing(
         if not (branch.is_past_check or branch in closing):
             branch.scan.add_to(unchecked)
     for token in allowed_among(words & ~unchecked, np.fromiter(suspects, np.int32)):
-        if parse.peek(scanner.vocabulary.token_bytes[token]) is None:
+        if parse.peek(scanner.vocabulary.token_bytes[token], token) is None:
             forbid(words, token)
 
 
@@ -113,7 +113,7 @@ class _DeadEndSieve(Sieve):
         return _TRIES_PER_TOKEN + len(self._parse.text)
 
     def judge_token(self, token: int) -> bytes | None:
-        if (reached := self._parse.peek(self._vocabulary.token_bytes[token])) is None:
+        if (reached := self._parse.peek(self._vocabulary.token_bytes[token], token)) is None:
             return None
         allowed = min(_TRIES_PER_TOKEN + len(self._parse.text), self._tries)
         effort = Effort(allowed)

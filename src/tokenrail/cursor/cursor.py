@@ -134,6 +134,9 @@ class Cursor:
             self._follower.narrow(words, len(self.tokens))
         if self._parse.position.is_final and self.is_whole:
             self._vocabulary.allow_stop(words)
+        elif self._recognizer.token_names:
+            for token in filter(self._parse.may_stop_with, self._vocabulary.stop_ids):
+                allow(words, token)
 
     def _fill_own(self, words: np.ndarray) -> None:
         """All of the mask but the stop tokens."""
@@ -211,26 +214,29 @@ class Cursor:
         # The sieve may overlook the plan, and this keeps the mask from being empty.
         if plan and allows(unbudgeted, plan[0]):
             allow(words, plan[0])
-        elif not words.any() and not self.is_whole:
+        elif not words.any() and not self._may_stop():
             words[:] = unbudgeted
         return sieve
+
+    def _may_stop(self) -> bool:
+        return self.is_whole or any(map(self._parse.may_stop_with, self._vocabulary.stop_ids))
 
     def accept(self, token: int) -> bool:
         """Take `token` if it is allowed here. Otherwise nothing changes."""
         vocabulary, parse, length = self._vocabulary, self._parse, len(self.tokens)
         if not 0 <= token < vocabulary.size or token in self._bans.get(length, ()):
             return False
-        data, plan = vocabulary.token_bytes[token], self._plan and self._known_plan()
+        goes_on, plan = token not in vocabulary.stop_ids, self._plan and self._known_plan()
         is_unsieved = parse.position is self._unsieved
-        if not (data or token in vocabulary.stop_ids) or not self._push(token):
+        if not self._push(token):
             return False
         if plan and plan[0] == token:
             self.remember(plan[1:])
-        elif data and not is_unsieved and not self._is_plainly_alive():
+        elif goes_on and not is_unsieved and not self._is_plainly_alive():
             self._pop(1)
             if not self._push_if_in_mask(token):
                 return False
-        if self._follower and data:
+        if self._follower and goes_on:
             self._follower.accept(token, length)
         return True
 
@@ -422,7 +428,8 @@ class Cursor:
         )
 
     def _is_ended_by(self, plan: list[int]) -> bool:
-        return self._planner.is_ending(self._parse.position, self._parse.text, self._spell(plan))
+        scout = self.fork()
+        return all(map(scout._push, plan)) and (scout.is_whole or scout._parse.has_stopped)
 
     def _known_plan(self) -> list[int] | None:
         return self._plan.tokens if self._plan and self._plan.length == len(self.tokens) else None
@@ -437,7 +444,10 @@ class Cursor:
         return b"".join(self._vocabulary.token_bytes[token] for token in tokens)
 
     def _push(self, token: int) -> bool:
-        is_read = self._parse.push(self._vocabulary.token_bytes[token])
+        if token in self._vocabulary.stop_ids:
+            is_read = self._parse.stop(token)
+        else:
+            is_read = self._parse.push(self._vocabulary.token_bytes[token], token)
         if is_read:
             self.tokens.append(token)
         return is_read

@@ -3,6 +3,7 @@
 import copy
 
 from tokenrail.errors import RequestError
+from tokenrail.grammar import tokens
 from tokenrail.grammar.machine import Position
 from tokenrail.grammar.recognizer import Recognizer
 
@@ -23,6 +24,8 @@ class Parse:
         # By the number of tokens read: the text's length, and some of the positions.
         self.lengths = [len(begun)]
         self._positions = {0: start}
+        # What each token spells as text, and its id. They are kept only where ids matter.
+        self._tokens: list[tuple[bytes, int | None]] = []
         self._judged: tuple[Position | None, bool] = (None, False)
 
     @property
@@ -31,27 +34,56 @@ class Parse:
             self._judged = self.position, self.recognizer.is_whole(self.position, self.text)
         return self.position.is_final and self._judged[1]
 
-    def peek(self, data: bytes) -> tuple[Position, bytearray] | None:
+    @property
+    def has_stopped(self) -> bool:
+        return self.position is _STOPPED
+
+    def peek(self, data: bytes, token: int | None = None) -> tuple[Position, bytearray] | None:
         """The position and the text after `data`, if it can be read. Nothing changes."""
         text = self.text.copy()
-        position = self._read(data, text)
+        position = self._read(data, token, text)
         return None if position is None else (position, text)
 
-    def push(self, data: bytes) -> bool:
-        """Read one token's bytes, or the stop token for none. If it cannot be, nothing changes."""
-        position = self._read(data, self.text) if data else _STOPPED if self.is_whole else None
+    def may_stop_with(self, token: int) -> bool:
+        """A grammar that names a stop token may also end with it."""
+        if self.is_whole or not self.recognizer.token_names:
+            return self.is_whole
+        reached = self.peek(b"", token)
+        return reached is not None and reached[0].is_final
+
+    def stop(self, token: int) -> bool:
+        may_stop = self.may_stop_with(token)
+        if may_stop:
+            self._add(_STOPPED, b"", token)
+        return may_stop
+
+    def push(self, data: bytes, token: int | None = None) -> bool:
+        """Read one token. If it cannot be read, nothing changes."""
+        position = self._read(data, token, self.text)
         if position is None:
             del self.text[self.lengths[-1] :]
             return False
+        self._add(position, data, token)
+        return True
+
+    def _add(self, position: Position, data: bytes, token: int | None) -> None:
+        if self.recognizer.token_names:
+            self._tokens.append((data, token))
         count = len(self.lengths)
         self.lengths.append(len(self.text))
         self.position = self._positions[count] = position
         if count % _KEPT_POSITIONS:
             self._positions.pop(count - _KEPT_POSITIONS, None)
-        return True
 
-    def _read(self, data: bytes, text: bytearray) -> Position | None:
-        position, recognizer = self.position.after(data, text), self.recognizer
+    def _after(
+        self, position: Position, data: bytes, token: int | None, text: bytearray
+    ) -> Position | None:
+        if (names := self.recognizer.token_names) is None or token is None:
+            return position.after(data, text) if data else None
+        return tokens.after_token(position, token, data, names.spellings[token], text)
+
+    def _read(self, data: bytes, token: int | None, text: bytearray) -> Position | None:
+        position, recognizer = self._after(self.position, data, token, text), self.recognizer
         if position is None or position.threads or not recognizer.needs_proof():
             return position
         return position if recognizer.is_whole(position, text) else None
@@ -65,20 +97,23 @@ class Parse:
             )
         for undone in range(kept + 1, len(lengths)):
             positions.pop(undone, None)
-        del lengths[kept + 1 :]
+        del lengths[kept + 1 :], self._tokens[kept:]
         if kept not in positions:
             first, whole = kept - kept % _KEPT_POSITIONS, self.text
             self.text = whole[: lengths[first]]
             for index in range(first, kept):
-                data = bytes(whole[lengths[index] : lengths[index + 1]])
-                positions[index + 1] = positions[index].after(data, self.text) or _STOPPED
+                data, token = bytes(whole[lengths[index] : lengths[index + 1]]), None
+                if self._tokens:
+                    data, token = self._tokens[index]
+                reached = self._after(positions[index], data, token, self.text)
+                positions[index + 1] = reached or _STOPPED
         self.position = positions[kept]
         del self.text[lengths[-1] :]
 
     def fork(self) -> "Parse":
         twin = copy.copy(self)
         twin.text, twin.lengths = self.text.copy(), self.lengths.copy()
-        twin._positions = self._positions.copy()
+        twin._positions, twin._tokens = self._positions.copy(), self._tokens.copy()
         return twin
 
     def forced_bytes(self, first: bytes = b"") -> tuple[bytes, int]:
@@ -86,7 +121,7 @@ class Parse:
         length = len(self.text)
         position = self.position.after(first, self.text) or self.position
         while (next_bytes := position.next_bytes).bit_count() == 1 and not position.is_final:
-            if len(self.text) - length >= _MOST_FORCED_BYTES:
+            if len(self.text) - length >= _MOST_FORCED_BYTES or next_bytes >> tokens.MARK:
                 break
             following = position.after(bytes([next_bytes.bit_length() - 1]), self.text)
             if following is None:

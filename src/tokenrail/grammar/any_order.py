@@ -7,9 +7,12 @@ from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
 
 
 class AnyOrder(Symbol):
-    """`required` has a bit for each member that must come. `other` may come any number of times."""
+    """`required` has a bit for each member that must come. `other` may come any number of times.
 
-    __slots__ = ("high", "low", "members", "other", "required", "separator")
+    With `is_ordered` they keep the order of `members` after all, and `other` comes last.
+    """
+
+    __slots__ = ("high", "is_ordered", "low", "members", "other", "required", "separator")
 
     def __init__(
         self,
@@ -18,7 +21,9 @@ class AnyOrder(Symbol):
         other: Symbol | None,
         separator: Symbol,
         counts: tuple[int, int | None],
+        is_ordered: bool,
     ) -> None:
+        self.is_ordered = is_ordered
         self.members, self.required, self.other = members, required, other
         self.separator, (self.low, high) = separator, counts
         self.high = ENDLESS if high is None else high
@@ -53,8 +58,9 @@ class _Between(Continuation):
         has_room = count + owed.bit_count() < symbol.high
         choices = [(member, 1 << at) for at, member in enumerate(symbol.members)]
         for member, bit in [*choices, *([(symbol.other, 0)] if symbol.other else [])]:
-            if not used & bit and (has_room or owed & bit):
-                after = _Between(symbol, used | bit, count + 1, self._then)
+            passed = bit - 1 if symbol.is_ordered else 0
+            if not used & bit and not owed & passed and (has_room or owed & bit):
+                after = _Between(symbol, used | bit | passed, count + 1, self._then)
                 yield (symbol.separator, Then(member, after)) if count else (member, after)
 
     def owed(self) -> tuple[int, Continuation]:

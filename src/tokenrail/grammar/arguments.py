@@ -3,6 +3,7 @@
 The rules know types, keys, counts, ranges and patterns. The final judge sees to the rest.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
 
@@ -29,11 +30,7 @@ _ESCAPE = python.parse(r"""\\[\\'"nrt]""")
 _ESCAPED = {quote: python.parse(rf"[^{quote}\\\x00-\x1f]") for quote in "'\""}
 
 
-def without(*markers: str) -> Term:
-    return terms.negate(terms.containing(terms.either(*map(literal, markers))))
-
-
-def _texts(node: Node) -> Term:
+def texts_of(node: Node) -> Term:
     """The strings of `node`."""
     own = []
     for shape in node.live_shapes:
@@ -49,18 +46,18 @@ def _texts(node: Node) -> Term:
     return terms.either(*own)
 
 
-def _live(term: Term) -> Term:
+def live(term: Term) -> Term:
     return term if search.is_live(term) else NOTHING
 
 
-def _members(
-    shape: Object, separator: str, member: Callable[[Term, Node], Expression]
+def members_of(
+    shape: Object, separator: Term, member: Callable[[Term, Node, str | None], Expression]
 ) -> Expression:
-    """`member` writes a key and its value."""
+    """`member` writes a key and its value. It also gets the key's name, if the schema has it."""
     members: list[Symbol] = []
     required = 0
     for index, name in enumerate(shape.names):
-        written = member(literal(name), shape.node(index))
+        written = member(literal(name), shape.node(index), name)
         if index in shape.required:
             if written is NOTHING:
                 return NOTHING
@@ -69,28 +66,43 @@ def _members(
     unnamed = terms.both(_BARE_KEY, terms.negate(terms.either(*map(literal, shape.names))))
     other = options(
         NOTHING,
-        *[member(_live(terms.both(key, unnamed)), node) for key, node in shape.undeclared()],
+        *[member(live(terms.both(key, unnamed)), node, None) for key, node in shape.undeclared()],
     )
     free = None if other is NOTHING else rules.build(other)
-    return AnyOrder(
-        members, required, free, rules.build(literal(separator)), (shape.low, shape.high)
-    )
+    counts = (shape.low, shape.high)
+    return AnyOrder(members, required, free, rules.build(separator), counts, shape.is_ordered)
+
+
+def items_of(shape: Array, separator: Term, item: Callable[[Node], Expression]) -> Expression:
+    """`contains` and `uniqueItems` are left to the judge."""
+
+    def written(node: Node) -> Expression:
+        return options(item(node), item(shape.hit) if shape.hit else NOTHING)
+
+    first = [*shape.first, shape.rest][: shape.high]
+    most = None if shape.high is None else shape.high - len(first)
+    later = sequence(separator, written(shape.rest))
+    tail = EMPTY if later is NOTHING else repetition(later, max(shape.low - len(first), 0), most)
+    for index, node in reversed(list(enumerate(first))):
+        tail = sequence(separator if index else EMPTY, written(node), tail)
+        tail = options(tail, NOTHING if index < shape.low else EMPTY)
+    return tail
 
 
 def tagged(shape: Object, syntax: ToolSyntax, tags: TaggedArguments) -> Expression:
     def values(node: Node) -> Iterator[Expression]:
         for opening, closer in tags.strings:
-            text = _live(terms.both(_texts(node), without(*syntax.string_stops(closer))))
+            text = live(terms.both(texts_of(node), terms.without(*syntax.string_stops(closer))))
             yield sequence(literal(opening), text, literal(closer))
         for type_name, opening in tags.others:
             own = node.without_strings() if tags.has_bare_strings else node
             own = own.of_type(type_name) if type_name else own
             yield sequence(literal(opening), _in_notation(own, syntax), literal(tags.after_other))
 
-    def member(key: Term, node: Node) -> Expression:
+    def member(key: Term, node: Node, _: str | None) -> Expression:
         return sequence(literal(tags.before_key), key, options(*values(node)))
 
-    return _members(shape, tags.separator, member)
+    return members_of(shape, literal(tags.separator), member)
 
 
 def _in_notation(node: Node, syntax: ToolSyntax) -> Expression:
@@ -119,7 +131,7 @@ class Notated(Symbol):
     @cached_property
     def rule(self) -> Symbol:
         shapes = [self._shape(shape) for shape in self._node.live_shapes]
-        return rules.build(options(self._string(_texts(self._node)), *shapes))
+        return rules.build(options(self._string(texts_of(self._node)), *shapes))
 
     def start(self, then: Continuation) -> Iterable[Step]:
         return [(self.rule, then)]
@@ -130,7 +142,9 @@ class Notated(Symbol):
 
     def _string(self, text: Term) -> Term:
         if mark := self._notation.quote:
-            return terms.cat(literal(mark), _live(terms.both(text, without(mark))), literal(mark))
+            return terms.cat(
+                literal(mark), live(terms.both(text, terms.without(mark))), literal(mark)
+            )
         spellings = []
         for quote, plain in _ESCAPED.items():
             # A pattern would have to see through an escape.
@@ -140,18 +154,20 @@ class Notated(Symbol):
                 if is_free
                 else terms.both(text, terms.repeat(plain))
             )
-            spellings.append(terms.cat(literal(quote), _live(inner), literal(quote)))
+            spellings.append(terms.cat(literal(quote), live(inner), literal(quote)))
         return terms.either(*spellings)
 
     def _shape(self, shape: Shape) -> Expression:
+        comma = literal(self._comma)
         if isinstance(shape, Bare):
             return self._bare(shape.term)
         if isinstance(shape, Listed) and not shape.is_quoted:
             return terms.either(*[literal(word.decode()) for word in shape.written])
         if isinstance(shape, Array):
-            return sequence(literal("["), self._items(shape), literal("]"))
+            item = functools.partial(_notated, notation=self._notation)
+            return sequence(literal("["), items_of(shape, comma, item), literal("]"))
         if isinstance(shape, Object):
-            return sequence(literal("{"), _members(shape, self._comma, self._member), literal("}"))
+            return sequence(literal("{"), members_of(shape, comma, self._member), literal("}"))
         return NOTHING
 
     def _bare(self, term: Term) -> Term:
@@ -161,18 +177,6 @@ class Notated(Symbol):
         in_python = [literal(_PYTHON_CONSTANTS[word]) for word in own if self._notation.has_python]
         return terms.either(term if self._notation.quote or not own else NOTHING, *in_python)
 
-    def _member(self, key: Term, node: Node) -> Expression:
+    def _member(self, key: Term, node: Node, _: str | None) -> Expression:
         written = key if self._notation.quote else self._string(key)
         return sequence(written, literal(self._colon), _notated(node, self._notation))
-
-    def _items(self, shape: Array) -> Expression:
-        first, comma = [*shape.first, shape.rest][: shape.high], literal(self._comma)
-        most = None if shape.high is None else shape.high - len(first)
-        later = sequence(comma, _notated(shape.rest, self._notation))
-        tail = (
-            EMPTY if later is NOTHING else repetition(later, max(shape.low - len(first), 0), most)
-        )
-        for index, node in reversed(list(enumerate(first))):
-            tail = sequence(comma if index else EMPTY, _notated(node, self._notation), tail)
-            tail = options(tail, NOTHING if index < shape.low else EMPTY)
-        return tail

@@ -253,6 +253,10 @@ def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, boo
     return moved, is_final
 
 
+def merged(first: Threads, second: Threads) -> Threads:
+    return first | {lexeme: _join(first.get(lexeme), thens) for lexeme, thens in second.items()}
+
+
 def _join(first: tuple | None, second: tuple) -> tuple:
     return second if first is None else tuple(dict.fromkeys(first + second))
 
@@ -265,7 +269,7 @@ class Position(NamedTuple):
 
     @staticmethod
     def start(symbol: Symbol) -> "Position":
-        begun = Closure([Then(symbol, End())], 0, None)
+        begun = Closure([Then(symbol, End())], 0, bytearray())
         return Position(begun.threads, begun.is_final)
 
     def after(self, data: bytes, text: bytearray) -> "Position | None":

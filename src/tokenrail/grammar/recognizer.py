@@ -12,6 +12,7 @@ import regex
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits, machine
 from tokenrail.grammar.cfg import gbnf, lark, rules
+from tokenrail.grammar.cfg.context import Context
 from tokenrail.grammar.lexemes import Words
 from tokenrail.grammar.machine import Continuation, Step, Symbol
 from tokenrail.grammar.regex import python
@@ -20,8 +21,17 @@ from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.nodes import Node, Normaliser
 from tokenrail.grammar.schema.spans import Path, Span, spans_of
 from tokenrail.grammar.schema.validator import read_json
+from tokenrail.grammar.structural import formats
 from tokenrail.pacing import cached_property
-from tokenrail.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
+from tokenrail.types.constraints import (
+    Choice,
+    Constraint,
+    Grammar,
+    JsonSchema,
+    Regex,
+    StructuralTag,
+)
+from tokenrail.types.token_names import TokenNames
 
 _STRINGS = re.compile(r'"(?:[^"\\]+|\\.)*+"')
 _VALIDATOR_SECONDS = 1.0
@@ -40,6 +50,8 @@ class Recognizer:
     needs_proof: Callable[[], bool] = bool
     # Where the quotes of a valid JSON value stand in their source.
     spans: Callable[[Any], dict[Path, Span]] = lambda _: {}
+    # Set if some part reads a token by its id. A text alone can then not be judged.
+    token_names: TokenNames | None = None
 
     @cached_property
     def start(self) -> machine.Position:
@@ -49,7 +61,7 @@ class Recognizer:
         """Whether `text`, which has led to `position`, is a valid output."""
         if not position.is_final or not self.is_judged_at_end:
             return position.is_final
-        return self.problem(text.decode()) is None
+        return self.problem(text.decode(errors="replace")) is None
 
     def first_fault(self, text: str) -> tuple[int, str] | None:
         """The index of the first character that breaks the constraint, and how."""
@@ -95,7 +107,7 @@ def recognizer_of(constraint: Constraint) -> Recognizer:
             return _of_regex(constraint)
         if isinstance(constraint, Choice):
             return _of_choice(constraint)
-        assert isinstance(constraint, Grammar)
+        assert isinstance(constraint, Grammar | StructuralTag)
         return _of_grammar(constraint)
     except RecursionError:
         raise limits.exceeded("nesting", limits.NESTING) from None
@@ -119,11 +131,11 @@ def _of_schema(constraint: JsonSchema) -> Recognizer:
     limits.require(len(constraint.source), "characters of a schema", limits.SOURCE_CHARACTERS)
     _require_shallow(constraint.source)
     document = Document(constraint.source, constraint.quoted, constraint.is_of_type)
-    is_closed, is_any_order = constraint.undeclared_keys is False, constraint.key_order == "any"
-    normaliser = Normaliser(document, is_closed, is_any_order)
+    is_closed = constraint.undeclared_keys is False
+    normaliser = Normaliser(document, is_closed, constraint.key_order, constraint.excludes)
     if is_closed and not normaliser.has_valid_example():
         # Perhaps only an undeclared key can satisfy it.
-        opened = Normaliser(document, False, is_any_order)
+        opened = Normaliser(document, False, constraint.key_order, constraint.excludes)
         normaliser = (
             opened if opened.has_valid_example() or not normaliser.root.example() else normaliser
         )
@@ -183,14 +195,28 @@ def _of_choice(constraint: Choice) -> Recognizer:
     return Recognizer(symbol, lambda text: None if text in values else "the text is not a choice")
 
 
-def _of_grammar(constraint: Grammar) -> Recognizer:
-    symbol = (gbnf.parse if gbnf.is_gbnf(constraint.text) else lark.parse)(constraint.text)
+def _of_grammar(constraint: Grammar | StructuralTag) -> Recognizer:
+    context = Context(constraint.token_names, recognizer_of)
+    if isinstance(constraint, StructuralTag):
+        limits.require(len(constraint.source), "characters of a schema", limits.SOURCE_CHARACTERS)
+        _require_shallow(constraint.source)
+        symbol = formats.parse(constraint.source, context)
+    else:
+        symbol = (gbnf.parse if gbnf.is_gbnf(constraint.text) else lark.parse)(constraint.text)
 
     def problem(text: str) -> str | None:
+        if context.has_tokens:
+            return None
         position = machine.Position.start(symbol).after(text.encode(), bytearray())
         return None if position and position.is_final else "the grammar does not derive the text"
 
-    return Recognizer(_warmed(symbol), problem)
+    return Recognizer(
+        _warmed(symbol),
+        problem,
+        lambda: [place for each in context.schemas for place in each.run_time_checks()],
+        needs_proof=lambda: context.has_judges or any(s.needs_proof() for s in context.schemas),
+        token_names=constraint.token_names if context.has_tokens else None,
+    )
 
 
 def _warmed(symbol: Symbol) -> Symbol:

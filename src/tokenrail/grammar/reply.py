@@ -6,7 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 from tokenrail.errors import ConstraintError
-from tokenrail.grammar.arguments import tagged, without
+from tokenrail.grammar.arguments import tagged
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
 from tokenrail.grammar.escaped import escaped
@@ -21,6 +21,7 @@ from tokenrail.tokenizer.probing import ID_FORMS
 from tokenrail.types.call_reader import calls_so_far, pattern_of
 from tokenrail.types.constraints import Constraint, JsonSchema
 from tokenrail.types.reply_format import BLANKS, ReplyFormat
+from tokenrail.types.token_names import TokenNames
 from tokenrail.types.tools import ToolCall, ToolSyntax
 
 
@@ -65,9 +66,9 @@ class Reply:
         """Whether every output gets a verdict. With optional tools, only one that calls does."""
         return bool(self.constraint or self.least_calls)
 
-    def for_generation(self) -> "Reply":
+    def for_generation(self, names: TokenNames) -> "Reply":
         tools = tuple((name, schema.for_generation()) for name, schema in self.tools)
-        constraint = self.constraint and self.constraint.for_generation()
+        constraint = self.constraint and self.constraint.for_generation().for_tokens(names)
         return dataclasses.replace(self, constraint=constraint, tools=tools)
 
     @property
@@ -185,6 +186,7 @@ def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
         any(part.is_judged_at_end for part in parts),
         needs_proof,
         parts[0].spans if reply.constraint else Recognizer.spans,
+        parts[0].token_names if reply.constraint else None,
     )
 
 
@@ -204,7 +206,7 @@ def _reply(reply: Reply, constrained: Symbol | None) -> Expression:
     if not reply.may_think:
         return _answer_or_calls(reply, constrained, after_reasoning=False)
     rest = _answer_or_calls(reply, constrained, after_reasoning=True)
-    thought = terms.pair(without(own.think_close), literal(own.think_close))
+    thought = terms.pair(terms.without(own.think_close), literal(own.think_close))
     if reply.is_thinking:
         return sequence(thought, rest)
     unthought = _answer_or_calls(reply, constrained, after_reasoning=False)
@@ -236,7 +238,7 @@ def _answer_or_calls(reply: Reply, constrained: Symbol | None, after_reasoning: 
     if syntax.is_at_start or not reply.tools:
         return options(text, alone)
     return options(
-        sequence(terms.both(text, without(syntax.trigger)), options(calls, EMPTY)), alone
+        sequence(terms.both(text, terms.without(syntax.trigger)), options(calls, EMPTY)), alone
     )
 
 

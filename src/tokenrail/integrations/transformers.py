@@ -92,8 +92,10 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._tokenizer = as_tokenizer(tokenizer)
         self._backend = grammar_backend_named(grammar_backend)
         given = constraint if isinstance(constraint, list | tuple) else [constraint]
+        names = self._tokenizer.token_names
         self._constraints = [
-            None if each is None else as_constraint(each).for_generation() for each in given
+            None if each is None else as_constraint(each).for_generation().for_tokens(names)
+            for each in given
         ]
         for each in filter(None, self._constraints):
             require_no_quotes(each)

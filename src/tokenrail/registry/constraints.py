@@ -23,6 +23,6 @@ def compile_constraint(
     """A constraint made ready for `tokenizer`. Equal constraints compile once."""
     constraint = as_constraint(constraint)
     require_no_quotes(constraint)
-    recognizer = recognizer_of(constraint)
-    compiler = compiler_for(as_tokenizer(tokenizer))
-    return compiler.compile(recognizer, *grammar_backend_named(grammar_backend))
+    tokenizer = as_tokenizer(tokenizer)
+    recognizer = recognizer_of(constraint.for_tokens(tokenizer.token_names))
+    return compiler_for(tokenizer).compile(recognizer, *grammar_backend_named(grammar_backend))

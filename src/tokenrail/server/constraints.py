@@ -4,7 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenrail.server.errors import Refusal
-from tokenrail.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
+from tokenrail.types.constraints import (
+    Choice,
+    Constraint,
+    Grammar,
+    JsonSchema,
+    Regex,
+    StructuralTag,
+)
 
 _ANY_OBJECT = {"type": "object"}
 _FORMAT_KEYS = {
@@ -12,7 +19,7 @@ _FORMAT_KEYS = {
     "regex": ("regex", "regex"),
     "ebnf": ("grammar", "ebnf"),
 }
-_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _OPTIONS = (
     "disable_any_whitespace",
     "whitespace",
@@ -28,6 +35,8 @@ def _of_response_format(given: dict[str, Any]) -> list[tuple[str, Any]]:
     kind = str(given.get("type"))
     if kind == "text":
         return []
+    if kind == "structural_tag":
+        return [(kind, given)]
     if kind == "json_object":
         return [("json", given.get("schema", _ANY_OBJECT))]
     if kind == "json_schema":
@@ -41,7 +50,7 @@ def _of_response_format(given: dict[str, Any]) -> list[tuple[str, Any]]:
     if kind not in _FORMAT_KEYS:
         raise Refusal(
             f"response_format of type {kind!r} is not supported. Use text, json_object, "
-            "json_schema, json, regex or ebnf.",
+            "json_schema, json, regex, ebnf or structural_tag.",
             "response_format",
         )
     return [(_FORMAT_KEYS[kind][0], given.get(_FORMAT_KEYS[kind][1]))]
@@ -81,6 +90,7 @@ def constraint_of(
         "regex": Regex,
         "choice": Choice,
         "grammar": Grammar,
+        "structural_tag": StructuralTag,
     }
     if kind in others:
         return others[kind](value)

@@ -12,6 +12,7 @@ from tokenrail.errors import RequestError, TokenizerError, TokenrailError
 from tokenrail.tokenizer import messages
 from tokenrail.tokenizer.family import THINK_MARKERS, Family, declared_family, derive_family
 from tokenrail.tokenizer.marker_escaping import MarkerEscaper
+from tokenrail.types.token_names import TokenNames
 from tokenrail.types.tools import ToolSyntax
 
 Message = Mapping[str, Any]
@@ -76,6 +77,10 @@ class Tokenizer:
         return {token: name for name, token in self.added_tokens.items()}
 
     @functools.cached_property
+    def token_names(self) -> TokenNames:
+        return TokenNames(self.token_bytes, self.added_tokens, self.stop_ids)
+
+    @functools.cached_property
     def family(self) -> Family:
         """How the model writes reasoning and tool calls, and what its template shows."""
         return self.family_under(self._given_template)
@@ -129,7 +134,7 @@ class Tokenizer:
         return twin._without_caches()
 
     def _without_caches(self) -> Self:
-        for name in ("family", "_declared", "reply_bytes", "_escaper"):
+        for name in ("family", "_declared", "reply_bytes", "_escaper", "token_names"):
             vars(self).pop(name, None)
         return self
 

@@ -1,4 +1,4 @@
-"""The four kinds of constraint. Each is plain data that can be compared, hashed and pickled."""
+"""The kinds of constraint. Each is plain data that can be compared, hashed and pickled."""
 
 import copy
 import enum
@@ -14,6 +14,7 @@ from tokenrail.errors import ConstraintError, unknown_name
 from tokenrail.files import read_text
 from tokenrail.types.decimals import with_decimals_as_text
 from tokenrail.types.keywords import QUOTE_KEYWORD
+from tokenrail.types.token_names import TokenNames
 
 WHITESPACE_MODES = ("default", "spaced", "compact", "flexible", "indented")
 KEY_ORDERS = ("schema", "any")
@@ -31,6 +32,14 @@ class Constraint:
     def for_generation(self) -> Self:
         """The constraint with the defaults that apply when tokenrail writes the text."""
         return self
+
+    def for_tokens(self, names: TokenNames) -> Self:
+        """The constraint for one tokenizer, whose tokens it may name."""
+        return self
+
+    def mentions(self, marker: str) -> bool:
+        """Whether it lays out a whole reply, of which `marker` is a part."""
+        return False
 
     @property
     def has_quotes(self) -> bool:
@@ -103,6 +112,8 @@ class JsonSchema(Constraint):
             raise ConstraintError(unknown_name("whitespace", whitespace, WHITESPACE_MODES))
         # The text that its quotes come from. Until there is one, they are any strings.
         self.quoted: str | None = None
+        # What no free string may hold. Only a structural tag sets it, or the key order "strict".
+        self.excludes: tuple[str, ...] = ()
         self._type: Any = None
         self._adapter: Any = None
         if isinstance(schema, os.PathLike):
@@ -141,6 +152,8 @@ class JsonSchema(Constraint):
         options = {
             "undeclared_keys": self.undeclared_keys,
             "any_order": self.key_order == "any" or None,
+            "strict_order": self.key_order == "strict" or None,
+            "excludes": self.excludes or None,
             "quoted": self.quoted,
             "of_type": self.is_of_type or None,
         }
@@ -216,13 +229,31 @@ class Choice(Constraint):
         return self._meanings[text]
 
 
-class Grammar(Constraint):
+class _WithTokens(Constraint):
+    """A constraint that is read from `source`, and may name tokens."""
+
+    source: str
+    token_names: TokenNames | None = None
+
+    def for_tokens(self, names: TokenNames) -> Self:
+        twin = copy.copy(self)
+        twin.token_names = names
+        return twin
+
+    def mentions(self, marker: str) -> bool:
+        return marker in self.source
+
+    def _key(self) -> tuple:
+        return (self.source,) if self.token_names is None else (self.source, self.token_names)
+
+
+class Grammar(_WithTokens):
     """GBNF with the start rule `root`, or Lark with `start`; as text or a `Path`."""
 
     def __init__(self, text: str | os.PathLike[str]) -> None:
         if isinstance(text, os.PathLike):
             text = read_text(text, "grammar", ConstraintError)
-        self.text = _require_text(text, "A grammar").removeprefix("\ufeff")
+        self.text = self.source = _require_text(text, "A grammar").removeprefix("\ufeff")
 
     @classmethod
     def builtin(cls, name: str) -> Self:
@@ -233,8 +264,25 @@ class Grammar(Constraint):
             raise ConstraintError(unknown_name("built-in grammar", name, paths))
         return cls(paths[stem])
 
-    def _key(self) -> tuple:
-        return (self.text,)
+
+class StructuralTag(_WithTokens):
+    """Free text with constrained parts, in xgrammar's format: a mapping, JSON text or a `Path`."""
+
+    def __init__(self, spec: Any) -> None:
+        if isinstance(spec, os.PathLike):
+            spec = read_text(spec, "structural tag", ConstraintError)
+        try:
+            if isinstance(spec, str | bytes):
+                spec = json.loads(spec.removeprefix("\ufeff") if isinstance(spec, str) else spec)
+            elif hasattr(spec, "model_dump"):
+                spec = spec.model_dump(by_alias=True)
+            if not isinstance(spec, Mapping):
+                raise TypeError(f"it is a {type(spec).__name__}, not an object")
+            self.source = json.dumps(spec, ensure_ascii=False, allow_nan=False, default=_plain_data)
+        except (RecursionError, TypeError, ValueError) as error:
+            raise ConstraintError(
+                f"The structural tag cannot be read: {error}. Give a mapping, JSON text or a Path."
+            ) from None
 
 
 def require_no_quotes(constraint: Constraint) -> None:
@@ -257,4 +305,5 @@ def as_constraint(given: Any) -> Constraint:
             f"constraint is a {type(given).__name__}. Wrap it in Regex, Choice, JsonSchema or "
             "Grammar."
         )
-    return JsonSchema(given)
+    is_tag = isinstance(given, Mapping) and given.get("type") == "structural_tag"
+    return StructuralTag(given) if is_tag else JsonSchema(given)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
+from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.any_order import AnyOrder
 from tokenrail.grammar.arguments import Notated
 from tokenrail.grammar.backends import basic_terms
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
 from tokenrail.grammar.cfg.rules import Item, Rule
+from tokenrail.grammar.judged import Judged
 from tokenrail.grammar.machine import Symbol
 from tokenrail.grammar.recognizer import OneOf
 from tokenrail.grammar.regex import terms
@@ -17,6 +19,8 @@ from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.layout import Layout
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String, spellings
+from tokenrail.grammar.structural.styled import Styled
+from tokenrail.grammar.tokens import TokenSet
 
 _QUOTE = literal('"')
 
@@ -70,8 +74,12 @@ class Lowering:
     def _body(self, symbol: Symbol) -> Expression:
         if isinstance(symbol, OneOf):
             return terms.either(*map(literal, symbol.texts))
-        if isinstance(symbol, Notated):
+        if isinstance(symbol, Notated | Styled):
             return self._item(symbol.rule)
+        if isinstance(symbol, Judged):
+            return self._item(symbol.inner)
+        if isinstance(symbol, TokenSet):
+            raise ConstraintError("it names tokens")
         if isinstance(symbol, AnyOrder):
             self.is_loose = True
             member = _any_of(map(self._item, filter(None, [*symbol.members, symbol.other])))

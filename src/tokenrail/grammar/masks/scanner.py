@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenrail.grammar.lexemes import ENDLESS, Counted, Lexeme, WordChoice, counted
+from tokenrail.grammar.lexemes import CLOSED, ENDLESS, Counted, Lexeme, WordChoice, counted
 from tokenrail.grammar.machine import Threads, unchecked_closure
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.scans import Branch, Group, Scan
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
 from tokenrail.grammar.masks.walker import Walkers
+from tokenrail.grammar.tokens import OneToken
 from tokenrail.pacing import cached_property, checkpoint
 
 _CACHE_BYTES = 96 << 20
@@ -162,9 +163,19 @@ class Scanner:
     def _scan(self, lexeme: Lexeme, trie: Trie) -> Scan:
         if isinstance(lexeme, Counted):
             return self._scan_counted(lexeme, trie)
+        if isinstance(lexeme, OneToken):
+            return self._scan_token(lexeme, trie)
         with self._walkers.borrow() as walker:
             count, exits = walker.walk(lexeme, trie)
             return self._keep((lexeme, trie), walker.found[0, :count], exits)
+
+    def _scan_token(self, lexeme: OneToken, trie: Trie) -> Scan:
+        """It reads no part of a token. Whether a stop token may come is the cursor's to say."""
+        ids = lexeme.ids if trie is self.vocabulary.trie else lexeme.ids[:0]
+        ids = ids[~np.isin(ids, self.vocabulary.stop_ids)]
+        scan = self._keep((lexeme, trie), ids, np.empty((3, 0), np.int32))
+        scan.groups = [Group(CLOSED, ids)] if len(ids) else []
+        return scan
 
     def _keep(self, key: tuple, tokens: np.ndarray, exits: np.ndarray) -> Scan:
         scan = self._scans[key] = Scan(tokens, exits, self.vocabulary.words)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tokenrail.grammar.masks import walk
+from tokenrail.grammar.tokens import MARK, MARKED
 
 
 class Trie:
@@ -75,6 +76,16 @@ class Vocabulary:
 
         Of tokens with equal bytes the last wins, as byte-fallback tokens come first.
         """
+        if MARK not in text:
+            return self._spelling(text)
+        spelling: list[int] = []
+        for at, part in enumerate(MARKED.split(text)):
+            if (own := [int(part)] if at % 2 else self._spelling(part)) is None:
+                return None
+            spelling += own
+        return spelling
+
+    def _spelling(self, text: bytes) -> list[int] | None:
         data = np.frombuffer(bytes(text), np.uint8)
         tokens = walk.fewest_tokens(self.trie.nodes, self.trie.tokens, self._roots, data).tolist()
         return None if tokens == [-1] else tokens

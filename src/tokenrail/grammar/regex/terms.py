@@ -182,3 +182,8 @@ def multiple(modulus: int, places: int, remainder: int = 0, places_read: int = -
 
 def containing(term: Term) -> Term:
     return cat(EVERYTHING, term, EVERYTHING)
+
+
+def without(*texts: str) -> Term:
+    """Any text that holds none of `texts`."""
+    return negate(containing(either(*map(literal, texts))))

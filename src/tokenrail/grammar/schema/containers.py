@@ -182,7 +182,7 @@ class Object(Shape):
         # Where the `properties` that first declares each key ends.
         self._list_ends: list[int] = []
         for atom in atoms:
-            if Extra.ANY_ORDER not in atom and not normaliser.is_any_order:
+            if Extra.ANY_ORDER not in atom and normaliser.key_order != "any":
                 self._add(atom.get("properties", ()))
                 self._list_ends += [len(self.indices)] * (len(self.indices) - len(self._list_ends))
         self._add(itertools.chain(required, *[rule[0] for rule in self._rules], listed or ()))
@@ -190,6 +190,8 @@ class Object(Shape):
         self.names = list(self.indices)
         self.required = sorted(self.indices[name] for name in required)
         self._is_open = listed is None
+        # Whether a key that is passed over is gone. `minProperties` might need it later.
+        self.is_ordered = normaliser.key_order == "strict" and self.low <= len(required)
         self._nodes: dict[int, Node] = {}
         self.allowances: dict[int, int] = {}
         self._lists_its_keys = normaliser.is_closed and self._says_nothing_of_other_keys(atoms)
@@ -243,7 +245,7 @@ class Object(Shape):
         """What every key matches, and the keys themselves if they are listed."""
         naming = [atom for atom in atoms if "propertyNames" in atom]
         if not naming:
-            return EVERYTHING, None
+            return self._normaliser.any_text, None
         shapes = self._normaliser.node([_STRINGS, *[a["propertyNames"] for a in naming]]).shapes
         sources = {shape.source for shape in shapes if isinstance(shape, String)}
         if all(isinstance(shape, String) for shape in shapes) and len(sources) == 1:
@@ -326,6 +328,12 @@ class Object(Shape):
             for word in spellings(name)
         )
         return words, words.bits_by_label()
+
+    @cached_property
+    def bits_before(self) -> list[int]:
+        """For each key, and for the end, the bits of the keys before it."""
+        bits = (self.words[1].get(index, 0) for index in range(len(self.names)))
+        return list(itertools.accumulate(bits, initial=0))
 
     @cached_property
     def waiting_for(self) -> dict[int, int]:

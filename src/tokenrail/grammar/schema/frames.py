@@ -286,6 +286,8 @@ class Members(_Container):
         if index is not None:
             members.required_left = [other for other in self.required_left if other != index]
             members.used |= self.shape.words[1][index]
+        if self.shape.is_ordered:
+            members.used |= self.shape.bits_before[-1 if index is None else index]
         members._set_pending()
         return members
 
@@ -297,6 +299,8 @@ class Members(_Container):
         offered = (
             (1 << len(words.words)) - 1 if has_room else sum(bits[i] for i in self.required_left)
         )
+        if shape.is_ordered and self.required_left:
+            offered, has_room = offered & shape.bits_before[self.required_left[0] + 1], False
         for index in self.required_left:
             if (waiting := shape.waiting_for.get(index)) is not None:
                 offered, has_room = offered & ~waiting, False

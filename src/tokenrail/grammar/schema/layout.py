@@ -10,18 +10,24 @@ from tokenrail.grammar.regex.terms import EMPTY, Term
 from tokenrail.pacing import cached_property, checkpoint
 
 _SPACE = terms.literal(" ")
-_ANY_BLANKS = python.parse(r"[ \t\n\r]*")
+_BLANK = python.parse(r"[ \t\n\r]")
 _INDENT = "  "
 _PARTS = re.compile(rb'"(?:[^"\\]+|\\.)*+"|\{\}|\[\]|[][{},:]')
 
 
 class Layout:
-    """The gaps of one `whitespace` mode, at one depth of nesting."""
+    """The gaps of one `whitespace` mode, at one depth of nesting.
+
+    "flexible 3" is flexible, with at most three blanks in a gap.
+    """
 
     def __init__(self, mode: str, depth: int) -> None:
+        mode, _, most = mode.partition(" ")
         self._mode, self._depth = mode, depth
-        loose = _ANY_BLANKS if mode == "flexible" else EMPTY
-        spaced = {"compact": EMPTY, "flexible": _ANY_BLANKS}.get(mode, _SPACE)
+        loose = (
+            terms.repeat(_BLANK, 0, int(most) if most else None) if mode == "flexible" else EMPTY
+        )
+        spaced = loose if mode in ("compact", "flexible") else _SPACE
         self.before_separator = self.when_empty = self.after_open = self.before_close = loose
         self.after_colon = self.after_comma = spaced
         if mode == "indented":

@@ -19,11 +19,12 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from tokenrail.grammar import limits
 from tokenrail.grammar.limits import LimitError
+from tokenrail.grammar.regex import terms
 from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema import pydantic_types, scalars
 from tokenrail.grammar.schema.atoms import ALL_TYPES, ARRAY, NUMBER, OBJECT, STRING, Atoms, Extra
@@ -44,10 +45,16 @@ _NOT_STRINGS = {"type": ["null", "boolean", "number", "array", "object"]}
 
 
 class Normaliser:
-    """With `is_closed`, an object that lists its keys gets no others, unless it says so."""
+    """With `is_closed`, an object that lists its keys gets no others, unless it says so.
 
-    def __init__(self, document: Document, is_closed: bool, is_any_order: bool) -> None:
-        self.document, self.is_closed, self.is_any_order = document, is_closed, is_any_order
+    `key_order` and `excludes` are those of `JsonSchema`.
+    """
+
+    def __init__(
+        self, document: Document, is_closed: bool, key_order: str, excludes: tuple[str, ...]
+    ) -> None:
+        self.document, self.is_closed, self.key_order = document, is_closed, key_order
+        self.any_text = terms.without(*excludes)
         self.logic = Logic(document)
         self.lock = threading.RLock()
         # Why some part of the schema, being too large, is never written.
@@ -119,20 +126,13 @@ class Normaliser:
 
     def run_time_checks(self) -> list[str]:
         places: dict[str, None] = {}
-        nodes, seen = [self.root], {self.root}
-        for node in nodes:
-            if len(nodes) > _MOST_SURVEYED_NODES:
+        for count, node in enumerate(self.root.reachable()):
+            if count > _MOST_SURVEYED_NODES:
                 return [*places, "#"]
             for shape in node.live_shapes:
                 places |= {check.place: None for check in shape.checks}
                 if isinstance(shape, Array) and shape.is_unique and shape.choices is None:
                     places[shape.unique_place] = None
-                if isinstance(shape, Array | Object):
-                    fresh = [
-                        child for child in dict.fromkeys(shape.children()) if child not in seen
-                    ]
-                    seen.update(fresh)
-                    nodes += fresh
         return list(places)
 
     def shapes_of(self, atoms: Atoms) -> list[Shape]:
@@ -225,6 +225,26 @@ class Node:
 
     def of_type(self, name: str) -> "Node":
         return self.normaliser.node([*self.schemas, _OF_TYPE[name]])
+
+    def admits(self, value: Any) -> bool:
+        return all(test(value) for test in self._tests)
+
+    @cached_property
+    def _tests(self) -> list[Callable[[Any], bool]]:
+        return list(map(self.normaliser.document.test_for, self.schemas))
+
+    def reachable(self) -> Iterator["Node"]:
+        """It and the nodes of its parts. Each is compiled as it is reached."""
+        nodes, seen = [self], {self}
+        for node in nodes:
+            yield node
+            for shape in node.live_shapes:
+                if isinstance(shape, Array | Object):
+                    fresh = [
+                        child for child in dict.fromkeys(shape.children()) if child not in seen
+                    ]
+                    seen.update(fresh)
+                    nodes += fresh
 
     @cached_property
     def supply(self) -> Supply:

@@ -127,7 +127,8 @@ class String(Shape):
                 parts.append(terms.negate(atom[Extra.NOT_PATTERN]))
             if excluded := [v for v in atom.get(Extra.EXCLUDED, ()) if isinstance(v, str)]:
                 parts.append(terms.negate(terms.either(*map(terms.literal, excluded))))
-        self.term = terms.both(*filter(None, parts)) if parts else EVERYTHING
+        self.is_plain = not parts and not self.low and self.high is None
+        self.term = terms.both(*filter(None, parts)) if parts else normaliser.any_text
 
     def _shorten_to(self, longest: int | None) -> None:
         self.high = min((most for most in (self.high, longest) if most is not None), default=None)

@@ -1,0 +1,111 @@
+"""What a grammar may refer to besides its own rules: tokens, and JSON Schemas."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tokenrail.errors import ConstraintError
+from tokenrail.grammar.cfg.expressions import Expression, options, sequence
+from tokenrail.grammar.judged import Judged
+from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.regex import terms
+from tokenrail.grammar.tokens import TokenSet
+from tokenrail.pacing import cached_property
+from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.token_names import TokenNames
+
+if TYPE_CHECKING:
+    from tokenrail.grammar.recognizer import Recognizer
+
+# A token's name, its id, or some ids.
+Reference = str | int | range
+
+
+class Context:
+    """Without `names` any token will do, which is enough to tell whether a grammar compiles."""
+
+    def __init__(
+        self, names: TokenNames | None, compile_schema: Callable[[JsonSchema], "Recognizer"]
+    ) -> None:
+        self._names, self._compile_schema = names, compile_schema
+        self.has_tokens = False
+        self.schemas: list[Recognizer] = []
+        # Whether some part has a validator of its own.
+        self.has_judges = False
+        self._token_set = functools.cache(self._make_token_set)
+
+    def schema(self, schema: JsonSchema) -> "Recognizer":
+        self.schemas.append(self._compile_schema(schema))
+        return self.schemas[-1]
+
+    def json(self, schema: JsonSchema) -> Symbol:
+        own = self.schema(schema)
+        # Whether the masks leave something to the final judge is known once all of it is compiled.
+        if own.run_time_checks() and own.needs_proof():
+            return self.judged(own.symbol, lambda text: own.problem(text) is None)
+        return own.symbol
+
+    def judged(self, symbol: Symbol, passes: Callable[[str], bool]) -> Symbol:
+        self.has_judges = True
+        return Judged(symbol, passes)
+
+    def one_of(self, references: Iterable[Reference]) -> Expression:
+        return self._token_set(tuple(references), False)
+
+    def other_than(self, references: Iterable[Reference]) -> Expression:
+        """Any other token but a stop token."""
+        return self._token_set(tuple(references), True)
+
+    def _make_token_set(self, references: tuple[Reference, ...], is_negated: bool) -> Expression:
+        self.has_tokens, names = True, self._names
+        if names is None:
+            return TokenSet(np.zeros(1, np.int32), 0)
+        chosen = np.zeros(len(names.spellings), bool)
+        for reference in references:
+            ids = _ids_of(reference, names)
+            chosen[ids.start : ids.stop] = True
+        if is_negated:
+            chosen = ~chosen & np.fromiter(map(bool, names.spellings), bool)
+            chosen[list(names.stop_ids)] = False
+        members = np.flatnonzero(chosen).astype(np.int32)
+        if not len(members):
+            return terms.NOTHING
+        plain = (
+            token for token in map(int, members) if (names.token_bytes[token] or b"").isalpha()
+        )
+        return TokenSet(members, int(next(plain, members[0])))
+
+    def text(self, text: str) -> Expression:
+        """`text`, in which a control token may stand for its name."""
+        if not self._names or not self._control_names:
+            return terms.literal(text)
+        parts = self._control_names.split(text)
+        return sequence(
+            *[
+                options(self.one_of([part]), terms.literal(part)) if at % 2 else terms.literal(part)
+                for at, part in enumerate(parts)
+            ]
+        )
+
+    @cached_property
+    def _control_names(self) -> re.Pattern[str] | None:
+        longest_first = sorted(self._names.control if self._names else (), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})") if longest_first else None
+
+
+def _ids_of(reference: Reference, names: TokenNames) -> range:
+    token = names.id_of(reference) if isinstance(reference, str) else reference
+    if token is None:
+        raise ConstraintError(
+            f"The constraint names the token {reference!r}, which the tokenizer lacks. Correct "
+            "the name, or give it as text."
+        )
+    ids = token if isinstance(token, range) else range(token, token + 1)
+    if not 0 <= ids.start < len(names.spellings):
+        raise ConstraintError(
+            f"The constraint names token {ids.start}. Use ids from 0 to {len(names.spellings) - 1}."
+        )
+    return ids

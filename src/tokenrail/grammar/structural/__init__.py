@@ -1,0 +1,1 @@
+"""Structural tags, in the format of xgrammar."""
