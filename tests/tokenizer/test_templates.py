@@ -2,14 +2,16 @@
 
 import functools
 import json
+import re
 
 import pytest
 
 from tests.cursor.walks import draw, uniformly
-from tests.support import SHARED, needs_shared
+from tests.support import SHARED, allowed_tokens, needs_shared
 from tokenrail import RequestError, Tokenizer
 from tokenrail.api.requests import ChatOptions, Requests
 from tokenrail.engine.streaming import _Splitter
+from tokenrail.tokenizer.pieces import is_marker, pieces
 from tokenrail.types.sampling import SamplingParams
 
 TEMPLATES = sorted((SHARED / "data" / "templates").glob("*.jinja"))
@@ -139,6 +141,44 @@ def test_a_random_call_can_be_sent_back(path):
     rules = [{"role": "developer", "content": "Be polite."}]
     prompt = bytes(request_for(path, [*rules, *QUESTION, answer, result]).prompt).decode()
     assert all(text in prompt for text in ("Platform 7", "Be polite.", "find_train", "seats"))
+
+
+class ControlTokenizer(TemplateTokenizer):
+    """Each marker of the template's replies is a control token, as in most real vocabularies."""
+
+    def __init__(self, template, markers):
+        added = {name: 256 + at for at, name in enumerate([STOP, *markers])}
+        token_bytes = [bytes([byte]) for byte in range(256)] + [None] * len(added)
+        Tokenizer.__init__(self, token_bytes, [256], added)
+        self.chat_template = template
+
+    def encode(self, text, add_special_tokens=False):
+        parts = re.split(f"({'|'.join(map(re.escape, self.added_tokens))})", text)
+        return [
+            t
+            for p in parts
+            for t in ([self.added_tokens[p]] if p in self.added_tokens else p.encode())
+        ]
+
+
+@needs_shared
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_templates_own_calls_walk_in_control_tokens(path):
+    if not has_syntax(path):
+        pytest.skip("the template writes no calls that can be read")
+    plain = request_for(path, enable_thinking=True)
+    text, _ = own_reply(path, plain, "", CALLS[:1])
+    fault = plain.compiled.recognizer.first_fault(text)
+    text = text[: fault[0]] if fault else text
+    markers = {piece for piece in pieces(text) if is_marker(piece) and "find" not in piece}
+    tokenizer = ControlTokenizer(path.read_text(), sorted(markers - {"<to>", "</to>"}))
+    chat = ChatOptions(TOOLS, "auto", True, {"enable_thinking": True})
+    requests = Requests(tokenizer, len(tokenizer), 100_000, "auto", True)
+    request = requests.of_chat(QUESTION, None, SamplingParams(max_tokens=600), chat)
+    matcher = request.compiled.matcher()
+    for token in [*tokenizer.encode(text), 256]:
+        assert token in allowed_tokens(matcher, tokenizer), tokenizer.decode([token])
+        assert matcher.accept(token)
 
 
 @needs_shared

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenrail.errors import ConfigError, TokenizerError
@@ -10,6 +10,7 @@ from tokenrail.files import read_text
 from tokenrail.registry.plugins import installed
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.checkpoint import Checkpoint
+from tokenrail.tokenizer.mistral import MistralTokenizer, is_mistral_backend
 from tokenrail.tokenizer.pretrained import PretrainedTokenizer
 
 # By the id of what each wraps, which it keeps alive; the most recently used come last.
@@ -110,6 +111,8 @@ def as_tokenizer(given: Any) -> Tokenizer:
     """`given` itself, or one wrapper for each transformers tokenizer, so that caches are shared."""
     if isinstance(given, Tokenizer):
         return given
+    if is_mistral_backend(given):
+        return _wrapper(given, (given,), lambda: MistralTokenizer(given))
     # TensorRT-LLM's classes keep theirs in `.tokenizer`.
     inner: Any = (
         given if hasattr(type(given), "added_tokens_decoder") else getattr(given, "tokenizer", None)
@@ -120,9 +123,13 @@ def as_tokenizer(given: Any) -> Tokenizer:
             "load_tokenizer returns, or a tokenizer of transformers."
         )
     state = (given, len(added), inner.chat_template, inner.eos_token)
+    return _wrapper(given, state, lambda: PretrainedTokenizer(inner, given))
+
+
+def _wrapper(given: Any, state: tuple, wrap: Callable[[], Tokenizer]) -> Tokenizer:
     known = _wrappers.pop(id(given), None)
     if known is None or known[0] != state:
-        known = state, PretrainedTokenizer(inner, given)
+        known = state, wrap()
     _wrappers[id(given)] = known
     if len(_wrappers) > _MOST_WRAPPERS:
         del _wrappers[next(iter(_wrappers))]

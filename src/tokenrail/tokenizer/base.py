@@ -10,7 +10,13 @@ from typing import Any, Self
 
 from tokenrail.errors import RequestError, TokenizerError, TokenrailError
 from tokenrail.tokenizer import messages
-from tokenrail.tokenizer.family import THINK_MARKERS, Family, declared_family, derive_family
+from tokenrail.tokenizer.family import (
+    THINK_MARKERS,
+    Family,
+    declared_family,
+    derive_family,
+    with_response_template,
+)
 from tokenrail.tokenizer.marker_escaping import MarkerEscaper
 from tokenrail.types.token_names import TokenNames
 from tokenrail.types.tools import ToolSyntax
@@ -34,6 +40,7 @@ class Tokenizer:
     chat_template: str | Mapping[str, str] | None = None
     # One that a user gave, which wins even over code that writes the prompt.
     _given_template: str | None = None
+    _response_template: Any = None
 
     def __init__(
         self,
@@ -93,7 +100,10 @@ class Tokenizer:
         options: dict[str, Any] = {"chat_template": template} if template else {}
         render = functools.partial(self.render_chat, **options)
         stops = [self.spelling_of(token).decode(errors="replace") for token in self.stop_ids]
-        return derive_family(render, template or own, stops, self.think_markers)
+        derived = derive_family(render, template or own, stops, self.think_markers)
+        # A response template goes with the checkpoint's own chat template.
+        spec = None if template else self._response_template
+        return with_response_template(derived, spec) if isinstance(spec, Mapping) else derived
 
     @functools.cached_property
     def _declared(self) -> str:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from tokenrail.tokenizer import response_template
 from tokenrail.tokenizer.derive_calls import derive_calls
 from tokenrail.tokenizer.derive_format import derive_format
 from tokenrail.tokenizer.probing import (
@@ -18,7 +20,7 @@ from tokenrail.tokenizer.probing import (
     Prober,
     Render,
 )
-from tokenrail.types.reply_format import ReplyFormat
+from tokenrail.types.reply_format import LONGEST_GAP, ReplyFormat
 from tokenrail.types.tools import ToolSyntax
 
 THINK_MARKERS = ("<think>", "</think>")
@@ -85,6 +87,17 @@ def derive_family(
         _shows_results(prober, shows_calls),
         *_shown_roles(prober, source),
     )
+
+
+def with_response_template(derived: Family, spec: Mapping[str, Any]) -> Family:
+    own, markers = derived.format, response_template.think_markers_of(spec)
+    if markers and not (own.think_close and markers[1] in own.think_close):
+        own = dataclasses.replace(own, think_open=markers[0], think_close=markers[1])
+        own = dataclasses.replace(own, may_open=True, think_gap=LONGEST_GAP)
+    syntax = response_template.syntax_of(spec, derived.syntax)
+    if syntax is not derived.syntax:
+        own = dataclasses.replace(own, after_calls=())
+    return dataclasses.replace(derived, syntax=syntax, format=own)
 
 
 def _asks_for_default(prompt: str) -> bool:

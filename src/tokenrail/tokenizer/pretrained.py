@@ -31,6 +31,7 @@ class PretrainedTokenizer(Tokenizer):
         self._backend = getattr(wrapped, "backend_tokenizer", None)
         added = {added.content: token for token, added in wrapped.added_tokens_decoder.items()}
         self.chat_template = wrapped.chat_template
+        self._response_template = getattr(wrapped, "response_template", None)
         super().__init__(read_token_bytes(wrapped), as_ids(wrapped.eos_token_id), added)
         # A class with a method of its own knows better than its back end.
         if not type(wrapped).encode.__module__.startswith("transformers.tokenization_"):
@@ -70,6 +71,7 @@ class PretrainedTokenizer(Tokenizer):
         is_single = isinstance(templates, dict) and list(templates) == ["default"]
         wrapped.chat_template = templates["default"] if templates and is_single else templates
         wrapped.name_or_path = checkpoint.name
+        wrapped.response_template = config.get("response_template")
         return cls(wrapped)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
