@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-agents lint
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/extract.py
@@ -12,6 +12,12 @@ demo: $(VENV)/.library
 # Most tests keep one core busy, so two files run at once, on one thread each.
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# The frameworks pin their own clients, so they get an environment of their own.
+test-agents: $(VENV)/.dev
+	$(PYTHON) -m venv $(VENV)/agents
+	$(VENV)/agents/bin/pip install --quiet openai-agents 'pydantic-ai-slim[openai]'
+	AGENTS_PYTHON=$(VENV)/agents/bin/python $(BIN)/python -m pytest tests/server/test_agents.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

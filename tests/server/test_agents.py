@@ -1,6 +1,9 @@
 """The official clients against /v1/responses and /v1/messages, and what agents send."""
 
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import anthropic
 import openai
@@ -178,3 +181,62 @@ def test_llama_cpps_fields_and_an_unknown_route(server):
     assert (text(grammar='root ::= "a"'), text(json_schema={"const": 1})) == ("a", "1")
     unknown = server.http.post("/v1/embeddings", json={})
     assert unknown.status_code == 404 and "POST /v1/responses" in unknown.json()["error"]["message"]
+
+
+def test_both_apis_carry_reasoning_and_take_it_back(serving, tiny_folder):
+    template = (
+        "{% for m in messages %}{{ m.reasoning_content }}</think>{{ m.content }}{% endfor %}<think>"
+    )
+    with serving("--model", tiny_folder, "--chat-template", template) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        options = {
+            "model": tiny_folder,
+            "text_format": pydantic.create_model("Sure", yes=bool),
+            "max_output_tokens": 60,
+        }
+        with client.responses.stream(
+            input=[ASKED], extra_body={"thinking_budget": 5}, **options
+        ) as stream:
+            response = stream.get_final_response()
+        assert [item.type for item in response.output] == ["reasoning", "message"]
+        assert response.output[0].content[0].text
+        again = client.responses.create(
+            model=tiny_folder, input=[ASKED, *response.output, ASKED], max_output_tokens=1
+        )
+        assert again.usage.input_tokens > 2 * response.usage.input_tokens + 5
+
+        claude = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+        options = {
+            "model": tiny_folder,
+            "max_tokens": 20,
+            "thinking": {"type": "enabled", "budget_tokens": 5},
+        }
+        with claude.messages.stream(messages=[ASKED], **options) as stream:
+            message = stream.get_final_message()
+        assert [block.type for block in message.content] == ["thinking", "text"]
+        history = [ASKED, {"role": "assistant", "content": message.content}, ASKED]
+        again = claude.messages.create(messages=history, **options)
+        assert again.usage.input_tokens > 2 * message.usage.input_tokens + 5
+
+
+def test_a_structural_tag_comes_in_both_of_vllms_fields(client):
+    call = {"begin": "<f>", "content": {"type": "json_schema", "json_schema": CITY}, "end": "</f>"}
+    spec = {"type": "structural_tag", "format": {"type": "tag", **call}}
+    fields = [
+        {"response_format": spec},
+        {"structured_outputs": {"structural_tag": json.dumps(spec)}},
+    ]
+    for own in fields:
+        answer = client.chat.completions.create(
+            model=SMOL, messages=[ASKED], temperature=0, extra_body=own
+        )
+        content = answer.choices[0].message.content
+        assert json.loads(content.removeprefix("<f>").removesuffix("</f>")) == {"city": "Oslo"}
+
+
+@pytest.mark.skipif("AGENTS_PYTHON" not in os.environ, reason="`make test-agents` runs it")
+def test_agent_frameworks_complete_a_tool_loop(server):
+    script = Path(__file__).with_name("agent_loops.py")
+    command = [os.environ["AGENTS_PYTHON"], script, server.url, SMOL]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
