@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenrail.api.continuation import begun_output
-from tokenrail.api.tools import as_function, functions_of, with_tools
+from tokenrail.api.prompts import Prompts
+from tokenrail.api.tools import with_tools
 from tokenrail.bitmask import allow, first_allowed
 from tokenrail.cursor.brief import HEALING_SURCHARGE, Brief
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
@@ -18,32 +18,20 @@ from tokenrail.cursor.jump import Jumper
 from tokenrail.cursor.parse import Parse
 from tokenrail.engine.request import Request
 from tokenrail.engine.stops import StopStrings
-from tokenrail.errors import PromptTooLong, RequestError
+from tokenrail.errors import RequestError
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.pacing import cached_property, checkpoint
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.family import Family
-from tokenrail.tokenizer.history import fitted
-from tokenrail.tokenizer.messages import is_chat, last_user_text, normalised, text_of
+from tokenrail.tokenizer.messages import is_chat, last_user_text
 from tokenrail.tokenizer.pieces import is_marker, pieces
 from tokenrail.types.constraints import JsonSchema, as_constraint
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, THINKING_MAX_TOKENS, SamplingParams
 
-# A prompt ends with the think marker if its last few tokens do.
-_TAIL_TOKENS = 64
-_PROBED_CHARACTERS = 65_536
 _ENDS_A_LABEL = re.compile(rb' *[\n\r]|[.,;!?"*)]+(?:\s|$)|' + "。|，".encode())
-_NOT_TEMPLATE_OPTIONS = (
-    "tokenize",
-    "return_dict",
-    "return_tensors",
-    "tools",
-    "conversation",
-    "self",
-)
 
 
 class ChatOptions(NamedTuple):
@@ -58,7 +46,7 @@ class ChatOptions(NamedTuple):
 _NO_OPTIONS = ChatOptions()
 
 
-class Requests:
+class Requests(Prompts):
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -67,72 +55,14 @@ class Requests:
         grammar_backend: str,
         jump_forward: bool,
     ) -> None:
-        self._tokenizer, self._width, self._context = tokenizer, width, context
+        super().__init__(tokenizer, width, context)
         self._backend, self._jump_forward = grammar_backend_named(grammar_backend), jump_forward
-        self._family_under = functools.lru_cache(8)(tokenizer.family_under)
         self._jumper = functools.cache(self._make_jumper)
 
     def _make_jumper(self, has_markers: bool) -> Jumper:
         tokenizer = self._tokenizer
         encode = tokenizer.encode if has_markers else tokenizer.encode_plain
         return Jumper(compiler_for(tokenizer, has_markers).vocabulary, encode)
-
-    def encode(
-        self, prompt: Any, add_special_tokens: bool = True, keep_last: int | None = None
-    ) -> list[int]:
-        """With `keep_last`, only that many of the last tokens."""
-        if isinstance(prompt, str) and _characters_in(prompt) and not keep_last:
-            self._require_room_for(prompt)
-        return self._encode(prompt, add_special_tokens)[-(keep_last or 0) :]
-
-    def _encode(self, prompt: Any, add_special_tokens: bool) -> list[int]:
-        if isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt, add_special_tokens) if prompt else []
-            # A text that spells its own first token must not get a second one.
-            is_doubled = len(ids) > 1 and ids[0] == ids[1] and not self._tokenizer.bytes_of(ids[0])
-            return self._tokenizer.encode(prompt) if is_doubled else ids
-        try:
-            return list(map(operator.index, prompt))
-        except TypeError:
-            raise RequestError(
-                f"A prompt must be a text or a list of token ids, not {prompt!r:.60}. For "
-                "messages, use chat."
-            ) from None
-
-    def encode_chat(
-        self,
-        messages: Any,
-        tools: Any = None,
-        template_options: Any = None,
-        keep_last: int | None = None,
-    ) -> list[int]:
-        options = template_options or {}
-        if not isinstance(options, Mapping) or any(
-            name in options for name in _NOT_TEMPLATE_OPTIONS
-        ):
-            raise RequestError(
-                "chat_template_kwargs must be a mapping without "
-                f"{', '.join(_NOT_TEMPLATE_OPTIONS)}."
-            )
-        size = _characters_in([messages, tools, options])
-        family = self._family(options)
-        messages = fitted(normalised(messages), functions_of(tools), family)
-        tools = list(map(as_function, tools or ())) if family.shows_tools else None
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)
-        if size > _PROBED_CHARACTERS and not keep_last:
-            self._require_room_for(apply(tokenize=False, **options))
-        return apply(return_dict=False, **options)[-(keep_last or 0) :]
-
-    def _require_room_for(self, text: str) -> None:
-        """Refuse a text that is far too long without tokenising all of it."""
-        count = 0
-        for start in range(0, len(text) - _PROBED_CHARACTERS, _PROBED_CHARACTERS):
-            checkpoint()
-            count += len(self._tokenizer.encode(text[start : start + _PROBED_CHARACTERS]))
-            # The cuts add a few tokens, which the margin more than covers.
-            if count > 2 * self._context:
-                raise PromptTooLong(f"over {self._context}", self._context)
 
     def of_prompt(self, prompt: Any, constraint: Any, params: SamplingParams) -> Request:
         return self.build(
@@ -157,13 +87,6 @@ class Requests:
         continued = self.continued_text(messages, template_options, prompt)
         return self.build(prompt, reply, params, messages, continued=continued, family=family)
 
-    def _family(self, template_options: Any) -> Family:
-        is_mapping = isinstance(template_options, Mapping)
-        template = template_options.get("chat_template") if is_mapping else None
-        if isinstance(template, str) and template:
-            return self._family_under(template)
-        return self._tokenizer.family
-
     def _framed(self, reply: Reply, prompt: list[int], family: Family, begins_turn: bool) -> Reply:
         """With the markers that can still come after this prompt."""
         own, tail = family.format, self._tail(prompt).decode(errors="replace").rstrip()
@@ -180,21 +103,6 @@ class Requests:
         before_answer = "" if tail.endswith(own.before_answer) else own.before_answer
         own = dataclasses.replace(own, may_open=may_open, before_answer=before_answer)
         return dataclasses.replace(reply, format=own)
-
-    def continued_text(self, messages: Any, template_options: Any, prompt: list[int]) -> str:
-        """The last message as it stands in `prompt`, if the model is to go on with it."""
-        if not (template_options or {}).get("continue_final_message"):
-            return ""
-        text = text_of(messages[-1].get("content"))
-        # Some templates trim a message.
-        return text if self._tail(prompt)[-1:].isspace() else text.rstrip()
-
-    def _tail(self, prompt: list[int]) -> bytes:
-        return b"".join(map(self._tokenizer.spelling_of, prompt[-_TAIL_TOKENS:]))
-
-    @property
-    def has_chat(self) -> bool:
-        return self._tokenizer.has_chat_template
 
     def opens_reasoning(self, prompt: list[int]) -> bool:
         return self._framed(Reply(), prompt, self._tokenizer.family, False).is_thinking
@@ -372,19 +280,6 @@ class Requests:
             brief=brief,
         )
 
-    def room_after(self, prompt: list[int]) -> int:
-        """The tokens that the context has left. A prompt that cannot be used is refused."""
-        if not prompt:
-            raise RequestError("The prompt is empty. Give it at least one token.")
-        if len(prompt) >= self._context:
-            raise PromptTooLong(len(prompt), self._context)
-        if not 0 <= min(prompt) <= max(prompt) < self._width:
-            raise RequestError(
-                "The prompt has a token id that the model lacks. Use ids from 0 to "
-                f"{self._width - 1}."
-            )
-        return self._context - len(prompt)
-
     def _compile(self, reply: Reply, prefix: str) -> CompiledConstraint:
         recognizer = recognizer_of_reply(reply, prefix)
         return compiler_for(self._tokenizer, reply.has_markers).compile(recognizer, *self._backend)
@@ -419,18 +314,3 @@ def _compact(reply: Reply, prefix: str) -> Callable[[], Recognizer] | None:
 
 def _reply(constraint: Any) -> Reply:
     return Reply(None if constraint is None else as_constraint(constraint))
-
-
-def _characters_in(value: Any) -> int:
-    """Of all its strings, each of which must be text."""
-    if isinstance(value, Mapping | list | tuple):
-        return sum(map(_characters_in, value.values() if isinstance(value, Mapping) else value))
-    if not isinstance(value, str):
-        return 0
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise RequestError(
-            "The prompt holds a lone surrogate, which is not text. Remove it."
-        ) from None
-    return len(value)

@@ -1,0 +1,139 @@
+"""Turn texts and conversations into token ids that fit the model."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from tokenrail.api.tools import as_function, functions_of
+from tokenrail.errors import PromptTooLong, RequestError
+from tokenrail.pacing import checkpoint
+from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.tokenizer.family import Family
+from tokenrail.tokenizer.history import fitted
+from tokenrail.tokenizer.messages import normalised, text_of
+
+# A prompt ends with the think marker if its last few tokens do.
+_TAIL_TOKENS = 64
+_PROBED_CHARACTERS = 65_536
+_NOT_TEMPLATE_OPTIONS = (
+    "tokenize",
+    "return_dict",
+    "return_tensors",
+    "tools",
+    "conversation",
+    "self",
+)
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer, width: int, context: int) -> None:
+        self._tokenizer, self._width, self._context = tokenizer, width, context
+        self._family_under = functools.lru_cache(8)(tokenizer.family_under)
+
+    def encode(
+        self, prompt: Any, add_special_tokens: bool = True, keep_last: int | None = None
+    ) -> list[int]:
+        """With `keep_last`, only that many of the last tokens."""
+        if isinstance(prompt, str) and _characters_in(prompt) and not keep_last:
+            self._require_room_for(prompt)
+        return self._encode(prompt, add_special_tokens)[-(keep_last or 0) :]
+
+    def _encode(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+        if isinstance(prompt, str):
+            ids = self._tokenizer.encode(prompt, add_special_tokens) if prompt else []
+            # A text that spells its own first token must not get a second one.
+            is_doubled = len(ids) > 1 and ids[0] == ids[1] and not self._tokenizer.bytes_of(ids[0])
+            return self._tokenizer.encode(prompt) if is_doubled else ids
+        try:
+            return list(map(operator.index, prompt))
+        except TypeError:
+            raise RequestError(
+                f"A prompt must be a text or a list of token ids, not {prompt!r:.60}. For "
+                "messages, use chat."
+            ) from None
+
+    def encode_chat(
+        self,
+        messages: Any,
+        tools: Any = None,
+        template_options: Any = None,
+        keep_last: int | None = None,
+    ) -> list[int]:
+        options = template_options or {}
+        if not isinstance(options, Mapping) or any(
+            name in options for name in _NOT_TEMPLATE_OPTIONS
+        ):
+            raise RequestError(
+                "chat_template_kwargs must be a mapping without "
+                f"{', '.join(_NOT_TEMPLATE_OPTIONS)}."
+            )
+        size = _characters_in([messages, tools, options])
+        family = self._family(options)
+        messages = fitted(normalised(messages), functions_of(tools), family)
+        tools = list(map(as_function, tools or ())) if family.shows_tools else None
+        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)
+        if size > _PROBED_CHARACTERS and not keep_last:
+            self._require_room_for(apply(tokenize=False, **options))
+        return apply(return_dict=False, **options)[-(keep_last or 0) :]
+
+    def _require_room_for(self, text: str) -> None:
+        """Refuse a text that is far too long without tokenising all of it."""
+        count = 0
+        for start in range(0, len(text) - _PROBED_CHARACTERS, _PROBED_CHARACTERS):
+            checkpoint()
+            count += len(self._tokenizer.encode(text[start : start + _PROBED_CHARACTERS]))
+            # The cuts add a few tokens, which the margin more than covers.
+            if count > 2 * self._context:
+                raise PromptTooLong(f"over {self._context}", self._context)
+
+    def _family(self, template_options: Any) -> Family:
+        is_mapping = isinstance(template_options, Mapping)
+        template = template_options.get("chat_template") if is_mapping else None
+        if isinstance(template, str) and template:
+            return self._family_under(template)
+        return self._tokenizer.family
+
+    def continued_text(self, messages: Any, template_options: Any, prompt: list[int]) -> str:
+        """The last message as it stands in `prompt`, if the model is to go on with it."""
+        if not (template_options or {}).get("continue_final_message"):
+            return ""
+        text = text_of(messages[-1].get("content"))
+        # Some templates trim a message.
+        return text if self._tail(prompt)[-1:].isspace() else text.rstrip()
+
+    def _tail(self, prompt: list[int]) -> bytes:
+        return b"".join(map(self._tokenizer.spelling_of, prompt[-_TAIL_TOKENS:]))
+
+    @property
+    def has_chat(self) -> bool:
+        return self._tokenizer.has_chat_template
+
+    def room_after(self, prompt: list[int]) -> int:
+        """The tokens that the context has left. A prompt that cannot be used is refused."""
+        if not prompt:
+            raise RequestError("The prompt is empty. Give it at least one token.")
+        if len(prompt) >= self._context:
+            raise PromptTooLong(len(prompt), self._context)
+        if not 0 <= min(prompt) <= max(prompt) < self._width:
+            raise RequestError(
+                "The prompt has a token id that the model lacks. Use ids from 0 to "
+                f"{self._width - 1}."
+            )
+        return self._context - len(prompt)
+
+
+def _characters_in(value: Any) -> int:
+    """Of all its strings, each of which must be text."""
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(_characters_in, value.values() if isinstance(value, Mapping) else value))
+    if not isinstance(value, str):
+        return 0
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise RequestError(
+            "The prompt holds a lone surrogate, which is not text. Remove it."
+        ) from None
+    return len(value)
