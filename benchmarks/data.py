@@ -31,8 +31,8 @@ def read_cases(path: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in file]
 
 
-def constraint_of(case: dict[str, Any]) -> Any:
-    return _KINDS[case["kind"]](case["constraint"])
+def constraint_of(case: dict[str, Any], **options: Any) -> Any:
+    return _KINDS[case["kind"]](case["constraint"], **options)
 
 
 def save_random_model(folder: str) -> str:

@@ -10,6 +10,7 @@ import functools
 import gc
 import json
 import multiprocessing
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -35,11 +36,15 @@ class Outcome(NamedTuple):
 
 
 def with_tokenrail(
-    tokenizer: Any, bitmask: torch.Tensor, backend: str = "auto", max_tokens: int | None = None
+    tokenizer: Any,
+    bitmask: torch.Tensor,
+    backend: str = "auto",
+    max_tokens: int | None = None,
+    **options: Any,
 ) -> Compile:
     def compile_case(case: dict[str, Any]) -> Start:
         compiled = tokenrail.compile_constraint(
-            constraint_of(case), tokenizer, grammar_backend=backend
+            constraint_of(case, **options), tokenizer, grammar_backend=backend
         )
 
         def start() -> Any:
@@ -60,7 +65,14 @@ def with_llguidance(tokenizer: Any, bitmask: torch.Tensor) -> Compile:
     own = llguidance.hf.from_tokenizer(transformers.AutoTokenizer.from_pretrained(llama3_folder()))
 
     def compile_case(case: dict[str, Any]) -> Start:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(case["constraint"]))
+        kind, given = case["kind"], case["constraint"]
+        if kind == "json":
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(given))
+        elif kind == "ebnf" and "::=" in given:
+            # Its converter takes no rule that goes on in another line.
+            grammar = llguidance.grammar_from("gbnf", re.sub(r"\n\s+(?=[|(\"])", " ", given))
+        else:
+            grammar = llguidance.grammar_from("regex" if kind == "regex" else "lark", given)
         first = llguidance.LLMatcher(own, grammar, log_level=0)
         if first.is_error():
             raise ValueError(first.get_error())
@@ -84,7 +96,14 @@ def with_xgrammar(tokenizer: Any, bitmask: torch.Tensor) -> Compile:
     compiler = xgrammar.GrammarCompiler(info, enable_dynamic_compilation=True)
 
     def compile_case(case: dict[str, Any]) -> Start:
-        compiled = compiler.compile_json_schema(json.dumps(case["constraint"]), strict_mode=False)
+        kind, given = case["kind"], case["constraint"]
+        if kind == "json":
+            compiled = compiler.compile_json_schema(json.dumps(given), strict_mode=False)
+        elif kind == "regex":
+            compiled = compiler.compile_regex(given)
+        else:
+            read = xgrammar.Grammar.from_ebnf if "::=" in given else xgrammar.Grammar.from_lark
+            compiled = compiler.compile_grammar(read(given))
 
         def start() -> Any:
             matcher = xgrammar.GrammarMatcher(compiled)
@@ -128,6 +147,7 @@ LIBRARIES: dict[str, Callable[..., Compile]] = {
     "xgrammar": with_xgrammar,
     "outlines-core": with_outlines,
     "tokenrail with a budget": functools.partial(with_tokenrail, max_tokens=100_000),
+    "tokenrail in any order": functools.partial(with_tokenrail, key_order="any"),
     **{
         f"tokenrail on {name}": functools.partial(with_tokenrail, backend=name)
         for name in ("llguidance", "xgrammar", "outlines")
@@ -171,7 +191,7 @@ def run_case(
     )
 
 
-def work(library: str, connection: Any) -> None:
+def work(library: str, connection: Any, run: Callable[..., Any]) -> None:
     tokenizer = tokenrail.load_tokenizer(llama3_folder())
     bitmask = torch.zeros(1, (len(tokenizer) + 31) // 32, dtype=torch.int32)
     compile_case = LIBRARIES[library](tokenizer, bitmask)
@@ -186,14 +206,21 @@ def work(library: str, connection: Any) -> None:
     gc.collect()
     connection.send(None)
     while True:
-        connection.send(run_case(connection.recv(), compile_case, tokenizer, bitmask[0].numpy()))
+        case = connection.recv()
+        try:
+            connection.send(run(case, compile_case, tokenizer, bitmask[0].numpy()))
+        except Exception:
+            connection.send(None)
 
 
-def run_library(library: str, cases: list[dict[str, Any]], seconds: float) -> list[Outcome]:
+def run_library(
+    library: str, cases: list[dict[str, Any]], seconds: float, run: Callable[..., Any] = run_case
+) -> list[Any]:
+    """What `run` gives for each case, or None if it raises, hangs or kills its process."""
     context, outcomes = multiprocessing.get_context("spawn"), []
     while len(outcomes) < len(cases):
         ours, theirs = context.Pipe()
-        worker = context.Process(target=work, args=(library, theirs))
+        worker = context.Process(target=work, args=(library, theirs, run))
         worker.start()
         theirs.close()
         ours.recv()
@@ -204,7 +231,7 @@ def run_library(library: str, cases: list[dict[str, Any]], seconds: float) -> li
                     raise EOFError
                 outcomes.append(ours.recv())
         except EOFError:
-            outcomes.append(Outcome("crash"))
+            outcomes.append(None)
         worker.kill()
         worker.join()
     return outcomes
@@ -230,7 +257,7 @@ def main() -> None:
     cases = [case for case in read_cases(arguments.data) if case["kind"] == "json"]
     cases = cases[:: arguments.every]
     results = {
-        name: run_library(name, cases, arguments.seconds)
+        name: [each or Outcome("crash") for each in run_library(name, cases, arguments.seconds)]
         for name in ["tokenrail", *arguments.peers]
     }
     verdicts = ("pass", "invalid", "narrow", "refused", "crash")
