@@ -3,6 +3,9 @@
 Threads share the interpreter's lock, so a slow grammar on one would slow every step on another.
 Loops whose length a user controls therefore call `checkpoint`. Whatever they cache must stay
 right when it raises.
+
+Each call also counts units of work, of about 10 microseconds. Limits are set in those and not in
+seconds, so that no result depends on how busy the machine is.
 """
 
 import contextlib
@@ -18,10 +21,15 @@ from typing import TYPE_CHECKING, Any
 _SLICE_SECONDS, _REST_PER_WORK, _LONGEST_REST_SECONDS = 0.0005, 4, 0.2
 # Others count as being served for this long after their last work, which bridges the gaps in it.
 _LINGER_SECONDS = 0.05
+NO_LIMIT = 1 << 62
 
 
 class Cancelled(BaseException):
     """Nobody waits for the result. It is no `Exception`, so that no fallback catches it."""
+
+
+class OutOfWork(Cancelled):
+    """Whoever set the limit turns it into an error that names it."""
 
 
 class Job:
@@ -34,16 +42,32 @@ class Job:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        outer, _current.job = _current.job, self
+        meter = current_meter()
+        outer, meter.job = meter.job, self
         try:
             yield
         finally:
-            _current.job = outer
+            meter.job = outer
             _in_background.discard(self)
 
 
+class Meter:
+    """One thread's job, the work that the thread has done, and where that must stop."""
+
+    __slots__ = ("job", "most_work", "work")
+
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self.work, self.most_work = 0, NO_LIMIT
+
+
 class _Current(threading.local):
-    job: Job | None = None
+    def __init__(self) -> None:
+        self.meter = Meter()
+
+
+def current_meter() -> Meter:
+    return _current.meter
 
 
 _current = _Current()
@@ -75,8 +99,12 @@ def forget_other_threads() -> None:
     _in_background.clear()
 
 
-def checkpoint() -> None:
-    job = _current.job
+def checkpoint(units: int = 1) -> None:
+    meter = _current.meter
+    meter.work += units
+    if meter.work > meter.most_work:
+        raise OutOfWork
+    job = meter.job
     if job is None:
         return
     if job.is_cancelled:

@@ -310,9 +310,9 @@ def test_nesting_50_deep_works():
     assert walks(nested(50), '{"a": ' * 50 + "null" + "}" * 50)
 
 
-def test_compile_time_is_limited(monkeypatch):
-    monkeypatch.setattr("tokenrail.grammar.limits.COMPILE_SECONDS", -1)
-    with pytest.raises(ConstraintError, match="seconds to compile"):
+def test_the_work_to_compile_is_limited(monkeypatch):
+    monkeypatch.setattr("tokenrail.grammar.limits.COMPILE_WORK", -1)
+    with pytest.raises(ConstraintError, match="units of work to compile"):
         compile_constraint(nested(7), BYTES)
 
 

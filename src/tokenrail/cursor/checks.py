@@ -67,7 +67,7 @@ def _may_fail(
 
 def _ending_the_lexeme(branch: Branch, scanner: Scanner) -> list[int]:
     groups = [g for g in scanner.groups(branch) if g.state.label != UNFINISHED]
-    return [token for group in groups if not group.state.moves for token in group.tokens.tolist()]
+    return [token for group in groups if not group.state.first for token in group.tokens.tolist()]
 
 
 def may_be_dead_end(thens: tuple[Continuation, ...]) -> bool:
@@ -100,7 +100,7 @@ class _DeadEndSieve(Sieve):
         if not branch.lexeme.is_in_string or self._scanner.variety(branch) < self._enough(branch):
             return False
         # Those that close the string have passed its checks, and then only what follows counts.
-        begun = unchecked_closure(branch.thens, 0)
+        begun = unchecked_closure(branch.thens, branch.lexeme.some_label)
         return begun.is_final or not all(map(may_be_dead_end, begun.threads.values()))
 
     def judge_state(self, branch: Branch, group: Group) -> bytes | bool:

@@ -107,6 +107,14 @@ class CharacterState:
             grouped.setdefault(target, bytearray()).append(byte)
         return [(bytes(written), target) for target, written in grouped.items()]
 
+    @cached_property
+    def steps(self) -> dict[int, "CharacterState | int"]:
+        return {byte: target for written, target in self.moves for byte in written}
+
+    @cached_property
+    def first(self) -> int:
+        return sum(1 << byte for byte in self.steps)
+
 
 def _split(spans: _Spans, shift: int) -> dict[int, list[tuple[int, int, int]]]:
     blocks: dict[int, list[tuple[int, int, int]]] = {}

@@ -9,9 +9,12 @@ from tokenrail.grammar import encodings
 from tokenrail.grammar.encodings import UTF8, Encoding
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex import derivatives, search
+from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import Term
 
 Moves = list[tuple[bytes, "Lexeme"]]
+# Moves on whole characters: disjoint charsets, and where each leads.
+Edges = tuple[tuple[Charset, ...], Sequence["Lexeme"]]
 # Bytes that end a lexeme, and the label that it then has.
 Ending = tuple[bytes, int]
 
@@ -19,6 +22,7 @@ UNFINISHED = -1
 BLANKS = b" \t\n\r"
 # More texts, or bytes, than any output could have.
 ENDLESS = 1 << 40
+_QUOTE = ord('"')
 _MOST_WORD_STATES = 50_000
 _MOST_KEPT_WORDS = 64
 
@@ -29,6 +33,8 @@ class Lexeme:
     __slots__ = ("_first", "_moves", "_reserve", "_variety", "label")
     # Whether the next byte begins a character. A closing quote counts as one.
     at_boundary = False
+    # How the characters of its `edges` are written.
+    encoding = UTF8
     _reserve: int
     _variety: int
 
@@ -113,6 +119,15 @@ class Lexeme:
         """Whether it can end after between `low` and `high` more characters."""
         return low <= 0 and (high is None or high >= 0)
 
+    @property
+    def least_characters(self) -> int | None:
+        """A number such that it can end after any that is no lower, if one is known."""
+        return None
+
+    def edges(self) -> Edges | None:
+        """Its moves but a closing quote, if it is about to read a whole character."""
+        return None
+
     def _find_moves(self) -> Moves:
         raise NotImplementedError
 
@@ -120,11 +135,53 @@ class Lexeme:
 CLOSED = Lexeme(0, [])
 
 
-class Text(Lexeme):
+class ByCharacter(Lexeme):
+    """One that has `edges`. It steps by the table of its characters, which many states share."""
+
+    __slots__ = ("_node", "_targets")
+    at_boundary = True
+
+    def __init__(self, label: int) -> None:
+        self.label, self._moves, self._first = label, None, -1
+        self._node: encodings.CharacterState | None = None
+
+    def _find_node(self) -> encodings.CharacterState:
+        edges = self.edges()
+        assert edges is not None
+        self._targets = edges[1]
+        self._node = encodings.start(edges[0], self.encoding)
+        return self._node
+
+    def by_character(self) -> tuple[encodings.CharacterState, Sequence[Lexeme]]:
+        return self._node or self._find_node(), self._targets
+
+    @property
+    def first(self) -> int:
+        if self._first < 0:
+            self._first = (self._node or self._find_node()).first | bool(
+                self.after_quote()
+            ) << _QUOTE
+        return self._first
+
+    def step(self, byte: int) -> Lexeme | None:
+        to = (self._node or self._find_node()).steps.get(byte)
+        if to is None:
+            return self.after_quote() if byte == _QUOTE else None
+        return self._targets[to] if isinstance(to, int) else MidCharacter(to, self._targets)
+
+    def after_quote(self) -> Lexeme | None:
+        """Where the quote that closes a JSON string leads, if it may come here."""
+        return None
+
+    def _find_moves(self) -> Moves:
+        moves, closed = _follow(*self.by_character()), self.after_quote()
+        return [*moves, (b'"', closed)] if closed else moves
+
+
+class Text(ByCharacter):
     """A regex's matches in UTF-8, or else as the rest of a JSON string with its closing quote."""
 
     __slots__ = ("encoding", "term")
-    at_boundary = True
 
     def __init__(self, term: Term, written_as: Encoding) -> None:
         super().__init__(0 if written_as is UTF8 and derivatives.is_final(term) else UNFINISHED)
@@ -134,17 +191,20 @@ class Text(Lexeme):
     def is_in_string(self) -> bool:
         return self.encoding is not UTF8
 
-    def _find_moves(self) -> Moves:
-        edges = search.live_edges(self.term)
-        node = encodings.start(tuple([charset for charset, _ in edges]), self.encoding)
-        moves = _follow(node, [text(target, self.encoding) for _, target in edges], {})
-        if self.encoding is not UTF8 and derivatives.is_final(self.term):
-            moves.append((b'"', CLOSED))
-        return moves
+    def edges(self) -> Edges:
+        own, encoding = search.live_edges(self.term), self.encoding
+        return tuple([chars for chars, _ in own]), [text(target, encoding) for _, target in own]
+
+    def after_quote(self) -> Lexeme | None:
+        return CLOSED if self.is_in_string and derivatives.is_final(self.term) else None
+
+    @property
+    def least_characters(self) -> int | None:
+        return self.term.least + self.is_in_string if search.can_stretch(self.term) else None
 
     def endings(self, at_least: int = 0) -> Iterable[Ending]:
         try:
-            rest = search.shortest(self.term, at_least - 1)
+            rest = search.shortest(self.term, at_least - self.is_in_string)
         except LimitError:
             return []
         if rest is None:
@@ -153,7 +213,8 @@ class Text(Lexeme):
         return [(written.encode(), 0)]
 
     def fits(self, low: int, high: int | None) -> bool:
-        return search.has_match(self.term, low - 1, None if high is None else high - 1)
+        quote = self.encoding is not UTF8
+        return search.has_match(self.term, low - quote, None if high is None else high - quote)
 
 
 def text(term: Term, written_as: Encoding = UTF8) -> Text:
@@ -161,19 +222,40 @@ def text(term: Term, written_as: Encoding = UTF8) -> Text:
     return lexeme or term.memo.setdefault(written_as, Text(term, written_as))
 
 
-class _MidCharacter(Lexeme):
-    __slots__ = ("_node", "_siblings", "_targets")
+class MidCharacter(Lexeme):
+    """Inside a character, which leads to one of `targets`.
 
-    def __init__(self, node: encodings.CharacterState, targets: list[Text], siblings: dict) -> None:
+    They are made when asked for and compare by value, as a class such as `\\w` has hundreds.
+    """
+
+    __slots__ = ("_node", "_targets")
+
+    def __init__(self, node: encodings.CharacterState, targets: Sequence[Lexeme]) -> None:
         super().__init__()
-        self._node, self._targets, self._siblings = node, targets, siblings
+        self._node, self._targets = node, targets
+
+    def __hash__(self) -> int:
+        return id(self._node) ^ hash(self._targets[0])
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            type(other) is MidCharacter
+            and self._node is other._node
+            and self._targets == other._targets
+        )
 
     @property
     def is_in_string(self) -> bool:
         return self._targets[0].is_in_string
 
-    def _find_moves(self) -> Moves:
-        return _follow(self._node, self._targets, self._siblings)
+    @property
+    def moves(self) -> Moves:
+        return _follow(self._node, self._targets)
+
+    @property
+    def least_characters(self) -> int | None:
+        own = [self._targets[index].least_characters for index in self._node.charsets]
+        return None if None in own else min(each or 0 for each in own)
 
     def endings(self, at_least: int = 0) -> Iterable[Ending]:
         options = [
@@ -187,16 +269,11 @@ class _MidCharacter(Lexeme):
         return any(self._targets[index].fits(low, high) for index in self._node.charsets)
 
 
-def _follow(node: encodings.CharacterState, targets: list[Text], siblings: dict) -> Moves:
-    moves: Moves = []
-    for written, to in node.moves:
-        if isinstance(to, int):
-            moves.append((written, targets[to]))
-        else:
-            if to not in siblings:
-                siblings[to] = _MidCharacter(to, targets, siblings)
-            moves.append((written, siblings[to]))
-    return moves
+def _follow(node: encodings.CharacterState, targets: Sequence[Lexeme]) -> Moves:
+    return [
+        (written, targets[to] if isinstance(to, int) else MidCharacter(to, targets))
+        for written, to in node.moves
+    ]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -212,17 +289,27 @@ def _finish_character(node: encodings.CharacterState, index: int) -> bytes:
 
 
 class Counted(Lexeme):
-    """The rest of a JSON string that has between `low` and `high` more characters."""
+    """`inner`, with between `low` and `high` more characters. A closing quote counts as one."""
 
     __slots__ = ("high", "inner", "low")
 
     def __init__(self, inner: Lexeme, low: int, high: int | None) -> None:
-        super().__init__()
+        self.label, self._moves, self._first = UNFINISHED if low else inner.label, None, -1
         self.inner, self.low, self.high = inner, low, high
+
+    def __hash__(self) -> int:
+        return self.low ^ (self.high or 0) << 8 ^ hash(self.inner)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Counted and (self.low, self.high, self.inner) == (
+            other.low,
+            other.high,
+            other.inner,
+        )
 
     @property
     def is_in_string(self) -> bool:
-        return True
+        return self.inner.is_in_string
 
     def _enter(self, target: Lexeme | None) -> Lexeme | None:
         used = self.inner.at_boundary
@@ -234,6 +321,19 @@ class Counted(Lexeme):
     def step(self, byte: int) -> Lexeme | None:
         return self._enter(self.inner.step(byte))
 
+    def edges(self) -> Edges | None:
+        if self.is_in_string or (own := self.inner.edges()) is None:
+            return None
+        kept = [(chars, to) for chars, each in zip(*own, strict=True) if (to := self._enter(each))]
+        return tuple(chars for chars, _ in kept), [to for _, to in kept]
+
+    @property
+    def first(self) -> int:
+        # A run of one class reads all that its inner lexeme does, until it is full.
+        if not self.is_in_string:
+            return self.inner.first if self.high != 0 or not self.inner.at_boundary else 0
+        return super().first
+
     def _find_moves(self) -> Moves:
         return [(written, to) for written, inner in self.inner.moves if (to := self._enter(inner))]
 
@@ -242,7 +342,7 @@ class Counted(Lexeme):
 
 
 def counted(inner: Lexeme, low: int, high: int | None) -> Lexeme:
-    if inner is CLOSED or (low <= 1 and high is None):
+    if inner is CLOSED or (high is None and low <= inner.is_in_string):
         return inner
     return Counted(inner, max(low, 0), high)
 

@@ -1,5 +1,9 @@
 """How large a constraint may be. docs/limits.md lists these; keep it in step."""
 
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from tokenrail import pacing
 from tokenrail.errors import ConstraintError
 
 SOURCE_CHARACTERS = 16_000_000
@@ -14,11 +18,16 @@ SHORTEST_OUTPUT_BYTES = 4_000_000
 SEARCH_STATES = 10_000
 # The ways that one value's anyOf, oneOf, not and if may combine before a run-time check takes over.
 ALTERNATIVES = 256
-# Of processor time, for all of one schema.
-COMPILE_SECONDS = 5
+# In the units of `pacing.checkpoint`: for all of one constraint, and for one mask or token.
+COMPILE_WORK = 600_000
+STEP_WORK = 200_000
 # The size of a grammar written out for another library.
 EXPORT_RULES = 20_000
 EXPORT_CHARACTERS = 2_000_000
+
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class LimitError(ConstraintError):
@@ -32,3 +41,28 @@ def exceeded(what: str, limit: int, fix: str = "Make the constraint smaller.") -
 def require(amount: int, what: str, limit: int) -> None:
     if amount > limit:
         raise exceeded(what, limit)
+
+
+def too_much_work(what: str, limit: int) -> LimitError:
+    fix = "Make the constraint smaller or less ambiguous, and its counts lower."
+    return exceeded(f"units of work {what}", limit, fix)
+
+
+def within_work(
+    what: str,
+    limit: int,
+    function: Callable[_Arguments, _Result],
+    /,
+    *arguments: _Arguments.args,
+    **options: _Arguments.kwargs,
+) -> _Result:
+    """Call `function`. Its work counts against `limit`, and against no limit around it."""
+    meter = pacing.current_meter()
+    began, outer = meter.work, meter.most_work
+    meter.most_work = began + limit
+    try:
+        return function(*arguments, **options)
+    except pacing.OutOfWork:
+        raise too_much_work(what, limit) from None
+    finally:
+        meter.most_work = outer + meter.work - began

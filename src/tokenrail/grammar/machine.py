@@ -6,7 +6,7 @@ work, so ambiguity and left recursion cost polynomial time.
 """
 
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from tokenrail.grammar.lexemes import UNFINISHED, Ending, Lexeme
@@ -16,6 +16,8 @@ Threads = dict[Lexeme, tuple["Continuation", ...]]
 # What to read, if anything, and what comes after it.
 Step = tuple["Lexeme | Symbol | None", "Continuation"]
 _BYTES_PER_CHECKPOINT = 64
+# The steps of the parser that count as one unit of work.
+_STEPS_PER_UNIT = 8
 
 # The flags of `Continuation.pending`, about the run-time checks of values that have begun.
 # One of them refuses a key or an item that repeats an earlier one.
@@ -54,6 +56,8 @@ class Continuation:
     __slots__ = ("_reserve", "pending")
     # Whether `settle` needs to see the text.
     is_check = False
+    # Whether a grammar's rule made it, so that another may stand for the same.
+    has_twins = False
     pending: int
     _reserve: int
 
@@ -75,6 +79,10 @@ class Continuation:
 
     def solutions(self, text: bytearray) -> list[bytes] | None:
         """Some ways to end the checked value, if they can be worked out. If none, none exists."""
+        return None
+
+    def rank(self) -> tuple[Hashable, int] | None:
+        """Of those with the same first value, the one with the lowest second allows the most."""
         return None
 
     def owed(self) -> tuple[int, "Continuation"]:
@@ -136,10 +144,18 @@ class Then(Continuation):
         return 0 if item is None else item.reserve, then
 
 
+class InRule(Then):
+    """The rest of a rule's option."""
+
+    __slots__ = ()
+    has_twins = True
+
+
 class _Return(Continuation):
     """Everything that waits for one symbol that began at one place."""
 
     __slots__ = ("_first_caller", "callers")
+    has_twins = True
 
     def __init__(self, first_caller: Continuation) -> None:
         # One way to the end is enough, and that of the first caller cannot lead back here.
@@ -170,16 +186,15 @@ class Closure:
 
     __slots__ = ("_first", "checks", "is_final", "threads")
 
-    def __init__(self, thens: Iterable[Continuation], label: int, text: bytearray | None) -> None:
+    def __init__(self, steps: Iterable[Step], label: int, text: bytearray | None) -> None:
         """Without `text`, every check is taken to pass."""
-        checkpoint()
         self.threads: Threads = {}
         self.is_final = False
         self.checks: tuple[Continuation, ...] = ()
         self._first = -1
         returns: dict[Symbol, _Return] = {}
         visited: set[Continuation] = set()
-        pending: list[Step] = [(None, then) for then in thens]
+        pending: list[Step] = list(steps)
         for item, then in pending:
             if item is None:
                 if then in visited:
@@ -196,7 +211,7 @@ class Closure:
             elif isinstance(item, Lexeme):
                 waiting = self.threads.get(item, ())
                 if then not in waiting:
-                    if item.label == UNFINISHED or item.moves:
+                    if item.label == UNFINISHED or item.first:
                         self.threads[item] = (*waiting, then)
                     if item.label != UNFINISHED:
                         pending.append((None, then))
@@ -208,6 +223,7 @@ class Closure:
                 elif back in visited:
                     pending.append((None, then))
                 back.callers.append(then)
+        checkpoint(1 + len(pending) // _STEPS_PER_UNIT)
         for back in returns.values():
             if _Return in map(type, back.callers):
                 back.skip_tail_calls()
@@ -222,12 +238,55 @@ class Closure:
 # Kept apart from the continuations, or these would form cycles for the garbage collector to find.
 @functools.lru_cache(maxsize=1024)
 def unchecked_closure(thens: tuple[Continuation, ...], label: int) -> Closure:
-    return Closure(thens, label, None)
+    for then in thens:
+        if then.has_twins:
+            return _shared_closure(_essence(thens), label)
+    return Closure([(None, then) for then in thens], label, None)
+
+
+def _essence(thens: tuple[Continuation, ...]) -> "_Steps":
+    """The steps that `thens` come down to, once returns and needless ones are taken away.
+
+    Text that can split anywhere then leads back to the same closure, so that the state stays small.
+    """
+    steps: dict[Step, None] = {}
+    best: dict[Hashable, tuple[int, Continuation]] = {}
+    pending: list[Step] = [(None, then) for then in thens]
+    seen = set(pending)
+    for item, then in pending:
+        following: list[Step] = []
+        if type(then) is _Return and not isinstance(item, Lexeme):
+            following = [(item, caller) for caller in then.callers]
+        elif item is None and type(then) is InRule:
+            following = [then._step]
+        elif item is None and (rank := then.rank()):
+            if rank[0] not in best or rank[1] < best[rank[0]][0]:
+                best[rank[0]] = rank[1], then
+        else:
+            steps[item, then] = None
+        pending += [step for step in following if step not in seen]
+        seen.update(following)
+    checkpoint(len(pending) // _STEPS_PER_UNIT)
+    return _Steps([*steps, *((None, then) for _, then in best.values())])
+
+
+class _Steps(frozenset[Step]):
+    """A set that also keeps its order, so that no result depends on where objects lie in memory."""
+
+    __slots__ = ("in_order",)
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.in_order = steps
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_closure(steps: _Steps, label: int) -> Closure:
+    return Closure(steps.in_order, label, None)
 
 
 def closure(thens: tuple[Continuation, ...], label: int, text: bytearray) -> Closure:
     known = unchecked_closure(thens, label)
-    return Closure(thens, label, text) if known.checks else known
+    return Closure([(None, then) for then in thens], label, text) if known.checks else known
 
 
 def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, bool]:
@@ -240,25 +299,25 @@ def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, boo
             continue
         if target.label != UNFINISHED:
             ended = ended or {}
-            ended[target.label] = _join(ended.get(target.label), thens)
-            if not target.moves:
+            ended[target.label] = joined(ended.get(target.label), thens)
+            if not target.first:
                 continue
-        moved[target] = _join(moved[target], thens) if target in moved else thens
+        moved[target] = joined(moved[target], thens) if target in moved else thens
     is_final = False
     for label, thens in ended.items() if ended else ():
         begun = closure(thens, label, text)
         is_final |= begun.is_final
         for lexeme, waiting in begun.threads.items():
-            moved[lexeme] = _join(moved[lexeme], waiting) if lexeme in moved else waiting
+            moved[lexeme] = joined(moved[lexeme], waiting) if lexeme in moved else waiting
     return moved, is_final
 
 
 def merged(first: Threads, second: Threads) -> Threads:
-    return first | {lexeme: _join(first.get(lexeme), thens) for lexeme, thens in second.items()}
+    return first | {lexeme: joined(first.get(lexeme), thens) for lexeme, thens in second.items()}
 
 
-def _join(first: tuple | None, second: tuple) -> tuple:
-    return second if first is None else tuple(dict.fromkeys(first + second))
+def joined(first: tuple | None, second: tuple) -> tuple:
+    return second if first is None or first == second else tuple(dict.fromkeys(first + second))
 
 
 class Position(NamedTuple):
@@ -269,7 +328,7 @@ class Position(NamedTuple):
 
     @staticmethod
     def start(symbol: Symbol) -> "Position":
-        begun = Closure([Then(symbol, End())], 0, bytearray())
+        begun = Closure([(symbol, End())], 0, bytearray())
         return Position(begun.threads, begun.is_final)
 
     def after(self, data: bytes, text: bytearray) -> "Position | None":

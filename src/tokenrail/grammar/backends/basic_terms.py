@@ -4,7 +4,7 @@ import functools
 
 from tokenrail.grammar import encodings
 from tokenrail.grammar.regex import charsets, derivatives, search, terms
-from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Kind, Term
+from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Kind, Term, chain
 
 _MOST_STATES = 200
 _MOST_WRITTEN_PARTS = 20_000
@@ -52,17 +52,6 @@ def _map(term: Term, change: "functools._lru_cache_wrapper[Term]") -> Term:
     if term.kind is Kind.ALT:
         return terms.either(*map(change, term.args))
     return terms.cat(*map(change, chain(term)))
-
-
-def chain(term: Term) -> list[Term]:
-    """The parts of a concatenation, however it is nested."""
-    parts, pending = [], [term]
-    while pending:
-        if (part := pending.pop()).kind is Kind.CAT:
-            pending += reversed(part.args)
-        else:
-            parts.append(part)
-    return parts
 
 
 @functools.lru_cache(maxsize=16384)

@@ -4,7 +4,6 @@ import sys
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
-from tokenrail.grammar.backends import basic_terms
 from tokenrail.grammar.backends.lowering import Lowering
 from tokenrail.grammar.cfg import expressions
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
@@ -66,7 +65,7 @@ class _Regex:
         return self.write(
             Alternation(term.args)
             if term.kind is Kind.ALT
-            else Concatenation(tuple(basic_terms.chain(term)))
+            else Concatenation(tuple(terms.chain(term)))
         )
 
     def _charset(self, charset: Charset) -> str:
@@ -95,7 +94,7 @@ class _GbnfWithLoops(_Gbnf):
         self.loops: list[str] = []
 
     def _term(self, term: Term) -> str:
-        parts = basic_terms.chain(term)
+        parts = terms.chain(term)
         for index, part in enumerate(parts[:-1]):
             if part.kind is Kind.REPEAT and part.args[0].kind is Kind.ALT:
                 body, (low, high) = part.args[0], self._counts(*part.args[1:])

@@ -1,13 +1,13 @@
 """Expressions to the parser's symbols."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import lexemes, limits
-from tokenrail.grammar.cfg import expressions
+from tokenrail.grammar.cfg import expressions, runs
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
-from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
+from tokenrail.grammar.machine import Continuation, InRule, Step, Symbol
 from tokenrail.grammar.regex import search
 from tokenrail.grammar.regex.terms import Term
 from tokenrail.pacing import checkpoint
@@ -18,7 +18,17 @@ _MOST_EMPTY_ROUNDS = 1000
 
 
 def _readable(item: Item) -> lexemes.Lexeme | Symbol:
-    return lexemes.text(item) if isinstance(item, Term) else item
+    if not isinstance(item, Term):
+        return item
+    known = item.memo.get("readable")
+    return known or item.memo.setdefault("readable", _reader_of(runs.split(item)))
+
+
+def _reader_of(part: Expression) -> lexemes.Lexeme | Symbol:
+    """For a term, or the parts that it is split into."""
+    if isinstance(part, Term):
+        return runs.lexeme_of(part)
+    return _build(part, {})
 
 
 class Rule(Symbol):
@@ -38,7 +48,7 @@ class Rule(Symbol):
         for first, *others in self.options:
             rest = then
             for item in reversed(others):
-                rest = Then(_readable(item), rest)
+                rest = InRule(_readable(item), rest)
             yield _readable(first), rest
 
     def shortest(self) -> bytes:
@@ -51,6 +61,7 @@ class Rule(Symbol):
 
 class _Rounds(Continuation):
     __slots__ = ("_count", "_rule", "_then")
+    has_twins = True
 
     def __init__(self, rule: Rule, count: int, then: Continuation) -> None:
         self._rule, self._count, self._then = rule, count, then
@@ -58,6 +69,9 @@ class _Rounds(Continuation):
 
     def owed(self) -> tuple[int, Continuation]:
         return len(self._rule.one_round or b"") * max(self._rule.low - self._count, 0), self._then
+
+    def rank(self) -> tuple[Hashable, int] | None:
+        return ((self._rule, self._then), self._count) if self._count >= self._rule.low else None
 
     def follow(self, label: int) -> Iterator[Step]:
         rule, count = self._rule, self._count
@@ -76,6 +90,10 @@ def build(start: Expression, definitions: dict[str, Expression] | None = None) -
     """The symbol for `start`. Whatever can match no text is left out."""
     definitions = dict(definitions or {})
     regular = expressions.inline_regular_rules(definitions)
+    return _build(expressions.substitute(start, regular), definitions)
+
+
+def _build(start: Expression, definitions: dict[str, Expression]) -> Rule:
     rules: list[Rule] = []
     named: dict[str, Rule] = {}
     pending: list[tuple[Rule, Expression]] = []
@@ -92,7 +110,7 @@ def build(start: Expression, definitions: dict[str, Expression] | None = None) -
             return new_rule(part.body, part.low, part.high)
         return new_rule(part) if isinstance(part, Concatenation | Alternation) else part
 
-    root = new_rule(expressions.substitute(start, regular))
+    root = new_rule(start)
     for rule, body in pending:
         checkpoint()
         for option in body.parts if isinstance(body, Alternation) else (body,):

@@ -2,46 +2,42 @@
 
 A scan runs one lexeme down a trie. It gives the tokens that the lexeme reads whole, and a smaller
 trie of what remains of the tokens in which it ends; the lexemes that follow then scan that. A scan
-knows nothing of its context, so the inside of a string is scanned once for all constraints.
+knows nothing of its context, so the inside of a string is scanned once for all constraints. Where
+the remainders would not be small, the parser state is scanned as one lexeme: see `joint.py`.
 """
 
+import functools
 import itertools
-from dataclasses import dataclass
 
 import numpy as np
 
-from tokenrail.grammar.lexemes import CLOSED, ENDLESS, Counted, Lexeme, WordChoice, counted
+from tokenrail.grammar import lexemes, limits
+from tokenrail.grammar.lexemes import CLOSED, ENDLESS, Counted, Lexeme, WordChoice
 from tokenrail.grammar.machine import Threads, unchecked_closure
 from tokenrail.grammar.masks import walk
-from tokenrail.grammar.masks.scans import Branch, Group, Scan
+from tokenrail.grammar.masks.joint import AT_END, HasChecks, Joint, Joints
+from tokenrail.grammar.masks.lengths import Lengths
+from tokenrail.grammar.masks.scans import Branch, CountedScan, Group, Scan, WalkedScan
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
-from tokenrail.grammar.masks.walker import Walkers
+from tokenrail.grammar.masks.walker import Walker, Walkers
+from tokenrail.grammar.regex import terms
 from tokenrail.grammar.tokens import OneToken
-from tokenrail.pacing import cached_property, checkpoint
+from tokenrail.pacing import checkpoint
 
-_CACHE_BYTES = 96 << 20
+_CACHE_BYTES = 48 << 20
 # What a scan and the lexeme that it keeps alive take, apart from their arrays.
 _ENTRY_BYTES = 1000
 _GROUP_BYTES = 400
-# A maximum length this far past any token's reach cannot decide whether the token fits.
-_LENGTH_SLACK = 64
+_JOINT_BYTES = 3000
 _ANY_BYTE = (1 << 256) - 1
+# With more exits than this, or more branches beyond those of the threads, a joint scan is cheaper.
+_MOST_EXITS, _MOST_BRANCHES = 4000, 600
+_ENTRIES_PER_UNIT = 20
+_NO_EXITS = np.empty((2, 0), np.int32)
 
 
-@dataclass
-class _Lengths:
-    """A walk that remembers where each token leaves a string, and how many characters it adds."""
-
-    tokens: np.ndarray
-    groups: np.ndarray
-    outcomes: list[tuple[Lexeme, int]]
-    exits: np.ndarray
-    reach: int
-
-    @cached_property
-    def split(self) -> list[np.ndarray]:
-        """The tokens of each outcome."""
-        return _split(self.tokens, self.groups)[1]
+class _Scattered(Exception):
+    """The lexeme can end in too many places."""
 
 
 class Scanner:
@@ -49,11 +45,15 @@ class Scanner:
         self.vocabulary = vocabulary
         self._walkers = Walkers(vocabulary.longest)
         self._forget_scans()
+        _load_loops()
 
     def _forget_scans(self) -> None:
         self._scans: dict[tuple, Scan] = {}
-        self._lengths: dict[tuple[Lexeme, Trie], _Lengths] = {}
+        self._lengths: dict[tuple[Lexeme, Trie], Lengths] = {}
         self._tries: dict[tuple[Trie, bytes], Trie] = {}
+        # The lexemes of parser states that needed a joint scan, as others like them will.
+        self._scattering: set[tuple[Lexeme, ...]] = set()
+        self._joints = Joints()
         self._cached_bytes = 0
 
     def allow(self, words: np.ndarray, threads: Threads) -> tuple[list[Branch], bool]:
@@ -63,57 +63,83 @@ class Scanner:
         """
         if self._cached_bytes > _CACHE_BYTES:
             self._forget_scans()
+        return limits.within_work("for one mask", limits.STEP_WORK, self._allow, words, threads)
+
+    def _allow(self, words: np.ndarray, threads: Threads) -> tuple[list[Branch], bool]:
+        try:
+            if not (self._scattering and tuple(threads) in self._scattering):
+                try:
+                    return self._by_lexeme(words, threads, False)
+                except _Scattered:
+                    self._scattering.add(tuple(threads))
+            return self._jointly(words, threads), False
+        except HasChecks:
+            return self._by_lexeme(words, threads, True)
+
+    def _jointly(self, words: np.ndarray, threads: Threads) -> list[Branch]:
+        trie, known = self.vocabulary.trie, len(self._joints)
+        try:
+            own = [(self._joints.of(threads), AT_END)]
+            own += [thread for thread in threads.items() if type(thread[0]) is OneToken]
+            branches = [Branch(self._scan_of(each[0], trie), trie, *each, False) for each in own]
+        finally:
+            self._cached_bytes += _JOINT_BYTES * (len(self._joints) - known)
+        for branch in branches:
+            branch.scan.add_to(words)
+        return branches
+
+    def _by_lexeme(
+        self, words: np.ndarray, threads: Threads, at_any_cost: bool
+    ) -> tuple[list[Branch], bool]:
         branches, visited, pending_checks = [], set(), 0
-        pending = [(self.vocabulary.trie, *thread, False) for thread in threads.items()]
+        root, scans = self.vocabulary.trie, self._scans
+        pending = [(root, lexeme, thens, False) for lexeme, thens in threads.items()]
         for trie, lexeme, thens, is_past_check in pending:
-            scan = self._scans.get((lexeme, trie)) or self._scan(lexeme, trie)
+            scan = scans.get((lexeme, trie)) or self._scan(lexeme, trie)
             scan.add_to(words)
             branch = Branch(scan, trie, lexeme, thens, is_past_check)
             branches.append(branch)
             pending_checks |= thens[0].pending | is_past_check
-            for label in scan.exits:
+            for label in scan.labels:
                 begun = unchecked_closure(thens, label)
                 key = (label, begun.first)
-                rest = (
-                    scan.remainders[key]
-                    if key in scan.remainders
-                    else self._remainders(scan, trie, *key)
-                )
+                if key in scan.remainders:
+                    rest = scan.remainders[key]
+                else:
+                    rest = self._remainders(scan, trie, label, begun.first, at_any_cost)
                 if rest is None:
                     continue
                 is_past = is_past_check
                 if begun.checks:
                     branch.past_check, is_past = rest, True
                 if (rest, begun, is_past) not in visited:
-                    checkpoint()
                     visited.add((rest, begun, is_past))
-                    pending += [(rest, *thread, is_past) for thread in begun.threads.items()]
+                    for following, waiting in begun.threads.items():
+                        if following.first & rest.first:
+                            pending.append((rest, following, waiting, is_past))
+                    if len(pending) > len(threads) + _MOST_BRANCHES:
+                        checkpoint(len(begun.threads))
+                        if not at_any_cost:
+                            raise _Scattered
         return branches, bool(pending_checks)
 
     def groups(self, branch: Branch) -> list[Group]:
         """The tokens that end inside the branch's lexeme, by the state that they leave it in."""
-        scan, lexeme = branch.scan, branch.lexeme
-        if scan.groups is None and scan.tokens is None and scan.words is None:
-            scan.groups = []
-        elif scan.groups is None and isinstance(lexeme, Counted):
-            lengths = self._lengths_of(lexeme.inner, branch.trie)
-            low, high = _deciding_counts(lexeme, lengths)
-            ranges = [(low - n, None if high is None else high - n) for _, n in lengths.outcomes]
-            scan.groups = [
-                Group(counted(state, *left), tokens)
-                for (state, _), left, tokens in zip(
-                    lengths.outcomes, ranges, lengths.split, strict=True
-                )
-                if state.fits(*left)
-            ]
-        elif scan.groups is None:
-            with self._walkers.borrow() as walker:
-                count, _ = walker.walk(lexeme, branch.trie)
-                states, parts = _split(walker.found[0, :count], walker.found[1, :count])
-                scan.groups = list(map(Group, map(walker.states.__getitem__, states), parts))
-            self._cached_bytes += 4 * count
-        else:
+        scan = branch.scan
+        if scan.groups is not None:
             return scan.groups
+        if scan.tokens is None and scan.words is None:
+            scan.groups = []
+        elif isinstance(scan, CountedScan):
+            scan.groups = scan.lengths.groups(*scan.counts)
+        else:
+            walker = self._walkers.borrow()
+            count, _ = walker.walk(branch.lexeme, branch.trie)
+            walker.name_last_states(count)
+            states, parts = _split(walker.found[0, :count], walker.found[1, :count])
+            scan.groups = list(map(Group, map(walker.states.__getitem__, states), parts))
+            self._walkers.give_back(walker)
+            self._cached_bytes += 4 * count
         self._cached_bytes += _GROUP_BYTES * len(scan.groups)
         return scan.groups
 
@@ -130,98 +156,84 @@ class Scanner:
         """The fewest ways on that a token leaves the branch's lexeme, if it leaves any."""
         scan = branch.scan
         if scan.variety is None:
-            states = [group.state for group in self.groups(branch) if group.state.moves]
+            states = [group.state for group in self.groups(branch) if group.state.first]
             scan.variety = min((state.variety for state in states), default=ENDLESS)
         return scan.variety
 
     def tokens_along(self, lexeme: Lexeme, trie: Trie) -> list[int]:
         """The tokens of `trie` that `lexeme` reads whole, or that go on after its end."""
-        scan = self._scans.get((lexeme, trie)) or self._scan(lexeme, trie)
-        rests = [self._remainders(scan, trie, label, _ANY_BYTE) for label in scan.exits]
+        scan = self._scan_of(lexeme, trie)
+        rests = [self._remainders(scan, trie, label, _ANY_BYTE, True) for label in scan.labels]
         groups = self.groups(Branch(scan, trie, lexeme, (), False))
         parts = [group.tokens for group in groups] + [rest.tokens for rest in rests if rest]
         return [token for part in parts for token in part.tolist()]
 
-    def _remainders(self, scan: Scan, trie: Trie, label: int, first: int) -> Trie | None:
+    def _remainders(
+        self, scan: Scan, trie: Trie, label: int, first: int, at_any_cost: bool
+    ) -> Trie | None:
         rest = None
-        if first:
-            wanted = np.unpackbits(
-                np.frombuffer(first.to_bytes(32, "little"), np.uint8), bitorder="little"
-            )
-            nodes = scan.exits[label]
-            nodes = nodes[wanted.view(bool)[trie.nodes[nodes, walk.BYTE]]]
-            if len(nodes):
-                # Equal remainders are one trie, so that the scans of it are shared too.
-                key = (trie, nodes.tobytes())
-                rest = self._tries.get(key)
-                if rest is None:
-                    rest = self._tries[key] = self.vocabulary.remainders(trie, nodes)
-                    self._cached_bytes += _ENTRY_BYTES + rest.nodes.nbytes + 3 * rest.tokens.nbytes
+        if first and len(nodes := scan.exits(trie, label, first)):
+            if len(nodes) > _MOST_EXITS and not at_any_cost:
+                raise _Scattered
+            # Equal remainders are one trie, so that the scans of it are shared too.
+            key = (trie, nodes.tobytes())
+            if (rest := self._tries.get(key)) is None:
+                rest = self._tries[key] = self.vocabulary.remainders(trie, nodes)
+                self._cached_bytes += _ENTRY_BYTES + rest.nodes.nbytes + 3 * rest.tokens.nbytes
+                checkpoint(4 + len(rest.tokens) // _ENTRIES_PER_UNIT)
         scan.remainders[label, first] = rest
         return rest
 
-    def _scan(self, lexeme: Lexeme, trie: Trie) -> Scan:
-        if isinstance(lexeme, Counted):
-            return self._scan_counted(lexeme, trie)
-        if isinstance(lexeme, OneToken):
-            return self._scan_token(lexeme, trie)
-        with self._walkers.borrow() as walker:
-            count, exits = walker.walk(lexeme, trie)
-            return self._keep((lexeme, trie), walker.found[0, :count], exits)
+    def _scan_of(self, lexeme: Lexeme, trie: Trie) -> Scan:
+        return self._scans.get((lexeme, trie)) or self._scan(lexeme, trie)
 
-    def _scan_token(self, lexeme: OneToken, trie: Trie) -> Scan:
+    def _scan(self, lexeme: Lexeme, trie: Trie) -> Scan:
+        if type(lexeme) is Counted:
+            return self._scan_counted(lexeme, trie)
+        if type(lexeme) is OneToken:
+            scan = self._scan_token(lexeme, trie)
+        else:
+            walker = self._walkers.borrow()
+            count, exits = walker.walk(lexeme, trie)
+            exits = _NO_EXITS if isinstance(lexeme, Joint) else exits
+            scan = WalkedScan(walker.found[0, :count], exits, self.vocabulary.words)
+            self._walkers.give_back(walker)
+        self._scans[lexeme, trie] = scan
+        self._cached_bytes += _ENTRY_BYTES + scan.size
+        return scan
+
+    def _scan_token(self, lexeme: OneToken, trie: Trie) -> WalkedScan:
         """It reads no part of a token. Whether a stop token may come is the cursor's to say."""
         ids = lexeme.ids if trie is self.vocabulary.trie else lexeme.ids[:0]
         ids = ids[~np.isin(ids, self.vocabulary.stop_ids)]
-        scan = self._keep((lexeme, trie), ids, np.empty((3, 0), np.int32))
+        scan = WalkedScan(ids, _NO_EXITS, self.vocabulary.words)
         scan.groups = [Group(CLOSED, ids)] if len(ids) else []
         return scan
 
-    def _keep(self, key: tuple, tokens: np.ndarray, exits: np.ndarray) -> Scan:
-        scan = self._scans[key] = Scan(tokens, exits, self.vocabulary.words)
-        mask_bytes = 0 if scan.words is None else scan.words.nbytes
-        self._cached_bytes += _ENTRY_BYTES + mask_bytes + exits[0].nbytes
+    def _scan_counted(self, lexeme: Counted, trie: Trie) -> Scan:
+        if (lengths := self._lengths.get((lexeme.inner, trie))) is None:
+            walker = self._walkers.borrow()
+            lengths = Lengths(lexeme.inner, trie, walker, self.vocabulary)
+            self._walkers.give_back(walker)
+            self._lengths[lexeme.inner, trie] = lengths
+            self._cached_bytes += _ENTRY_BYTES + lengths.size + 4 * self.vocabulary.words
+        key = (lengths, *lengths.deciding_counts(lexeme))
+        if (scan := self._scans.get(key)) is None:
+            scan = self._scans[key] = CountedScan(*key)
+            self._cached_bytes += _ENTRY_BYTES + 4 * self.vocabulary.words
         return scan
 
-    def _scan_counted(self, lexeme: Counted, trie: Trie) -> Scan:
-        lengths = self._lengths_of(lexeme.inner, trie)
-        low, high = _deciding_counts(lexeme, lengths)
-        key = (lexeme.inner, trie, low, high)
-        if known := self._scans.get(key):
-            return known
-        fits = [
-            state.fits(low - characters, None if high is None else high - characters)
-            for state, characters in lengths.outcomes
-        ]
-        characters = lengths.exits[2]
-        exits = lengths.exits[:, (characters >= low) & (high is None or characters <= high)]
-        return self._keep(key, lengths.tokens[np.array(fits, bool).take(lengths.groups)], exits)
 
-    def _lengths_of(self, lexeme: Lexeme, trie: Trie) -> _Lengths:
-        if known := self._lengths.get((lexeme, trie)):
-            return known
-        groups, outcomes = np.empty(0, np.int32), []
-        with self._walkers.borrow() as walker:
-            count, exits = walker.walk(lexeme, trie)
-            tokens, exits = walker.found[0, :count].copy(), exits.copy()
-            if count:
-                groups, pairs = walk.group_tokens(walker.found, count, self.vocabulary.longest)
-                outcomes = [(walker.states[state], added) for state, added in pairs.tolist()]
-        owed = {
-            state: min((len(text) for text, _ in state.endings()), default=0)
-            for state in {state for state, _ in outcomes}
-        }
-        reach = max((characters + owed[state] for state, characters in outcomes), default=0)
-        reach = max(reach, int(exits[2].max(initial=0)))
-        lengths = _Lengths(tokens, groups, outcomes, exits, reach)
-        self._lengths[lexeme, trie] = lengths
-        self._cached_bytes += _ENTRY_BYTES + 12 * count + exits.nbytes
-        return lengths
-
-
-def _deciding_counts(lexeme: Counted, lengths: _Lengths) -> tuple[int, int | None]:
-    is_far = lexeme.high is None or lexeme.high > lexeme.low + lengths.reach + _LENGTH_SLACK
-    return lexeme.low, None if is_far else lexeme.high
+@functools.cache
+def _load_loops() -> None:
+    """Use each of the numba loops once, or loading it would hold up some later mask."""
+    sample = Vocabulary([b"a", b"ab"], ())
+    any_text, trie = lexemes.text(terms.EVERYTHING), sample.trie
+    walker = Walker(sample.longest)
+    lengths = Lengths(any_text, trie, walker, sample)
+    WalkedScan(trie.tokens, lengths.exits, sample.words).exits(trie, 0, _ANY_BYTE)
+    sample.remainders(trie, CountedScan(lengths, 0, 1).exits(trie, 0, _ANY_BYTE))
+    walk.marked_nodes(trie.nodes, trie.tokens, np.frombuffer(bytes(32), np.uint8))
 
 
 def _split(tokens: np.ndarray, keys: np.ndarray) -> tuple[list[int], list[np.ndarray]]:

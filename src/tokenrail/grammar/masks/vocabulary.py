@@ -13,10 +13,13 @@ class Trie:
     """Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's
     bytes."""
 
-    __slots__ = ("nodes", "starts", "string_ends", "tokens")
+    __slots__ = ("first", "nodes", "starts", "string_ends", "tokens")
 
     def __init__(self, nodes: np.ndarray, tokens: np.ndarray, starts: np.ndarray) -> None:
         self.nodes, self.tokens, self.starts = nodes, tokens, starts
+        # One bit for each byte that an entry begins with.
+        roots = nodes[:-1, walk.BYTE][nodes[:-1, walk.DEPTH] == 0]
+        self.first = sum(1 << byte for byte in roots.tolist())
         # Worked out when needed: the tokens that would close a JSON string, by what they add to it.
         self.string_ends: dict[str, list[int]] | None = None
 

@@ -14,9 +14,10 @@ from tokenrail import jit
 quick_entry_point = functools.partial(jit.entry_point, releases_gil=False)
 
 BYTE, DEPTH, SKIP, FIRST = range(4)
-# A row of the transition table holds the next state for each byte, or 0, and then these.
-IS_KNOWN, LABEL, AT_BOUNDARY = 256, 257, 258
-ROW_WIDTH = 259
+# A row of the transition table holds the next state for each byte, or 0, and then these. In place
+# of a state, `~i` is target `i` of the owner, whose targets begin at its TARGETS.
+IS_KNOWN, LABEL, AT_BOUNDARY, TARGETS, IS_INSIDE = range(256, 261)
+ROW_WIDTH = 261
 # Where a walk has got to, so that it can go on after an unknown state is filled in.
 NODE, FOUND, EXITS = range(3)
 
@@ -73,6 +74,7 @@ def walk(
     nodes: np.ndarray,
     tokens: np.ndarray,
     table: np.ndarray,
+    targets: np.ndarray,
     path: np.ndarray,
     found: np.ndarray,
     exits: np.ndarray,
@@ -80,9 +82,10 @@ def walk(
 ) -> int:
     """Run the automaton down the trie. Returns 0 when done, or a state whose row is needed first.
 
-    `path` holds the state and the characters begun at each depth. A row of `found` gets a token
-    that the automaton reads whole, its last state and its characters. A row of `exits` gets a node
-    before whose byte the automaton may end, that state's label and its characters.
+    `path` holds the state, the characters begun and the owner at each depth. A column of `found`
+    gets a token that the automaton reads whole, its last state, its characters, and the owner if it
+    ends inside a character. A column of `exits` gets a node before whose byte the automaton may
+    end, that state's label and its characters.
     """
     node, found_count, exit_count = progress[NODE], progress[FOUND], progress[EXITS]
     needed = 0
@@ -100,11 +103,16 @@ def walk(
         if not target:
             node = nodes[node, SKIP]
             continue
+        owner = path[depth, 2] if table[state, IS_INSIDE] else state
+        if target < 0:
+            target, owner = targets[table[owner, TARGETS] + ~target], 0
+        elif not table[target, IS_INSIDE]:
+            owner = 0
         characters += table[state, AT_BOUNDARY]
-        path[depth + 1, 0], path[depth + 1, 1] = target, characters
+        path[depth + 1, 0], path[depth + 1, 1], path[depth + 1, 2] = target, characters, owner
         for entry in range(nodes[node, FIRST], nodes[node + 1, FIRST]):
             found[0, found_count], found[1, found_count] = tokens[entry], target
-            found[2, found_count] = characters
+            found[2, found_count], found[3, found_count] = characters, owner
             found_count += 1
         node += 1
     progress[NODE], progress[FOUND], progress[EXITS] = node, found_count, exit_count
@@ -115,6 +123,52 @@ def walk(
 def set_bits(words: np.ndarray, tokens: np.ndarray) -> None:
     for token in tokens:
         words[token >> 5] |= np.int32(1) << (token & 31)
+
+
+@quick_entry_point
+def distinct(values: np.ndarray) -> np.ndarray:
+    return values[:1].copy() if values.min() == values.max() else np.unique(values)
+
+
+@quick_entry_point
+def wanted_exits(
+    nodes: np.ndarray, exits: np.ndarray, label: int, wanted: np.ndarray
+) -> np.ndarray:
+    """The columns of `exits` that have `label`, and a node whose byte has its bit in `wanted`."""
+    columns, count = np.empty(exits.shape[1], np.int32), 0
+    for column in range(exits.shape[1]):
+        byte = nodes[exits[0, column], BYTE]
+        columns[count] = column
+        count += (wanted[byte >> 3] >> (byte & 7) & 1) & (exits[1, column] == label)
+    return columns[:count].copy()
+
+
+@quick_entry_point
+def marked_nodes(nodes: np.ndarray, marks: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The nodes that have their bit in `marks`, and whose byte has its bit in `wanted`."""
+    found, count = np.empty(len(nodes), np.int32), 0
+    for node in range(min(len(nodes) - 1, 32 * len(marks))):
+        byte = nodes[node, BYTE]
+        found[count] = node
+        count += (marks[node >> 5] >> (node & 31)) & (wanted[byte >> 3] >> (byte & 7)) & 1
+    return found[:count].copy()
+
+
+@quick_entry_point
+def mask_of_groups(
+    every: np.ndarray, tokens: np.ndarray, starts: np.ndarray, is_kept: np.ndarray
+) -> np.ndarray:
+    """The bitmask of some groups. `every` is that of all, the nearer start if most stay."""
+    kept = 0
+    for group in range(len(is_kept)):
+        kept += is_kept[group] * (starts[group + 1] - starts[group])
+    are_most = 2 * kept > len(tokens)
+    words = every.copy() if are_most else np.zeros_like(every)
+    for group in range(len(is_kept)):
+        if is_kept[group] != are_most:
+            for token in tokens[starts[group] : starts[group + 1]]:
+                words[token >> 5] ^= np.int32(1) << (token & 31)
+    return words
 
 
 @jit.entry_point
@@ -152,7 +206,7 @@ def fewest_tokens(
 
 @quick_entry_point
 def group_tokens(found: np.ndarray, count: int, most_characters: int) -> tuple:
-    """Number the distinct (state, characters) pairs: each token's number, and the pairs."""
+    """The tokens in groups of equal (state, characters), where each group starts, and the pairs."""
     lowest = found[1, :count].min()
     ranks = np.full(found[1, :count].max() - lowest + 1, -1, np.int32)
     states = 0
@@ -169,4 +223,12 @@ def group_tokens(found: np.ndarray, count: int, most_characters: int) -> tuple:
             pairs[size, 0], pairs[size, 1] = state, characters
             size += 1
         groups[index] = numbers[ranks[state - lowest], characters]
-    return groups, pairs[:size].copy()
+    starts, tokens = np.zeros(size + 1, np.int64), np.empty(count, np.int32)
+    for group in groups:
+        starts[group + 1] += 1
+    starts = starts.cumsum()
+    places = starts.copy()
+    for index in range(count):
+        tokens[places[groups[index]]] = found[0, index]
+        places[groups[index]] += 1
+    return tokens, starts, pairs[:size].copy()

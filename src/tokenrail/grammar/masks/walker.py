@@ -1,76 +1,128 @@
 """Run a lexeme down a trie, building its transition table as far as the walk needs it."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from tokenrail.grammar.lexemes import Lexeme
+from tokenrail.grammar.encodings import CharacterState
+from tokenrail.grammar.lexemes import ByCharacter, Lexeme, MidCharacter
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.vocabulary import Trie
 from tokenrail.pacing import checkpoint
 
-_MOST_STATES = 32768
+_MOST_STATES = 8192
 _MOST_IDLE_WALKERS = 2
+_NODES_PER_UNIT = 2000
+_QUOTE = ord('"')
 
 
 class Walker:
-    """For one thread at a time. What a walk gives holds until the next."""
+    """For one thread at a time. What a walk gives holds until the next.
+
+    A state is a lexeme, or else a place within a character, which all lexemes that read the same
+    classes share. Such a place leads to a target of its *owner*: the lexeme before the character.
+    """
 
     def __init__(self, longest_token: int) -> None:
-        self._path = np.zeros((longest_token + 1, 2), np.int32)
+        self._path = np.zeros((longest_token + 1, 3), np.int32)
         self._progress = np.zeros(3, np.int64)
-        self.found = self._exits = np.empty((3, 0), np.int32)
+        self.found = self._exits = np.empty((4, 0), np.int32)
         self._forget_states()
 
     def _forget_states(self) -> None:
-        self.states: list = [None]
-        self._numbers: dict[Lexeme, int] = {}
-        self._table = np.zeros((_MOST_STATES, walk.ROW_WIDTH), np.int32)
+        self.states: list[Any] = [None]
+        self._numbers: dict[Lexeme | CharacterState, int] = {}
+        self._table = np.zeros((2 * _MOST_STATES, walk.ROW_WIDTH), np.int32)
         self._cells = memoryview(self._table.reshape(-1))  # type: ignore[arg-type]
+        self._targets, self._target_count = np.zeros(8 * _MOST_STATES, np.int32), 1
 
     def walk(self, lexeme: Lexeme, trie: Trie) -> tuple[int, np.ndarray]:
         """How many columns of `found` are filled, and the exits. See `walk.walk` for both."""
-        if len(self.states) > _MOST_STATES // 2:
+        if len(self.states) > _MOST_STATES:
             self._forget_states()
         size = max(len(trie.nodes), len(trie.tokens))
         if size > self.found.shape[1]:
-            self.found, self._exits = np.empty((2, 3, size), np.int32)
-        self._path[0, 0] = self._number(lexeme)
+            self.found, self._exits = np.empty((2, 4, size), np.int32)
+        state = self._path[0, 0] = self._number(lexeme)
         self._progress.fill(0)
-        while state := walk.walk(
-            trie.nodes,
-            trie.tokens,
-            self._table,
-            self._path,
-            self.found,
-            self._exits,
-            self._progress,
-        ):
-            checkpoint()
-            self._fill_row(state)
+        while state:
+            if not self._cells[state * walk.ROW_WIDTH + walk.IS_KNOWN]:
+                self._fill_row(state)
+            state = walk.walk(
+                trie.nodes,
+                trie.tokens,
+                self._table,
+                self._targets,
+                self._path,
+                self.found,
+                self._exits,
+                self._progress,
+            )
         _, found, exits = self._progress.tolist()
-        return found, self._exits[:, :exits]
+        checkpoint(1 + found // _NODES_PER_UNIT)
+        return found, self._exits[:3, :exits]
 
-    def _number(self, lexeme: Lexeme) -> int:
-        number = self._numbers.get(lexeme)
+    def name_last_states(self, count: int) -> None:
+        """Afterwards the state of each token of `found` is a lexeme, also inside a character."""
+        inside = np.flatnonzero(self.found[3, :count])
+        if len(inside):
+            pairs = self.found[1, inside].astype(np.int64) << 32 | self.found[3, inside]
+            distinct, which = np.unique(pairs, return_inverse=True)
+            states = self.states
+            own = [
+                MidCharacter(states[pair >> 32], states[pair & 0xFFFFFFFF].by_character()[1])
+                for pair in distinct.tolist()
+            ]
+            self.found[1, inside] = np.array(list(map(self._number, own)))[which]
+
+    def _number(self, state: Lexeme | CharacterState) -> int:
+        number = self._numbers.get(state)
         if number is None:
-            number = self._numbers[lexeme] = len(self.states)
-            self.states.append(lexeme)
+            number = self._numbers[state] = len(self.states)
+            self.states.append(state)
             if number == len(self._table):
                 self._table = np.concatenate([self._table, np.zeros_like(self._table)])
                 self._cells = memoryview(self._table.reshape(-1))  # type: ignore[arg-type]
+            if type(state) is CharacterState:
+                self._cells[number * walk.ROW_WIDTH + walk.IS_INSIDE] = 1
         return number
 
-    def _fill_row(self, state: int) -> None:
-        lexeme, row = self.states[state], state * walk.ROW_WIDTH
-        for written, target in lexeme.moves:
-            number, cells = self._number(target), self._cells
-            for byte in written:
-                cells[row + byte] = number
-        self._cells[row + walk.LABEL] = lexeme.label
-        self._cells[row + walk.AT_BOUNDARY] = lexeme.at_boundary
+    def _fill_row(self, number: int) -> None:
+        checkpoint(2)
+        state, row = self.states[number], number * walk.ROW_WIDTH
+        if isinstance(state, ByCharacter):
+            self._fill_from_character(number, state)
+        else:
+            for written, to in state.moves:
+                cell = ~to if isinstance(to, int) else self._number(to)
+                cells = self._cells
+                for byte in written:
+                    cells[row + byte] = cell
+        is_lexeme = isinstance(state, Lexeme)
+        self._cells[row + walk.LABEL] = state.label if is_lexeme else -1
+        self._cells[row + walk.AT_BOUNDARY] = is_lexeme and state.at_boundary
         self._cells[row + walk.IS_KNOWN] = 1
+
+    def _fill_from_character(self, number: int, lexeme: ByCharacter) -> None:
+        node, targets = lexeme.by_character()
+        shared, row = self._number(node), number * walk.ROW_WIDTH
+        source = shared * walk.ROW_WIDTH
+        if not self._cells[source + walk.IS_KNOWN]:
+            self._fill_row(shared)
+        start, closed = self._add_targets(targets), lexeme.after_quote()
+        after_quote = self._number(closed) if closed else self._cells[source + _QUOTE]
+        cells = self._cells
+        cells[row : row + 256] = cells[source : source + 256]
+        cells[row + _QUOTE], cells[row + walk.TARGETS] = after_quote, start
+
+    def _add_targets(self, targets: Sequence[Lexeme]) -> int:
+        start, numbers = self._target_count, list(map(self._number, targets))
+        self._target_count += len(numbers)
+        if self._target_count > len(self._targets):
+            self._targets = np.resize(self._targets, 2 * self._target_count)
+        self._targets[start : self._target_count] = numbers
+        return start
 
 
 class Walkers:
@@ -80,12 +132,13 @@ class Walkers:
         self._longest_token = longest_token
         self._idle: list[Walker] = []
 
-    @contextlib.contextmanager
-    def borrow(self) -> Iterator[Walker]:
+    def borrow(self) -> Walker:
         try:
-            walker = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            walker = Walker(self._longest_token)
-        yield walker
+            return Walker(self._longest_token)
+
+    def give_back(self, walker: Walker) -> None:
+        """One whose walk raised need not be given back."""
         if len(self._idle) < _MOST_IDLE_WALKERS:
             self._idle.append(walker)

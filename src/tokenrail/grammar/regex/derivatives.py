@@ -1,6 +1,6 @@
 """A term's transitions: for each character, the term that the rest of the text must match."""
 
-from tokenrail.grammar.regex import charsets, terms
+from tokenrail.grammar.regex import charsets, counts, terms
 from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Kind, Term
 from tokenrail.pacing import checkpoint
@@ -57,7 +57,7 @@ def _determinise(steps: Edges) -> Edges:
     groups = list(targets.values())
     merged: dict[Term, Charset] = {}
     for charset, members in charsets.partition(tuple(targets)):
-        target = terms.either(*[target for index in members for target in groups[index]])
+        target = counts.either([target for index in members for target in groups[index]])
         merged[target] = charsets.of(merged[target] + charset) if target in merged else charset
     return [(charset, target) for target, charset in merged.items() if target is not NOTHING]
 

@@ -141,6 +141,11 @@ def _search(start: Term) -> str | None:
     return None
 
 
+def can_stretch(term: Term) -> bool:
+    """Whether it is known to have a match of every length from `term.least` on."""
+    return term.is_basic and bool(_loop(term))
+
+
 def _loop(term: Term) -> str:
     """A character that leads from `term` back to it, if any does."""
     if "loop" not in term.memo:

@@ -11,7 +11,7 @@ from tokenrail.grammar.regex import charsets
 from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.pacing import checkpoint
 
-_MOST_INTERNED = 300_000
+_MOST_INTERNED, _MOST_KEPT = 300_000, 30_000
 _NEVER = 1 << 60
 
 
@@ -39,7 +39,7 @@ class Term:
     A basic term has only EMPTY, CHARS, CAT, ALT and REPEAT in it, so it always has a match.
     """
 
-    __slots__ = ("args", "behind", "is_basic", "kind", "least", "memo")
+    __slots__ = ("args", "behind", "has_counts", "is_basic", "kind", "least", "memo")
 
     def __init__(self, kind: Kind, args: tuple, parts: Iterable["Term"], least: int) -> None:
         self.kind, self.args, self.least = kind, args, least
@@ -47,7 +47,10 @@ class Term:
         self.behind: frozenset[Charset] = _NO_CHARSETS
         # What other modules have worked out about this term.
         self.memo: dict[Any, Any] = {}
+        # Whether a repetition other than ?, * and + is in it.
+        self.has_counts: bool = kind is Kind.REPEAT and (args[2] or args[1]) > 1
         for part in parts:
+            self.has_counts |= part.has_counts
             if not part.is_basic:
                 self.is_basic = False
                 self.behind = self.behind | part.behind if self.behind else part.behind
@@ -59,15 +62,25 @@ _interned: dict[tuple, Term] = {}
 _permanent: dict[tuple, Term] = {}
 
 
+def forget_old_terms() -> None:
+    """Between two constraints, so that the terms of all the earlier ones do not pile up."""
+    if len(_interned) > _MOST_KEPT:
+        _start_afresh()
+
+
+def _start_afresh() -> None:
+    # Two equal terms only cost time.
+    _interned.clear()
+    _interned.update(_permanent)
+
+
 def _make(kind: Kind, args: tuple, parts: Iterable[Term], least: int, identity: Any = None) -> Term:
     key = (kind, identity or args)
     term = _interned.get(key)
     if term is None:
         checkpoint()
         if len(_interned) > _MOST_INTERNED:
-            # Two equal terms only cost time, so the table can start afresh.
-            _interned.clear()
-            _interned.update(_permanent)
+            _start_afresh()
         term = _interned.setdefault(key, Term(kind, args, parts, least))
     return term
 
@@ -105,6 +118,17 @@ def cat(*parts: Term) -> Term:
     for part in reversed(parts):
         term = pair(part, term)
     return term
+
+
+def chain(term: Term) -> list[Term]:
+    """The parts of a concatenation, however it is nested."""
+    parts, pending = [], [term]
+    while pending:
+        if (part := pending.pop()).kind is Kind.CAT:
+            pending += reversed(part.args)
+        else:
+            parts.append(part)
+    return parts
 
 
 def _flatten(kind: Kind, terms: Iterable[Term]) -> dict[Term, None]:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from tokenrail.grammar import limits
@@ -11,6 +11,7 @@ from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema.atoms import Atoms, Extra
+from tokenrail.grammar.schema.patterned_keys import Matched, PatternedKeys
 from tokenrail.grammar.schema.scalars import (
     Listed,
     Shape,
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
     from tokenrail.grammar.schema.nodes import Node, Normaliser
 
 _STRINGS = {"type": "string"}
-_MOST_KEY_CLASSES = 64
+# With more patterns than this, the classes of keys are too many to list.
+_MOST_SPLITTING_PATTERNS = 2
 _ABOUT_OTHER_KEYS = frozenset(["additionalProperties", "unevaluatedProperties", "propertyNames"])
 
 
@@ -271,27 +273,45 @@ class Object(Shape):
         return self._nodes[index]
 
     @cached_property
-    def _classes(self) -> list[tuple[Term, "Node"]]:
-        """Undeclared keys, split by the patterns that they match, and what each part's values
-        are."""
-        classes: list[tuple[Term, list[Schema]]] = [(self._name_term, [])] * self._is_open
+    def _patterns(self) -> list[Term]:
+        return [term for _, patterns, _ in self._rules for term, _ in patterns]
+
+    def node_matching(self, matched: Matched) -> "Node":
+        """What the value satisfies of an undeclared key that matches just those patterns."""
+        flags, schemas = iter(matched), []
         for _, patterns, others in self._rules:
-            split: list[tuple[Term, list[Schema], bool]] = [(*each, False) for each in classes]
-            for pattern, schema in patterns:
-                matching = [
-                    (terms.both(term, pattern), [*own, schema], True) for term, own, _ in split
-                ]
-                rest = [
-                    (terms.both(term, terms.negate(pattern)), own, hit) for term, own, hit in split
-                ]
-                # Past the limit, keys that match several patterns are not offered.
-                split = [each for each in matching + rest if search.is_live(each[0])]
-                split = split[-_MOST_KEY_CLASSES:]
-            classes = [(term, own if hit else [*own, others]) for term, own, hit in split]
-            classes = [each for each in classes if False not in each[1]]
-        if self._is_closed():
-            classes = [each for each in classes if any(schema is not None for schema in each[1])]
-        return [(term, self._normaliser.node(schemas)) for term, schemas in classes]
+            schemas += [schema for _, schema in patterns if next(flags)] or [others]
+        is_barred = all(schema is None for schema in schemas) and self._is_closed()
+        return self._normaliser.node([False] if is_barred else schemas)
+
+    @cached_property
+    def _classes(self) -> list[tuple[Term, "Node"]]:
+        """Undeclared keys, split by the patterns that they match, and what each part's values are.
+
+        Of many patterns, only the keys that match at most one are listed.
+        """
+        patterns, classes = self._patterns, []
+        every: Iterable[Matched] = itertools.product((True, False), repeat=len(patterns))
+        if len(patterns) > _MOST_SPLITTING_PATTERNS:
+            places = range(len(patterns))
+            every = (tuple(at == own for at in places) for own in [*places, None])
+        for matched in every if self._is_open else ():
+            if False not in (node := self.node_matching(matched)).schemas:
+                own = list(itertools.compress(patterns, matched))
+                others = terms.either(
+                    *[p for p, is_own in zip(patterns, matched, strict=True) if not is_own]
+                )
+                classes.append((terms.both(self._name_term, *own, terms.negate(others)), node))
+        return [(term, node) for term, node in classes if search.is_live(term)]
+
+    @cached_property
+    def patterned_keys(self) -> PatternedKeys | None:
+        """What reads the undeclared keys in place of `undeclared`, if the patterns are many."""
+        if len(self._patterns) <= _MOST_SPLITTING_PATTERNS or self.source or not self._is_open:
+            return None
+        return PatternedKeys(
+            self._name_term, self._patterns, lambda own: bool(self.node_matching(own).example())
+        )
 
     def undeclared(self) -> list[tuple[Term, "Node"]]:
         return [
@@ -316,7 +336,9 @@ class Object(Shape):
         """What the value of that key satisfies."""
         if name in self.indices:
             return [self.node(self.indices[name])]
-        return [node for term, node in self._classes if derivatives.matches(term, name)]
+        if not (self._is_open and derivatives.matches(self._name_term, name)):
+            return []
+        return [self.node_matching(tuple(derivatives.matches(p, name) for p in self._patterns))]
 
     @cached_property
     def words(self) -> tuple[Words, dict[int, int]]:

@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterable, Iterator
 from tokenrail.grammar import lexemes
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.machine import DEAD_END, OPAQUE, REPEATS, Continuation, Step, Symbol, Then
-from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, Term
+from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term
 from tokenrail.grammar.schema.allowances import member_allowance
 from tokenrail.grammar.schema.atoms import identity
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.endless import endless_keys, has_endless_items, has_endless_values
 from tokenrail.grammar.schema.layout import Layout, layout, shortest, token
 from tokenrail.grammar.schema.nodes import Node
+from tokenrail.grammar.schema.patterned_keys import PatternedKeys
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
 from tokenrail.grammar.schema.written import Seen, last_bare, last_value
 
@@ -312,9 +313,13 @@ class Members(_Container):
         offered, may_add = self.choices()
         if offered:
             yield self._open_string(), Then(self.shape.words[0].offering(offered), _Named(self))
-        for term, node in self.shape.undeclared() if may_add else ():
-            key = self.shape.key_lexeme(term)
-            yield self._open_string(), Then(key, _Undeclared(self, term, node))
+        if may_add and (keys := self.shape.patterned_keys):
+            if keys.start:
+                yield self._open_string(), Then(keys.start, _Patterned(self, keys))
+        elif may_add:
+            for term, node in self.shape.undeclared():
+                key = self.shape.key_lexeme(term)
+                yield self._open_string(), Then(key, _Undeclared(self, term, node))
 
     def value_step(self, node: Node, after: "Members") -> Step:
         layout = self.layout
@@ -402,3 +407,35 @@ class _Undeclared(Continuation):
         if name in members.shape.indices or name in members.seen:
             return None
         return Then(*members.value_step(self._node, members.plus(name)))
+
+
+class _Patterned(_Undeclared):
+    """After a key of `PatternedKeys`. The label says which patterns it has matched."""
+
+    __slots__ = ("_keys",)
+
+    def __init__(self, members: Members, keys: PatternedKeys) -> None:
+        super().__init__(members, NOTHING, members.shape.node_matching(keys.matched[0]))
+        self._keys = keys
+
+    def owed(self) -> tuple[int, Continuation]:
+        return _KEY_MARGIN + _patterned_size(
+            self._members.shape, self._members.layout
+        ), self._members
+
+    def follow(self, label: int) -> Iterable[Step]:
+        members = self._members
+        node = members.shape.node_matching(self._keys.matched[label])
+        return [members.value_step(node, members.plus(None))]
+
+    def settle(self, text: bytearray) -> Continuation | None:
+        members, name = self._members, json.loads(last_value(text))
+        if name in members.shape.indices or name in members.seen:
+            return None
+        return Then(*members.value_step(members.shape.member_nodes(name)[0], members.plus(name)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _patterned_size(shape: Object, layout: Layout) -> int:
+    """A value under several patterns is taken to need no more than all their values together."""
+    return _CHECK_MARGIN + sum(_value_size(node, layout) for _, node in shape.undeclared())

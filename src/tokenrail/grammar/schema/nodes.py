@@ -18,7 +18,6 @@ A schema is compiled only as far as outputs go, and all outputs share the result
 import contextlib
 import json
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -35,7 +34,7 @@ from tokenrail.grammar.schema.pydantic_types import StringRule
 from tokenrail.grammar.schema.scalars import Listed, NumberRules, Shape, String
 from tokenrail.grammar.schema.supply import Supply
 from tokenrail.grammar.schema.validator import Schema
-from tokenrail.pacing import Cancelled, cached_property, checkpoint
+from tokenrail.pacing import NO_LIMIT, Cancelled, cached_property, checkpoint, current_meter
 
 _UNKNOWN, _SEEKING = b"?", b"..."
 _MOST_SURVEYED_NODES = 50_000
@@ -65,7 +64,7 @@ class Normaliser:
         self.has_loose_examples = False
         self._nodes: dict[tuple[int, ...], Node] = {}
         self._negated: dict[int, Schema] = {}
-        self._seconds, self._began = 0.0, 0.0
+        self._work = self._began = 0
         self._depth = 0
         self.root = self.node([document.root])
 
@@ -79,21 +78,25 @@ class Normaliser:
         return node or self._nodes.setdefault(key, Node(self, list(parts.values())))
 
     @contextlib.contextmanager
-    def timed(self) -> Iterator[None]:
-        """Count the work inside against the limit on compile time. The lock must be held."""
+    def metered(self) -> Iterator[None]:
+        """Count the work inside against the limit on compiling. The lock must be held."""
         checkpoint()
-        now = time.thread_time()
+        meter = current_meter()
         if not self._depth:
-            self._began = now
-        if self._seconds + now - self._began > limits.COMPILE_SECONDS:
-            raise limits.exceeded("seconds to compile", limits.COMPILE_SECONDS)
+            self._began = meter.work
+        if self._work + meter.work - self._began > limits.COMPILE_WORK:
+            raise limits.too_much_work("to compile", limits.COMPILE_WORK)
+        # It may happen during a mask, but is no part of that one's work.
+        outer, meter.most_work = meter.most_work, NO_LIMIT
+        began = meter.work
         self._depth += 1
         try:
             yield
         finally:
             self._depth -= 1
+            meter.most_work = outer + meter.work - began
             if not self._depth:
-                self._seconds += time.thread_time() - self._began
+                self._work += meter.work - self._began
 
     def has_valid_example(self) -> bool:
         example = self.root.example()
@@ -281,7 +284,7 @@ class Node:
         self._example = _SEEKING
         example = None
         try:
-            with self.normaliser.timed():
+            with self.normaliser.metered():
                 example = self._shortest_valid_example()
         except LimitError as error:
             self.normaliser.passed_limit = str(error)
@@ -303,7 +306,7 @@ class Node:
         example = self._shape_examples.get(shape)
         if example is None:
             try:
-                with self.normaliser.timed():
+                with self.normaliser.metered():
                     example = shape.example()
             except LimitError as error:
                 self.normaliser.passed_limit = str(error)

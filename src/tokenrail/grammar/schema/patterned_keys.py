@@ -1,0 +1,133 @@
+"""One lexeme for the keys of an object with many `patternProperties`.
+
+Ten patterns split the keys into a thousand classes, which cannot each have a term. Here the
+patterns run side by side, and the label at the closing quote says which of them have matched.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+
+from tokenrail.grammar import encodings
+from tokenrail.grammar.lexemes import UNFINISHED, ByCharacter, Edges, Ending, Lexeme
+from tokenrail.grammar.limits import LimitError
+from tokenrail.grammar.regex import charsets, derivatives, search, terms
+from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Kind, Term
+from tokenrail.pacing import checkpoint
+
+# The term that every key matches, and then each pattern: what the rest of a key must be for it.
+_Rests = tuple[Term, ...]
+Matched = tuple[bool, ...]
+
+
+def _charsets_in(term: Term) -> Iterable[charsets.Charset]:
+    pending, seen = [term], {term}
+    for each in pending:
+        if each.kind in (Kind.CHARS, Kind.BEHIND):
+            yield each.args[0]
+        fresh = {part: None for part in each.args if isinstance(part, Term) and part not in seen}
+        seen.update(fresh)
+        pending += fresh
+
+
+class PatternedKeys:
+    """`is_usable` says whether a key that matches just those patterns can have a value."""
+
+    def __init__(
+        self, name: Term, patterns: list[Term], is_usable: Callable[[Matched], bool]
+    ) -> None:
+        self._is_usable = is_usable
+        own = dict.fromkeys(each for term in (name, *patterns) for each in _charsets_in(term))
+        # No pattern tells two characters of one class apart.
+        self._classes = [charset for charset, _ in charsets.partition((charsets.ANY, *own))]
+        self._samples = list(map(charsets.plainest, self._classes))
+        self._rows: dict[Term, tuple[Term, ...]] = {}
+        self._states: dict[_Rests, _Key | None] = {}
+        self._closed: dict[Matched, Lexeme | None] = {}
+        # By label.
+        self.matched: list[Matched] = []
+        self.start = self._state((name, *patterns))
+
+    def _row(self, term: Term) -> tuple[Term, ...]:
+        """Where each class leads."""
+        if term not in self._rows:
+            checkpoint(len(self._classes) // 4)
+            edges = search.live_edges(term)
+            self._rows[term] = tuple(
+                next((to for chars, to in edges if charsets.contains(chars, ord(c))), NOTHING)
+                for c in self._samples
+            )
+        return self._rows[term]
+
+    def edges(self, rests: _Rests) -> Edges:
+        checkpoint(len(self._classes) // 4)
+        members: dict[_Key, list[int]] = {}
+        for at, following in enumerate(zip(*map(self._row, rests), strict=True)):
+            known = self._states
+            if state := known[following] if following in known else self._state(following):
+                members.setdefault(state, []).append(at)
+        return tuple(self._union(tuple(each)) for each in members.values()), list(members)
+
+    def _union(self, members: tuple[int, ...]) -> charsets.Charset:
+        if len(members) == 1:
+            return self._classes[members[0]]
+        return charsets.of(span for at in members for span in self._classes[at])
+
+    def closed(self, rests: _Rests) -> Lexeme | None:
+        """What a quote leads to."""
+        is_name, *matched = map(derivatives.is_final, rests)
+        if is_name and (key := tuple(matched)) not in self._closed:
+            is_usable = self._is_usable(key)
+            self._closed[key] = Lexeme(len(self.matched), []) if is_usable else None
+            self.matched += [key] * is_usable
+        return self._closed[tuple(matched)] if is_name else None
+
+    def _state(self, rests: _Rests) -> "_Key | None":
+        """None if no plain way to end is found. Some valid keys are then never written."""
+        checkpoint()
+        ending = next(filter(None, (self._ending(rests, text) for text in self._ways(rests))), None)
+        return self._states.setdefault(rests, ending and _Key(self, rests, ending))
+
+    def _ways(self, rests: _Rests) -> Iterable[str]:
+        """The end itself, a way to match each pattern, and a way to escape them."""
+        yield ""
+        try:
+            wanted = [terms.both(rests[0], rest) for rest in rests if rest is not EVERYTHING]
+            yield from sorted(filter(None, map(search.shortest, wanted)), key=len)
+        except LimitError:
+            return
+        yield from self._samples
+
+    def _ending(self, rests: _Rests, text: str) -> Ending | None:
+        for character in text:
+            at = next(
+                i for i, own in enumerate(self._classes) if charsets.contains(own, ord(character))
+            )
+            rests = tuple(self._row(rest)[at] for rest in rests)
+        closed = self.closed(rests)
+        return (json.dumps(text, ensure_ascii=False)[1:].encode(), closed.label) if closed else None
+
+
+class _Key(ByCharacter):
+    __slots__ = ("_ending", "_keys", "_rests")
+    encoding = encodings.JSON
+
+    def __init__(self, keys: PatternedKeys, rests: _Rests, ending: Ending) -> None:
+        super().__init__(UNFINISHED)
+        self._keys, self._rests, self._ending = keys, rests, ending
+
+    @property
+    def is_in_string(self) -> bool:
+        return True
+
+    @property
+    def some_label(self) -> int:
+        return self._ending[1]
+
+    def edges(self) -> Edges:
+        return self._keys.edges(self._rests)
+
+    def after_quote(self) -> Lexeme | None:
+        return self._keys.closed(self._rests)
+
+    def endings(self, at_least: int = 0) -> Iterable[Ending]:
+        return [self._ending]
