@@ -132,10 +132,10 @@ def test_lark_agrees_with_lark(text):
         ('root ::= a\na ::= ("b"', r"line 2, column 7: '\(' is not closed"),
         ('a ::= "b"', "start rule 'root'"),
         ('root ::= "a" root', "No text can satisfy"),
-        ("root ::= <think>", "token references"),
+        ("root ::= <think>", "which the tokenizer lacks"),
         ("root ::= [z-a]", "backwards"),
         ("start: A\n%import secrets.A", "only these of common"),
-        ("start: list{A}", "templates"),
+        ("start: list{A}", "'list' is not defined"),
     ],
 )
 def test_refusals_name_the_place(source, message):

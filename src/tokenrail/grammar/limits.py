@@ -12,6 +12,7 @@ GRAMMAR_CHARACTERS = 1_000_000
 # JSON levels of a schema, or open brackets of a regex or a grammar.
 NESTING = 200
 REPETITION = 1_000_000
+TEMPLATE_USES = 2_000
 PROPERTIES = 5_000
 SHORTEST_OUTPUT_BYTES = 4_000_000
 # The states that one search of a regex's automaton may visit.

@@ -15,7 +15,7 @@ from tokenrail.grammar.cfg import gbnf, lark, rules
 from tokenrail.grammar.cfg.context import Context
 from tokenrail.grammar.lexemes import Words
 from tokenrail.grammar.machine import Continuation, Step, Symbol
-from tokenrail.grammar.regex import python
+from tokenrail.grammar.regex import python, terms
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.nodes import Node, Normaliser
@@ -100,19 +100,24 @@ class OneOf(Symbol):
 
 @functools.lru_cache(maxsize=128)
 def recognizer_of(constraint: Constraint) -> Recognizer:
+    terms.forget_old_terms()
     try:
-        if isinstance(constraint, JsonSchema):
-            return _of_schema(constraint)
-        if isinstance(constraint, Regex):
-            return _of_regex(constraint)
-        if isinstance(constraint, Choice):
-            return _of_choice(constraint)
-        assert isinstance(constraint, Grammar | StructuralTag)
-        return _of_grammar(constraint)
+        return limits.within_work("to compile", limits.COMPILE_WORK, _compiled, constraint)
     except RecursionError:
         raise limits.exceeded("nesting", limits.NESTING) from None
     except UnicodeEncodeError:
         raise ConstraintError("The constraint holds a lone surrogate. Remove it.") from None
+
+
+def _compiled(constraint: Constraint) -> Recognizer:
+    if isinstance(constraint, JsonSchema):
+        return _of_schema(constraint)
+    if isinstance(constraint, Regex):
+        return _of_regex(constraint)
+    if isinstance(constraint, Choice):
+        return _of_choice(constraint)
+    assert isinstance(constraint, Grammar | StructuralTag)
+    return _of_grammar(constraint)
 
 
 def root_of(schema: JsonSchema) -> Node:
@@ -169,7 +174,11 @@ def _of_schema(constraint: JsonSchema) -> Recognizer:
 
 
 def _of_regex(constraint: Regex) -> Recognizer:
-    pattern, flags = constraint.pattern, constraint.flags
+    symbol, flags = (
+        rules.build(python.parse(constraint.pattern, constraint.flags)),
+        constraint.flags,
+    )
+    pattern = python.portable(constraint.pattern)
 
     def problem(text: str) -> str | None:
         # `re` can backtrack for ever, and `regex` has a clock but differs on a few characters.
@@ -185,7 +194,7 @@ def _of_regex(constraint: Regex) -> Recognizer:
             pass
         return None if re.fullmatch(pattern, text, flags) else "the text does not match the regex"
 
-    return Recognizer(_warmed(rules.build(python.parse(pattern, flags))), problem)
+    return Recognizer(_warmed(symbol), problem)
 
 
 def _of_choice(constraint: Choice) -> Recognizer:
@@ -202,7 +211,7 @@ def _of_grammar(constraint: Grammar | StructuralTag) -> Recognizer:
         _require_shallow(constraint.source)
         symbol = formats.parse(constraint.source, context)
     else:
-        symbol = (gbnf.parse if gbnf.is_gbnf(constraint.text) else lark.parse)(constraint.text)
+        symbol = (gbnf if gbnf.is_gbnf(constraint.text) else lark).parse(constraint.text, context)
 
     def problem(text: str) -> str | None:
         if context.has_tokens:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from tokenrail.errors import ConstraintError, unknown_name
 from tokenrail.files import read_text
+from tokenrail.types import sql
 from tokenrail.types.decimals import with_decimals_as_text
 from tokenrail.types.keywords import QUOTE_KEYWORD
 from tokenrail.types.token_names import TokenNames
@@ -256,13 +257,16 @@ class Grammar(_WithTokens):
         self.text = self.source = _require_text(text, "A grammar").removeprefix("\ufeff")
 
     @classmethod
-    def builtin(cls, name: str) -> Self:
+    def builtin(cls, name: str, *, tables: Mapping[str, Iterable[str]] | None = None) -> Self:
+        """`tables` limits "sql" to those tables, each with the names of its columns."""
         folder = next(folder for folder in _GRAMMAR_FOLDERS if folder.is_dir())
         paths = {path.stem: path for path in sorted(folder.iterdir())}
         stem = str(name).removesuffix(".gbnf").removesuffix(".lark")
         if stem not in paths:
             raise ConstraintError(unknown_name("built-in grammar", name, paths))
-        return cls(paths[stem])
+        if tables is not None and stem != "sql":
+            raise ConstraintError(f"The built-in grammar {name!r} has no tables. Only sql does.")
+        return cls(paths[stem] if tables is None else sql.for_tables(cls(paths[stem]).text, tables))
 
 
 class StructuralTag(_WithTokens):

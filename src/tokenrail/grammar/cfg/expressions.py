@@ -1,6 +1,7 @@
 """The right-hand side of a rule. The constructors fold whatever is regular into one term."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenrail.grammar.machine import Symbol
@@ -64,6 +65,14 @@ def repetition(body: Expression, low: int = 0, high: int | None = None) -> Expre
     if high is not None and high <= 1:
         return options(body if high else NOTHING, NOTHING if low else EMPTY)
     return Repetition(body, low, high)
+
+
+def substring(chunks: Iterable[str]) -> Term:
+    """Any run of the chunks."""
+    rests = [EMPTY]
+    for chunk in reversed(list(chunks)):
+        rests.append(terms.either(terms.pair(terms.literal(chunk), rests[-1]), EMPTY))
+    return terms.either(*rests)
 
 
 def _names_in(expression: Expression) -> set[str]:

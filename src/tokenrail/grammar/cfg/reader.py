@@ -1,15 +1,24 @@
-"""What the GBNF and Lark parsers share: tokens, rules made of options, and errors with a place."""
+"""What the GBNF and Lark parsers share: tokens, escapes, counts, and errors with a place."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
-from tokenrail.grammar.cfg import expressions
+from tokenrail.grammar.cfg.context import Context, Reference
 from tokenrail.grammar.cfg.expressions import Expression
+from tokenrail.grammar.regex import terms
+from tokenrail.grammar.regex.terms import ANY, EVERYTHING, Term
+from tokenrail.pacing import checkpoint
 
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-QUANTIFIER = r"[*+?]|\{\s*\d*\s*(?:,\s*\d*\s*)?\}"
+QUANTIFIER = r"(?:[*+?]|\{\s*\d*\s*(?:,\s*(?:\d*|-1)\s*)?\})"
+_VALUE = r'"(?:[^"\\\n]|\\.)*+"i?|/(?:[^/\\\n]|\\.)++/[imslux]*|[-\w.]++'
+# The options of a rule, such as [lazy, capture="name"].
+ATTRIBUTES = rf"\[(?:\s*+\w++\s*+(?:=\s*+(?:{_VALUE})\s*+)?,?)++\]"
+_ATTRIBUTE = re.compile(rf"(\w+)\s*(?:=\s*({_VALUE}))?")
+_TOKEN_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.", re.DOTALL)
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0"}
 _MOST_COUNT_DIGITS = 12
@@ -25,29 +34,28 @@ class Reader:
     """A subclass gives the pattern of its tokens, with one named group for each kind."""
 
     pattern: re.Pattern[str]
-    brackets = {"(": ")"}  # noqa: RUF012
 
     def __init__(self, source: str) -> None:
         limits.require(len(source), "characters of a grammar", limits.GRAMMAR_CHARACTERS)
-        self._source = source
-        self._tokens = [Token("end", "", len(source))]
+        self.source = source
         position, found = 0, []
         while position < len(source):
-            match = self.pattern.match(source, position)
-            if match is None:
-                raise self.error(
-                    Token("", "", position), f"{source[position]!r} is unexpected or unclosed"
-                )
-            if match.lastgroup != "blank":
-                found.append(Token(match.lastgroup or "", match[0], position))
-            position = match.end()
-        self._tokens += reversed(found)
-        self.definitions: dict[str, Expression] = {}
-        self._uses: dict[str, Token] = {}
+            checkpoint()
+            token = self.scan(position)
+            found += [token] if token.kind != "blank" else []
+            position += len(token.text)
+        self._tokens = [Token("end", "", len(source)), *reversed(found)]
+
+    def scan(self, position: int) -> Token:
+        match = self.pattern.match(self.source, position)
+        if match is None:
+            problem = f"{self.source[position]!r} is unexpected or unclosed"
+            raise self.error(Token("", "", position), problem)
+        return Token(match.lastgroup or "", match[0], position)
 
     def error(self, token: Token, problem: str) -> ConstraintError:
-        line = self._source.count("\n", 0, token.position) + 1
-        column = token.position - self._source.rfind("\n", 0, token.position)
+        line = self.source.count("\n", 0, token.position) + 1
+        column = token.position - self.source.rfind("\n", 0, token.position)
         return ConstraintError(
             f"The grammar is malformed at line {line}, column {column}: {problem}."
         )
@@ -64,49 +72,51 @@ class Reader:
     def take_if(self, text: str) -> bool:
         return self.upcoming.text == text and bool(self._tokens.pop())
 
-    def define(self, token: Token, name: str, body: Expression) -> None:
-        if name in self.definitions:
-            raise self.error(token, f"{name!r} is defined twice; join the two with |")
-        self.definitions[name] = body
+    def tokens_named(self, token: Token, context: Context) -> Expression:
+        """Of `<name>` or `<[1,5-9]>`. With `!` before it or `^` before the ids, any other token."""
+        is_negated, text = token.text.startswith("!"), token.text.removeprefix("!")
+        references: list[Reference] = [text]
+        if text.startswith("<[") and text.endswith("]>"):
+            ids = text[2:-2]
+            is_negated ^= ids.startswith(("^", "*"))
+            spans = [_TOKEN_RANGE.fullmatch(part) for part in ids.removeprefix("^").split(",")]
+            references = [range(int(s[1]), int(s[2] or s[1]) + 1) for s in spans if s]
+            if ids != "*" and not (all(spans) and all(references)):
+                raise self.error(token, "a token's id is a number, or a range such as 5-9")
+        try:
+            return context.other_than(references) if is_negated else context.one_of(references)
+        except ConstraintError as error:
+            raise self.error(token, str(error).rstrip(".")) from None
 
-    def use(self, token: Token) -> str:
-        self._uses.setdefault(token.text, token)
-        return token.text
+    def with_attributes(
+        self, head: Token, written: str, body: Callable[[], Term], terminal: Callable[[str], Term]
+    ) -> Term | None:
+        """A rule's texts under its options, or None if those change nothing."""
+        # Captures only name parts of the text.
+        own = {key: value for key, value in _ATTRIBUTE.findall(written) if "capture" not in key}
+        for key in own.keys() - {"lazy", "suffix", "stop", "max_chars"}:
+            raise self.error(head, f"the option {key} is not supported; remove it")
+        if not own:
+            return None
+        term = body()
+        if "max_chars" in own:
+            most = self.counts(Token("", f"{{{own['max_chars']}}}", head.position))[0]
+            term = terms.both(term, terms.repeat(ANY, 0, most))
+        if own.get("stop", '""') != '""':
+            # The stop itself is no part of the output.
+            term = terms.both(term, terms.negate(terms.containing(terminal(own["stop"]))))
+        if "suffix" in own:
+            term = terms.pair(term, terminal(own["suffix"]))
+        if own.keys() & {"lazy", "suffix"}:
+            term = terms.both(term, terms.negate(terms.cat(term, ANY, EVERYTHING)))
+        return term
 
-    def require_defined(self, start: str) -> None:
-        for name, token in self._uses.items():
-            if name not in self.definitions:
-                raise self.error(token, f"{name!r} is not defined")
-        if start not in self.definitions:
-            raise self.error(Token("", "", 0), f"the start rule {start!r} is not defined")
-
-    def options(self, depth: int = 0) -> Expression:
-        limits.require(depth, "nesting", limits.NESTING)
-        options: list[list[Expression]] = [[]]
-        while self.upcoming.kind not in ("end", "head", "directive", "close"):
-            token = self.take()
-            if token.text == "|":
-                options.append([])
-            elif token.kind == "quantifier":
-                if not options[-1]:
-                    raise self.error(token, "there is nothing to repeat")
-                options[-1][-1] = expressions.repetition(options[-1][-1], *self._counts(token))
-            elif token.text in self.brackets:
-                inner = self.options(depth + 1)
-                if not self.take_if(self.brackets[token.text]):
-                    raise self.error(token, f"{token.text!r} is not closed")
-                options[-1].append(expressions.repetition(inner, int(token.text == "("), 1))
-            else:
-                options[-1].append(self.atom(token))
-        return expressions.options(*[expressions.sequence(*parts) for parts in options])
-
-    def atom(self, token: Token) -> Expression:
-        raise NotImplementedError
-
-    def _counts(self, token: Token) -> tuple[int, int | None]:
+    def counts(self, token: Token) -> tuple[int, int | None]:
         if token.text in _COUNTS:
             return _COUNTS[token.text]
-        numerals = re.split(r",|\.\.", re.sub(r"[\s{}~]", "", token.text))
+        numerals = re.split(r",|\.\.", re.sub(r"[\s{}~]|(?<=[,\s])-1(?=\s*\})", "", token.text))
+        if not all(re.fullmatch("[0-9]*", numeral) for numeral in numerals):
+            raise self.error(token, "a count must be a number")
         if max(map(len, numerals)) > _MOST_COUNT_DIGITS:
             raise limits.exceeded("repetition", limits.REPETITION)
         low, high = int(numerals[0] or 0), int(numerals[-1]) if numerals[-1] else None
@@ -114,6 +124,12 @@ class Reader:
             raise self.error(token, "a count needs a minimum that is at most its maximum")
         limits.require(high or low, "repetition", limits.REPETITION)
         return low, high
+
+    def text_of(self, literal: Token) -> str:
+        body = literal.text[1 : literal.text.rindex('"')]
+        text = "".join(character for character, _ in self.characters(literal, body))
+        # JSON writes some characters as two halves.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
     def characters(self, token: Token, body: str) -> list[tuple[str, bool]]:
         """Each character of a literal or a class, and whether it was escaped."""

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import lexemes, limits
-from tokenrail.grammar.cfg import expressions, runs
+from tokenrail.grammar.cfg import assertions, expressions, runs
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
 from tokenrail.grammar.machine import Continuation, InRule, Step, Symbol
 from tokenrail.grammar.regex import search
@@ -86,11 +86,20 @@ class _Rounds(Continuation):
         yield (self._rule.one_round or b"") * (self._rule.low - self._count), 0, self._then
 
 
-def build(start: Expression, definitions: dict[str, Expression] | None = None) -> Rule:
-    """The symbol for `start`. Whatever can match no text is left out."""
-    definitions = dict(definitions or {})
-    regular = expressions.inline_regular_rules(definitions)
-    return _build(expressions.substitute(start, regular), definitions)
+def build(
+    start: Expression, given: dict[str, Expression] | None = None, sees_across: bool = False
+) -> Rule:
+    """The symbol for `start`, under the `given` rules. Whatever can match no text is left out.
+
+    With `sees_across`, the assertions of a term see the text around it.
+    """
+    definitions = dict(given or {})
+    whole = expressions.substitute(start, expressions.inline_regular_rules(definitions))
+    # The rules as they were given have smaller terms to take apart.
+    is_split = sees_across and not isinstance(whole, Term)
+    if is_split and (rewritten := assertions.across_terms(start, given or {})):
+        return build(*rewritten)
+    return _build(whole, definitions)
 
 
 def _build(start: Expression, definitions: dict[str, Expression]) -> Rule:

@@ -72,7 +72,7 @@ class Joint(Lexeme):
         self, joints: Joints, threads: Threads, is_final: bool, readers: Sequence[Lexeme]
     ) -> None:
         super().__init__(0 if is_final else UNFINISHED)
-        self._joints, self._threads, self._readers = joints, threads, readers
+        self._joints, self._threads, self.readers = joints, threads, readers
 
     @property
     def reserve(self) -> int:
@@ -93,7 +93,7 @@ class Joint(Lexeme):
 class _JointOfCharacters(Joint, ByCharacter):
     def edges(self) -> Edges:
         by_charset: dict[charsets.Charset, list[_Moved]] = {}
-        for lexeme in self._readers:
+        for lexeme in self.readers:
             for charset, target in zip(*lexeme.edges() or (), strict=True):
                 by_charset.setdefault(charset, []).append((target, self._threads[lexeme]))
         groups, parts = list(by_charset.values()), charsets.partition(tuple(by_charset))
@@ -106,7 +106,7 @@ class _JointOfCharacters(Joint, ByCharacter):
 class _JointOfBytes(Joint):
     def _find_moves(self) -> Moves:
         by_byte: dict[int, list[_Moved]] = {}
-        for lexeme in self._readers:
+        for lexeme in self.readers:
             checkpoint(4)
             for written, target in lexeme.moves:
                 for byte in written:

@@ -19,7 +19,7 @@ from tokenrail.grammar.masks.joint import AT_END, HasChecks, Joint, Joints
 from tokenrail.grammar.masks.lengths import Lengths
 from tokenrail.grammar.masks.scans import Branch, CountedScan, Group, Scan, WalkedScan
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
-from tokenrail.grammar.masks.walker import Walker, Walkers
+from tokenrail.grammar.masks.walker import ALL_WANTED, Walker, Walkers
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.tokens import OneToken
 from tokenrail.pacing import checkpoint
@@ -32,6 +32,7 @@ _JOINT_BYTES = 3000
 _ANY_BYTE = (1 << 256) - 1
 # With more exits than this, or more branches beyond those of the threads, a joint scan is cheaper.
 _MOST_EXITS, _MOST_BRANCHES = 4000, 600
+_MANY_BRANCHES, _MOST_KEPT_MASKS = 24, 64
 _ENTRIES_PER_UNIT = 20
 _NO_EXITS = np.empty((2, 0), np.int32)
 
@@ -54,16 +55,26 @@ class Scanner:
         # The lexemes of parser states that needed a joint scan, as others like them will.
         self._scattering: set[tuple[Lexeme, ...]] = set()
         self._joints = Joints()
+        # Of parser states that had many branches.
+        self._masks: dict[tuple, tuple[np.ndarray, tuple[list[Branch], bool]]] = {}
         self._cached_bytes = 0
 
     def allow(self, words: np.ndarray, threads: Threads) -> tuple[list[Branch], bool]:
-        """Set the bit of each token that `threads` can read if every run-time check passes.
+        """In `words`, which is empty, set each token that `threads` can read if every check passes.
 
         Returns the branches, and whether any of them waits for a check or passes one.
         """
         if self._cached_bytes > _CACHE_BYTES:
             self._forget_scans()
-        return limits.within_work("for one mask", limits.STEP_WORK, self._allow, words, threads)
+        if self._masks and (known := self._masks.get(tuple(threads.items()))):
+            words[:] = known[0]
+            return known[1]
+        found = limits.within_work("for one mask", limits.STEP_WORK, self._allow, words, threads)
+        if len(found[0]) > _MANY_BRANCHES and not found[1]:
+            if len(self._masks) >= _MOST_KEPT_MASKS:
+                self._masks = {}
+            self._masks[tuple(threads.items())] = words.copy(), found
+        return found
 
     def _allow(self, words: np.ndarray, threads: Threads) -> tuple[list[Branch], bool]:
         try:
@@ -78,15 +89,26 @@ class Scanner:
 
     def _jointly(self, words: np.ndarray, threads: Threads) -> list[Branch]:
         trie, known = self.vocabulary.trie, len(self._joints)
+        branches = [
+            Branch(self._scan_of(own, trie), trie, own, threads[own], False) for own in threads
+        ]
         try:
-            own = [(self._joints.of(threads), AT_END)]
-            own += [thread for thread in threads.items() if type(thread[0]) is OneToken]
-            branches = [Branch(self._scan_of(each[0], trie), trie, *each, False) for each in own]
+            joint = self._joints.of(threads)
+            branches.append(Branch(self._scan_of(joint, trie), trie, joint, AT_END, False))
         finally:
             self._cached_bytes += _JOINT_BYTES * (len(self._joints) - known)
         for branch in branches:
             branch.scan.add_to(words)
         return branches
+
+    def _wanted_by(self, lexeme: Lexeme, trie: Trie) -> np.ndarray:
+        """A joint scan is only for the tokens that no lexeme of its own reads whole."""
+        if not isinstance(lexeme, Joint):
+            return ALL_WANTED
+        words = np.zeros(self.vocabulary.words, np.int32)
+        for each in lexeme.readers:
+            self._scan_of(each, trie).add_to(words)
+        return walk.count_unset(words, trie.tokens)
 
     def _by_lexeme(
         self, words: np.ndarray, threads: Threads, at_any_cost: bool
@@ -133,8 +155,8 @@ class Scanner:
         elif isinstance(scan, CountedScan):
             scan.groups = scan.lengths.groups(*scan.counts)
         else:
-            walker = self._walkers.borrow()
-            count, _ = walker.walk(branch.lexeme, branch.trie)
+            wanted, walker = self._wanted_by(branch.lexeme, branch.trie), self._walkers.borrow()
+            count, _ = walker.walk(branch.lexeme, branch.trie, wanted)
             walker.name_last_states(count)
             states, parts = _split(walker.found[0, :count], walker.found[1, :count])
             scan.groups = list(map(Group, map(walker.states.__getitem__, states), parts))
@@ -193,8 +215,8 @@ class Scanner:
         if type(lexeme) is OneToken:
             scan = self._scan_token(lexeme, trie)
         else:
-            walker = self._walkers.borrow()
-            count, exits = walker.walk(lexeme, trie)
+            wanted, walker = self._wanted_by(lexeme, trie), self._walkers.borrow()
+            count, exits = walker.walk(lexeme, trie, wanted)
             exits = _NO_EXITS if isinstance(lexeme, Joint) else exits
             scan = WalkedScan(walker.found[0, :count], exits, self.vocabulary.words)
             self._walkers.give_back(walker)
@@ -233,6 +255,7 @@ def _load_loops() -> None:
     lengths = Lengths(any_text, trie, walker, sample)
     WalkedScan(trie.tokens, lengths.exits, sample.words).exits(trie, 0, _ANY_BYTE)
     sample.remainders(trie, CountedScan(lengths, 0, 1).exits(trie, 0, _ANY_BYTE))
+    walk.count_unset(trie.tokens, trie.tokens)
     walk.marked_nodes(trie.nodes, trie.tokens, np.frombuffer(bytes(32), np.uint8))
 
 

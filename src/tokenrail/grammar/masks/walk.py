@@ -75,6 +75,7 @@ def walk(
     tokens: np.ndarray,
     table: np.ndarray,
     targets: np.ndarray,
+    wanted_before: np.ndarray,
     path: np.ndarray,
     found: np.ndarray,
     exits: np.ndarray,
@@ -86,11 +87,20 @@ def walk(
     gets a token that the automaton reads whole, its last state, its characters, and the owner if it
     ends inside a character. A column of `exits` gets a node before whose byte the automaton may
     end, that state's label and its characters.
+
+    Unless it is empty, `wanted_before` counts the wanted entries before each, and the walk leaves
+    out the nodes that lead to none.
     """
     node, found_count, exit_count = progress[NODE], progress[FOUND], progress[EXITS]
     needed = 0
     while node < len(nodes) - 1:
-        depth = nodes[node, DEPTH]
+        depth, after = nodes[node, DEPTH], nodes[node, SKIP]
+        if (
+            len(wanted_before)
+            and wanted_before[nodes[node, FIRST]] == wanted_before[nodes[after, FIRST]]
+        ):
+            node = after
+            continue
         state, characters = path[depth, 0], path[depth, 1]
         if not table[state, IS_KNOWN]:
             needed = state
@@ -101,7 +111,7 @@ def walk(
             exit_count += 1
         target = table[state, nodes[node, BYTE]]
         if not target:
-            node = nodes[node, SKIP]
+            node = after
             continue
         owner = path[depth, 2] if table[state, IS_INSIDE] else state
         if target < 0:
@@ -123,6 +133,15 @@ def walk(
 def set_bits(words: np.ndarray, tokens: np.ndarray) -> None:
     for token in tokens:
         words[token >> 5] |= np.int32(1) << (token & 31)
+
+
+@quick_entry_point
+def count_unset(words: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """How many of the tokens before each, and before the end, lack their bit."""
+    counts = np.zeros(len(tokens) + 1, np.int32)
+    for at, token in enumerate(tokens):
+        counts[at + 1] = counts[at] + 1 - (words[token >> 5] >> (token & 31) & 1)
+    return counts
 
 
 @quick_entry_point

@@ -14,6 +14,7 @@ from tokenrail.pacing import checkpoint
 _MOST_STATES = 8192
 _MOST_IDLE_WALKERS = 2
 _NODES_PER_UNIT = 2000
+ALL_WANTED = np.empty(0, np.int32)
 _QUOTE = ord('"')
 
 
@@ -37,7 +38,9 @@ class Walker:
         self._cells = memoryview(self._table.reshape(-1))  # type: ignore[arg-type]
         self._targets, self._target_count = np.zeros(8 * _MOST_STATES, np.int32), 1
 
-    def walk(self, lexeme: Lexeme, trie: Trie) -> tuple[int, np.ndarray]:
+    def walk(
+        self, lexeme: Lexeme, trie: Trie, wanted_before: np.ndarray = ALL_WANTED
+    ) -> tuple[int, np.ndarray]:
         """How many columns of `found` are filled, and the exits. See `walk.walk` for both."""
         if len(self.states) > _MOST_STATES:
             self._forget_states()
@@ -54,6 +57,7 @@ class Walker:
                 trie.tokens,
                 self._table,
                 self._targets,
+                wanted_before,
                 self._path,
                 self.found,
                 self._exits,

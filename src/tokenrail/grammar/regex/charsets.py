@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+import regex
 
 Charset = tuple[tuple[int, int], ...]
 
@@ -109,3 +110,20 @@ def matching(character_class: str) -> Charset:
     """What a class such as `\\w` matches in this Python's `re`."""
     runs = re.finditer(f"{character_class}+", every_character())
     return of((run.start(), run.end() - 1) for run in runs)
+
+
+@functools.lru_cache(maxsize=256)
+def with_property(name: str) -> Charset:
+    try:
+        runs = regex.finditer(rf"\p{{{name}}}+", every_character())
+    except regex.error:
+        raise ValueError(f"{name} is not a Unicode property") from None
+    return of((run.start(), run.end() - 1) for run in runs)
+
+
+def spell(charset: Charset) -> str:
+    def one(point: int) -> str:
+        return f"\\x{point:02x}" if point < 0x100 and not chr(point).isalnum() else chr(point)
+
+    ranges = [one(low) if low == high else f"{one(low)}-{one(high)}" for low, high in charset]
+    return f"[{''.join(ranges)}]" if ranges else "(?!)"

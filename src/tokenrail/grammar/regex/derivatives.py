@@ -7,7 +7,7 @@ from tokenrail.pacing import checkpoint
 
 Edges = list[tuple[Charset, Term]]
 # The BEHIND charsets that hold the previous character. None is the start of the text.
-_Previous = frozenset[Charset] | None
+Previous = frozenset[Charset] | None
 # The ways to read one character, which may overlap, and what the rest of the text must match for
 # the term to read none.
 _Form = tuple[Edges, Term]
@@ -20,7 +20,8 @@ def edges(term: Term) -> Edges:
         previous, inner = term.args if term.kind is Kind.AFTER else (None, term)
         known = _determinise(_form(inner, previous)[0])
         if inner.behind:
-            known = _remember_previous(known, tuple(inner.behind))
+            split = by_previous(known, tuple(inner.behind))
+            known = [(chars, terms.after(holders & to.behind, to)) for chars, to, holders in split]
         term.memo["edges"] = known
     return known
 
@@ -29,7 +30,7 @@ def is_final(term: Term) -> bool:
     if term.is_basic:
         return term.least == 0
     previous, inner = term.args if term.kind is Kind.AFTER else (None, term)
-    return _matches_end(inner, previous)
+    return matches_end(inner, previous)
 
 
 def matches(term: Term, text: str) -> bool:
@@ -38,14 +39,21 @@ def matches(term: Term, text: str) -> bool:
     return is_final(term)
 
 
-def _remember_previous(known: Edges, watched: tuple[Charset, ...]) -> Edges:
-    split = []
-    for charset, members in charsets.partition((*(chars for chars, _ in known), *watched)):
-        if members[0] < len(known):
-            target = known[members[0]][1]
-            holders = frozenset(watched[index - len(known)] for index in members[1:])
-            split.append((charset, terms.after(holders & target.behind, target)))
-    return split
+def step(term: Term, previous: Previous) -> _Form:
+    """Transitions on disjoint charsets, and what the rest must match for `term` to end here."""
+    steps, condition = _form(term, previous)
+    return _determinise(steps), condition
+
+
+def by_previous(
+    known: Edges, watched: tuple[Charset, ...]
+) -> list[tuple[Charset, Term, frozenset[Charset]]]:
+    """The same transitions, split by which of `watched` hold their characters."""
+    return [
+        (charset, known[members[0]][1], frozenset(watched[at - len(known)] for at in members[1:]))
+        for charset, members in charsets.partition((*(chars for chars, _ in known), *watched))
+        if members[0] < len(known)
+    ]
 
 
 def _determinise(steps: Edges) -> Edges:
@@ -62,16 +70,16 @@ def _determinise(steps: Edges) -> Edges:
     return [(charset, target) for target, charset in merged.items() if target is not NOTHING]
 
 
-def _matches_end(term: Term, previous: _Previous) -> bool:
+def matches_end(term: Term, previous: Previous) -> bool:
     if term.is_basic:
         return term.least == 0
     if term.kind is Kind.ALT:
-        return any(_matches_end(option, previous) for option in term.args)
+        return any(matches_end(option, previous) for option in term.args)
     condition = _form(term, previous)[1]
-    return condition is not NOTHING and _matches_end(condition, previous)
+    return condition is not NOTHING and matches_end(condition, previous)
 
 
-def _form(term: Term, previous: _Previous) -> _Form:
+def _form(term: Term, previous: Previous) -> _Form:
     key = previous if term.behind else None
     form = term.memo.get(key)
     if form is None:
@@ -84,7 +92,7 @@ def _when(holds: bool) -> Term:
     return EVERYTHING if holds else NOTHING
 
 
-def _derive(term: Term, previous: _Previous) -> _Form:
+def _derive(term: Term, previous: Previous) -> _Form:
     args = term.args
     match term.kind:
         case Kind.CHARS:
@@ -98,23 +106,25 @@ def _derive(term: Term, previous: _Previous) -> _Form:
         case Kind.REPEAT:
             return _derive_repeat(args[0], args[1], args[2], previous)
         case Kind.AND:
-            return _intersect(args, previous), _when(all(_matches_end(a, previous) for a in args))
+            return _intersect(args, previous), _when(all(matches_end(a, previous) for a in args))
         case Kind.NOT:
             known = _determinise(_form(args[0], previous)[0])
             others = charsets.complement(charsets.of(r for chars, _ in known for r in chars))
             flipped = [(charset, terms.negate(target)) for charset, target in known]
             flipped += [(others, EVERYTHING)] if others else []
-            return flipped, _when(not _matches_end(args[0], previous))
+            return flipped, _when(not matches_end(args[0], previous))
         case Kind.AHEAD:
             return [], args[0]
         case Kind.BEHIND:
             return [], _when(args[1] if previous is None else args[0] in previous)
+        case Kind.STATE:
+            return args[1], _when(args[0])
         case Kind.MULTIPLE:
             return _derive_multiple(*args)
     return [], EVERYTHING
 
 
-def _derive_chain(term: Term, previous: _Previous) -> _Form:
+def _derive_chain(term: Term, previous: Previous) -> _Form:
     steps: Edges = []
     condition = EVERYTHING
     while term is not EMPTY and condition is not NOTHING:
@@ -127,7 +137,7 @@ def _derive_chain(term: Term, previous: _Previous) -> _Form:
     return steps, condition
 
 
-def _derive_repeat(body: Term, low: int, high: int | None, previous: _Previous) -> _Form:
+def _derive_repeat(body: Term, low: int, high: int | None, previous: Previous) -> _Form:
     body_steps, condition = _form(body, previous)
     fewer = None if high is None else high - 1
     tail = terms.repeat(body, max(low - 1, 0), fewer)
@@ -140,7 +150,7 @@ def _derive_repeat(body: Term, low: int, high: int | None, previous: _Previous) 
     return steps, condition if low else EVERYTHING
 
 
-def _guard(condition: Term, steps: Edges, previous: _Previous) -> Edges:
+def _guard(condition: Term, steps: Edges, previous: Previous) -> Edges:
     """`steps`, each carrying what `condition` still asks of the text after its character."""
     if condition is EVERYTHING or not steps:
         return steps
@@ -152,7 +162,7 @@ def _guard(condition: Term, steps: Edges, previous: _Previous) -> Edges:
     ]
 
 
-def _intersect(operands: tuple[Term, ...], previous: _Previous) -> Edges:
+def _intersect(operands: tuple[Term, ...], previous: Previous) -> Edges:
     known = [edge for operand in operands for edge in _determinise(_form(operand, previous)[0])]
     return [
         (charset, terms.both(*[known[index][1] for index in members]))

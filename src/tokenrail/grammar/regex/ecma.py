@@ -3,11 +3,9 @@
 import functools
 import re
 
-import regex
-
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.regex import charsets, python
-from tokenrail.grammar.regex.charsets import Charset
+from tokenrail.grammar.regex.charsets import Charset, spell
 from tokenrail.grammar.regex.terms import Term
 
 _ESCAPE = (
@@ -62,14 +60,6 @@ def portable(pattern: str, end: str = "$") -> str:
     return "".join(pieces)
 
 
-def spell(charset: Charset) -> str:
-    def one(point: int) -> str:
-        return f"\\x{point:02x}" if point < 0x100 and not chr(point).isalnum() else chr(point)
-
-    ranges = [one(low) if low == high else f"{one(low)}-{one(high)}" for low, high in charset]
-    return f"[{''.join(ranges)}]" if ranges else "(?!)"
-
-
 def _class(body: str) -> Charset:
     members = _MEMBERS.findall(body.removeprefix("^"))
     ranges: list[tuple[int, int]] = []
@@ -90,7 +80,7 @@ def _is_single(charset: Charset) -> bool:
 def _member(text: str) -> Charset:
     letter, argument = text[1:2], text[2:].strip("{}")
     if letter.lower() in _SHORTHANDS or (letter in ("p", "P") and argument):
-        charset = _property(argument) if argument else _SHORTHANDS[letter.lower()]
+        charset = charsets.with_property(argument) if argument else _SHORTHANDS[letter.lower()]
         return charsets.complement(charset) if letter.isupper() else charset
     if not argument:
         point = _CONTROLS.get(letter, ord(text[-1]))
@@ -101,12 +91,3 @@ def _member(text: str) -> Charset:
     else:
         point = int(argument, 16)
     return ((point, point),)
-
-
-@functools.cache
-def _property(name: str) -> Charset:
-    try:
-        runs = regex.finditer(rf"\p{{{name}}}+", charsets.every_character())
-    except regex.error:
-        raise ValueError(f"{name} is not a Unicode property") from None
-    return charsets.of((run.start(), run.end() - 1) for run in runs)

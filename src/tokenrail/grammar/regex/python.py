@@ -22,6 +22,10 @@ _CONSTRUCTS = re.compile(
     r"|(?P<atomic>\(\?>|[*+?}]\+)",
     re.DOTALL,
 )
+_ESCAPE = re.compile(r"\\(?:[pPxu]\{[^}]*\}|[pP][A-Z]|.)", re.DOTALL)
+_FOREIGN_PIECE = re.compile(
+    rf"{_ESCAPE.pattern}|\[\^?\]?(?:\\.|[^\]\\])*+\]|\(\?<(?![=!])", re.DOTALL
+)
 _REFUSALS = {
     "backreference": "a backreference",
     "conditional": "a conditional group",
@@ -42,17 +46,26 @@ class _Mode(NamedTuple):
     groups: dict[int, Term] | None = None
 
 
-def parse(pattern: str, flags: int = 0, *, search: bool = False, loose: bool = False) -> Term:
+def parse(
+    pattern: str,
+    flags: int = 0,
+    *,
+    search: bool = False,
+    loose: bool = False,
+    is_part: bool = False,
+) -> Term:
     """What `re.fullmatch` accepts, or with `search` the texts in which `re.search` finds a match.
 
     With `loose`, backreferences and long lookbehinds let more through in place of being refused.
+    With `is_part` other text may stand around it, so an anchor at its end still says something.
     """
     limits.require(len(pattern), "characters of a regex", limits.PATTERN_CHARACTERS)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            tree = _parser.parse(pattern, flags)
-        return _top_level(
-            list(tree), _Mode(tree.state.flags, groups={} if loose else None), search, True, True
+            tree = _parser.parse(portable(pattern), flags)
+        mode = _Mode(tree.state.flags, groups={} if loose else None)
+        return (
+            _sequence(tree, mode) if is_part else _top_level(list(tree), mode, search, True, True)
         )
     except re.error as error:
         raise ConstraintError(
@@ -72,6 +85,27 @@ def parse(pattern: str, flags: int = 0, *, search: bool = False, loose: bool = F
             f"The regex has {_REFUSALS[name]} at position {next(found, 0)}, which masks cannot "
             "enforce. Write the pattern without it."
         ) from None
+
+
+def portable(pattern: str) -> str:
+    """With Python's spelling for what other engines have: \\p{...}, \\x{...}, \\z and (?<name>."""
+
+    def escape(text: str, is_in_class: bool) -> str:
+        letter, argument = text[1:2], text[2:].strip("{}")
+        if letter in ("p", "P") and argument:
+            own = charsets.with_property(argument)
+            spelled = charsets.spell(own if letter == "p" else charsets.complement(own))
+            return spelled[1:-1] if is_in_class else spelled
+        if letter in ("x", "u") and argument:
+            return f"\\U{int(argument, 16):08x}"
+        return r"\Z" if letter == "z" else text
+
+    def piece(match: re.Match[str]) -> str:
+        if match[0][0] == "[":
+            return _ESCAPE.sub(lambda inner: escape(inner[0], True), match[0])
+        return "(?P<" if match[0] == "(?<" else escape(match[0], False)
+
+    return _FOREIGN_PIECE.sub(piece, pattern)
 
 
 def _top_level(items: list, mode: _Mode, search: bool, at_start: bool, at_end: bool) -> Term:

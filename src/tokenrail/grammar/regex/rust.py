@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import pydantic_core
 
 from tokenrail.errors import ConstraintError
-from tokenrail.grammar.regex import charsets, ecma, python
+from tokenrail.grammar.regex import charsets, python
 from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import Term
 
@@ -41,9 +41,16 @@ def searcher(pattern: str) -> Callable[[str], bool]:
 def parse(pattern: str) -> Term | None:
     """The strings in which `pattern` finds a match, or None if it cannot be rewritten."""
     try:
-        return python.parse("".join(_rewritten(pattern)), search=True)
-    except (ConstraintError, pydantic_core.SchemaError):
+        return python.parse(in_pythons_syntax(pattern), search=True)
+    except ConstraintError:
         return None
+
+
+def in_pythons_syntax(pattern: str) -> str:
+    try:
+        return "".join(_rewritten(pattern))
+    except (pydantic_core.SchemaError, IndexError):
+        raise ConstraintError(f"The regex {pattern!r:.60} is malformed. Correct it.") from None
 
 
 def _rewritten(pattern: str) -> Iterator[str]:
@@ -76,12 +83,12 @@ def _rewritten(pattern: str) -> Iterator[str]:
         elif piece in (r"\A", r"\z"):
             yield r"\A" if piece == r"\A" else r"\Z"
         elif piece in _ANCHORS:
-            word = ecma.spell(_members(r"\w", flags & {"u"}))
+            word = charsets.spell(_members(r"\w", flags & {"u"}))
             yield f"(?:{_ANCHORS[piece].replace('W', word)})"
         elif _PLAIN.fullmatch(piece) and not flags & {"i", "x"}:
             yield piece
         else:
-            yield ecma.spell(_members(piece, flags & set("isuxR")))
+            yield charsets.spell(_members(piece, flags & set("isuxR")))
         previous = "}" if piece[0] == "{" else piece
 
 

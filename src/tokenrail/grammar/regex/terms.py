@@ -28,6 +28,7 @@ class Kind(enum.Enum):
     AHEAD = "what the whole rest of the text must match"
     BEHIND = "the charset of the previous character, and whether the text's start will do"
     AFTER = "the BEHIND charsets that hold the previous character, and a term"
+    STATE = "whether it is final, and its transitions"
     MULTIPLE = "a modulus, its decimal places, the remainder so far, and the places read or -1"
 
     __hash__ = object.__hash__
@@ -106,6 +107,8 @@ def pair(head: Term, tail: Term) -> Term:
         return tail
     if tail is EMPTY or head is NOTHING:
         return head
+    if tail is EVERYTHING and head.is_basic and not head.least:
+        return tail
     if head.kind is Kind.AHEAD and tail.kind is Kind.CAT and tail.args[0].kind is Kind.AHEAD:
         # Without this, a lookahead in a loop would pile up without end.
         return pair(ahead(both(head.args[0], tail.args[0].args[0])), tail.args[1])
@@ -202,6 +205,15 @@ def after(previous: frozenset[Charset], term: Term) -> Term:
 def multiple(modulus: int, places: int, remainder: int = 0, places_read: int = -1) -> Term:
     """Decimal numerals that are a multiple of `modulus / 10**places`."""
     return _make(Kind.MULTIPLE, (modulus, places, remainder, places_read), (), 0)
+
+
+def state(is_final: bool) -> Term:
+    """A state of an automaton that is given outright. `set_edges` must follow before it is used."""
+    return Term(Kind.STATE, (is_final, []), (), 0 if is_final else 1)
+
+
+def set_edges(own: Term, edges: list[tuple[Charset, Term]]) -> None:
+    own.args[1][:] = edges
 
 
 def containing(term: Term) -> Term:

@@ -136,7 +136,7 @@ class _Formats:
         syntax = own.take("syntax", str, default="ebnf")
         if syntax not in ("ebnf", "lark"):
             raise own.error(f"its syntax is {syntax!r}; give ebnf or lark")
-        return (gbnf if syntax == "ebnf" else lark).parse(own.take("grammar", str))
+        return (gbnf if syntax == "ebnf" else lark).parse(own.take("grammar", str), self._context)
 
     def _other_token(self, own: Fields, ends: _Ends) -> Expression:
         return self._context.other_than([*_excluded_tokens(own), *ends.tokens])

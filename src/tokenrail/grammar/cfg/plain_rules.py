@@ -1,0 +1,90 @@
+"""A grammar in which each option has just two items, for what has to be worked out rule by rule."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from tokenrail.grammar import limits
+from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
+from tokenrail.grammar.regex import charsets
+from tokenrail.grammar.regex.charsets import Charset
+from tokenrail.grammar.regex.terms import EMPTY, Term
+from tokenrail.pacing import checkpoint
+
+_MOST_ROUNDS = 256
+
+
+class PlainRules:
+    """An item is a term, a symbol, or the name of a rule."""
+
+    def __init__(self, start: Expression, definitions: dict[str, Expression]) -> None:
+        self.options: dict[str, list[tuple[Expression, Expression]]] = {}
+        self._named: dict[str, str] = {}
+        self._pending: list[str] = []
+        self.start = self._rule((self._item(start), EMPTY))
+        for name in self._pending:
+            self.options[self._named[name]].append((self._item(definitions[name]), EMPTY))
+
+    def _rule(self, *options: tuple[Expression, Expression]) -> str:
+        checkpoint()
+        name = str(len(self.options))
+        self.options[name] = list(options)
+        return name
+
+    def _item(self, part: Expression) -> Expression:
+        if isinstance(part, str):
+            if part not in self._named:
+                self._named[part] = self._rule()
+                self._pending.append(part)
+            return self._named[part]
+        if isinstance(part, Alternation):
+            return self._rule(*[(self._item(option), EMPTY) for option in part.parts])
+        if isinstance(part, Concatenation):
+            *others, rest = map(self._item, part.parts)
+            for item in reversed(others):
+                rest = self._rule((item, rest))
+            return rest
+        return self._repetition(part) if isinstance(part, Repetition) else part
+
+    def _repetition(self, part: Repetition) -> Expression:
+        limits.require(part.high or part.low, "a count beside an assertion", _MOST_ROUNDS)
+        body = self._item(part.body)
+        rest = self._rule((EMPTY, EMPTY))
+        if part.high is None:
+            self.options[rest].append((body, rest))
+        for _ in range((part.high or 0) - part.low):
+            rest = self._rule((EMPTY, EMPTY), (body, rest))
+        for _ in range(part.low):
+            rest = self._rule((body, rest))
+        return rest
+
+    def followers(self, first_of: Callable[[Term], Charset]) -> dict[Expression, Charset]:
+        """For each item, a set that holds every character which may come right after it."""
+        first: dict[Expression, Charset] = defaultdict(tuple)
+        follow: dict[Expression, Charset] = defaultdict(tuple)
+        empty: set[Expression] = set()
+        for item in {
+            each for options in self.options.values() for pair in options for each in pair
+        }:
+            if isinstance(item, Term):
+                first[item] = first_of(item)
+                empty |= set() if item.least else {item}
+            elif not isinstance(item, str):
+                first[item] = charsets.ANY
+
+        def grow(sets: dict[Expression, Charset], key: Expression, more: Charset) -> bool:
+            known = sets[key]
+            sets[key] = known if not more or more == known else charsets.of(known + more)
+            return sets[key] != known
+
+        has_grown = True
+        while has_grown:
+            has_grown, count = False, len(empty)
+            for name, options in self.options.items():
+                for head, tail in options:
+                    checkpoint()
+                    empty |= {name} if head in empty and tail in empty else set()
+                    has_grown |= grow(first, name, first[head] + first[tail] * (head in empty))
+                    has_grown |= grow(follow, head, first[tail] + follow[name] * (tail in empty))
+                    has_grown |= grow(follow, tail, follow[name])
+            has_grown |= len(empty) > count
+        return follow
