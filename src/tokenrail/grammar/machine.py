@@ -6,7 +6,7 @@ work, so ambiguity and left recursion cost polynomial time.
 """
 
 import functools
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tokenrail.grammar.lexemes import UNFINISHED, Ending, Lexeme
@@ -144,11 +144,28 @@ class Then(Continuation):
         return 0 if item is None else item.reserve, then
 
 
-class InRule(Then):
-    """The rest of a rule's option."""
+class InRule(Continuation):
+    """The items of a rule's option from `at` on. Most are never reached, so each is made late."""
 
-    __slots__ = ()
+    __slots__ = ("_at", "_items", "_next", "_then")
     has_twins = True
+
+    def __init__(self, items: Sequence[Lexeme | Symbol], at: int, then: Continuation) -> None:
+        self._items, self._at, self._then, self.pending = items, at, then, then.pending
+        self._next: Continuation | None = then if at + 1 == len(items) else None
+        if then.pending & DEAD_END and any(item.is_endless for item in items[at:]):
+            self.pending &= ~DEAD_END
+
+    def step(self) -> Step:
+        if self._next is None:
+            self._next = InRule(self._items, self._at + 1, self._then)
+        return self._items[self._at], self._next
+
+    def follow(self, label: int) -> Iterable[Step]:
+        return (self.step(),)
+
+    def owed(self) -> tuple[int, Continuation]:
+        return sum(item.reserve for item in self._items[self._at :]), self._then
 
 
 class _Return(Continuation):
@@ -258,7 +275,7 @@ def _essence(thens: tuple[Continuation, ...]) -> "_Steps":
         if type(then) is _Return and not isinstance(item, Lexeme):
             following = [(item, caller) for caller in then.callers]
         elif item is None and type(then) is InRule:
-            following = [then._step]
+            following = [then.step()]
         elif item is None and (rank := then.rank()):
             if rank[0] not in best or rank[1] < best[rank[0]][0]:
                 best[rank[0]] = rank[1], then

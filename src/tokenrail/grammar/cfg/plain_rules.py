@@ -1,5 +1,6 @@
 """A grammar in which each option has just two items, for what has to be worked out rule by rule."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -58,33 +59,36 @@ class PlainRules:
         return rest
 
     def followers(self, first_of: Callable[[Term], Charset]) -> dict[Expression, Charset]:
-        """For each item, a set that holds every character which may come right after it."""
-        first: dict[Expression, Charset] = defaultdict(tuple)
-        follow: dict[Expression, Charset] = defaultdict(tuple)
-        empty: set[Expression] = set()
-        for item in {
-            each for options in self.options.values() for pair in options for each in pair
-        }:
-            if isinstance(item, Term):
-                first[item] = first_of(item)
-                empty |= set() if item.least else {item}
-            elif not isinstance(item, str):
-                first[item] = charsets.ANY
-
-        def grow(sets: dict[Expression, Charset], key: Expression, more: Charset) -> bool:
-            known = sets[key]
-            sets[key] = known if not more or more == known else charsets.of(known + more)
-            return sets[key] != known
-
-        has_grown = True
-        while has_grown:
-            has_grown, count = False, len(empty)
+        """For each term or symbol, a set with every character that may come right after it."""
+        items = {each for options in self.options.values() for pair in options for each in pair}
+        known = {
+            item: first_of(item) if isinstance(item, Term) else charsets.ANY
+            for item in items
+            if not isinstance(item, str)
+        }
+        # Each distinct set is a bit, so that joining them is cheap.
+        sets = list(dict.fromkeys(known.values()))
+        first: dict[Expression, int] = defaultdict(int)
+        first.update((item, 1 << sets.index(own)) for item, own in known.items())
+        follow: dict[Expression, int] = defaultdict(int)
+        empty: set[Expression] = {
+            item for item in known if isinstance(item, Term) and not item.least
+        }
+        size = -1
+        while size != (size := len(empty) + sum(first.values()) + sum(follow.values())):
             for name, options in self.options.items():
+                checkpoint(1 + len(options) // 8)
                 for head, tail in options:
-                    checkpoint()
-                    empty |= {name} if head in empty and tail in empty else set()
-                    has_grown |= grow(first, name, first[head] + first[tail] * (head in empty))
-                    has_grown |= grow(follow, head, first[tail] + follow[name] * (tail in empty))
-                    has_grown |= grow(follow, tail, follow[name])
-            has_grown |= len(empty) > count
-        return follow
+                    if head in empty and tail in empty:
+                        empty.add(name)
+                    first[name] |= first[head] | first[tail] * (head in empty)
+                    follow[head] |= first[tail] | follow[name] * (tail in empty)
+                    follow[tail] |= follow[name]
+
+        @functools.cache
+        def united(bits: int) -> Charset:
+            return charsets.of(
+                span for at, own in enumerate(sets) if bits >> at & 1 for span in own
+            )
+
+        return {item: united(follow[item]) for item in known}

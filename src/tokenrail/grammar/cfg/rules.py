@@ -34,22 +34,21 @@ def _reader_of(part: Expression) -> lexemes.Lexeme | Symbol:
 class Rule(Symbol):
     """Any of `options`, between `low` and `high` times."""
 
-    __slots__ = ("high", "low", "one_round", "options")
+    __slots__ = ("_readers", "high", "low", "one_round", "options")
 
     def __init__(self, low: int = 1, high: int | None = 1) -> None:
         self.options: list[tuple[Item, ...]] = []
         self.low, self.high = low, high
         self.one_round: bytes | None = None
+        self._readers: list[tuple[lexemes.Lexeme | Symbol, ...]] | None = None
 
     def start(self, then: Continuation) -> Iterable[Step]:
         return self.read_once(then) if self.high == 1 else [(None, _Rounds(self, 0, then))]
 
-    def read_once(self, then: Continuation) -> Iterator[Step]:
-        for first, *others in self.options:
-            rest = then
-            for item in reversed(others):
-                rest = InRule(_readable(item), rest)
-            yield _readable(first), rest
+    def read_once(self, then: Continuation) -> list[Step]:
+        if self._readers is None:
+            self._readers = [tuple(map(_readable, option)) for option in self.options]
+        return [(own[0], InRule(own, 1, then) if len(own) > 1 else then) for own in self._readers]
 
     def shortest(self) -> bytes:
         return (self.one_round or b"") * self.low

@@ -27,14 +27,17 @@ from tokenrail.pacing import checkpoint
 _CACHE_BYTES = 48 << 20
 # What a scan and the lexeme that it keeps alive take, apart from their arrays.
 _ENTRY_BYTES = 1000
-_GROUP_BYTES = 400
+_GROUP_BYTES, _KEY_BYTES = 400, 150
 _JOINT_BYTES = 3000
 _ANY_BYTE = (1 << 256) - 1
 # With more exits than this, or more branches beyond those of the threads, a joint scan is cheaper.
-_MOST_EXITS, _MOST_BRANCHES = 4000, 600
+_MOST_EXITS, _MOST_BRANCHES = 4000, 4000
+# Past this many branches, a token that is allowed already is not read in yet another way.
+_MOST_READINGS = 100
 _MANY_BRANCHES, _MOST_KEPT_MASKS = 24, 64
-_ENTRIES_PER_UNIT = 20
+_ENTRIES_PER_UNIT = 80
 _NO_EXITS = np.empty((2, 0), np.int32)
+_NOTHING_READ = Scan(())
 
 
 class _Scattered(Exception):
@@ -49,9 +52,10 @@ class Scanner:
         _load_loops()
 
     def _forget_scans(self) -> None:
-        self._scans: dict[tuple, Scan] = {}
+        self.vocabulary.trie.scans = {}
+        self._counted: dict[tuple, Scan] = {}
         self._lengths: dict[tuple[Lexeme, Trie], Lengths] = {}
-        self._tries: dict[tuple[Trie, bytes], Trie] = {}
+        self._tries: dict[bytes, Trie] = {}
         # The lexemes of parser states that needed a joint scan, as others like them will.
         self._scattering: set[tuple[Lexeme, ...]] = set()
         self._joints = Joints()
@@ -114,10 +118,12 @@ class Scanner:
         self, words: np.ndarray, threads: Threads, at_any_cost: bool
     ) -> tuple[list[Branch], bool]:
         branches, visited, pending_checks = [], set(), 0
-        root, scans = self.vocabulary.trie, self._scans
+        root = self.vocabulary.trie
         pending = [(root, lexeme, thens, False) for lexeme, thens in threads.items()]
         for trie, lexeme, thens, is_past_check in pending:
-            scan = scans.get((lexeme, trie)) or self._scan(lexeme, trie)
+            scan = trie.scans.get(lexeme) or self._scan(lexeme, trie)
+            if scan is _NOTHING_READ and trie is not root:
+                continue
             scan.add_to(words)
             branch = Branch(scan, trie, lexeme, thens, is_past_check)
             branches.append(branch)
@@ -134,6 +140,8 @@ class Scanner:
                 is_past = is_past_check
                 if begun.checks:
                     branch.past_check, is_past = rest, True
+                if len(branches) > _MOST_READINGS and not walk.has_unset(words, rest.tokens):
+                    continue
                 if (rest, begun, is_past) not in visited:
                     visited.add((rest, begun, is_past))
                     for following, waiting in begun.threads.items():
@@ -197,38 +205,51 @@ class Scanner:
         if first and len(nodes := scan.exits(trie, label, first)):
             if len(nodes) > _MOST_EXITS and not at_any_cost:
                 raise _Scattered
-            # Equal remainders are one trie, so that the scans of it are shared too.
-            key = (trie, nodes.tobytes())
-            if (rest := self._tries.get(key)) is None:
-                rest = self._tries[key] = self.vocabulary.remainders(trie, nodes)
-                self._cached_bytes += _ENTRY_BYTES + rest.nodes.nbytes + 3 * rest.tokens.nbytes
-                checkpoint(4 + len(rest.tokens) // _ENTRIES_PER_UNIT)
+            entries = self.vocabulary.remainders(
+                trie, nodes, scan.words if scan.is_pruned else None
+            )
+            # In a trie of remainders, several ways to split a token can end at one place.
+            rest = self._trie_of(entries, trie is not self.vocabulary.trie and len(nodes) > 1)
         scan.remainders[label, first] = rest
         return rest
 
+    def _trie_of(self, entries: np.ndarray, may_repeat: bool) -> Trie | None:
+        """Equal remainders are one trie, so that the scans of it are shared too."""
+        checkpoint(1 + entries.shape[1] // _ENTRIES_PER_UNIT // 8)
+        if may_repeat:
+            entries = entries[:, np.unique(entries[1], return_index=True)[1]]
+        key = entries[1].tobytes()
+        if key and key not in self._tries:
+            checkpoint(4 + entries.shape[1] // _ENTRIES_PER_UNIT)
+            own = self._tries[key] = self.vocabulary.trie_of(entries)
+            self._cached_bytes += _ENTRY_BYTES + own.nodes.nbytes + 3 * own.tokens.nbytes
+        return self._tries.get(key)
+
     def _scan_of(self, lexeme: Lexeme, trie: Trie) -> Scan:
-        return self._scans.get((lexeme, trie)) or self._scan(lexeme, trie)
+        return trie.scans.get(lexeme) or self._scan(lexeme, trie)
 
     def _scan(self, lexeme: Lexeme, trie: Trie) -> Scan:
         if type(lexeme) is Counted:
             return self._scan_counted(lexeme, trie)
         if type(lexeme) is OneToken:
-            scan = self._scan_token(lexeme, trie)
+            scan: Scan = self._scan_token(lexeme, trie)
         else:
             wanted, walker = self._wanted_by(lexeme, trie), self._walkers.borrow()
             count, exits = walker.walk(lexeme, trie, wanted)
             exits = _NO_EXITS if isinstance(lexeme, Joint) else exits
-            scan = WalkedScan(walker.found[0, :count], exits, self.vocabulary.words)
+            scan = _NOTHING_READ
+            if count or exits.shape[1]:
+                scan = WalkedScan(walker.found[0, :count], exits, trie, self.vocabulary.words)
             self._walkers.give_back(walker)
-        self._scans[lexeme, trie] = scan
-        self._cached_bytes += _ENTRY_BYTES + scan.size
+        trie.scans[lexeme] = scan
+        self._cached_bytes += _ENTRY_BYTES + scan.size if scan is not _NOTHING_READ else _KEY_BYTES
         return scan
 
     def _scan_token(self, lexeme: OneToken, trie: Trie) -> WalkedScan:
         """It reads no part of a token. Whether a stop token may come is the cursor's to say."""
         ids = lexeme.ids if trie is self.vocabulary.trie else lexeme.ids[:0]
         ids = ids[~np.isin(ids, self.vocabulary.stop_ids)]
-        scan = WalkedScan(ids, _NO_EXITS, self.vocabulary.words)
+        scan = WalkedScan(ids, _NO_EXITS, trie, self.vocabulary.words)
         scan.groups = [Group(CLOSED, ids)] if len(ids) else []
         return scan
 
@@ -240,8 +261,8 @@ class Scanner:
             self._lengths[lexeme.inner, trie] = lengths
             self._cached_bytes += _ENTRY_BYTES + lengths.size + 4 * self.vocabulary.words
         key = (lengths, *lengths.deciding_counts(lexeme))
-        if (scan := self._scans.get(key)) is None:
-            scan = self._scans[key] = CountedScan(*key)
+        if (scan := self._counted.get(key)) is None:
+            scan = self._counted[key] = CountedScan(*key)
             self._cached_bytes += _ENTRY_BYTES + 4 * self.vocabulary.words
         return scan
 
@@ -253,10 +274,12 @@ def _load_loops() -> None:
     any_text, trie = lexemes.text(terms.EVERYTHING), sample.trie
     walker = Walker(sample.longest)
     lengths = Lengths(any_text, trie, walker, sample)
-    WalkedScan(trie.tokens, lengths.exits, sample.words).exits(trie, 0, _ANY_BYTE)
-    sample.remainders(trie, CountedScan(lengths, 0, 1).exits(trie, 0, _ANY_BYTE))
+    scan = WalkedScan(trie.tokens, lengths.exits, trie, sample.words)
+    nodes = scan.exits(trie, 0, _ANY_BYTE)
+    sample.trie_of(sample.remainders(trie, nodes, None))
+    walk.leading_to_unset(trie.nodes, trie.tokens, lengths.mask(0, 1), nodes)
     walk.count_unset(trie.tokens, trie.tokens)
-    walk.marked_nodes(trie.nodes, trie.tokens, np.frombuffer(bytes(32), np.uint8))
+    walk.has_unset(trie.tokens, trie.tokens)
 
 
 def _split(tokens: np.ndarray, keys: np.ndarray) -> tuple[list[int], list[np.ndarray]]:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tokenrail.grammar.masks.lengths import Lengths
 
 _MOST_LISTED_TOKENS = 256
-_MOST_LISTED_EXITS = 8192
+_MOST_EXITS_OF_WHOLE_TOKENS = 100
 
 
 class Group(NamedTuple):
@@ -26,13 +26,24 @@ class Group(NamedTuple):
 class Scan:
     """The tokens that a lexeme reads whole: `tokens` lists them, or `words` is their bitmask.
 
-    `labels` are those with which it can end inside a token.
+    `labels` are those with which it can end inside a token. One that can end almost anywhere
+    `is_pruned`: the tokens that it reads whole are allowed anyway, and are not followed further.
     """
 
-    __slots__ = ("groups", "labels", "remainders", "reserve", "tokens", "variety", "words")
+    __slots__ = (
+        "groups",
+        "is_pruned",
+        "labels",
+        "remainders",
+        "reserve",
+        "size",
+        "tokens",
+        "variety",
+        "words",
+    )
 
     def __init__(self, labels: tuple[int, ...]) -> None:
-        self.labels = labels
+        self.labels, self.is_pruned, self.size = labels, False, 0
         self.tokens: np.ndarray | None = None
         self.words: np.ndarray | None = None
         # The scanner fills these in as they are needed.
@@ -44,6 +55,10 @@ class Scan:
     def exits(self, trie: Trie, label: int, first: int) -> np.ndarray:
         """The nodes before which the lexeme can end with `label`, and whose byte is in `first`."""
         raise NotImplementedError
+
+    def _needed(self, trie: Trie, nodes: np.ndarray) -> np.ndarray:
+        """The places of those of `nodes` that lead to a token which is not read whole."""
+        return walk.leading_to_unset(trie.nodes, trie.tokens, self.words, nodes)
 
     def add_to(self, words: np.ndarray) -> None:
         if self.words is not None:
@@ -57,31 +72,25 @@ def _wanted(first: int) -> np.ndarray:
 
 
 class WalkedScan(Scan):
-    __slots__ = ("_exits", "size")
+    __slots__ = ("_exits",)
 
-    def __init__(self, tokens: np.ndarray, exits: np.ndarray, word_count: int) -> None:
+    def __init__(self, tokens: np.ndarray, exits: np.ndarray, trie: Trie, word_count: int) -> None:
         """`exits` has a row of nodes and one of their labels."""
-        count = exits.shape[1]
-        super().__init__(tuple(walk.distinct(exits[1]).tolist()) if count else ())
-        self.size = 0
-        if len(tokens) > _MOST_LISTED_TOKENS:
+        super().__init__(())
+        self.is_pruned = exits.shape[1] > _MOST_EXITS_OF_WHOLE_TOKENS and len(tokens) > 0
+        if len(tokens) > _MOST_LISTED_TOKENS or self.is_pruned:
             self.words = np.zeros(word_count, np.int32)
             walk.set_bits(self.words, tokens)
             self.size = self.words.nbytes
+            exits = exits[:2, self._needed(trie, exits[0])] if self.is_pruned else exits
         elif len(tokens):
             self.tokens = tokens.copy()
-        if count > _MOST_LISTED_EXITS and len(self.labels) == 1:
-            # A lexeme that can end almost anywhere has a bit for each node, in place of a list.
-            self._exits = np.zeros(int(exits[0, -1]) // 32 + 1, np.int32)
-            walk.set_bits(self._exits, exits[0])
-            self.size += self._exits.nbytes
-        elif count:
+        if exits.shape[1]:
             self._exits = exits[:2].copy()
+            self.labels = tuple(walk.distinct(self._exits[1]).tolist())
             self.size += self._exits.nbytes
 
     def exits(self, trie: Trie, label: int, first: int) -> np.ndarray:
-        if self._exits.ndim == 1:
-            return walk.marked_nodes(trie.nodes, self._exits, _wanted(first))
         own = self._exits
         return own[0].take(walk.wanted_exits(trie.nodes, own, label, _wanted(first)))
 
@@ -93,13 +102,16 @@ class CountedScan(Scan):
         super().__init__(tuple(lengths.labels))
         self.lengths, self.counts = lengths, (low, high)
         self.words = lengths.mask(low, high)
+        self.is_pruned = lengths.exits.shape[1] > _MOST_EXITS_OF_WHOLE_TOKENS
 
     def exits(self, trie: Trie, label: int, first: int) -> np.ndarray:
         known, every = self.lengths.exits_before, self.lengths.exits
         if first not in known:
             known[first] = every[:, walk.wanted_exits(trie.nodes, every, label, _wanted(first))]
         (nodes, _, characters), (low, high) = known[first], self.counts
-        return nodes[(characters >= low) & (high is None or characters <= high)]
+        nodes = nodes[(characters >= low) & (high is None or characters <= high)]
+        is_many = self.is_pruned and len(nodes) > _MOST_EXITS_OF_WHOLE_TOKENS
+        return nodes[self._needed(trie, nodes)] if is_many else nodes
 
 
 class Branch:

@@ -2,24 +2,29 @@
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.tokens import MARK, MARKED
 
+_NONE = np.empty(0, np.int32)
+
 
 class Trie:
     """Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's
     bytes."""
 
-    __slots__ = ("first", "nodes", "starts", "string_ends", "tokens")
+    __slots__ = ("first", "nodes", "scans", "starts", "string_ends", "tokens")
 
     def __init__(self, nodes: np.ndarray, tokens: np.ndarray, starts: np.ndarray) -> None:
         self.nodes, self.tokens, self.starts = nodes, tokens, starts
         # One bit for each byte that an entry begins with.
         roots = nodes[:-1, walk.BYTE][nodes[:-1, walk.DEPTH] == 0]
         self.first = sum(1 << byte for byte in roots.tolist())
+        # The scanner's results for this trie, by lexeme.
+        self.scans: dict[Any, Any] = {}
         # Worked out when needed: the tokens that would close a JSON string, by what they add to it.
         self.string_ends: dict[str, list[int]] | None = None
 
@@ -54,14 +59,17 @@ class Vocabulary:
         nodes = walk.build_trie(self._spelled_array, starts, self._ends[tokens])
         return Trie(nodes, tokens, starts)
 
-    def remainders(self, trie: Trie, nodes: np.ndarray) -> Trie:
-        """The trie of what the entries under `nodes` hold from those nodes on."""
-        rows = trie.nodes[nodes]
-        firsts = rows[:, walk.FIRST]
-        counts = trie.nodes[rows[:, walk.SKIP], walk.FIRST] - firsts
-        entries = np.repeat(firsts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-        tokens = trie.tokens[entries]
-        starts = trie.starts[entries] + np.repeat(rows[:, walk.DEPTH], counts)
+    def remainders(self, trie: Trie, nodes: np.ndarray, read: np.ndarray | None) -> np.ndarray:
+        """What the entries under `nodes` hold from those nodes on: a row of tokens, and of starts.
+
+        The tokens of the bitmask `read` are left out.
+        """
+        return walk.entries_under(
+            trie.nodes, trie.tokens, trie.starts, nodes, _NONE if read is None else read
+        )
+
+    def trie_of(self, entries: np.ndarray) -> Trie:
+        tokens, starts = np.ascontiguousarray(entries)
         order = walk.sort_entries(self._spelled_array, starts, self._ends[tokens])
         return self._trie(tokens[order], starts[order])
 

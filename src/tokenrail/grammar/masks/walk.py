@@ -20,28 +20,42 @@ IS_KNOWN, LABEL, AT_BOUNDARY, TARGETS, IS_INSIDE = range(256, 261)
 ROW_WIDTH = 261
 # Where a walk has got to, so that it can go on after an unknown state is filled in.
 NODE, FOUND, EXITS = range(3)
+_KEY_BYTES = 7
 
 
 @jit.entry_point
 def sort_entries(spelled: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """The order that sorts the entries `spelled[starts[i]:ends[i]]`, by merging."""
-    count, width = len(starts), 1
+    """The order that sorts the entries `spelled[starts[i]:ends[i]]`, by merging sorted runs."""
+    count = len(starts)
+    # Each has an entry's first seven bytes and their number, which settle most comparisons.
+    keys = np.zeros(count, np.uint64)
+    for entry in range(count):
+        size = min(ends[entry] - starts[entry], _KEY_BYTES)
+        for at in range(size):
+            keys[entry] |= np.uint64(spelled[starts[entry] + at]) << np.uint64(56 - 8 * at)
+        keys[entry] |= np.uint64(size)
+
+    def is_in_order(first: int, second: int) -> bool:
+        if keys[first] != keys[second]:
+            return keys[first] < keys[second]
+        a, b = starts[first], starts[second]
+        while a < ends[first] and b < ends[second] and spelled[a] == spelled[b]:
+            a, b = a + 1, b + 1
+        return a == ends[first] or (b < ends[second] and spelled[a] < spelled[b])
+
+    bounds = [at for at in range(count) if not at or not is_in_order(at - 1, at)] + [count]
     order, merged = np.arange(count), np.empty(count, np.int64)
-    while width < count:
-        for low in range(0, count, 2 * width):
-            middle, high = min(low + width, count), min(low + 2 * width, count)
+    while len(bounds) > 2:
+        for run in range(0, len(bounds) - 1, 2):
+            low, middle, high = bounds[run], bounds[run + 1], bounds[min(run + 2, len(bounds) - 1)]
             left, right = low, middle
             for place in range(low, high):
-                takes_left = right == high
-                if left < middle and right < high:
-                    a, a_end = starts[order[left]], ends[order[left]]
-                    b, b_end = starts[order[right]], ends[order[right]]
-                    while a < a_end and b < b_end and spelled[a] == spelled[b]:
-                        a, b = a + 1, b + 1
-                    takes_left = a == a_end or (b < b_end and spelled[a] < spelled[b])
+                takes_left = right == high or (
+                    left < middle and is_in_order(order[left], order[right])
+                )
                 merged[place] = order[left if takes_left else right]
                 left, right = left + takes_left, right + (not takes_left)
-        order, merged, width = merged, order, 2 * width
+        order, merged, bounds = merged, order, bounds[:-1:2] + [count]  # noqa: RUF005 (numba)
     return order
 
 
@@ -136,6 +150,14 @@ def set_bits(words: np.ndarray, tokens: np.ndarray) -> None:
 
 
 @quick_entry_point
+def has_unset(words: np.ndarray, tokens: np.ndarray) -> bool:
+    for token in tokens:  # noqa: SIM110 (numba)
+        if not words[token >> 5] >> (token & 31) & 1:
+            return True
+    return False
+
+
+@quick_entry_point
 def count_unset(words: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     """How many of the tokens before each, and before the end, lack their bit."""
     counts = np.zeros(len(tokens) + 1, np.int32)
@@ -163,14 +185,36 @@ def wanted_exits(
 
 
 @quick_entry_point
-def marked_nodes(nodes: np.ndarray, marks: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The nodes that have their bit in `marks`, and whose byte has its bit in `wanted`."""
-    found, count = np.empty(len(nodes), np.int32), 0
-    for node in range(min(len(nodes) - 1, 32 * len(marks))):
-        byte = nodes[node, BYTE]
-        found[count] = node
-        count += (marks[node >> 5] >> (node & 31)) & (wanted[byte >> 3] >> (byte & 7)) & 1
-    return found[:count].copy()
+def leading_to_unset(
+    nodes: np.ndarray, tokens: np.ndarray, words: np.ndarray, chosen: np.ndarray
+) -> np.ndarray:
+    """Where in the ascending `chosen` the nodes are that lead to a token without its bit."""
+    places, count, entry = np.empty(len(chosen), np.int32), 0, 0
+    for place, node in enumerate(chosen):
+        # All the entries from the node's first up to this one have their bit.
+        entry, end = max(entry, nodes[node, FIRST]), nodes[nodes[node, SKIP], FIRST]
+        while entry < end and words[tokens[entry] >> 5] >> (tokens[entry] & 31) & 1:
+            entry += 1
+        places[count] = place
+        count += entry < end
+    return places[:count].copy()
+
+
+@quick_entry_point
+def entries_under(
+    nodes: np.ndarray, tokens: np.ndarray, starts: np.ndarray, chosen: np.ndarray, read: np.ndarray
+) -> np.ndarray:
+    """See `Vocabulary.remainders`. `read` may be empty."""
+    count = 0
+    for node in chosen:
+        count += nodes[nodes[node, SKIP], FIRST] - nodes[node, FIRST]
+    entries, count = np.empty((2, count), np.int32), 0
+    for node in chosen:
+        for entry in range(nodes[node, FIRST], nodes[nodes[node, SKIP], FIRST]):
+            token = tokens[entry]
+            entries[0, count], entries[1, count] = token, starts[entry] + nodes[node, DEPTH]
+            count += not len(read) or not read[token >> 5] >> (token & 31) & 1
+    return entries[:, :count].copy()
 
 
 @quick_entry_point

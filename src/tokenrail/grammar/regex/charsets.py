@@ -1,5 +1,6 @@
 """Sets of code points, as sorted inclusive ranges. No set holds a surrogate."""
 
+import bisect
 import functools
 import itertools
 import re
@@ -26,8 +27,9 @@ def of(ranges: Iterable[tuple[int, int]]) -> Charset:
             merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
         else:
             merged.append((low, high))
-    if merged and merged[-1][1] >= 0xD800:
-        return intersect(tuple(merged), ANY)
+    at = bisect.bisect(merged, (0xE000,))
+    if at and merged[at - 1][1] >= 0xD800:
+        return intersect(tuple(merged[:at]), ANY) + tuple(merged[at:])
     return tuple(merged)
 
 
@@ -56,7 +58,8 @@ def complement(charset: Charset) -> Charset:
 
 
 def contains(charset: Charset, code_point: int) -> bool:
-    return any(low <= code_point <= high for low, high in charset)
+    at = bisect.bisect(charset, (code_point, LAST))
+    return at > 0 and code_point <= charset[at - 1][1]
 
 
 @functools.lru_cache(maxsize=8192)
