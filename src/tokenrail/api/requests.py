@@ -214,7 +214,10 @@ class Requests(Prompts):
         if not (reply.constraint or reply.tools or has_thinking_budget):
             return request
         compiled, brief = self._compile(reply, ""), self._brief(request, begun)
-        needed = compiled.fewest_tokens(brief.begun) if brief.must_finish else 0
+        needed = 0
+        if brief.must_finish:
+            needed = 0 if begun else compiled.plainly_needs(request.max_tokens)
+            needed = needed or compiled.fewest_tokens(brief.begun)
         if needed > request.max_tokens:
             is_full = request.max_tokens == room
             fix = "Shorten the prompt or raise max_seq_len" if is_full else "Raise max_tokens"

@@ -46,6 +46,8 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
     compiled = compiler_for(tokenizer).compile(recognizer_of(own), *backend)
     click.echo(f"The constraint compiles.\nGrammar back end: {compiled.grammar_backend}")
     click.echo(f"Checked at run time: {', '.join(compiled.run_time_checks) or 'nothing'}")
+    for place, reason in compiled.recognizer.never_written().items():
+        click.echo(f"Never written: {place}. {reason}")
     if constraint.has_quotes:
         click.echo("Not checked: whether each quote stands in its source, as there is none here.")
     texts = [each for each in (argument, text) if each is not None]

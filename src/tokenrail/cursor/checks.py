@@ -16,6 +16,7 @@ from tokenrail.grammar.masks.scans import Branch, Group
 # The bytes to try after one token, and after all those of a mask. Each grows with the output, as
 # more values are then taken.
 _TRIES_PER_TOKEN, _TRIES_PER_MASK = 256, 2048
+_QUOTE = ord('"')
 
 
 def forbid_failing(
@@ -34,7 +35,7 @@ def forbid_failing(
             suspects.update(_ending_the_lexeme(branch, scanner))
         if begun.checks:
             closing.add(branch)
-            suspects.update(_may_fail(words, branch, begun.checks, scanner, parse.text))
+            suspects.update(_may_fail(words, branch, begun.checks, branches, scanner, parse.text))
     if not suspects:
         return
     # Most often they close a declared key, which another reading takes with no check.
@@ -51,6 +52,7 @@ def _may_fail(
     words: np.ndarray,
     branch: Branch,
     checks: tuple[Continuation, ...],
+    branches: list[Branch],
     scanner: Scanner,
     text: bytearray,
 ) -> list[int]:
@@ -58,11 +60,30 @@ def _may_fail(
     # Past another check, `taken` lacks the value which that one has just let through.
     if branch.lexeme.is_in_string and None not in taken and not branch.is_past_check:
         values = [each for collections in taken for each in collections or ()]
-        tokens = repeats.closing_a_repeat(branch, text, values, scanner.vocabulary)
-        if tokens is not None:
-            return tokens
+        ends = repeats.closing_a_repeat(branch, text, values, scanner.vocabulary)
+        if ends is not None:
+            if "" in ends and _cannot_close_here(branch, scanner, text):
+                del ends[""]
+                _forbid_closing(words, branch, branches, scanner)
+            return [token for tokens in ends.values() for token in tokens]
     going_on = allowed_among(words, branch.past_check.tokens) if branch.past_check else []
     return going_on + _ending_the_lexeme(branch, scanner)
+
+
+def _cannot_close_here(branch: Branch, scanner: Scanner, text: bytearray) -> bool:
+    is_at_hand = branch.trie is scanner.vocabulary.trie and branch.lexeme.step(_QUOTE) is not None
+    return is_at_hand and all(t.is_check and t.settle(text + b'"') is None for t in branch.thens)
+
+
+def _forbid_closing(
+    words: np.ndarray, own: Branch, branches: list[Branch], scanner: Scanner
+) -> None:
+    """After a declared key, hundreds of tokens would close it as an undeclared one."""
+    kept = scanner.vocabulary.not_starting_with_quote.copy()
+    for branch in branches:
+        if branch.origin is not own.origin:
+            branch.scan.add_to(kept)
+    words &= kept
 
 
 def _ending_the_lexeme(branch: Branch, scanner: Scanner) -> list[int]:

@@ -20,6 +20,7 @@ from tokenrail.pacing import cached_property
 from tokenrail.tokenizer.base import Tokenizer
 
 _CACHED_CONSTRAINTS = 128
+_LONGEST_SEARCHED_OUTPUT = 20_000
 
 
 class GrammarBackend(Protocol):
@@ -59,8 +60,9 @@ class CompiledConstraint:
             raise RequestError(f"The budget is {max_tokens!r}. Give 1 or more tokens, or None.")
         # Most budgets are plainly enough, and need no plan before the first mask.
         is_ample = self.recognizer.symbol.reserve < max_tokens and not self.recognizer.needs_proof()
-        plan = None if is_ample else self._shortest_plan
-        if (needed := len(plan or ())) > max_tokens:
+        needed = 0 if is_ample else self.plainly_needs(max_tokens)
+        plan = None if is_ample or needed else self._shortest_plan
+        if (needed := needed or len(plan or ())) > max_tokens:
             raise RequestError(
                 f"The shortest output found for the constraint needs {needed} tokens, and the "
                 f"budget is {max_tokens}. Raise it."
@@ -82,7 +84,16 @@ class CompiledConstraint:
 
     @cached_property
     def _shortest_plan(self) -> list[int] | None:
+        # No search would save more than a few tokens of so long an output.
+        own = self.recognizer.symbol.shortest()
+        if len(own) > _LONGEST_SEARCHED_OUTPUT and not self.recognizer.needs_proof():
+            return self.vocabulary.fewest_tokens(own)
         return Cursor(self.recognizer, self._scanner, None, Brief()).shortest_plan()
+
+    def plainly_needs(self, max_tokens: int) -> int:
+        """A number of tokens over `max_tokens` that no output is under, or 0. It plans nothing."""
+        least = -(-len(self.recognizer.symbol.shortest()) // self.vocabulary.longest)
+        return least if least > 2 * max_tokens else 0
 
     @cached_property
     def run_time_checks(self) -> list[str]:

@@ -154,9 +154,9 @@ class Cursor:
         if has_checks or needs_proof:
             checks.forbid_failing(words, branches, scanner, parse, needs_proof)
             is_sieved = checks.forbid_dead_ends(words, branches, scanner, parse)
-        for token in self._bans.get(len(self.tokens), ()):
+        for token in self._bans.get(len(self.tokens), ()) if self._bans else ():
             forbid(words, token)
-        if ahead := self._course_ahead():
+        if self.course and (ahead := self._course_ahead()):
             self._keep_to(ahead, words)
         is_near = self.state is State.CLOSING and not self._are_far(branches)
         unbudgeted = words.copy() if is_near else None

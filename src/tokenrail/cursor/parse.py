@@ -3,9 +3,10 @@
 import copy
 
 from tokenrail.errors import RequestError
-from tokenrail.grammar import tokens
+from tokenrail.grammar import limits, tokens
 from tokenrail.grammar.machine import Position
 from tokenrail.grammar.recognizer import Recognizer
+from tokenrail.pacing import OutOfWork, current_meter
 
 # This many recent positions are kept, and one in this many of the older ones.
 _KEPT_POSITIONS = 64
@@ -59,12 +60,19 @@ class Parse:
 
     def push(self, data: bytes, token: int | None = None) -> bool:
         """Read one token. If it cannot be read, nothing changes."""
-        position = self._read(data, token, self.text)
-        if position is None:
-            del self.text[self.lengths[-1] :]
-            return False
-        self._add(position, data, token)
-        return True
+        position, meter = None, current_meter()
+        outer, meter.most_work = meter.most_work, meter.work + limits.STEP_WORK
+        try:
+            position = self._read(data, token, self.text)
+        except OutOfWork:
+            raise limits.too_much_work("for one token", limits.STEP_WORK) from None
+        finally:
+            meter.most_work = outer
+            if position is None:
+                del self.text[self.lengths[-1] :]
+        if position is not None:
+            self._add(position, data, token)
+        return position is not None
 
     def _add(self, position: Position, data: bytes, token: int | None) -> None:
         if self.recognizer.token_names:

@@ -25,8 +25,11 @@ _LONGEST_NUMERAL = 400
 
 def closing_a_repeat(
     branch: Branch, text: bytearray, taken: Iterable[Collection], vocabulary: Vocabulary
-) -> list[int] | None:
-    """Those that close the branch's string as one of `taken`. None if it is inside a character."""
+) -> dict[str, list[int]] | None:
+    """Those that close the branch's string as one of `taken`, by what they add to it first.
+
+    None if the string is inside a character.
+    """
     start = _decoded(_written(branch, text, vocabulary))
     if start is None:
         return None
@@ -37,7 +40,7 @@ def closing_a_repeat(
         else:
             texts = (value for value in tuple(values) if isinstance(value, str))
             found += [value[len(start) :] for value in texts if value.startswith(start)]
-    return [token for end in found for token in ends.get(end, ())]
+    return {end: ends[end] for end in found if end in ends}
 
 
 def spelling_a_string(branch: Branch, text: bytearray, others: bytes, scanner: Scanner) -> set[int]:

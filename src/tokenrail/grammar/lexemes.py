@@ -2,15 +2,19 @@
 
 import bisect
 import functools
+import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from tokenrail.grammar import encodings
 from tokenrail.grammar.encodings import UTF8, Encoding
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex import derivatives, search
 from tokenrail.grammar.regex.charsets import Charset
-from tokenrail.grammar.regex.terms import Term
+from tokenrail.grammar.regex.terms import EVERYTHING, Term
+from tokenrail.pacing import cached_property
 
 Moves = list[tuple[bytes, "Lexeme"]]
 # Moves on whole characters: disjoint charsets, and where each leads.
@@ -22,9 +26,11 @@ UNFINISHED = -1
 BLANKS = b" \t\n\r"
 # More texts, or bytes, than any output could have.
 ENDLESS = 1 << 40
-_QUOTE = ord('"')
+_QUOTE, _BACKSLASH = b'"\\'
 _MOST_WORD_STATES = 50_000
-_MOST_KEPT_WORDS = 64
+_BYTES = [bytes([byte]) for byte in range(256)]
+# No UTF-8 holds this byte, so it sorts after every word with the same start.
+_LAST_BYTE = b"\xff"
 
 
 class Lexeme:
@@ -64,6 +70,17 @@ class Lexeme:
         lexeme: Lexeme | None = self
         for byte in data:
             lexeme = lexeme and lexeme.step(byte)
+        return lexeme
+
+    def skip(self, data: bytes) -> "Lexeme | None":
+        """Like `after`, but it gives CLOSED as soon as it could end."""
+        lexeme = self
+        for byte in data:
+            if (following := lexeme.step(byte)) is None:
+                return None
+            if following.label != UNFINISHED:
+                return CLOSED
+            lexeme = following
         return lexeme
 
     @property
@@ -138,12 +155,13 @@ CLOSED = Lexeme(0, [])
 class ByCharacter(Lexeme):
     """One that has `edges`. It steps by the table of its characters, which many states share."""
 
-    __slots__ = ("_node", "_targets")
+    __slots__ = ("_looping", "_node", "_targets")
     at_boundary = True
 
     def __init__(self, label: int) -> None:
         self.label, self._moves, self._first = label, None, -1
         self._node: encodings.CharacterState | None = None
+        self._looping: bytes | None = None
 
     def _find_node(self) -> encodings.CharacterState:
         edges = self.edges()
@@ -168,6 +186,21 @@ class ByCharacter(Lexeme):
         if to is None:
             return self.after_quote() if byte == _QUOTE else None
         return self._targets[to] if isinstance(to, int) else MidCharacter(to, self._targets)
+
+    def skip(self, data: bytes) -> Lexeme | None:
+        # Inside a string, most text leads back to the same state.
+        if self._node and not data.translate(None, self.looping_bytes()):
+            return self if self.label == UNFINISHED else CLOSED
+        return super().skip(data)
+
+    def looping_bytes(self) -> bytes:
+        if self._looping is None:
+            node, targets = self.by_character()
+            own = (
+                written for written, to in node.moves if isinstance(to, int) and targets[to] is self
+            )
+            self._looping = b"".join(own)
+        return self._looping
 
     def after_quote(self) -> Lexeme | None:
         """Where the quote that closes a JSON string leads, if it may come here."""
@@ -321,6 +354,19 @@ class Counted(Lexeme):
     def step(self, byte: int) -> Lexeme | None:
         return self._enter(self.inner.step(byte))
 
+    def skip(self, data: bytes) -> Lexeme | None:
+        if not (
+            self.inner.at_boundary
+            and data.isascii()
+            and _BACKSLASH not in data
+            and self.inner.is_in_string
+        ):
+            return super().skip(data)
+        if (target := self.inner.skip(data)) is None or target is CLOSED:
+            return target
+        low, high = self.low - len(data), None if self.high is None else self.high - len(data)
+        return counted(target, low, high) if target.fits(low, high) else None
+
     def edges(self) -> Edges | None:
         if self.is_in_string or (own := self.inner.edges()) is None:
             return None
@@ -332,7 +378,13 @@ class Counted(Lexeme):
         # A run of one class reads all that its inner lexeme does, until it is full.
         if not self.is_in_string:
             return self.inner.first if self.high != 0 or not self.inner.at_boundary else 0
-        return super().first
+        return self.inner.first if self._is_roomy() else super().first
+
+    def _is_roomy(self) -> bool:
+        """Whether the counts plainly refuse no next byte."""
+        inner = self.inner
+        is_any = type(inner) is Text and inner.term is EVERYTHING
+        return is_any and self.low <= 1 and (self.high is None or self.high > 1)
 
     def _find_moves(self) -> Moves:
         return [(written, to) for written, inner in self.inner.moves if (to := self._enter(inner))]
@@ -355,7 +407,15 @@ class Words:
         self.words: Sequence[bytes] = [word for word, _ in ordered]
         self.labels: Sequence[int] = [label for _, label in ordered]
         self.longest = max(map(len, self.words), default=0)
+        self.are_strings = all(word.endswith(b'"') for word in self.words)
         self._states: dict[tuple[int, int, int], Lexeme] = {}
+
+    @cached_property
+    def packed(self) -> tuple[np.ndarray, np.ndarray]:
+        """The words in a row, and a column for each: its start, its end and its label."""
+        ends = list(itertools.accumulate(map(len, self.words)))
+        places = np.array([[0, *ends[:-1]], ends, self.labels], np.int32)
+        return np.frombuffer(b"".join(self.words), np.uint8), places
 
     def bits_by_label(self) -> dict[int, int]:
         bits: dict[int, int] = {}
@@ -373,70 +433,78 @@ class Words:
         if state is None:
             if len(self._states) > _MOST_WORD_STATES:
                 self._states.clear()
-            state = self._states[key] = (_LastWord if key[0] == 1 else WordChoice)(self, *key)
+            state = self._states[key] = WordChoice(self, *key)
         return state
 
 
 class WordChoice(Lexeme):
-    __slots__ = ("_bits", "_depth", "_start", "_table")
+    """The words of `Words.offering`. Its moves are found when asked for, and not kept."""
+
+    __slots__ = ("bits", "depth", "start", "table")
 
     def __init__(self, table: Words, bits: int, start: int, depth: int) -> None:
-        super().__init__(table.labels[start] if len(table.words[start]) == depth else UNFINISHED)
-        self._table, self._bits, self._start, self._depth = table, bits, start, depth
+        self.label = table.labels[start] if len(table.words[start]) == depth else UNFINISHED
+        self._moves, self._first = None, -1
+        self.table, self.bits, self.start, self.depth = table, bits, start, depth
+
+    @property
+    def first(self) -> int:
+        if self._first < 0:
+            self._first = sum(1 << prefix[-1] for prefix, _, _ in self._branches())
+        return self._first
 
     @property
     def moves(self) -> Moves:
-        # A state of many words is seldom met twice, and its moves would only burden the collector.
-        return self._find_moves() if self._bits.bit_count() > _MOST_KEPT_WORDS else super().moves
+        offering, depth = self.table.offering, self.depth + 1
+        return [(prefix[-1:], offering(bits, at, depth)) for prefix, bits, at in self._branches()]
 
-    def _find_moves(self) -> Moves:
-        words, depth = self._table.words, self._depth
-        bits, start = self._bits & ~(self.label != UNFINISHED), self._start
-        moves: Moves = []
+    def _branches(self) -> Iterator[tuple[bytes, int, int]]:
+        """For each next byte: the words' start through it, and their bits and first place."""
+        words, depth = self.table.words, self.depth
+        bits, start = self.bits & ~(self.label != UNFINISHED), self.start
         while bits:
             skipped = (bits & -bits).bit_length() - 1
             bits, start = bits >> skipped, start + skipped
             prefix = words[start][: depth + 1]
-            # No UTF-8 holds the byte 0xFF, so this sorts after every word with the prefix.
-            count = bisect.bisect(words, prefix + b"\xff", start) - start
-            moves.append(
-                (prefix[-1:], self._table.offering(bits & (1 << count) - 1, start, depth + 1))
-            )
+            count = 1 if bits == 1 else bisect.bisect(words, prefix + _LAST_BYTE, start) - start
+            yield prefix, bits & (1 << count) - 1, start
             bits, start = bits >> count, start + count
-        return moves
+
+    def step(self, byte: int) -> Lexeme | None:
+        return self.after(_BYTES[byte])
+
+    def after(self, data: bytes) -> Lexeme | None:
+        words, bits, start, depth = self.table.words, self.bits, self.start, self.depth
+        if bits == 1:
+            is_start = words[start].startswith(data, depth)
+            return self.table.offering(1, start, depth + len(data)) if is_start else None
+        prefix = words[start][:depth] + data
+        low = bisect.bisect_left(words, prefix, start)
+        bits = bits >> low - start & (1 << bisect.bisect(words, prefix + _LAST_BYTE, low) - low) - 1
+        return self.table.offering(bits, low, depth + len(data)) if bits else None
+
+    def skip(self, data: bytes) -> Lexeme | None:
+        # The rest of a JSON string ends only at a quote.
+        if self.table.are_strings and _QUOTE not in data:
+            return self.after(data)
+        return super().skip(data)
 
     @property
     def some_label(self) -> int:
-        return self._table.labels[self._start]
+        return self.table.labels[self.start]
 
     @property
     def reserve(self) -> int:
         """It is enough for any later state too."""
-        return self._table.longest - self._depth
+        return self.table.longest - self.depth
 
     def _count_ways(self) -> int:
         return 1
 
     def remainders(self) -> list[Ending]:
-        offered = (i for i, bit in enumerate(f"{self._bits:b}"[::-1], self._start) if bit == "1")
-        return [(self._table.words[i][self._depth :], self._table.labels[i]) for i in offered]
+        offered = (i for i, bit in enumerate(f"{self.bits:b}"[::-1], self.start) if bit == "1")
+        return [(self.table.words[i][self.depth :], self.table.labels[i]) for i in offered]
 
     def endings(self, at_least: int = 0) -> Iterable[Ending]:
         longest_first = sorted(self.remainders(), key=lambda ending: -len(ending[0]))
         return {ending[1]: ending for ending in longest_first}.values()
-
-
-class _LastWord(WordChoice):
-    """Most states have one word left. They keep no list of moves for the collector to visit."""
-
-    __slots__ = ()
-
-    @property
-    def moves(self) -> Moves:
-        byte = self._table.words[self._start][self._depth : self._depth + 1]
-        return [(byte, self._table.offering(1, self._start, self._depth + 1))] if byte else []
-
-    def step(self, byte: int) -> Lexeme | None:
-        if self.label == UNFINISHED and self._table.words[self._start][self._depth] == byte:
-            return self._table.offering(1, self._start, self._depth + 1)
-        return None

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tokenrail.grammar.lexemes import UNFINISHED, Ending, Lexeme
+from tokenrail.grammar.lexemes import CLOSED, UNFINISHED, Ending, Lexeme
 from tokenrail.pacing import checkpoint
 
 Threads = dict[Lexeme, tuple["Continuation", ...]]
@@ -33,6 +33,8 @@ class Symbol:
     """A rule of a grammar, or a JSON value of some schema."""
 
     __slots__ = ()
+    # Whether all its texts begin with a lexeme of its own, which reads something.
+    is_leaf = False
 
     def start(self, then: "Continuation") -> Iterable[Step]:
         raise NotImplementedError
@@ -201,15 +203,15 @@ class _Return(Continuation):
 class Closure:
     """The lexemes that may begin at some place, and whether the text may end there."""
 
-    __slots__ = ("_first", "checks", "is_final", "threads")
+    __slots__ = ("checks", "first", "is_final", "threads")
 
     def __init__(self, steps: Iterable[Step], label: int, text: bytearray | None) -> None:
         """Without `text`, every check is taken to pass."""
-        self.threads: Threads = {}
         self.is_final = False
         self.checks: tuple[Continuation, ...] = ()
-        self._first = -1
+        threads: Threads = {}
         returns: dict[Symbol, _Return] = {}
+        leaves: dict[Symbol, list[Continuation]] = {}
         visited: set[Continuation] = set()
         pending: list[Step] = list(steps)
         for item, then in pending:
@@ -226,12 +228,14 @@ class Closure:
                 elif settled is not None:
                     pending += settled.follow(label)
             elif isinstance(item, Lexeme):
-                waiting = self.threads.get(item, ())
+                waiting = threads.get(item, ())
                 if then not in waiting:
                     if item.label == UNFINISHED or item.first:
-                        self.threads[item] = (*waiting, then)
+                        threads[item] = (*waiting, then)
                     if item.label != UNFINISHED:
                         pending.append((None, then))
+            elif item.is_leaf:
+                leaves.setdefault(item, []).append(then)
             else:
                 back = returns.get(item)
                 if back is None:
@@ -240,20 +244,25 @@ class Closure:
                 elif back in visited:
                     pending.append((None, then))
                 back.callers.append(then)
+        for symbol, callers in leaves.items():
+            # A leaf cannot call itself here, so one caller needs nothing between them.
+            then = callers[0]
+            if len(callers) > 1:
+                then = returns[symbol] = _Return(then)
+                then.callers = callers
+            for item, following in symbol.start(then):
+                threads[item] = joined(threads.get(item), (following,))  # type: ignore[index, arg-type]
         checkpoint(1 + len(pending) // _STEPS_PER_UNIT)
         for back in returns.values():
             if _Return in map(type, back.callers):
                 back.skip_tail_calls()
-
-    @property
-    def first(self) -> int:
-        if self._first < 0:
-            self._first = _first_bytes(self.threads)
-        return self._first
+        self.threads = threads
+        # One bit for each byte that may come next.
+        self.first = _first_bytes(threads)
 
 
 # Kept apart from the continuations, or these would form cycles for the garbage collector to find.
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def unchecked_closure(thens: tuple[Continuation, ...], label: int) -> Closure:
     for then in thens:
         if then.has_twins:
@@ -310,6 +319,8 @@ def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, boo
     """The state after `byte`, which `text` already ends with, and whether it may end there."""
     moved: Threads = {}
     ended: dict[int, tuple[Continuation, ...]] | None = None
+    if len(threads) > _STEPS_PER_UNIT:
+        checkpoint(len(threads) // _STEPS_PER_UNIT)
     for lexeme, thens in threads.items():
         target = lexeme.step(byte)
         if target is None:
@@ -327,6 +338,17 @@ def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, boo
         for lexeme, waiting in begun.threads.items():
             moved[lexeme] = joined(moved[lexeme], waiting) if lexeme in moved else waiting
     return moved, is_final
+
+
+def _skipped(threads: Threads, data: bytes) -> Threads | None:
+    """The state after `data` in one go, if no lexeme could end in it."""
+    moved: Threads = {}
+    for lexeme, thens in threads.items():
+        if (target := lexeme.skip(data)) is CLOSED:
+            return None
+        if target is not None:
+            moved[target] = joined(moved[target], thens) if target in moved else thens
+    return moved
 
 
 def merged(first: Threads, second: Threads) -> Threads:
@@ -352,6 +374,10 @@ class Position(NamedTuple):
         """Read `data` and add it to `text`. If it cannot be read, `text` stays as it was."""
         threads, is_final = self
         length = len(text)
+        if 2 < len(data) <= _BYTES_PER_CHECKPOINT and (moved := _skipped(threads, data[:-1])):
+            threads = moved
+            text += data[:-1]
+            data = data[-1:]
         for byte in data:
             text.append(byte)
             if not len(text) % _BYTES_PER_CHECKPOINT:

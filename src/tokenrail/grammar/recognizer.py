@@ -52,6 +52,8 @@ class Recognizer:
     spans: Callable[[Any], dict[Path, Span]] = lambda _: {}
     # Set if some part reads a token by its id. A text alone can then not be judged.
     token_names: TokenNames | None = None
+    # Why some parts of a schema are never written, by their places.
+    never_written: Callable[[], dict[str, str]] = dict
 
     @cached_property
     def start(self) -> machine.Position:
@@ -156,6 +158,7 @@ def _of_schema(constraint: JsonSchema) -> Recognizer:
             or f"No JSON value can satisfy the schema at {normaliser.contradiction()}. "
             "Remove what contradicts itself."
         )
+    normaliser.start()
 
     def problem(text: str) -> str | None:
         try:
@@ -169,6 +172,7 @@ def _of_schema(constraint: JsonSchema) -> Recognizer:
         normaliser.run_time_checks,
         is_judged_at_end=True,
         needs_proof=lambda: normaliser.has_loose_examples or normaliser.logic.needs_final_judge,
+        never_written=normaliser.never_written,
         spans=functools.partial(spans_of, normaliser.root),
     )
 
@@ -224,6 +228,7 @@ def _of_grammar(constraint: Grammar | StructuralTag) -> Recognizer:
         problem,
         lambda: [place for each in context.schemas for place in each.run_time_checks()],
         needs_proof=lambda: context.has_judges or any(s.needs_proof() for s in context.schemas),
+        never_written=lambda: {k: v for s in context.schemas for k, v in s.never_written().items()},
         token_names=constraint.token_names if context.has_tokens else None,
     )
 

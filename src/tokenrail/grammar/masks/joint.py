@@ -6,6 +6,7 @@ then far cheaper. Its result holds only for this one parser state, so it is not 
 """
 
 import itertools
+import threading
 from collections.abc import Iterable, Sequence
 
 from tokenrail.grammar import completion, encodings
@@ -21,8 +22,8 @@ _MOST_ENDINGS = 8
 _Moved = tuple[Lexeme, tuple[Continuation, ...]]
 
 
-class HasChecks(Exception):
-    """A run-time check is within reach, and the tokens that meet it would not be told apart."""
+class TooTangled(Exception):
+    """The states are too many, or a run-time check is within reach, which a joint cannot show."""
 
 
 class Joints:
@@ -30,6 +31,11 @@ class Joints:
 
     def __init__(self) -> None:
         self._known: dict[tuple[frozenset, bool], Lexeme] = {}
+        self._limit = threading.local()
+
+    def allow_more(self, count: int | None) -> None:
+        """How many new states this thread may make."""
+        self._limit.size = None if count is None else len(self._known) + count
 
     def __len__(self) -> int:
         return len(self._known)
@@ -38,8 +44,10 @@ class Joints:
         key = (frozenset(threads.items()), is_final)
         if (known := self._known.get(key)) is not None:
             return known
+        if len(self._known) > (getattr(self._limit, "size", None) or ENDLESS):
+            raise TooTangled
         if any(then.pending for thens in threads.values() for then in thens):
-            raise HasChecks
+            raise TooTangled
         readers = [lexeme for lexeme in threads if type(lexeme) is not OneToken]
         edges = [
             lexeme.edges() if lexeme.encoding is encodings.UTF8 else None for lexeme in readers
@@ -59,7 +67,7 @@ class Joints:
         is_final = False
         for label, thens in ended.items():
             if (begun := unchecked_closure(thens, label)).checks:
-                raise HasChecks
+                raise TooTangled
             threads, is_final = merged(threads, begun.threads), is_final or begun.is_final
         checkpoint()
         return self.of(threads, is_final)

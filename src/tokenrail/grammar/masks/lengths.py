@@ -17,7 +17,7 @@ class Lengths:
     """An *outcome* is a state that some tokens leave the lexeme in, and the characters they add."""
 
     def __init__(self, lexeme: Lexeme, trie: Trie, walker: Walker, vocabulary: Vocabulary) -> None:
-        count, exits = walker.walk(lexeme, trie)
+        count, exits = walker.walk(lexeme, trie, counts=True)
         self.exits, self._word_count = exits.copy(), vocabulary.words
         self.labels = np.unique(exits[1]).tolist()
         # The exits before certain bytes, which are mostly few.

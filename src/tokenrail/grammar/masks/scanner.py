@@ -12,10 +12,10 @@ import itertools
 import numpy as np
 
 from tokenrail.grammar import lexemes, limits
-from tokenrail.grammar.lexemes import CLOSED, ENDLESS, Counted, Lexeme, WordChoice
+from tokenrail.grammar.lexemes import CLOSED, ENDLESS, ByCharacter, Counted, Lexeme, WordChoice
 from tokenrail.grammar.machine import Threads, unchecked_closure
 from tokenrail.grammar.masks import walk
-from tokenrail.grammar.masks.joint import AT_END, HasChecks, Joint, Joints
+from tokenrail.grammar.masks.joint import AT_END, Joint, Joints, TooTangled
 from tokenrail.grammar.masks.lengths import Lengths
 from tokenrail.grammar.masks.scans import Branch, CountedScan, Group, Scan, WalkedScan
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
@@ -34,6 +34,9 @@ _ANY_BYTE = (1 << 256) - 1
 _MOST_EXITS, _MOST_BRANCHES = 4000, 4000
 # Past this many branches, a token that is allowed already is not read in yet another way.
 _MOST_READINGS = 100
+# The new parser states that one joint scan may meet.
+_MOST_JOINTS = 600
+_MOST_PLAIN_STATES = 24
 _MANY_BRANCHES, _MOST_KEPT_MASKS = 24, 64
 _ENTRIES_PER_UNIT = 80
 _NO_EXITS = np.empty((2, 0), np.int32)
@@ -58,6 +61,8 @@ class Scanner:
         self._tries: dict[bytes, Trie] = {}
         # The lexemes of parser states that needed a joint scan, as others like them will.
         self._scattering: set[tuple[Lexeme, ...]] = set()
+        # And those for which a joint scan was given up.
+        self._tangled: set[tuple[Lexeme, ...]] = set()
         self._joints = Joints()
         # Of parser states that had many branches.
         self._masks: dict[tuple, tuple[np.ndarray, tuple[list[Branch], bool]]] = {}
@@ -84,11 +89,14 @@ class Scanner:
         try:
             if not (self._scattering and tuple(threads) in self._scattering):
                 try:
-                    return self._by_lexeme(words, threads, False)
+                    is_tangled = bool(self._tangled) and tuple(threads) in self._tangled
+                    return self._by_lexeme(words, threads, is_tangled)
                 except _Scattered:
                     self._scattering.add(tuple(threads))
             return self._jointly(words, threads), False
-        except HasChecks:
+        except TooTangled:
+            self._scattering.discard(tuple(threads))
+            self._tangled.add(tuple(threads))
             return self._by_lexeme(words, threads, True)
 
     def _jointly(self, words: np.ndarray, threads: Threads) -> list[Branch]:
@@ -97,9 +105,11 @@ class Scanner:
             Branch(self._scan_of(own, trie), trie, own, threads[own], False) for own in threads
         ]
         try:
+            self._joints.allow_more(_MOST_JOINTS)
             joint = self._joints.of(threads)
             branches.append(Branch(self._scan_of(joint, trie), trie, joint, AT_END, False))
         finally:
+            self._joints.allow_more(None)
             self._cached_bytes += _JOINT_BYTES * (len(self._joints) - known)
         for branch in branches:
             branch.scan.add_to(words)
@@ -119,13 +129,13 @@ class Scanner:
     ) -> tuple[list[Branch], bool]:
         branches, visited, pending_checks = [], set(), 0
         root = self.vocabulary.trie
-        pending = [(root, lexeme, thens, False) for lexeme, thens in threads.items()]
-        for trie, lexeme, thens, is_past_check in pending:
+        pending = [(root, lexeme, thens, False, lexeme) for lexeme, thens in threads.items()]
+        for trie, lexeme, thens, is_past_check, origin in pending:
             scan = trie.scans.get(lexeme) or self._scan(lexeme, trie)
             if scan is _NOTHING_READ and trie is not root:
                 continue
             scan.add_to(words)
-            branch = Branch(scan, trie, lexeme, thens, is_past_check)
+            branch = Branch(scan, trie, lexeme, thens, is_past_check, origin)
             branches.append(branch)
             pending_checks |= thens[0].pending | is_past_check
             for label in scan.labels:
@@ -142,11 +152,12 @@ class Scanner:
                     branch.past_check, is_past = rest, True
                 if len(branches) > _MOST_READINGS and not walk.has_unset(words, rest.tokens):
                     continue
-                if (rest, begun, is_past) not in visited:
-                    visited.add((rest, begun, is_past))
+                # Readings that pass a check stay apart, as that check may refuse only one of them.
+                if (place := (rest, begun, is_past and origin)) not in visited:
+                    visited.add(place)
                     for following, waiting in begun.threads.items():
                         if following.first & rest.first:
-                            pending.append((rest, following, waiting, is_past))
+                            pending.append((rest, following, waiting, is_past, origin))
                     if len(pending) > len(threads) + _MOST_BRANCHES:
                         checkpoint(len(begun.threads))
                         if not at_any_cost:
@@ -185,7 +196,9 @@ class Scanner:
     def variety(self, branch: Branch) -> int:
         """The fewest ways on that a token leaves the branch's lexeme, if it leaves any."""
         scan = branch.scan
-        if scan.variety is None:
+        if scan.variety is None and _stays_endless(branch.lexeme):
+            scan.variety = ENDLESS
+        elif scan.variety is None:
             states = [group.state for group in self.groups(branch) if group.state.first]
             scan.variety = min((state.variety for state in states), default=ENDLESS)
         return scan.variety
@@ -233,6 +246,8 @@ class Scanner:
             return self._scan_counted(lexeme, trie)
         if type(lexeme) is OneToken:
             scan: Scan = self._scan_token(lexeme, trie)
+        elif type(lexeme) is WordChoice:
+            scan = _scan_words(lexeme, trie, self.vocabulary.words)
         else:
             wanted, walker = self._wanted_by(lexeme, trie), self._walkers.borrow()
             count, exits = walker.walk(lexeme, trie, wanted)
@@ -267,6 +282,29 @@ class Scanner:
         return scan
 
 
+def _stays_endless(lexeme: Lexeme) -> bool:
+    """Whether it plainly has endless ways on after any text, which saves a walk."""
+    states, seen = [lexeme], {lexeme}
+    for state in states:
+        if len(states) > _MOST_PLAIN_STATES or not (
+            isinstance(state, ByCharacter) and state.is_endless
+        ):
+            return False
+        fresh = set(state.by_character()[1]) - seen
+        seen |= fresh
+        states += fresh
+    return True
+
+
+def _scan_words(own: WordChoice, trie: Trie, word_count: int) -> Scan:
+    offered = own.bits.to_bytes((own.bits.bit_length() + 7) // 8, "little")
+    tokens, exits = walk.walk_words(
+        trie.nodes, trie.tokens, *own.table.packed, offered, own.start, own.depth
+    )
+    checkpoint(1 + len(offered) // 8)
+    return WalkedScan(tokens, exits, trie, word_count, may_prune=False)
+
+
 @functools.cache
 def _load_loops() -> None:
     """Use each of the numba loops once, or loading it would hold up some later mask."""
@@ -280,11 +318,13 @@ def _load_loops() -> None:
     walk.leading_to_unset(trie.nodes, trie.tokens, lengths.mask(0, 1), nodes)
     walk.count_unset(trie.tokens, trie.tokens)
     walk.has_unset(trie.tokens, trie.tokens)
+    _scan_words(WordChoice(lexemes.Words([(b"a", 0)]), 1, 0, 0), trie, sample.words)
 
 
 def _split(tokens: np.ndarray, keys: np.ndarray) -> tuple[list[int], list[np.ndarray]]:
     """The distinct keys in order, and the tokens of each."""
-    order = keys.argsort(kind="stable")
+    # numpy sorts 16-bit keys in linear time.
+    order = (keys.astype(np.uint16) if keys.max() < 1 << 16 else keys).argsort(kind="stable")
     keys, tokens = keys[order], tokens[order]
     starts = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist()]
     return keys[starts].tolist(), [tokens[a:b] for a, b in itertools.pairwise([*starts, None])]

@@ -74,10 +74,19 @@ def _wanted(first: int) -> np.ndarray:
 class WalkedScan(Scan):
     __slots__ = ("_exits",)
 
-    def __init__(self, tokens: np.ndarray, exits: np.ndarray, trie: Trie, word_count: int) -> None:
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        exits: np.ndarray,
+        trie: Trie,
+        word_count: int,
+        may_prune: bool = True,
+    ) -> None:
         """`exits` has a row of nodes and one of their labels."""
         super().__init__(())
-        self.is_pruned = exits.shape[1] > _MOST_EXITS_OF_WHOLE_TOKENS and len(tokens) > 0
+        self.is_pruned = (
+            may_prune and exits.shape[1] > _MOST_EXITS_OF_WHOLE_TOKENS and len(tokens) > 0
+        )
         if len(tokens) > _MOST_LISTED_TOKENS or self.is_pruned:
             self.words = np.zeros(word_count, np.int32)
             walk.set_bits(self.words, tokens)
@@ -117,7 +126,7 @@ class CountedScan(Scan):
 class Branch:
     """One scan of a mask, with what waits for its lexeme. A mask is the union of its branches."""
 
-    __slots__ = ("is_past_check", "lexeme", "past_check", "scan", "thens", "trie")
+    __slots__ = ("is_past_check", "lexeme", "origin", "past_check", "scan", "thens", "trie")
 
     def __init__(
         self,
@@ -126,7 +135,10 @@ class Branch:
         lexeme: Lexeme,
         thens: tuple[Continuation, ...],
         is_past_check: bool,
+        origin: Lexeme | None = None,
     ) -> None:
+        # The thread that it comes from.
+        self.origin = origin
         self.scan, self.trie, self.lexeme, self.thens = scan, trie, lexeme, thens
         # Whether its tokens passed a run-time check before they came to this lexeme.
         self.is_past_check = is_past_check

@@ -8,7 +8,10 @@ import numpy as np
 
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.tokens import MARK, MARKED
+from tokenrail.pacing import cached_property
 
+# A walk of a trie with more entries takes whole branches in one go.
+_LARGE_TRIE = 4000
 _NONE = np.empty(0, np.int32)
 
 
@@ -16,13 +19,15 @@ class Trie:
     """Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's
     bytes."""
 
-    __slots__ = ("first", "nodes", "scans", "starts", "string_ends", "tokens")
+    __slots__ = ("first", "kinds", "nodes", "scans", "starts", "string_ends", "tokens")
 
     def __init__(self, nodes: np.ndarray, tokens: np.ndarray, starts: np.ndarray) -> None:
         self.nodes, self.tokens, self.starts = nodes, tokens, starts
         # One bit for each byte that an entry begins with.
         roots = nodes[:-1, walk.BYTE][nodes[:-1, walk.DEPTH] == 0]
         self.first = sum(1 << byte for byte in roots.tolist())
+        is_large = len(tokens) > _LARGE_TRIE
+        self.kinds = walk.kinds_under(nodes, walk.KIND_BITS) if is_large else _NONE
         # The scanner's results for this trie, by lexeme.
         self.scans: dict[Any, Any] = {}
         # Worked out when needed: the tokens that would close a JSON string, by what they add to it.
@@ -51,6 +56,13 @@ class Vocabulary:
         self._roots = np.full(256, -1, np.int32)
         self._roots[self.trie.nodes[roots, walk.BYTE]] = roots
         self._stop_array = np.array(self.stop_ids, np.int32)
+
+    @cached_property
+    def not_starting_with_quote(self) -> np.ndarray:
+        words = np.zeros(self.words, np.int32)
+        if (root := self._roots[ord('"')]) >= 0:
+            walk.set_bits(words, self.remainders(self.trie, np.array([root]), None)[0])
+        return ~words
 
     def allow_stop(self, words: np.ndarray) -> None:
         walk.set_bits(words, self._stop_array)

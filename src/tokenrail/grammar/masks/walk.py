@@ -16,8 +16,19 @@ quick_entry_point = functools.partial(jit.entry_point, releases_gil=False)
 BYTE, DEPTH, SKIP, FIRST = range(4)
 # A row of the transition table holds the next state for each byte, or 0, and then these. In place
 # of a state, `~i` is target `i` of the owner, whose targets begin at its TARGETS.
-IS_KNOWN, LABEL, AT_BOUNDARY, TARGETS, IS_INSIDE = range(256, 261)
-ROW_WIDTH = 261
+IS_KNOWN, LABEL, AT_BOUNDARY, TARGETS, IS_INSIDE, LOOPS = range(256, 262)
+ROW_WIDTH = 262
+# Bytes in kinds that patterns seldom tell apart. The last kind is all the others. LOOPS has a bit
+# for each kind that leads from a state back to it.
+KINDS = [b"abcdef", bytes(range(103, 123)), b"ABCDEF", bytes(range(71, 91)), b"0123456789"]
+KINDS += [*(bytes([byte]) for byte in b" _-./,:;()'\"\\\n=*<>{}[]"), b"!#$%&+?@^`|~", b"\t\r"]
+KIND_BITS = np.array(
+    [
+        1 << next((at for at, own in enumerate(KINDS) if byte in own), len(KINDS))
+        for byte in range(256)
+    ],
+    np.int32,
+)
 # Where a walk has got to, so that it can go on after an unknown state is filled in.
 NODE, FOUND, EXITS = range(3)
 _KEY_BYTES = 7
@@ -83,6 +94,18 @@ def build_trie(spelled: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.
     return nodes[: count + 1].copy()
 
 
+@jit.entry_point
+def kinds_under(nodes: np.ndarray, kind_bits: np.ndarray) -> np.ndarray:
+    """For each node, the bits of the kinds of bytes in it and under it."""
+    kinds = np.zeros(len(nodes), np.int32)
+    for node in range(len(nodes) - 2, -1, -1):
+        kinds[node], child = kind_bits[nodes[node, BYTE]], node + 1
+        while child < nodes[node, SKIP]:
+            kinds[node] |= kinds[child]
+            child = nodes[child, SKIP]
+    return kinds
+
+
 @quick_entry_point
 def walk(
     nodes: np.ndarray,
@@ -90,6 +113,7 @@ def walk(
     table: np.ndarray,
     targets: np.ndarray,
     wanted_before: np.ndarray,
+    kinds: np.ndarray,
     path: np.ndarray,
     found: np.ndarray,
     exits: np.ndarray,
@@ -103,7 +127,8 @@ def walk(
     end, that state's label and its characters.
 
     Unless it is empty, `wanted_before` counts the wanted entries before each, and the walk leaves
-    out the nodes that lead to none.
+    out the nodes that lead to none. With `kinds_under`, it takes in one go the tokens under a node
+    that stay in one state. Those then get no exits, and their characters are not counted.
     """
     node, found_count, exit_count = progress[NODE], progress[FOUND], progress[EXITS]
     needed = 0
@@ -123,6 +148,13 @@ def walk(
             exits[0, exit_count], exits[1, exit_count] = node, table[state, LABEL]
             exits[2, exit_count] = characters
             exit_count += 1
+        if len(kinds) and not kinds[node] & ~table[state, LOOPS]:
+            for entry in range(nodes[node, FIRST], nodes[after, FIRST]):
+                found[0, found_count], found[1, found_count] = tokens[entry], state
+                found[3, found_count] = 0
+                found_count += 1
+            node = after
+            continue
         target = table[state, nodes[node, BYTE]]
         if not target:
             node = after
@@ -141,6 +173,56 @@ def walk(
         node += 1
     progress[NODE], progress[FOUND], progress[EXITS] = node, found_count, exit_count
     return needed
+
+
+@quick_entry_point
+def walk_words(
+    nodes: np.ndarray,
+    tokens: np.ndarray,
+    spelled: np.ndarray,
+    places: np.ndarray,
+    offered: bytes,
+    first_word: int,
+    read: int,
+) -> tuple:
+    """The tokens that begin some word, and the exits after the words: their nodes and labels.
+
+    Bit `i` of `offered` is for word `first_word + i`. The first `read` bytes of each are left out.
+    """
+    found, exits = [np.int32(0)][:0], [(0, np.int64(0))][:0]
+    # The nodes along the word before, which the next one shares as far as their bytes agree.
+    path = [0][:0]
+    for bit in range(8 * len(offered)):
+        if not offered[bit >> 3] >> (bit & 7) & 1:
+            continue
+        start, end = places[0, first_word + bit] + read, places[1, first_word + bit]
+        depth = 0
+        while (
+            depth < min(len(path), end - start)
+            and nodes[path[depth], BYTE] == spelled[start + depth]
+        ):
+            depth += 1
+        del path[depth:]
+        child, last = (
+            (path[-1] + 1, np.int64(nodes[path[-1], SKIP])) if depth else (0, len(nodes) - 1)
+        )
+        while child < last and start + len(path) < end:
+            if nodes[child, BYTE] < spelled[start + len(path)]:
+                child = nodes[child, SKIP]
+            elif nodes[child, BYTE] > spelled[start + len(path)]:
+                break
+            else:
+                for entry in range(nodes[child, FIRST], nodes[child + 1, FIRST]):
+                    found.append(tokens[entry])
+                path.append(child)
+                child, last = child + 1, nodes[child, SKIP]
+        while child < last and start + len(path) == end and len(path):
+            exits.append((child, np.int64(places[2, first_word + bit])))
+            child = nodes[child, SKIP]
+    columns = np.empty((2, len(exits)), np.int32)
+    for at, (node, label) in enumerate(exits):
+        columns[0, at], columns[1, at] = node, label
+    return np.array(found, np.int32), columns
 
 
 @quick_entry_point

@@ -1,5 +1,6 @@
 """Run a lexeme down a trie, building its transition table as far as the walk needs it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ _MOST_IDLE_WALKERS = 2
 _NODES_PER_UNIT = 2000
 ALL_WANTED = np.empty(0, np.int32)
 _QUOTE = ord('"')
+
+
+@functools.lru_cache(maxsize=256)
+def _whole_kinds(own: bytes) -> int:
+    return sum(1 << at for at, kind in enumerate(walk.KINDS) if not kind.translate(None, own))
 
 
 class Walker:
@@ -39,9 +45,16 @@ class Walker:
         self._targets, self._target_count = np.zeros(8 * _MOST_STATES, np.int32), 1
 
     def walk(
-        self, lexeme: Lexeme, trie: Trie, wanted_before: np.ndarray = ALL_WANTED
+        self,
+        lexeme: Lexeme,
+        trie: Trie,
+        wanted_before: np.ndarray = ALL_WANTED,
+        counts: bool = False,
     ) -> tuple[int, np.ndarray]:
-        """How many columns of `found` are filled, and the exits. See `walk.walk` for both."""
+        """How many columns of `found` are filled, and the exits. See `walk.walk` for both.
+
+        Only with `counts` are the characters of each token counted.
+        """
         if len(self.states) > _MOST_STATES:
             self._forget_states()
         size = max(len(trie.nodes), len(trie.tokens))
@@ -58,6 +71,7 @@ class Walker:
                 self._table,
                 self._targets,
                 wanted_before,
+                ALL_WANTED if counts else trie.kinds,
                 self._path,
                 self.found,
                 self._exits,
@@ -119,6 +133,7 @@ class Walker:
         cells = self._cells
         cells[row : row + 256] = cells[source : source + 256]
         cells[row + _QUOTE], cells[row + walk.TARGETS] = after_quote, start
+        cells[row + walk.LOOPS] = _whole_kinds(lexeme.looping_bytes())
 
     def _add_targets(self, targets: Sequence[Lexeme]) -> int:
         start, numbers = self._target_count, list(map(self._number, targets))

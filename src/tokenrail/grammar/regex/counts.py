@@ -29,11 +29,20 @@ def _is_counted(term: Term) -> bool:
     return term.kind is Kind.REPEAT and term.is_basic and (term.args[2] or term.args[1]) > 1
 
 
+def _without_counts(term: Term) -> _Parts:
+    if "uncounted" not in term.memo:
+        term.memo["uncounted"] = tuple(p.args[0] if _is_counted(p) else p for p in _parts_of(term))
+    return term.memo["uncounted"]
+
+
 def either(options: list[Term]) -> Term:
     joined = terms.either(*options)
     if joined.kind is not Kind.ALT or sum(option.has_counts for option in joined.args) < 2:
         return joined
-    known = {_parts_of(option): option for option in joined.args if option.has_counts}
+    counted = [option for option in joined.args if option.has_counts]
+    if len(set(map(_without_counts, counted))) == len(counted):
+        return joined
+    known = {_parts_of(option): option for option in counted}
     kept = list(known)
     for place in range(_MOST_PARTS):
         kept = _joined_at(kept, place)

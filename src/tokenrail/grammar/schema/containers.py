@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from tokenrail.grammar import limits
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _STRINGS = {"type": "string"}
 # With more patterns than this, the classes of keys are too many to list.
-_MOST_SPLITTING_PATTERNS = 2
+_MOST_SPLITTING_PATTERNS, _MOST_KEY_CLASSES = 2, 256
 _ABOUT_OTHER_KEYS = frozenset(["additionalProperties", "unevaluatedProperties", "propertyNames"])
 
 
@@ -170,6 +170,12 @@ def _words(texts: list[str]) -> tuple[Words, dict[int, int]]:
     return words, words.bits_by_label()
 
 
+def _ways_to_match(count: int) -> list[Matched]:
+    if count <= _MOST_SPLITTING_PATTERNS:
+        return list(itertools.product((True, False), repeat=count))
+    return [tuple(at == own for at in range(count)) for own in range(-1, count)]
+
+
 class Object(Shape):
     """A key waits for the required keys before it in its `properties`; undeclared ones for all."""
 
@@ -288,13 +294,12 @@ class Object(Shape):
     def _classes(self) -> list[tuple[Term, "Node"]]:
         """Undeclared keys, split by the patterns that they match, and what each part's values are.
 
-        Of many patterns, only the keys that match at most one are listed.
+        Of many patterns in one schema, only the keys that match at most one are listed.
         """
         patterns, classes = self._patterns, []
-        every: Iterable[Matched] = itertools.product((True, False), repeat=len(patterns))
-        if len(patterns) > _MOST_SPLITTING_PATTERNS:
-            places = range(len(patterns))
-            every = (tuple(at == own for at in places) for own in [*places, None])
+        of_rules = [_ways_to_match(len(own)) for _, own, _ in self._rules]
+        every = (sum(ways, ()) for ways in itertools.product(*of_rules))
+        every = (matched for matched, _ in zip(every, range(_MOST_KEY_CLASSES), strict=False))
         for matched in every if self._is_open else ():
             if False not in (node := self.node_matching(matched)).schemas:
                 own = list(itertools.compress(patterns, matched))
@@ -309,8 +314,12 @@ class Object(Shape):
         """What reads the undeclared keys in place of `undeclared`, if the patterns are many."""
         if len(self._patterns) <= _MOST_SPLITTING_PATTERNS or self.source or not self._is_open:
             return None
+        examples = [next(search.matches(term), "") for term, _ in self.undeclared()]
         return PatternedKeys(
-            self._name_term, self._patterns, lambda own: bool(self.node_matching(own).example())
+            self._name_term,
+            self._patterns,
+            examples,
+            lambda own: bool(self.node_matching(own).example()),
         )
 
     def undeclared(self) -> list[tuple[Term, "Node"]]:

@@ -21,6 +21,7 @@ from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
 from tokenrail.grammar.schema.written import Seen, last_bare, last_value
 
 _NOTHING_SEEN = Seen()
+_WITH_LEXEME = (String, Listed)
 # The bytes held in reserve for making a key new, and for making any other value pass its check.
 _KEY_MARGIN, _CHECK_MARGIN = 8, 64
 _MOST_SOLUTIONS = 8
@@ -31,27 +32,41 @@ _BEGUN_NUMERAL = re.compile(r"-?\d{1,400}(?:\.\d{0,400})?")
 class Value(Symbol):
     """A gap, and then a value of `node`."""
 
-    __slots__ = ("_shortest", "gap", "layout", "node")
+    __slots__ = ("_is_leaf", "_openers", "_shortest", "gap", "layout", "node")
 
     def __init__(self, node: Node, gap: Term, layout: Layout) -> None:
         self.node, self.gap, self.layout = node, gap, layout
         self._shortest = b""
+        self._openers: dict[Shape, lexemes.Lexeme] = {}
+        self._is_leaf: bool | None = None
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        # Before a listed number stands only the gap, which may be empty.
+        if self._is_leaf is None:
+            shapes = self.node.live_shapes
+            self._is_leaf = all(self._opener(each).label == lexemes.UNFINISHED for each in shapes)
+        return self._is_leaf
 
     def start(self, then: Continuation) -> Iterable[Step]:
         return [self.begin(shape, then) for shape in self.node.live_shapes]
 
     def begin(self, shape: Shape, then: Continuation) -> Step:
-        if shape.checks or (isinstance(shape, Array) and shape.has_rival_items):
+        opener = self._openers.get(shape) or self._openers.setdefault(shape, self._opener(shape))
+        if shape.checks or (type(shape) is Array and shape.has_rival_items):
             then = _Checked(shape, then)
+        if type(shape) is Object:
+            return opener, Members(shape, self.layout, then)
+        if type(shape) is Array:
+            return opener, Items(shape, self.layout, then)
+        return opener, Then(shape.lexeme, then) if isinstance(shape, _WITH_LEXEME) else then
+
+    def _opener(self, shape: Shape) -> lexemes.Lexeme:
         if isinstance(shape, Bare):
-            return token(self.gap, shape.term), then
-        if isinstance(shape, Array):
-            return token(self.gap, "["), Items(shape, self.layout, then)
-        if isinstance(shape, Object):
-            return token(self.gap, "{"), Members(shape, self.layout, then)
-        assert isinstance(shape, String | Listed)
-        is_quoted = isinstance(shape, String) or shape.is_quoted
-        return token(self.gap, '"' * is_quoted), Then(shape.lexeme, then)
+            return token(self.gap, shape.term)
+        if isinstance(shape, Array | Object):
+            return token(self.gap, "[" if isinstance(shape, Array) else "{")
+        return token(self.gap, '"' * (not isinstance(shape, Listed) or shape.is_quoted))
 
     @property
     def is_endless(self) -> bool:
@@ -169,7 +184,16 @@ class Items(_Container):
             self.pending &= ~DEAD_END
 
     def plus(self, hits: int) -> "Items":
-        items = Items(self.shape, self.layout, self.then)
+        shape = self.shape
+        if (
+            shape.high is None
+            and not shape.is_unique
+            and hits == self.hits
+            and self.count >= max(shape.low, len(shape.first), 1)
+        ):
+            # The count no longer matters, so each later item meets the states of the one before.
+            return self
+        items = Items(shape, self.layout, self.then)
         items.count, items.hits = self.count + 1, hits
         items.seen, items.offered = self.seen, self.offered
         return items

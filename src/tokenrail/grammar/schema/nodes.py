@@ -16,7 +16,9 @@ A schema is compiled only as far as outputs go, and all outputs share the result
 """
 
 import contextlib
+import itertools
 import json
+import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -36,7 +38,9 @@ from tokenrail.grammar.schema.supply import Supply
 from tokenrail.grammar.schema.validator import Schema
 from tokenrail.pacing import NO_LIMIT, Cancelled, cached_property, checkpoint, current_meter
 
+logger = logging.getLogger("tokenrail")
 _UNKNOWN, _SEEKING = b"?", b"..."
+_NEVER_WRITTEN = "The schema's part at %s is never written. %s"
 _MOST_SURVEYED_NODES = 50_000
 _TYPE_NAMES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _OF_TYPE = {name: {"type": name} for name in _TYPE_NAMES}
@@ -62,6 +66,8 @@ class Normaliser:
         self.doubtful: list[Node] = []
         # Whether some example may be invalid. Until then, a text made of examples needs no proof.
         self.has_loose_examples = False
+        self._given_up: dict[Node, str] = {}
+        self._has_started = False
         self._nodes: dict[tuple[int, ...], Node] = {}
         self._negated: dict[int, Schema] = {}
         self._work = self._began = 0
@@ -98,6 +104,31 @@ class Normaliser:
             if not self._depth:
                 self._work += meter.work - self._began
 
+    def give_up(self, node: "Node", reason: str) -> None:
+        """Some or all of the node's values are past a limit, and will never be written."""
+        is_new = reason not in self._given_up.values()
+        self.passed_limit = self._given_up[node] = reason
+        if self._has_started and is_new:
+            logger.warning(_NEVER_WRITTEN, self._place_of(node), reason)
+
+    def start(self) -> None:
+        """The schema is taken. From now on, a part that is given up is no cause to refuse it."""
+        self._has_started = True
+        for node, reason in list(self._given_up.items())[:1]:
+            logger.warning(_NEVER_WRITTEN, self._place_of(node), reason)
+
+    def _place_of(self, node: "Node") -> str:
+        return max(map(self.document.pointer, node.schemas), key=len, default="#")
+
+    def never_written(self) -> dict[str, str]:
+        """Why, by place. A part that is simply `false` is not listed."""
+        found = {}
+        for node in itertools.islice(self.root.reachable(), _MOST_SURVEYED_NODES):
+            if node.example() is None and False not in node.schemas:
+                found[self._place_of(node)] = "No value can satisfy it."
+        found |= {self._place_of(node): reason for node, reason in self._given_up.items()}
+        return found
+
     def has_valid_example(self) -> bool:
         example = self.root.example()
         if example is None or not self.has_loose_examples:
@@ -123,8 +154,7 @@ class Normaliser:
             needed = [shape.node(index) for shape in objects for index in shape.required]
             failed = [node for node in needed if node not in path and node.example() is None]
             if not failed:
-                places = [self.document.pointer(part) for node in path for part in node.schemas]
-                return max(places, key=len, default="#")
+                return max(map(self._place_of, path), key=len)
             path.append(failed[0])
 
     def run_time_checks(self) -> list[str]:
@@ -287,9 +317,9 @@ class Node:
             with self.normaliser.metered():
                 example = self._shortest_valid_example()
         except LimitError as error:
-            self.normaliser.passed_limit = str(error)
+            self.normaliser.give_up(self, str(error))
         except RecursionError:
-            self.normaliser.passed_limit = "The schema's references nest past the limit on nesting."
+            self.normaliser.give_up(self, "The schema's references nest past the limit on nesting.")
         except Cancelled:
             example = _UNKNOWN
             raise
@@ -309,7 +339,7 @@ class Node:
                 with self.normaliser.metered():
                     example = shape.example()
             except LimitError as error:
-                self.normaliser.passed_limit = str(error)
+                self.normaliser.give_up(self, str(error))
             if example is not None:
                 self._shape_examples[shape] = example
         return example

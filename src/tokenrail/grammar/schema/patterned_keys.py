@@ -30,12 +30,19 @@ def _charsets_in(term: Term) -> Iterable[charsets.Charset]:
 
 
 class PatternedKeys:
-    """`is_usable` says whether a key that matches just those patterns can have a value."""
+    """`is_usable` says whether a key that matches just those patterns can have a value.
+
+    `examples` are some keys that can.
+    """
 
     def __init__(
-        self, name: Term, patterns: list[Term], is_usable: Callable[[Matched], bool]
+        self,
+        name: Term,
+        patterns: list[Term],
+        examples: list[str],
+        is_usable: Callable[[Matched], bool],
     ) -> None:
-        self._is_usable = is_usable
+        self._is_usable, self._examples = is_usable, examples
         own = dict.fromkeys(each for term in (name, *patterns) for each in _charsets_in(term))
         # No pattern tells two characters of one class apart.
         self._classes = [charset for charset, _ in charsets.partition((charsets.ANY, *own))]
@@ -88,13 +95,14 @@ class PatternedKeys:
         return self._states.setdefault(rests, ending and _Key(self, rests, ending))
 
     def _ways(self, rests: _Rests) -> Iterable[str]:
-        """The end itself, a way to match each pattern, and a way to escape them."""
+        """The end itself, a way to match each pattern or several, and a way to escape them."""
         yield ""
         try:
             wanted = [terms.both(rests[0], rest) for rest in rests if rest is not EVERYTHING]
             yield from sorted(filter(None, map(search.shortest, wanted)), key=len)
         except LimitError:
             return
+        yield from self._examples
         yield from self._samples
 
     def _ending(self, rests: _Rests, text: str) -> Ending | None:
