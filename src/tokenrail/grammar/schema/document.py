@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote, urldefrag, urljoin
 import jsonschema_rs
 
 from tokenrail.errors import ConstraintError
+from tokenrail.grammar import limits
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.schema import pydantic_types
 from tokenrail.grammar.schema.validator import Keywords, Schema, Validator, pointer_of
@@ -61,6 +62,30 @@ def _expand_nullable(schema: dict) -> None:
         schema["enum"].append(None)
 
 
+def _require_short_references(root: Schema) -> None:
+    """The validator's time grows with the square of a chain of references, with no checkpoint."""
+    path, seen = [iter([root])], set()
+    while path:
+        limits.require(len(path), "references that follow one another", limits.REFERENCE_DEPTH)
+        if (part := next(path[-1], None)) is None:
+            path.pop()
+        elif id(part) not in seen:
+            seen.add(id(part))
+            own = (each.get("$ref") for each, _, is_schema in _walk(part) if is_schema)
+            path.append(filter(None, (_at_pointer(root, reference) for reference in own)))
+
+
+def _at_pointer(part: Any, reference: Any) -> Any:
+    """None if it leads nowhere."""
+    try:
+        for step in reference.partition("#")[2].split("/")[1:]:
+            key = unquote(step).replace("~1", "/").replace("~0", "~")
+            part = part[int(key) if isinstance(part, list) else key]
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+    return part
+
+
 def _misquoted(source: Source | None, is_quote: Any, value: Any) -> str | None:
     if source and is_quote is True and isinstance(value, str) and not source.has(value):
         return f"{value!r} does not stand in the source, as whole words"
@@ -77,6 +102,8 @@ class Document:
             for schema in self._schemas():
                 if schema.get("nullable") is True:
                     _expand_nullable(schema)
+        if source.count('"$ref"') > limits.REFERENCE_DEPTH:
+            _require_short_references(self.root)
         keywords: Keywords = {}
         if f'"{QUOTE_KEYWORD}"' in source:
             self._require_boolean(QUOTE_KEYWORD)
@@ -174,11 +201,9 @@ class Document:
             if address or not is_pointer:
                 base = urljoin(self._base(schema), address) if address else self._base(schema)
                 part = self._named[base, "" if is_pointer else fragment]
-            for step in fragment.split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                part = part[int(key) if isinstance(part, list) else key]
         except (LookupError, TypeError, ValueError):
             return None
+        part = _at_pointer(part, "#" + quote(fragment))
         return part if isinstance(part, dict | bool) else None
 
     def _has_one_target(self, keyword: str, anchor: str) -> bool:
