@@ -155,7 +155,7 @@ def test_a_part_that_is_never_written_is_reported(caplog):
     with caplog.at_level(logging.WARNING):
         report = compiled.recognizer.never_written()
     assert sorted(report) == ["#/properties/long", "#/properties/odd"]
-    assert "#/properties/long is never written" in caplog.text
+    assert "#/properties/long of the schema are never written" in caplog.text
 
 
 def test_a_budget_that_is_plainly_too_small_is_refused_without_a_plan():

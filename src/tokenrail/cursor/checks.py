@@ -29,6 +29,8 @@ def forbid_failing(
         # A token that ends at a check gets through if any other continuation waits there too.
         if not (needs_proof or branch.past_check or branch.thens[0].pending):
             continue
+        if len(branch.thens) == 1 and branch.thens[0].first_bytes() is not None:
+            continue
         begun = unchecked_closure(branch.thens, branch.lexeme.some_label)
         if needs_proof and begun.is_final:
             closing.add(branch)

@@ -91,8 +91,8 @@ def _decoded(written: bytes) -> str | None:
 def _string_ends(trie: Trie, vocabulary: Vocabulary) -> dict[str, list[int]]:
     if trie.string_ends is None:
         ends: dict[str, list[int]] = {}
-        for token, data in vocabulary.entries(trie):
-            match = b'"' in data and _UP_TO_QUOTE.match(data)
+        for token, data in vocabulary.entries_with_quote(trie):
+            match = _UP_TO_QUOTE.match(data)
             if match and (end := _decoded(match[1])) is not None:
                 ends.setdefault(end, []).append(token)
         trie.string_ends = ends

@@ -60,6 +60,10 @@ class Lexeme:
             self._first = sum(1 << byte for written, _ in self.moves for byte in written)
         return self._first
 
+    def first_bytes(self) -> int | None:
+        """The same, unless it may end here, as what follows it then counts too."""
+        return self.first if self.label == UNFINISHED else None
+
     def step(self, byte: int) -> "Lexeme | None":
         for written, target in self._moves or self.moves:
             if byte in written:

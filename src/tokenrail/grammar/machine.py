@@ -42,6 +42,10 @@ class Symbol:
     def shortest(self) -> bytes:
         raise NotImplementedError
 
+    def first_bytes(self) -> int | None:
+        """One bit for each byte that it can begin with, if it is a leaf."""
+        return None
+
     @property
     def reserve(self) -> int:
         return len(self.shortest())
@@ -81,6 +85,10 @@ class Continuation:
 
     def solutions(self, text: bytearray) -> list[bytes] | None:
         """Some ways to end the checked value, if they can be worked out. If none, none exists."""
+        return None
+
+    def first_bytes(self) -> int | None:
+        """`Closure.first` of it alone, if that is known and no check is near."""
         return None
 
     def rank(self) -> tuple[Hashable, int] | None:
@@ -140,6 +148,10 @@ class Then(Continuation):
 
     def follow(self, label: int) -> Iterable[Step]:
         return (self._step,)
+
+    def first_bytes(self) -> int | None:
+        item = self._step[0]
+        return None if item is None or self.is_check else item.first_bytes()
 
     def owed(self) -> tuple[int, Continuation]:
         item, then = self._step

@@ -139,14 +139,15 @@ class Scanner:
             branches.append(branch)
             pending_checks |= thens[0].pending | is_past_check
             for label in scan.labels:
-                begun = unchecked_closure(thens, label)
-                key = (label, begun.first)
-                if key in scan.remainders:
-                    rest = scan.remainders[key]
-                else:
-                    rest = self._remainders(scan, trie, label, begun.first, at_any_cost)
+                # Mostly no token goes on into what follows, whose closure is then not needed.
+                first = thens[0].first_bytes() if len(thens) == 1 else None
+                begun = unchecked_closure(thens, label) if first is None else None
+                key = (label, begun.first if begun else first or 0)
+                if (rest := scan.remainders.get(key, root)) is root:
+                    rest = self._remainders(scan, trie, *key, at_any_cost)
                 if rest is None:
                     continue
+                begun = begun or unchecked_closure(thens, label)
                 is_past = is_past_check
                 if begun.checks:
                     branch.past_check, is_past = rest, True

@@ -89,10 +89,20 @@ class Vocabulary:
         place = bisect.bisect_left(self._sorted, prefix)
         return place < len(self._sorted) and self._sorted[place].startswith(prefix)
 
-    def entries(self, trie: Trie) -> Iterator[tuple[int, bytes]]:
-        """Each token of `trie`, and what remains of it there."""
-        spans = zip(trie.starts.tolist(), self._ends[trie.tokens].tolist(), strict=True)
-        return zip(trie.tokens.tolist(), (self._spelled[a:b] for a, b in spans), strict=True)
+    def entries_with_quote(self, trie: Trie) -> Iterator[tuple[int, bytes]]:
+        """Each token of `trie` that has a quote, and what remains of it there."""
+        kept = self._has_quote[trie.tokens]
+        tokens = trie.tokens[kept]
+        spans = zip(trie.starts[kept].tolist(), self._ends[tokens].tolist(), strict=True)
+        return zip(tokens.tolist(), (self._spelled[a:b] for a, b in spans), strict=True)
+
+    @cached_property
+    def _has_quote(self) -> np.ndarray:
+        found = np.zeros(self.size, bool)
+        found[self._ends.searchsorted(np.flatnonzero(self._spelled_array == ord('"')), "right")] = (
+            True
+        )
+        return found
 
     def fewest_tokens(self, text: bytes) -> list[int] | None:
         """The shortest spelling of `text`, or None if the tokens cannot spell it.

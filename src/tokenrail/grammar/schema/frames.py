@@ -21,6 +21,7 @@ from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
 from tokenrail.grammar.schema.written import Seen, last_bare, last_value
 
 _NOTHING_SEEN = Seen()
+_OPENERS = {Array: "[", Object: "{", String: '"'}
 _WITH_LEXEME = (String, Listed)
 # The bytes held in reserve for making a key new, and for making any other value pass its check.
 _KEY_MARGIN, _CHECK_MARGIN = 8, 64
@@ -32,27 +33,32 @@ _BEGUN_NUMERAL = re.compile(r"-?\d{1,400}(?:\.\d{0,400})?")
 class Value(Symbol):
     """A gap, and then a value of `node`."""
 
-    __slots__ = ("_is_leaf", "_openers", "_shortest", "gap", "layout", "node")
+    __slots__ = ("_first", "_openers", "_shortest", "gap", "layout", "node")
 
     def __init__(self, node: Node, gap: Term, layout: Layout) -> None:
         self.node, self.gap, self.layout = node, gap, layout
         self._shortest = b""
         self._openers: dict[Shape, lexemes.Lexeme] = {}
-        self._is_leaf: bool | None = None
+        self._first: int | None = -1
 
     @property
     def is_leaf(self) -> bool:  # type: ignore[override]
-        # Before a listed number stands only the gap, which may be empty.
-        if self._is_leaf is None:
-            shapes = self.node.live_shapes
-            self._is_leaf = all(self._opener(each).label == lexemes.UNFINISHED for each in shapes)
-        return self._is_leaf
+        return self.first_bytes() is not None
+
+    def first_bytes(self) -> int | None:
+        if self._first == -1:
+            # Before a listed number stands only the gap, which may be empty.
+            own = [self._opener(shape).first_bytes() for shape in self.node.live_shapes]
+            self._first = (
+                None if None in own else functools.reduce(int.__or__, filter(None, own), 0)
+            )
+        return self._first
 
     def start(self, then: Continuation) -> Iterable[Step]:
         return [self.begin(shape, then) for shape in self.node.live_shapes]
 
     def begin(self, shape: Shape, then: Continuation) -> Step:
-        opener = self._openers.get(shape) or self._openers.setdefault(shape, self._opener(shape))
+        opener = self._openers.get(shape) or self._opener(shape)
         if shape.checks or (type(shape) is Array and shape.has_rival_items):
             then = _Checked(shape, then)
         if type(shape) is Object:
@@ -62,11 +68,10 @@ class Value(Symbol):
         return opener, Then(shape.lexeme, then) if isinstance(shape, _WITH_LEXEME) else then
 
     def _opener(self, shape: Shape) -> lexemes.Lexeme:
-        if isinstance(shape, Bare):
-            return token(self.gap, shape.term)
-        if isinstance(shape, Array | Object):
-            return token(self.gap, "[" if isinstance(shape, Array) else "{")
-        return token(self.gap, '"' * (not isinstance(shape, Listed) or shape.is_quoted))
+        mark: Term | str = _OPENERS.get(type(shape), "")
+        if isinstance(shape, Bare | Listed):
+            mark = shape.term if isinstance(shape, Bare) else '"' * shape.is_quoted
+        return self._openers.setdefault(shape, token(self.gap, mark))
 
     @property
     def is_endless(self) -> bool:
@@ -145,13 +150,10 @@ class _Container(Continuation):
         raise NotImplementedError
 
     def _close(self) -> Step:
-        gap = self.layout.before_close if self.count else self.layout.when_empty
-        return token(gap, self.closer), self.then
+        return self.layout.closers[self.closer][self.count > 0], self.then
 
     def _open_string(self) -> lexemes.Lexeme:
-        if self.count:
-            return token(self.layout.before_separator, ",", self.layout.after_comma, '"')
-        return token(self.layout.after_open, '"')
+        return self.layout.later_string if self.count else self.layout.first_string
 
     def _size_of_ending(self) -> int:
         return next((len(text) for text, _, _ in self.finish(0)), lexemes.ENDLESS)
@@ -213,7 +215,7 @@ class Items(_Container):
             after = _Distinct(self, hits) if shape.is_unique else self.plus(hits)
             if self.count:
                 item = value(node, layout.inner, layout.after_comma)
-                yield token(layout.before_separator, ","), Then(item, after)
+                yield layout.comma, Then(item, after)
             else:
                 yield value(node, layout.inner, layout.after_open), after
 
@@ -348,7 +350,7 @@ class Members(_Container):
     def value_step(self, node: Node, after: "Members") -> Step:
         layout = self.layout
         member = value(node, layout.inner, layout.after_colon)
-        return token(layout.before_separator, ":"), Then(member, after)
+        return layout.colon, Then(member, after)
 
     def allowance(self) -> int:
         """Tokens that the members to come should have, beyond their shortest values.
@@ -395,6 +397,9 @@ class _Named(Continuation):
 
     def __init__(self, members: Members) -> None:
         self._members, self.pending = members, members.pending
+
+    def first_bytes(self) -> int | None:
+        return self._members.layout.colon.first
 
     def owed(self) -> tuple[int, Continuation]:
         return _member_sizes(self._members.shape, self._members.layout)[1], self._members

@@ -33,6 +33,11 @@ class Layout:
         if mode == "indented":
             self.after_open = self.after_comma = terms.literal("\n" + _INDENT * (depth + 1))
             self.before_close = terms.literal("\n" + _INDENT * depth)
+        self.colon, self.comma = (token(self.before_separator, mark) for mark in ":,")
+        self.first_string = token(self.after_open, '"')
+        self.later_string = token(self.before_separator, ",", self.after_comma, '"')
+        # Of an empty container, and of any other.
+        self.closers = {c: (token(self.when_empty, c), token(self.before_close, c)) for c in "]}"}
         # Bytes that are enough for a comma or a closing bracket, with its gap.
         self.mark_size = 1 + self.after_comma.least
 

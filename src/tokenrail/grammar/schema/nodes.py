@@ -40,7 +40,7 @@ from tokenrail.pacing import NO_LIMIT, Cancelled, cached_property, checkpoint, c
 
 logger = logging.getLogger("tokenrail")
 _UNKNOWN, _SEEKING = b"?", b"..."
-_NEVER_WRITTEN = "The schema's part at %s is never written. %s"
+_NEVER_WRITTEN = "Some values at %s of the schema are never written. %s"
 _MOST_SURVEYED_NODES = 50_000
 _TYPE_NAMES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _OF_TYPE = {name: {"type": name} for name in _TYPE_NAMES}
