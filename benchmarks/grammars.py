@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="*", default=["llguidance", "xgrammar"])
     parser.add_argument("--tokens", type=int, default=500, help="of each case")
-    parser.add_argument("--seconds", type=float, default=20, help="the time limit of a case")
+    parser.add_argument("--seconds", type=float, default=10, help="the time limit of a case")
     parser.add_argument("--each", action="store_true", help="a row for each case too")
     arguments = parser.parse_args()
     print_machine("llguidance", "xgrammar")

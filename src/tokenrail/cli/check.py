@@ -54,6 +54,8 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
     for each in texts + ([read_text(path, "text", RequestError)] if path else []):
         if compiled.recognizer.token_names:
             fault = _fault_of_tokens(compiled.matcher(), tokenizer, each)
+        elif compiled.recognizer.has_tokens:
+            raise ConstraintError("The constraint names tokens. Give --model to check a text.")
         else:
             fault = _fault(constraint, each)
         click.echo(fault or "The text is valid.")

@@ -21,7 +21,7 @@ SEARCH_STATES = 10_000
 # The ways that one value's anyOf, oneOf, not and if may combine before a run-time check takes over.
 ALTERNATIVES = 256
 # In the units of `pacing.checkpoint`: for all of one constraint, and for one mask or token.
-COMPILE_WORK = 600_000
+COMPILE_WORK, WORK_PER_CHARACTER = 600_000, 4
 STEP_WORK = 200_000
 # The size of a grammar written out for another library.
 EXPORT_RULES = 20_000

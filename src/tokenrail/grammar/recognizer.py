@@ -50,7 +50,9 @@ class Recognizer:
     needs_proof: Callable[[], bool] = bool
     # Where the quotes of a valid JSON value stand in their source.
     spans: Callable[[Any], dict[Path, Span]] = lambda _: {}
-    # Set if some part reads a token by its id. A text alone can then not be judged.
+    # Whether some part reads a token by its id. A text alone can then not be judged.
+    has_tokens: bool = False
+    # Set if it does, once the constraint is for one tokenizer.
     token_names: TokenNames | None = None
     # Why some parts of a schema are never written, by their places.
     never_written: Callable[[], dict[str, str]] = dict
@@ -104,7 +106,10 @@ class OneOf(Symbol):
 def recognizer_of(constraint: Constraint) -> Recognizer:
     terms.forget_old_terms()
     try:
-        return limits.within_work("to compile", limits.COMPILE_WORK, _compiled, constraint)
+        # Reading a long grammar is work too, which the limit on its length already bounds.
+        size = len(constraint.text) if isinstance(constraint, Grammar) else 0
+        most = limits.COMPILE_WORK + limits.WORK_PER_CHARACTER * size
+        return limits.within_work("to compile", most, _compiled, constraint)
     except RecursionError:
         raise limits.exceeded("nesting", limits.NESTING) from None
     except UnicodeEncodeError:
@@ -229,6 +234,7 @@ def _of_grammar(constraint: Grammar | StructuralTag) -> Recognizer:
         lambda: [place for each in context.schemas for place in each.run_time_checks()],
         needs_proof=lambda: context.has_judges or any(s.needs_proof() for s in context.schemas),
         never_written=lambda: {k: v for s in context.schemas for k, v in s.never_written().items()},
+        has_tokens=context.has_tokens,
         token_names=constraint.token_names if context.has_tokens else None,
     )
 

@@ -186,6 +186,7 @@ def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
         any(part.is_judged_at_end for part in parts),
         needs_proof,
         parts[0].spans if reply.constraint else Recognizer.spans,
+        bool(reply.constraint) and parts[0].has_tokens,
         parts[0].token_names if reply.constraint else None,
     )
 
@@ -274,7 +275,12 @@ def _calls(reply: Reply) -> Expression:
             raise ConstraintError(f"The parameters of tool {name!r} must describe an object.")
         arguments: Expression = value
         if rules_of_input := dict(reply.custom_tools).get(name):
-            arguments = _custom_input(recognizer_of(rules_of_input).symbol, syntax)
+            if (own := recognizer_of(rules_of_input)).has_tokens:
+                raise ConstraintError(
+                    f"The grammar of tool {name!r} names tokens, but a tool's input is text. "
+                    "Quote their texts."
+                )
+            arguments = _custom_input(own.symbol, syntax)
         elif tags := syntax.arguments:
             arguments = options(*[tagged(shape, syntax, tags) for shape in objects])
         body = sequence(_fixed(syntax.after_name, name), arguments)

@@ -151,7 +151,8 @@ class Scanner:
                 is_past = is_past_check
                 if begun.checks:
                     branch.past_check, is_past = rest, True
-                if len(branches) > _MOST_READINGS and not walk.has_unset(words, rest.tokens):
+                is_plenty = len(branches) > _MOST_READINGS and not pending_checks
+                if is_plenty and not walk.has_unset(words, rest.tokens):
                     continue
                 # Readings that pass a check stay apart, as that check may refuse only one of them.
                 if (place := (rest, begun, is_past and origin)) not in visited:
@@ -319,6 +320,7 @@ def _load_loops() -> None:
     walk.leading_to_unset(trie.nodes, trie.tokens, lengths.mask(0, 1), nodes)
     walk.count_unset(trie.tokens, trie.tokens)
     walk.has_unset(trie.tokens, trie.tokens)
+    sample.fewest_tokens(b"a")
     _scan_words(WordChoice(lexemes.Words([(b"a", 0)]), 1, 0, 0), trie, sample.words)
 
 
