@@ -29,7 +29,7 @@ COSTLY: dict[str, dict[str, Any]] = {
         "prompt": "lorem ipsum " * 300_000,
         "truncate_prompt_tokens": 100,
     },
-    "An ambiguous grammar": {"guided_grammar": 'root ::= ([a-z]+ | " " | "(" root ")")+'},
+    "An ambiguous grammar": {"guided_grammar": "root ::= root root | [a-z ]", "max_tokens": 2000},
     "`minItems: 100000` with `uniqueItems`": {"guided_json": UNIQUE},
 }
 

@@ -58,7 +58,7 @@ def test_every_spelling_of_a_constraint(fields, tiny_server):
     [
         ({"use_beam_search": True}, 400, "use_beam_search"),
         ({"guided_regx": "a"}, 400, "guided_regx"),
-        ({"response_format": {"type": "structural_tag"}}, 400, "structural_tag"),
+        ({"response_format": {"type": "structural_tag"}}, 400, "format is missing"),
         (
             {"structured_outputs": {"json": FLAG, "whitespace_pattern": " "}},
             400,

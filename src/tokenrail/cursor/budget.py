@@ -39,18 +39,23 @@ class Planner:
         self, position: Position, text: bytearray, room: int | None, effort: Effort
     ) -> list[int] | None:
         """A plan of at most `room` tokens. For None, the shortest that is found."""
-        ending = self.ending(position, text, room, effort)
-        return None if ending is None else self._vocabulary.fewest_tokens(ending)
+        return self._best(position, text, room, effort)[0]
 
     def ending(
         self, position: Position, text: bytearray, room: int | None, effort: Effort
     ) -> bytes | None:
         """What that plan spells."""
+        return self._best(position, text, room, effort)[1]
+
+    def _best(
+        self, position: Position, text: bytearray, room: int | None, effort: Effort
+    ) -> tuple[list[int] | None, bytes | None]:
         endings: Iterable[bytes] = completion.search(position, text, effort)
         if not text:
             # This one was chosen with the run-time checks in mind.
             endings = itertools.chain([self.recognizer.symbol.shortest()], endings)
-        best, most = None, ENDLESS if room is None else room
+        best: tuple[list[int] | None, bytes | None] = None, None
+        most = ENDLESS if room is None else room
         for ending in itertools.islice(endings, _MOST_ENDINGS):
             if room is not None and len(ending) > room * self._vocabulary.longest:
                 break
@@ -58,7 +63,7 @@ class Planner:
             if tokens is None or len(tokens) > most:
                 continue
             if not self.recognizer.needs_proof() or self.is_ending(position, text, ending):
-                best, most = ending, len(tokens) - 1
+                best, most = (tokens, ending), len(tokens) - 1
                 if room is not None:
                     break
         return best

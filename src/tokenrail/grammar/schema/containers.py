@@ -347,7 +347,8 @@ class Object(Shape):
             return [self.node(self.indices[name])]
         if not (self._is_open and derivatives.matches(self._name_term, name)):
             return []
-        return [self.node_matching(tuple(derivatives.matches(p, name) for p in self._patterns))]
+        node = self.node_matching(tuple(derivatives.matches(p, name) for p in self._patterns))
+        return [] if False in node.schemas else [node]
 
     @cached_property
     def words(self) -> tuple[Words, dict[int, int]]:

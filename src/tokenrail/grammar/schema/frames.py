@@ -191,7 +191,7 @@ class Items(_Container):
             shape.high is None
             and not shape.is_unique
             and hits == self.hits
-            and self.count >= max(shape.low, len(shape.first), 1)
+            and self.count > max(shape.low, len(shape.first))
         ):
             # The count no longer matters, so each later item meets the states of the one before.
             return self
