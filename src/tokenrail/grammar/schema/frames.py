@@ -432,10 +432,14 @@ class _Undeclared(Continuation):
         return [self._members.value_step(self._node, self._members.plus(None))]
 
     def settle(self, text: bytearray) -> Continuation | None:
-        members, name = self._members, json.loads(last_value(text))
+        members, written = self._members, last_value(text)
+        name = json.loads(written) if b"\\" in written else written[1:-1].decode()
         if name in members.shape.indices or name in members.seen:
             return None
-        return Then(*members.value_step(self._node, members.plus(name)))
+        return Then(*members.value_step(self._value_node(name), members.plus(name)))
+
+    def _value_node(self, name: str) -> Node:
+        return self._node
 
 
 class _Patterned(_Undeclared):
@@ -457,11 +461,8 @@ class _Patterned(_Undeclared):
         node = members.shape.node_matching(self._keys.matched[label])
         return [members.value_step(node, members.plus(None))]
 
-    def settle(self, text: bytearray) -> Continuation | None:
-        members, name = self._members, json.loads(last_value(text))
-        if name in members.shape.indices or name in members.seen:
-            return None
-        return Then(*members.value_step(members.shape.member_nodes(name)[0], members.plus(name)))
+    def _value_node(self, name: str) -> Node:
+        return self._members.shape.member_nodes(name)[0]
 
 
 @functools.lru_cache(maxsize=1024)
