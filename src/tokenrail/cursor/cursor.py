@@ -17,11 +17,11 @@ from tokenrail.cursor.rescue import Course, Rescuer
 from tokenrail.cursor.source import Follower, MaskSource
 from tokenrail.grammar import completion
 from tokenrail.grammar.completion import Effort
-from tokenrail.grammar.lexemes import Words
 from tokenrail.grammar.machine import Position, Threads
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch
 from tokenrail.grammar.recognizer import Recognizer
+from tokenrail.grammar.words import Words
 
 _MOST_BLIND_RETREATS = 64
 # After each, the model may write up to the budget again.

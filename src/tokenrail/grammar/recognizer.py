@@ -13,7 +13,6 @@ from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits, machine
 from tokenrail.grammar.cfg import gbnf, lark, rules
 from tokenrail.grammar.cfg.context import Context
-from tokenrail.grammar.lexemes import Words
 from tokenrail.grammar.machine import Continuation, Step, Symbol
 from tokenrail.grammar.regex import python, terms
 from tokenrail.grammar.schema import frames
@@ -22,6 +21,7 @@ from tokenrail.grammar.schema.nodes import Node, Normaliser
 from tokenrail.grammar.schema.spans import Path, Span, spans_of
 from tokenrail.grammar.schema.validator import read_json
 from tokenrail.grammar.structural import formats
+from tokenrail.grammar.words import Words
 from tokenrail.pacing import cached_property
 from tokenrail.types.constraints import (
     Choice,

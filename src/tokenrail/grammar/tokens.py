@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tokenrail.grammar.lexemes import CLOSED, Ending, Lexeme, Moves, Words
+from tokenrail.grammar.lexemes import CLOSED, Ending, Lexeme, Moves
 from tokenrail.grammar.machine import Continuation, Position, Step, Symbol, closure, merged
+from tokenrail.grammar.words import Words
 
 # No UTF-8 has this byte.
 MARK = 0xFF

@@ -12,7 +12,7 @@ import itertools
 import numpy as np
 
 from tokenrail.grammar import lexemes, limits
-from tokenrail.grammar.lexemes import CLOSED, ENDLESS, ByCharacter, Counted, Lexeme, WordChoice
+from tokenrail.grammar.lexemes import CLOSED, ENDLESS, ByCharacter, Counted, Lexeme
 from tokenrail.grammar.machine import Threads, unchecked_closure
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.joint import AT_END, Joint, Joints, TooTangled
@@ -22,6 +22,7 @@ from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
 from tokenrail.grammar.masks.walker import ALL_WANTED, Walker, Walkers
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.tokens import OneToken
+from tokenrail.grammar.words import WordChoice, Words
 from tokenrail.pacing import checkpoint
 
 _CACHE_BYTES = 48 << 20
@@ -321,7 +322,7 @@ def _load_loops() -> None:
     walk.count_unset(trie.tokens, trie.tokens)
     walk.has_unset(trie.tokens, trie.tokens)
     sample.fewest_tokens(b"a")
-    _scan_words(WordChoice(lexemes.Words([(b"a", 0)]), 1, 0, 0), trie, sample.words)
+    _scan_words(WordChoice(Words([(b"a", 0)]), 1, 0, 0), trie, sample.words)
 
 
 def _split(tokens: np.ndarray, keys: np.ndarray) -> tuple[list[int], list[np.ndarray]]:
