@@ -18,21 +18,12 @@ from tokenrail.engine.submission import Submission
 from tokenrail.errors import ConfigError, RequestError, TokenrailError, describe
 from tokenrail.sampling.draws import seed_for
 from tokenrail.tokenizer.messages import is_chat
-from tokenrail.types.constraints import (
-    Choice,
-    Constraint,
-    Grammar,
-    JsonSchema,
-    Regex,
-    StructuralTag,
-)
+from tokenrail.types.constraints import KINDS, Choice, Constraint, JsonSchema
 from tokenrail.types.results import Piece
 from tokenrail.types.sampling import SamplingParams
 
 RESULT_COLUMNS = ("text", "value", "valid", "error", "finish_reason")
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)\s*\}\}|\{(\w[\w .-]*)\}")
-_KINDS: dict[str, Any] = {"json": JsonSchema, "regex": Regex, "choice": Choice, "grammar": Grammar}
-_KINDS["structural_tag"] = StructuralTag
 # Rows that wait for a place in the batch, and rows that wait for a slower one before them.
 _BACKLOG, _MOST_UNWRITTEN = 64, 4096
 MOST_MODEL_FAILURES = 16
@@ -203,7 +194,7 @@ class Task:
 
 
 def constraint_in(cell: Any) -> Constraint:
-    """A JSON Schema, a list of choices, or an object with one key of `_KINDS`."""
+    """A JSON Schema, a list of choices, or an object with one key of `KINDS`."""
     if isinstance(cell, str):
         try:
             cell = json.loads(cell)
@@ -216,6 +207,6 @@ def constraint_in(cell: Any) -> Constraint:
     if isinstance(cell, dict):
         # Parquet gives each row the keys of all the others, as nulls.
         present = [key for key, value in cell.items() if value is not None]
-        if len(present) == 1 and present[0] in _KINDS:
-            return _KINDS[present[0]](cell[present[0]])
+        if len(present) == 1 and present[0] in KINDS:
+            return KINDS[present[0]](cell[present[0]])
     return JsonSchema(cell)

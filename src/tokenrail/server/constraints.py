@@ -1,17 +1,9 @@
 """Every spelling of a constraint in a request. A string is always the text itself, never a file."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tokenrail.server.errors import Refusal
-from tokenrail.types.constraints import (
-    Choice,
-    Constraint,
-    Grammar,
-    JsonSchema,
-    Regex,
-    StructuralTag,
-)
+from tokenrail.types.constraints import KINDS, Constraint, JsonSchema
 
 _ANY_OBJECT = {"type": "object"}
 _FORMAT_KEYS = {
@@ -19,7 +11,7 @@ _FORMAT_KEYS = {
     "regex": ("regex", "regex"),
     "ebnf": ("grammar", "ebnf"),
 }
-_KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_CONSTRAINT_KEYS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _OPTIONS = (
     "disable_any_whitespace",
     "whitespace",
@@ -69,14 +61,14 @@ def constraint_of(
         for k, v in (structured_outputs or {}).items()
         if v is not None and (v is not False or k in ("json", "undeclared_keys"))
     }
-    for key in options.keys() - {*_KINDS, *_OPTIONS}:
+    for key in options.keys() - {*_CONSTRAINT_KEYS, *_OPTIONS}:
         raise Refusal(
             f"structured_outputs.{key} is not supported. Remove it.", "structured_outputs"
         )
-    named = [(kind, options[kind]) for kind in _KINDS if kind in options]
+    named = [(kind, options[kind]) for kind in _CONSTRAINT_KEYS if kind in options]
     if structured_outputs is not None and not named and not found:
         raise Refusal(
-            f"structured_outputs needs one of: {', '.join(_KINDS)}.", "structured_outputs"
+            f"structured_outputs needs one of: {', '.join(_CONSTRAINT_KEYS)}.", "structured_outputs"
         )
     found += named
     if len(found) > 1:
@@ -86,14 +78,8 @@ def constraint_of(
     kind, value = found[0]
     if kind == "choice" and not isinstance(value, list):
         raise Refusal("choice must be a list of strings.", "structured_outputs")
-    others: dict[str, Callable[[Any], Constraint]] = {
-        "regex": Regex,
-        "choice": Choice,
-        "grammar": Grammar,
-        "structural_tag": StructuralTag,
-    }
-    if kind in others:
-        return others[kind](value)
+    if kind not in ("json", "json_object"):
+        return KINDS[kind](value)
     whitespace = "spaced" if options.get("disable_any_whitespace") else options.get("whitespace")
     is_closed = options.get("disable_additional_properties")
     return JsonSchema(

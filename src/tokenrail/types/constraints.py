@@ -5,7 +5,7 @@ import enum
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
@@ -287,6 +287,16 @@ class StructuralTag(_WithTokens):
             raise ConstraintError(
                 f"The structural tag cannot be read: {error}. Give a mapping, JSON text or a Path."
             ) from None
+
+
+# Each kind, by the name that it has in a request or a batch file.
+KINDS: dict[str, Callable[[Any], Constraint]] = {
+    "json": JsonSchema,
+    "regex": Regex,
+    "choice": Choice,
+    "grammar": Grammar,
+    "structural_tag": StructuralTag,
+}
 
 
 def require_no_quotes(constraint: Constraint) -> None:
