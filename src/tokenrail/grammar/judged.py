@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Iterable
 
-from tokenrail.grammar.machine import DEAD_END, OPAQUE, Continuation, Step, Symbol, Then
-
-# The bytes held in reserve for making the part pass.
-_MARGIN = 64
+from tokenrail.grammar.machine import (
+    CHECK_MARGIN,
+    DEAD_END,
+    OPAQUE,
+    Continuation,
+    Step,
+    Symbol,
+    Then,
+)
 
 
 class Judged(Symbol):
@@ -48,4 +53,4 @@ class _Verdict(Then):
         return self if self._symbol.passes(text[self._start :].decode(errors="replace")) else None
 
     def owed(self) -> tuple[int, Continuation]:
-        return _MARGIN, self._step[1]
+        return CHECK_MARGIN, self._step[1]

@@ -241,7 +241,7 @@ class Text(ByCharacter):
         return [(written.encode(), 0)]
 
     def fits(self, low: int, high: int | None) -> bool:
-        quote = self.encoding is not UTF8
+        quote = self.is_in_string
         return search.has_match(self.term, low - quote, None if high is None else high - quote)
 
 

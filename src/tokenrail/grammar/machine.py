@@ -27,6 +27,8 @@ OPAQUE = 2
 # They might refuse every way to go on.
 DEAD_END = 4
 ANY_CHECK = REPEATS | OPAQUE
+# The bytes held in reserve for making a value pass its check.
+CHECK_MARGIN = 64
 
 
 class Symbol:

@@ -20,13 +20,19 @@ LINE_FEED: Charset = ((0x0A, 0x0A),)
 _READABLE = string.ascii_lowercase + string.digits + string.ascii_uppercase
 
 
-def of(ranges: Iterable[tuple[int, int]]) -> Charset:
+def united(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Inclusive ranges in order, with those that overlap or touch made one."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged and low <= merged[-1][1] + 1:
             merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
         else:
             merged.append((low, high))
+    return merged
+
+
+def of(ranges: Iterable[tuple[int, int]]) -> Charset:
+    merged = united(ranges)
     at = bisect.bisect(merged, (0xE000,))
     if at and merged[at - 1][1] >= 0xD800:
         return intersect(tuple(merged[:at]), ANY) + tuple(merged[at:])

@@ -4,7 +4,7 @@ After ten letters, `(\\w+\\s?){1,500}` may have made any of one to ten rounds. W
 letter would lead to a larger state.
 """
 
-from tokenrail.grammar.regex import terms
+from tokenrail.grammar.regex import charsets, terms
 from tokenrail.grammar.regex.terms import EMPTY, Kind, Term
 
 # Counts are looked for among the first few parts of an option.
@@ -63,17 +63,7 @@ def _joined_at(options: list[_Parts], place: int) -> list[_Parts]:
         else:
             kept.append(parts)
     for (before, body, after), ranges in alike.items():
-        for low, high in _united(ranges):
+        for low, high in charsets.united(ranges):
             own = terms.repeat(body, low, None if high == _NO_LIMIT else high)
             kept.append((*before, own, *after) if own is not EMPTY else (*before, *after))
     return kept
-
-
-def _united(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    united: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if united and low <= united[-1][1] + 1:
-            united[-1] = united[-1][0], max(united[-1][1], high)
-        else:
-            united.append((low, high))
-    return united

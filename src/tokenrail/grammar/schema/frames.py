@@ -8,7 +8,16 @@ from collections.abc import Collection, Iterable, Iterator
 
 from tokenrail.grammar import lexemes
 from tokenrail.grammar.limits import LimitError
-from tokenrail.grammar.machine import DEAD_END, OPAQUE, REPEATS, Continuation, Step, Symbol, Then
+from tokenrail.grammar.machine import (
+    CHECK_MARGIN,
+    DEAD_END,
+    OPAQUE,
+    REPEATS,
+    Continuation,
+    Step,
+    Symbol,
+    Then,
+)
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term
 from tokenrail.grammar.schema.allowances import member_allowance
 from tokenrail.grammar.schema.atoms import identity
@@ -23,8 +32,8 @@ from tokenrail.grammar.schema.written import Seen, last_bare, last_value
 _NOTHING_SEEN = Seen()
 _OPENERS = {Array: "[", Object: "{", String: '"'}
 _WITH_LEXEME = (String, Listed)
-# The bytes held in reserve for making a key new, and for making any other value pass its check.
-_KEY_MARGIN, _CHECK_MARGIN = 8, 64
+# The bytes held in reserve for making a key new.
+_KEY_MARGIN = 8
 _MOST_SOLUTIONS = 8
 _AMPLE_TOKENS = 256
 _BEGUN_NUMERAL = re.compile(r"-?\d{1,400}(?:\.\d{0,400})?")
@@ -133,7 +142,7 @@ class _Checked(Then):
         return [ending.encode() for ending in itertools.islice(solve(written), _MOST_SOLUTIONS)]
 
     def owed(self) -> tuple[int, Continuation]:
-        return _CHECK_MARGIN, self._step[1]
+        return CHECK_MARGIN, self._step[1]
 
 
 class _Container(Continuation):
@@ -272,7 +281,7 @@ class _Distinct(Then):
         return [self._items.seen.superset]
 
     def owed(self) -> tuple[int, Continuation]:
-        return _CHECK_MARGIN, self._step[1]
+        return CHECK_MARGIN, self._step[1]
 
     def settle(self, text: bytearray) -> Continuation | None:
         try:
@@ -468,4 +477,4 @@ class _Patterned(_Undeclared):
 @functools.lru_cache(maxsize=1024)
 def _patterned_size(shape: Object, layout: Layout) -> int:
     """A value under several patterns is taken to need no more than all their values together."""
-    return _CHECK_MARGIN + sum(_value_size(node, layout) for _, node in shape.undeclared())
+    return CHECK_MARGIN + sum(_value_size(node, layout) for _, node in shape.undeclared())
