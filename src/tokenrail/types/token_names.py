@@ -1,5 +1,6 @@
 """What a constraint that names tokens needs to know of a tokenizer."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from tokenrail.pacing import cached_property
@@ -27,6 +28,12 @@ class TokenNames:
         """Each token's bytes, or a control token's name."""
         names = {token: name.encode() for name, token in self.control.items()}
         return [data or names.get(token, b"") for token, data in enumerate(self.token_bytes)]
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        """It captures a control token's name. There must be at least one."""
+        longest_first = sorted(self.control, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     @cached_property
     def _ids(self) -> dict[bytes, int]:

@@ -1,7 +1,6 @@
 """What a grammar may refer to besides its own rules: tokens, and JSON Schemas."""
 
 import functools
-import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,6 @@ from tokenrail.grammar.judged import Judged
 from tokenrail.grammar.machine import Symbol
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.tokens import TokenSet
-from tokenrail.pacing import cached_property
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.token_names import TokenNames
 
@@ -80,20 +78,15 @@ class Context:
 
     def text(self, text: str) -> Expression:
         """`text`, in which a control token may stand for its name."""
-        if not self._names or not self._control_names:
+        if not self._names or not self._names.control:
             return terms.literal(text)
-        parts = self._control_names.split(text)
+        parts = self._names.control_pattern.split(text)
         return sequence(
             *[
                 options(self.one_of([part]), terms.literal(part)) if at % 2 else terms.literal(part)
                 for at, part in enumerate(parts)
             ]
         )
-
-    @cached_property
-    def _control_names(self) -> re.Pattern[str] | None:
-        longest_first = sorted(self._names.control if self._names else (), key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first))})") if longest_first else None
 
 
 def _ids_of(reference: Reference, names: TokenNames) -> range:
