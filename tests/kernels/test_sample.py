@@ -178,7 +178,7 @@ def test_the_cuda_kernels_compile(capability, dtype):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from tokenrail.kernels import cuda
+    from tokenrail.kernels.cuda import sampler as cuda
 
     types = {"logits": f"*{dtype}", "words": "*i32"}
     types |= dict.fromkeys(["temperatures", "top_ps", "min_ps"], "*fp32")

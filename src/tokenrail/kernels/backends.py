@@ -15,7 +15,7 @@ from tokenrail.types.backend import BackendType
 logger = logging.getLogger("tokenrail")
 
 _MODULES = {
-    BackendType.CUDA: "tokenrail.kernels.cuda",
+    BackendType.CUDA: "tokenrail.kernels.cuda.sampler",
     BackendType.CPU: "tokenrail.kernels.cpu.sampler",
     BackendType.PYTORCH: "tokenrail.kernels.pytorch",
 }
