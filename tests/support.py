@@ -1,6 +1,7 @@
 """What the tests share: names, tiny models, and walking a text through a matcher."""
 
 import json
+import os
 import subprocess
 import sys
 import types
@@ -25,6 +26,14 @@ COMMAND = [sys.executable, "-m", "tokenrail"]
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside the clone")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+# Triton's interpreter must be on before Triton is imported. So without a GPU, a file of kernel
+# tests runs itself again: see `run_in_the_interpreter`.
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+KERNEL_DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)
+runs_kernels = pytest.mark.skipif(
+    not (IS_INTERPRETED or torch.cuda.is_available()),
+    reason="there is no CUDA GPU, so another test runs this one in Triton's interpreter",
+)
 
 _SMALL = {
     "hidden_size": 64,
@@ -47,9 +56,12 @@ _SPARSE = _SMALL | {
     "qk_nope_head_dim": 8,
     "v_head_dim": 16,
     "index_head_dim": 16,
-    "index_n_heads": 2,
+    # With few heads many keys score exactly 0, and which of those are chosen is arbitrary.
+    "index_n_heads": 16,
+    "index_topk": 24,
 }
 _WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 ARCHITECTURES = {
     "llama": _GROUPED | {"attention_bias": True, "mlp_bias": True},
     "mistral": _GROUPED | {"sliding_window": 6},
@@ -61,7 +73,38 @@ ARCHITECTURES = {
     "gemma3_text": _GROUPED | _WINDOWED,
     "glm_moe_dsa": _SPARSE,
     "deepseek_v32": _SPARSE,
+    "deepseek_v3": {name: size for name, size in _SPARSE.items() if "index" not in name},
+    "phi": _SMALL,
+    "phi3": _SMALL | {"num_key_value_heads": 2, "partial_rotary_factor": 0.5},
+    "smollm3": _GROUPED | {"no_rope_layers": [1, 0]},
+    "olmo2": _SMALL,
+    "granite": _SMALL | {"logits_scaling": 2.0, "attention_multiplier": 0.3},
+    "mixtral": _GROUPED | _EXPERTS,
+    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
+    "gpt_oss": _GROUPED | _WINDOWED | _EXPERTS,
+    "gemma4_text": _GROUPED
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 49152, "sliding_window": 6}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "qwen3_5_text": _GROUPED
+    | {"layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"hidden_size": 64, "num_hidden_layers": 2},
+    "falcon_mamba": {"hidden_size": 64, "num_hidden_layers": 2},
+    "jamba": _SMALL
+    | {"num_key_value_heads": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
+    | {"num_experts": 4, "use_mamba_kernels": False},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
+    "mpt": {"d_model": 64, "n_layers": 2, "n_heads": 4},
+    "llama4_text": _GROUPED
+    | _EXPERTS
+    | {"intermediate_size_mlp": 96, "attention_chunk_size": 16, "no_rope_layers": [1, 0]},
 }
+RECURRENT = {"qwen3_5_text", "lfm2", "mamba", "falcon_mamba", "jamba"}
+# No packed runner can serve these.
+PADDED = {"bloom", "mpt", "llama4_text"}
 
 
 def tiny_model(model_type="llama", seed=0, **overrides):
@@ -147,3 +190,10 @@ def run_python(*arguments, **options):
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
+
+
+def run_in_the_interpreter(file, selection="not interpreter"):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    report = run_python("-m", "pytest", "-q", file, "-k", selection, env=environment, cwd=ROOT)
+    assert " passed" in report
