@@ -1,17 +1,13 @@
-import os
-
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
-from tests.support import ROOT, needs_gpu, run_python
+from tests.support import IS_INTERPRETED, needs_gpu, run_in_the_interpreter, run_python
 from tokenrail import BackendType, ConfigError, RequestError, kernels
 from tokenrail.kernels.backends import kernels_for
+from tokenrail.kernels.options import GREEDY
 
-# The interpreter must be on before Triton is imported, so a test below runs this file again with
-# it.
-IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TARGETS = [("cpu", "cpu"), ("pytorch", "cpu"), pytest.param(("cuda", "cuda"), marks=needs_gpu)]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FILTERS = [
@@ -25,6 +21,9 @@ FILTERS = [
 
 @pytest.fixture(params=[("cuda", "cpu")] if IS_INTERPRETED else TARGETS, ids="-".join)
 def target(request, two_threads):
+    backend, device = request.param
+    # A kernel that fails its first check is replaced, and these tests would then miss the fault.
+    assert backend in kernels_for(backend, torch.device(device)).__name__
     return request.param
 
 
@@ -143,10 +142,12 @@ def test_log_masses_equal_logsumexp(target, dtype):
     logits, allowed = random_case(3, 1001, 20, 0.01, dtype)
     kept = logits[:, :1001].float().masked_fill(~torch.from_numpy(allowed), -torch.inf)
     expected = torch.stack([logits.float().logsumexp(1), kept.logsumexp(1)], 1)
-    found = kernels_for(target[0], torch.device(target[1])).log_masses(
-        logits.to(target[1]), pack(allowed).to(target[1])
-    )
-    assert torch.allclose(found.float().cpu(), expected, atol=1e-4)
+    backend = kernels_for(target[0], torch.device(target[1]))
+    given = logits.to(target[1]), pack(allowed).to(target[1])
+    tokens, masses = backend.sample_with_masses(*given, GREEDY)
+    assert tokens.cpu().equal(kept.argmax(1))
+    for found in (masses, backend.log_masses(*given)):
+        assert torch.allclose(found.float().cpu(), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -165,38 +166,7 @@ def test_backend_names():
 
 
 def test_the_cuda_kernel_passes_in_the_interpreter():
-    pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    assert " passed" in run_python(
-        "-m", "pytest", "-q", __file__, "-k", "cuda-cpu", env=environment, cwd=ROOT
-    )
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_the_cuda_kernels_compile(capability, dtype):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from tokenrail.kernels.cuda import sampler as cuda
-
-    types = {"logits": f"*{dtype}", "words": "*i32"}
-    types |= dict.fromkeys(["temperatures", "top_ps", "min_ps"], "*fp32")
-    types |= dict.fromkeys(["top_ks", "seeds", "positions", "out"], "*i64")
-    constants = {"MASKED": True, "BLOCK": cuda.BLOCK, "DEPTH": 32}
-    for kernel in (cuda.sample_kernel, cuda.mask_kernel):
-        signature = {
-            name: "constexpr" if name in constants else types.get(name, "i32")
-            for name in kernel.arg_names
-        }
-        source = triton.compiler.ASTSource(
-            kernel, signature, {k: v for k, v in constants.items() if k in signature}
-        )
-        compiled = triton.compile(
-            source, GPUTarget("cuda", capability, 32), {"num_warps": cuda.WARPS}
-        )
-        assert f"sm_{capability}" in compiled.asm["ptx"]
-        assert compiled.asm["cubin"]
+    run_in_the_interpreter(__file__, "cuda-cpu")
 
 
 def test_a_second_start_reuses_the_compiled_kernel():

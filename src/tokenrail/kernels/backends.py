@@ -26,7 +26,8 @@ def _has_triton() -> bool:
 
 
 def _best_for(device_type: str) -> BackendType:
-    if device_type == "cuda" and _has_triton():
+    # The meta device computes nothing, and shows what a GPU would be asked to do.
+    if device_type in ("cuda", "meta") and _has_triton():
         return BackendType.CUDA
     return BackendType.CPU if device_type == "cpu" else BackendType.PYTORCH
 
@@ -36,8 +37,18 @@ def _announce_default(backend: BackendType) -> None:
     logger.info("No backend was chosen; using %s, the best available.", backend.display_name)
 
 
+def is_interpreted() -> bool:
+    """Whether Triton runs its kernels in Python, on CPU tensors."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _needs_no_gpu(backend: BackendType, device: torch.device) -> bool:
+    return backend is BackendType.CUDA and (device.type == "meta" or is_interpreted())
+
+
 def require_available(backend: BackendType) -> None:
-    if backend is BackendType.CUDA and not (torch.cuda.is_available() and _has_triton()):
+    has_device = torch.cuda.is_available() or is_interpreted()
+    if backend is BackendType.CUDA and not (has_device and _has_triton()):
         raise ConfigError(
             "backend 'cuda' needs a CUDA GPU, a CUDA build of torch and triton, and one of them "
             "is missing. Use backend='cpu', or leave it out to get the best available."
@@ -63,15 +74,19 @@ def choose_backend(requested: BackendType | None, device: torch.device) -> Backe
         backend = _best_for(device.type)
         _announce_default(backend)
         return backend
-    require_available(requested)
-    _require_device(requested, device.type)
+    if not _needs_no_gpu(requested, device):
+        require_available(requested)
+        _require_device(requested, device.type)
     return requested
 
 
 @functools.cache
 def kernels_for(requested: str | None, device: torch.device) -> ModuleType:
-    """The module whose `sample`, `apply_bitmask` and `log_masses` serve tensors on `device`."""
+    """The module that serves tensors on `device`. It has the functions of `kernels.pytorch`."""
     backend = _best_for(device.type) if requested is None else BackendType(requested)
-    if not (backend is BackendType.CUDA and os.environ.get("TRITON_INTERPRET") == "1"):
-        choose_backend(backend, device)
+    choose_backend(backend, device)
+    if backend is BackendType.CUDA:
+        from tokenrail.kernels.cuda.checks import sampler_works
+
+        backend = backend if sampler_works(device) else BackendType.PYTORCH
     return importlib.import_module(_MODULES[backend])

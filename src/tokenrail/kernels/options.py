@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenrail.errors import RequestError
+from tokenrail.kernels.transfer import upload
 
 NO_TOKEN = -1
 
@@ -18,7 +19,7 @@ MIX_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 RowOptions = tuple[float, int, float, float, int, int]
 
 _NAMES = ("temperature", "top_k", "top_p", "min_p", "seeds", "positions")
-_DTYPES = (torch.float32, torch.int64, torch.float32, torch.float32, torch.int64, torch.int64)
+OPTION_DTYPES = (torch.float32, torch.int64, torch.float32, torch.float32, torch.int64, torch.int64)
 _NEUTRAL = (1.0, 0, 1.0, 0.0, 0, 0)
 _NO_TENSORS = (None,) * len(_NAMES)
 
@@ -32,8 +33,11 @@ class Options(NamedTuple):
     def as_tensors(self, rows: int, device: torch.device) -> list[torch.Tensor]:
         return [
             torch.full((rows,), value, dtype=dtype, device=device) if values is None else values
-            for value, values, dtype in zip(self.shared, self.per_row, _DTYPES, strict=True)
+            for value, values, dtype in zip(self.shared, self.per_row, OPTION_DTYPES, strict=True)
         ]
+
+
+GREEDY = Options((0.0, 0, 1.0, 0.0, 0, 0), _NO_TENSORS)
 
 
 def as_int64(value: int) -> int:
@@ -67,10 +71,12 @@ def parse_options(logits: torch.Tensor, given: list[Any]) -> Options:
 
 
 def _per_row(logits: torch.Tensor, index: int, value: Any) -> torch.Tensor:
-    values = torch.as_tensor(value, dtype=_DTYPES[index], device=logits.device)
+    values = torch.as_tensor(value, dtype=OPTION_DTYPES[index])
     if values.shape != logits.shape[:1]:
         raise RequestError(
             f"{_NAMES[index]} has shape {list(values.shape)}. "
             f"Give a number, or one value for each of the {len(logits)} rows of logits."
         )
-    return values.contiguous()
+    return (
+        upload(values, logits.device) if values.is_cpu else values.to(logits.device)
+    ).contiguous()

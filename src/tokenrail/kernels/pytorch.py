@@ -66,3 +66,9 @@ def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options)
     is_greedy = ~(temperature > 0) | (top_k == 1) | ~is_past.any(dim=1, keepdim=True)
     tokens = greedy.where(is_greedy, is_past.byte().argmax(dim=1, keepdim=True))
     return tokens.where(peak > -torch.inf, NO_TOKEN)[:, 0]
+
+
+def sample_with_masses(
+    logits: torch.Tensor, bitmask: torch.Tensor, options: Options
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return sample(logits, bitmask, options), log_masses(logits, bitmask)

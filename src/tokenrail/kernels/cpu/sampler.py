@@ -338,3 +338,9 @@ def log_masses(logits: torch.Tensor, bitmask: torch.Tensor) -> torch.Tensor:
     out = np.empty((len(logits), 2))
     _weigh(current_pool(), _describe_logits(logits), _describe_bitmask(bitmask), out)
     return torch.from_numpy(out)
+
+
+def sample_with_masses(
+    logits: torch.Tensor, bitmask: torch.Tensor, options: Options
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return sample(logits, bitmask, options), log_masses(logits, bitmask)

@@ -1,22 +1,29 @@
-"""The `cuda` back end: one Triton program masks, filters and samples one row.
+"""The `cuda` back end: many programs survey a row of logits, and then one draws from it.
 
-Token `t` belongs to lane `t % BLOCK`. Per-lane results stay in registers, so a sweep over the row
-needs one reduction at its end, and a draw picks a lane and then a token in it.
+Token `t` belongs to lane `t % BLOCK`. The survey leaves each lane's two best logits and its mass,
+and a draw picks a lane and then a token in it. A filter needs the whole row again only if it keeps
+three tokens of one lane.
 """
 
-import contextlib
+import functools
 
 import torch
 import triton
 import triton.language as tl
 
-from tokenrail.kernels.options import Options
-from tokenrail.kernels.pytorch import log_masses
-
-__all__ = ["apply_bitmask", "log_masses", "sample"]
+from tokenrail.kernels.cuda.launch import blocks_in, launch, power_of_two
+from tokenrail.kernels.options import GREEDY, OPTION_DTYPES, Options
 
 BLOCK = 4096
-WARPS = 16
+# The logits that one program of the survey reads.
+TILE = 4096
+SURVEY_WARPS = 8
+DRAW_WARPS = 16
+
+_LOWEST = tl.constexpr(-3.4028234e38)
+# What a program of the survey reports, in this order: the best allowed logit, its token, the best
+# third of any lane, and the log-sum-exp over all tokens and over the allowed ones.
+_FINDINGS = tl.constexpr(5)
 
 
 @triton.jit
@@ -69,20 +76,98 @@ def _pick(weights: tl.tensor, bits: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _log_sum_exp(values: tl.tensor) -> tl.tensor:
+    peak = tl.minimum(tl.maximum(tl.max(values), _LOWEST), -_LOWEST)
+    return peak + tl.log(tl.sum(tl.exp(values - peak)))
+
+
+@triton.jit
+def _option(
+    values: tl.tensor, shared: tl.tensor, row: tl.tensor, per_row: tl.tensor, INDEX: tl.constexpr
+) -> tl.tensor:
+    """A row's own value if bit `INDEX` of `per_row` is set, and otherwise the shared one."""
+    is_own = (per_row >> INDEX & 1) != 0
+    return tl.where(is_own, tl.load(values + row, mask=is_own, other=0), shared)
+
+
+@triton.jit
+def _without(values: tl.tensor, best: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """Each column of `values` less one occurrence of its `best`."""
+    depths = tl.arange(0, DEPTH)[:, None]
+    first = tl.min(tl.where(values == best[None, :], depths, DEPTH), 0)
+    return tl.where(depths == first[None, :], -float("inf"), values)
+
+
+@triton.jit(do_not_specialize=["per_row", "wants_masses"])
+def survey_kernel(
+    logits: tl.tensor,
+    words: tl.tensor,
+    scratch: tl.tensor,
+    temperatures: tl.tensor,
+    temperature: tl.float32,
+    per_row: tl.int32,
+    wants_masses: tl.int32,
+    logits_stride: tl.tensor,
+    words_stride: tl.tensor,
+    width: tl.tensor,
+    covered: tl.tensor,
+    scratch_stride: tl.tensor,
+    MASKED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    scratch += row * scratch_stride
+    findings = scratch + 3 * BLOCK + part * _FINDINGS
+    lanes = part * (BLOCK // PARTS) + tl.arange(0, BLOCK // PARTS)
+    tokens = tl.arange(0, DEPTH)[:, None] * BLOCK + lanes[None, :]
+    every = tl.load(logits + row * logits_stride + tokens, mask=tokens < width, other=0.0)
+    every = tl.where((tokens < width) & (every == every), every.to(tl.float32), -float("inf"))
+    allowed = _is_allowed(words + row * words_stride, tokens, covered, MASKED)
+    values = tl.where(allowed, every, -float("inf"))
+
+    peak = tl.max(values)
+    token = tl.min(tl.where(values == peak, tokens, 0x7FFFFFFF))
+    tl.store(findings, peak)
+    tl.store(findings + 1, token.to(tl.float32, bitcast=True))
+    if wants_masses != 0:
+        tl.store(findings + 3, _log_sum_exp(every))
+        tl.store(findings + 4, _log_sum_exp(values))
+    heat = _option(temperatures, temperature, row, per_row, 0)
+    if heat > 0:
+        best = tl.max(values, 0)
+        masses = _weights(values, _LOWEST, best[None, :], tl.minimum(1.0 / heat, 1e30))
+        tl.store(scratch + lanes, best)
+        tl.store(scratch + 2 * BLOCK + lanes, tl.sum(masses, 0))
+        rest = _without(values, best, DEPTH)
+        second = tl.max(rest, 0)
+        tl.store(scratch + BLOCK + lanes, second)
+        tl.store(findings + 2, tl.max(_without(rest, second, DEPTH)))
+
+
+@triton.jit
 def _weigh_lanes(
     logits: tl.tensor,
     words: tl.tensor,
     width: tl.tensor,
+    best: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
     floor: tl.tensor,
     peak: tl.tensor,
     scale: tl.tensor,
     MASKED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    masses = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, width, BLOCK):
-        values = _load(logits, words, start + tl.arange(0, BLOCK), width, MASKED)
-        masses += _weights(values, floor, peak, scale)
+    """Each lane's mass, of the tokens from `floor` up."""
+    if floor > third:
+        masses = _weights(best, floor, peak, scale) + _weights(second, floor, peak, scale)
+    else:
+        masses = tl.zeros([BLOCK], tl.float32)
+        for start in range(0, width, BLOCK):
+            values = _load(logits, words, start + tl.arange(0, BLOCK), width, MASKED)
+            masses += _weights(values, floor, peak, scale)
     return masses
 
 
@@ -93,6 +178,7 @@ def _top_k_floor(
     width: tl.tensor,
     best: tl.tensor,
     second: tl.tensor,
+    third: tl.tensor,
     k: tl.tensor,
     floor: tl.tensor,
     peak: tl.tensor,
@@ -107,8 +193,8 @@ def _top_k_floor(
         pivot = _value_of(middle)
         reached = tl.sum((best >= pivot).to(tl.int32) + (second >= pivot).to(tl.int32), 0) >= k
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
-    # It is exact unless three of the top k share a lane, so one probe just above it usually ends.
-    high = _rank_of(peak)
+    # Only a token that is not among its lane's best two can raise it, and none is above `third`.
+    high = tl.where(third > _value_of(low), _rank_of(peak), low)
     probe = low + 1
     while low < high:
         counts = tl.zeros([BLOCK], tl.int32)
@@ -121,69 +207,88 @@ def _top_k_floor(
     return _value_of(low)
 
 
-@triton.jit
-def sample_kernel(
+@triton.jit(do_not_specialize=["top_k", "seed", "position", "per_row", "wants_masses"])
+def draw_kernel(
     logits: tl.tensor,
     words: tl.tensor,
+    scratch: tl.tensor,
+    out: tl.tensor,
+    log_masses: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
     seeds: tl.tensor,
     positions: tl.tensor,
-    out: tl.tensor,
+    temperature: tl.float32,
+    top_k: tl.int64,
+    top_p: tl.float32,
+    min_p: tl.float32,
+    seed: tl.int64,
+    position: tl.int64,
+    per_row: tl.int32,
+    wants_masses: tl.int32,
     logits_stride: tl.tensor,
     words_stride: tl.tensor,
     width: tl.tensor,
+    scratch_stride: tl.tensor,
     MASKED: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
     words += row * words_stride
+    scratch += row * scratch_stride
+    findings = scratch + 3 * BLOCK + tl.arange(0, PARTS) * _FINDINGS
+    peaks, tokens = tl.load(findings), tl.load(findings + 1).to(tl.int32, bitcast=True)
+    peak = tl.max(peaks, 0)
+    token = tl.min(tl.where(peaks == peak, tokens, 0x7FFFFFFF), 0)
+    if wants_masses != 0:
+        tl.store(log_masses + 2 * row, _log_sum_exp(tl.load(findings + 3)))
+        tl.store(log_masses + 2 * row + 1, _log_sum_exp(tl.load(findings + 4)))
 
-    best = tl.full([BLOCK], -float("inf"), tl.float32)
-    second = tl.full([BLOCK], -float("inf"), tl.float32)
-    best_tokens = tl.zeros([BLOCK], tl.int32)
-    for start in range(0, width, BLOCK):
-        tokens = start + tl.arange(0, BLOCK)
-        values = _load(logits, words, tokens, width, MASKED)
-        second = tl.maximum(second, tl.minimum(best, values))
-        best_tokens = tl.where(values > best, tokens, best_tokens)
-        best = tl.maximum(best, values)
-    peak = tl.max(best, 0)
-    token = tl.min(tl.where(best == peak, best_tokens, 0x7FFFFFFF), 0)
-
-    temperature, top_k = tl.load(temperatures + row), tl.load(top_ks + row)
-    if (temperature > 0) & (top_k != 1) & (tl.abs(peak) < float("inf")):
-        top_p, min_p = tl.load(top_ps + row), tl.load(min_ps + row)
-        scale = tl.minimum(1.0 / temperature, 1e30)
-        floor = tl.where(min_p > 0, peak + temperature * tl.log(min_p), -float("inf"))
-        floor = tl.minimum(tl.maximum(floor, -3.4028234e38), peak)
-        if (top_k > 0) & (top_k < width):
+    heat = _option(temperatures, temperature, row, per_row, 0)
+    k = _option(top_ks, top_k, row, per_row, 1)
+    if (heat > 0) & (k != 1) & (tl.abs(peak) < float("inf")):
+        share = _option(top_ps, top_p, row, per_row, 2)
+        least = _option(min_ps, min_p, row, per_row, 3)
+        key = _option(seeds, seed, row, per_row, 4).to(tl.int64)
+        counter = _option(positions, position, row, per_row, 5).to(tl.uint32)
+        lanes = scratch + tl.arange(0, BLOCK)
+        best, second = tl.load(lanes), tl.load(lanes + BLOCK)
+        third = tl.max(tl.load(findings + 2), 0)
+        scale = tl.minimum(1.0 / heat, 1e30)
+        floor = tl.where(least > 0, peak + heat * tl.log(least), -float("inf"))
+        floor = tl.minimum(tl.maximum(floor, _LOWEST), peak)
+        if (k > 0) & (k < width):
             floor = _top_k_floor(
-                logits, words, width, best, second, top_k, floor, peak, MASKED, BLOCK
+                logits, words, width, best, second, third, k, floor, peak, MASKED, BLOCK
             )
-        masses = _weigh_lanes(logits, words, width, floor, peak, scale, MASKED, BLOCK)
-        nucleus = top_p * tl.sum(masses, 0)
-        seed, position = tl.load(seeds + row), tl.load(positions + row).to(tl.uint32)
-        attempt = position * 0
-        searching = temperature > 0
+        if floor > _LOWEST:
+            masses = _weigh_lanes(
+                logits, words, width, best, second, third, floor, peak, scale, MASKED, BLOCK
+            )
+        else:
+            masses = tl.load(lanes + 2 * BLOCK) * _weights(best, floor, peak, scale)
+        nucleus = share * tl.sum(masses, 0)
+        attempt = counter * 0
+        searching = heat > 0
         while searching:
-            lane_bits, depth_bits, _, _ = tl.philox(
-                seed, position, attempt, position * 0, position * 0
-            )
+            lane_bits, depth_bits, _, _ = tl.philox(key, counter, attempt, counter * 0, counter * 0)
             lane = _pick(masses, lane_bits, BLOCK)
             column = _load(logits, words, lane + tl.arange(0, DEPTH) * BLOCK, width, MASKED)
             depth = _pick(_weights(column, floor, peak, scale), depth_bits, DEPTH)
             token = lane + depth * BLOCK
             value = tl.max(tl.where(tl.arange(0, DEPTH) == depth, column, -float("inf")), 0)
-            searching = (top_p < 1) & (value < peak)
+            searching = (share < 1) & (value < peak)
             if searching:
                 # Top-p by rejection, as in the CPU kernel.
                 floor = _value_of(_rank_of(value) + 1)
-                masses = _weigh_lanes(logits, words, width, floor, peak, scale, MASKED, BLOCK)
+                masses = _weigh_lanes(
+                    logits, words, width, best, second, third, floor, peak, scale, MASKED, BLOCK
+                )
                 searching = tl.sum(masses, 0) >= nucleus
                 attempt += 1
     tl.store(out + row, tl.where(peak > -float("inf"), token, -1).to(tl.int64))
@@ -199,45 +304,77 @@ def mask_kernel(
     covered: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    blocks = tl.cdiv(width, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    tokens = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     allowed = _is_allowed(words + row * words_stride, tokens, covered, True)
     forbidden = tl.full([BLOCK], -float("inf"), tl.float32)
     tl.store(logits + row * logits_stride + tokens, forbidden, mask=(tokens < width) & ~allowed)
 
 
-def _on_device_of(logits: torch.Tensor) -> contextlib.AbstractContextManager:
-    # Triton's interpreter runs on CPU tensors.
-    return torch.cuda.device(logits.device) if logits.is_cuda else contextlib.nullcontext()
+@functools.cache
+def _stand_ins(device: torch.device) -> list[torch.Tensor]:
+    """For the options that all rows share. They have the right types, so one build serves all."""
+    return [torch.empty(1, dtype=dtype, device=device) for dtype in OPTION_DTYPES]
+
+
+def _draw(
+    logits: torch.Tensor,
+    bitmask: torch.Tensor | None,
+    options: Options,
+    log_masses: torch.Tensor | None,
+) -> torch.Tensor:
+    (rows, width), device = logits.shape, logits.device
+    block = min(BLOCK, max(32, power_of_two(width)))
+    depth = max(2, power_of_two(blocks_in(width, block)))
+    parts = min(max(block * depth // TILE, 1), block)
+    out = torch.empty(rows, dtype=torch.int64, device=device)
+    stride = 3 * block + 16 * blocks_in(parts * _FINDINGS.value, 16)
+    scratch = torch.empty(rows, stride, dtype=torch.float32, device=device)
+    words, words_stride, covered = out, 0, width
+    if bitmask is not None:
+        words, words_stride, covered = bitmask, bitmask.stride(0), min(width, bitmask.shape[1] * 32)
+    columns, per_row = list(_stand_ins(device)), 0
+    for index, values in enumerate(options.per_row):
+        if values is not None:
+            columns[index], per_row = values, per_row | 1 << index
+    flags, strides = (per_row, int(log_masses is not None)), (logits.stride(0), words_stride)
+    shape = {"MASKED": bitmask is not None, "BLOCK": block, "DEPTH": depth, "PARTS": parts}
+    launch(
+        survey_kernel,
+        rows * parts,
+        *(logits, words, scratch, columns[0], options.shared[0], *flags),
+        *(*strides, width, covered, stride),
+        **shape,
+        num_warps=SURVEY_WARPS,
+    )
+    launch(
+        draw_kernel,
+        rows,
+        *(logits, words, scratch, out, scratch if log_masses is None else log_masses),
+        *(*columns, *options.shared, *flags, *strides, covered, stride),
+        **shape,
+        num_warps=DRAW_WARPS,
+    )
+    return out
 
 
 def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options) -> torch.Tensor:
-    rows, width = logits.shape
-    out = torch.empty(rows, dtype=torch.int64, device=logits.device)
-    if bitmask is not None:
-        width = min(width, bitmask.shape[1] * 32)
-    block = min(BLOCK, max(32, triton.next_power_of_2(width)))
-    with _on_device_of(logits):
-        sample_kernel[(rows,)](
-            logits,
-            out if bitmask is None else bitmask,
-            *options.as_tensors(rows, logits.device),
-            out,
-            logits.stride(0),
-            0 if bitmask is None else bitmask.stride(0),
-            width,
-            MASKED=bitmask is not None,
-            BLOCK=block,
-            DEPTH=max(2, triton.next_power_of_2(triton.cdiv(width, block))),
-            num_warps=WARPS,
-        )
-    return out
+    return _draw(logits, bitmask, options, None)
+
+
+def sample_with_masses(
+    logits: torch.Tensor, bitmask: torch.Tensor, options: Options
+) -> tuple[torch.Tensor, torch.Tensor]:
+    masses = torch.empty(len(logits), 2, dtype=torch.float32, device=logits.device)
+    return _draw(logits, bitmask, options, masses), masses
+
+
+def log_masses(logits: torch.Tensor, bitmask: torch.Tensor) -> torch.Tensor:
+    return sample_with_masses(logits, bitmask, GREEDY)[1]
 
 
 def apply_bitmask(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
     rows, width = logits.shape
-    covered = min(width, bitmask.shape[1] * 32)
-    with _on_device_of(logits):
-        mask_kernel[(rows, triton.cdiv(width, BLOCK))](
-            logits, bitmask, logits.stride(0), bitmask.stride(0), width, covered, BLOCK=BLOCK
-        )
+    sizes = (logits.stride(0), bitmask.stride(0), width, min(width, bitmask.shape[1] * 32))
+    launch(mask_kernel, rows * blocks_in(width, BLOCK), logits, bitmask, *sizes, BLOCK=BLOCK)
