@@ -1,0 +1,51 @@
+"""Notice what the owner of a loaded model has done to it, beyond training its weights in place."""
+
+from typing import Any
+
+import torch
+
+# These are compared in their own ways, or make no difference to a view.
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def fingerprint(model: Any) -> list[Any]:
+    """Two are equal if a view, and the CUDA graphs made of it, would be the same."""
+    device = model.device.type
+    marks: list[Any] = [_attributes(model.config.get_text_config())]
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        marks.append(torch.get_autocast_dtype(device))
+    if device == "cuda":
+        marks.append(has_hooks(model))
+    for module in model.modules():
+        tensors = (*module._parameters.values(), *module._buffers.values())
+        # The module itself, as the id of one that was freed may be given to another.
+        marks += module, _attributes(module), [_place(tensor) for tensor in tensors]
+    return marks
+
+
+def has_hooks(model: Any) -> bool:
+    """A graph's replay would skip them. Those of transformers do nothing in a plain pass."""
+    return any(
+        not getattr(hook, "__module__", "").startswith("transformers.")
+        for module in model.modules()
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+
+
+def _place(tensor: torch.Tensor | None) -> Any:
+    return None if tensor is None else (tensor.data_ptr(), tensor.dtype, tensor.shape)
+
+
+def _attributes(owner: Any) -> list[Any]:
+    return [
+        (name, _mark(each)) for name, each in vars(owner).items() if name not in _OF_EVERY_MODULE
+    ]
+
+
+def _mark(value: Any) -> Any:
+    if isinstance(value, _PLAIN):
+        return value
+    if type(value) is dict:
+        return [(key, _mark(each)) for key, each in value.items()]
+    return [_mark(each) for each in value] if type(value) in (list, tuple) else id(value)

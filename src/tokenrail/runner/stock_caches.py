@@ -1,0 +1,115 @@
+"""Join rows of transformers' own caches into a batch.
+
+Joining copies whatever a layer updates in place. So a row, once computed, never changes, and
+keeping one to go back to costs only its memory.
+"""
+
+import copy
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+from transformers import cache_utils
+
+_STATES = ("conv_states", "recurrent_states")
+_ATTENTION_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    # It holds nothing. Older releases of transformers leave such a layer out.
+    getattr(cache_utils, "DummyLayer", cache_utils.DynamicLayer),
+)
+_RECURRENT_LAYERS = (
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+
+
+class LayerRow(NamedTuple):
+    """One sequence in a layer of a cache. Its keys end `spare` places before the layer's do."""
+
+    layer: Any
+    row: int
+    length: int = 0
+    spare: int = 0
+
+
+def name_of_cache(forward: Any) -> str | None:
+    """The argument by which it takes a cache."""
+    parameters = inspect.signature(forward).parameters
+    return next((name for name in _CACHE_NAMES if name in parameters), None)
+
+
+def cache_in(output: Any, name: str) -> Any:
+    found = (getattr(output, each, None) for each in (name, "past_key_values"))
+    return next((cache for cache in found if cache is not None), None)
+
+
+def is_attention_only(cache: Any) -> bool:
+    return _has_only(cache, _ATTENTION_LAYERS)
+
+
+def can_join(cache: Any) -> bool:
+    return _has_only(cache, _ATTENTION_LAYERS + _RECURRENT_LAYERS)
+
+
+def _has_only(cache: Any, kinds: tuple[type, ...]) -> bool:
+    """By exact type, as a subclass may keep something more."""
+    return type(cache) is cache_utils.DynamicCache and all(
+        type(layer) in kinds for layer in cache.layers
+    )
+
+
+def states_of(layer: Any) -> list[torch.Tensor]:
+    """The tensors of a layer that do not grow with the text."""
+    found = (state for name in _STATES for state in getattr(layer, name, {}).values())
+    return [state for state in found if state is not None]
+
+
+def sizes_of(cache: Any) -> tuple[int, int]:
+    """The bytes that grow with the text, and those that do not."""
+    layers = getattr(cache, "layers", None)
+    if layers is None:
+        # Nothing is known of its kind, so all of it may grow.
+        return _bytes_in(getattr(cache, "__dict__", cache)), 0
+    fixed = sum(_bytes_in(states_of(layer)) for layer in layers)
+    return sum(_bytes_in(vars(layer)) for layer in layers) - fixed, fixed
+
+
+def _bytes_in(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+
+
+def joined(rows: list[LayerRow]) -> Any:
+    """A new layer with these rows. Shorter ones get zero keys and values in front."""
+    layer = copy.copy(rows[0].layer)
+    for name, value in vars(layer).items():
+        if isinstance(value, dict):
+            vars(layer)[name] = dict(value)
+        elif isinstance(value, torch.Tensor) and not value.ndim:
+            vars(layer)[name] = value.clone()
+    for name in _STATES:
+        states = getattr(layer, name, {})
+        for key in [key for key, state in states.items() if state is not None]:
+            states[key] = torch.stack([getattr(each.layer, name)[key][each.row] for each in rows])
+    if getattr(layer, "keys", None) is not None:
+        layer.keys, layer.values = _right_aligned(rows, "keys"), _right_aligned(rows, "values")
+        if hasattr(layer, "cumulative_length"):
+            layer.cumulative_length = max(each.length for each in rows)
+    return layer
+
+
+def _right_aligned(rows: list[LayerRow], name: str) -> torch.Tensor:
+    parts = []
+    for layer, row, length, spare in rows:
+        end = getattr(layer, name).shape[2] - spare
+        parts.append(getattr(layer, name)[row : row + 1, :, max(end - length, 0) : end])
+    if len(parts) == 1:
+        return parts[0]
+    longest = max(part.shape[2] for part in parts)
+    batch = parts[0].new_zeros(len(parts), parts[0].shape[1], longest, parts[0].shape[3])
+    for row, part in enumerate(parts):
+        batch[row, :, longest - part.shape[2] :] = part[0]
+    return batch

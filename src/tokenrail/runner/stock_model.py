@@ -1,0 +1,58 @@
+"""What the runners need to know of any model of transformers, however it is wrapped."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+def unwrapped(model: Any) -> Any:
+    """Without what data-parallel training and `torch.compile` put around it."""
+    while isinstance(model, _PARALLEL) or "_orig_mod" in getattr(model, "_modules", ()):
+        model = model.module if isinstance(model, _PARALLEL) else model._orig_mod
+    return model
+
+
+def base_of(model: Any) -> Any:
+    """The model inside a PEFT model, to which that hands its arguments."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_learnt_prompt(model: Any) -> bool:
+    """PEFT's prompt tuning and its kin put tokens of their own before every input."""
+    return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
+
+
+def is_causal(model: Any) -> bool:
+    config = model.config.get_text_config()
+    # Gemma 4 has "vision" here, which leaves text causal.
+    sees_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    return getattr(config, "is_causal", True) and not sees_ahead
+
+
+def length_that_changes_rotation(model: Any) -> int:
+    """With LongRoPE, a longer sequence has other rotations for all its tokens."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [rope, *(each for each in rope.values() if isinstance(each, dict))]
+    limits = (
+        kind["original_max_position_embeddings"]
+        for kind in kinds
+        if kind.get("rope_type") == "longrope"
+    )
+    return min(limits, default=sys.maxsize)
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
