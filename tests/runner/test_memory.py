@@ -49,7 +49,7 @@ def test_without_a_limit_it_is_the_machines(tmp_path):
 
 
 def test_the_cache_stays_within_its_share(tiny_folder, monkeypatch):
-    monkeypatch.setattr("tokenrail.runner.paged.available_bytes", lambda: 10_000_000)
+    monkeypatch.setattr("tokenrail.runner.memory.available_bytes", lambda: 10_000_000)
     llm = LLM(tiny_folder)
     results = llm.generate([[token] * 500 for token in range(50, 90)], max_tokens=2)
     assert [result.outputs[0].finish_reason for result in results] == ["length"] * 40

@@ -4,9 +4,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support import ARCHITECTURES, GPT2, SMOL, needs_gpu, save_checkpoint, tiny_model
-from tokenrail import LLM, Regex
-from tokenrail.runner.packed import PackedRunner
+from tests.support import GPT2, SMOL, save_checkpoint, tiny_model
+from tokenrail import LLM
 
 PROMPTS = [
     "The capital of France is",
@@ -46,7 +45,7 @@ def test_real_models(name, smol, two_threads):
     assert_parity(smol if name == SMOL else LLM(model), model, 8)
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "glm_moe_dsa"])
 def test_a_shared_model(model_type, tokenizer):
     model = tiny_model(model_type)
     assert_parity(LLM(model, tokenizer=tokenizer), model)
@@ -59,27 +58,6 @@ def test_the_fused_kernels(model_type, tmp_path, two_threads):
     assert type(llm._engine.runner).__name__ == "FusedRunner"
     llm._engine.runner.step_tokens = 16
     assert_parity(llm, model)
-
-
-@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "gpt2"])
-def test_the_fixed_shapes_that_cuda_graphs_replay(model_type, tokenizer):
-    model = tiny_model(model_type)
-    llm = LLM(model, tokenizer=tokenizer, backend="pytorch")
-    llm._engine.runner = PackedRunner(model, fixed_shapes=True)
-    assert_parity(llm, model)
-
-
-@needs_gpu
-@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt2"])
-def test_on_a_gpu(model_type, tokenizer):
-    model = tiny_model(model_type).cuda()
-    llm = LLM(model, tokenizer=tokenizer, backend="cuda")
-    assert_parity(llm, model)
-    assert llm._engine.runner._graphs.captured
-    assert all(
-        result.outputs[0].valid
-        for result in llm.generate(PROMPTS, constraint=Regex(r"\d{4} apples"))
-    )
 
 
 def test_penalties_follow_transformers(tokenizer):

@@ -15,6 +15,7 @@ from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer, with_template
 from tokenrail.runner.loading import LoadedModel, prepare, read_model
+from tokenrail.runner.stock_model import unwrapped
 from tokenrail.speculation.draft_model import ModelDrafter
 from tokenrail.speculation.drafter import Drafter
 from tokenrail.speculation.lookup import LookupDrafter
@@ -62,7 +63,7 @@ def assemble(config: EngineConfig) -> Assembly:
     if tokenizer is None:
         raise failure or AssertionError
     backend = choose_backend(config.backend, model.device)
-    loaded = prepare(model, backend, is_shared)
+    loaded = prepare(model, backend, is_shared, config.max_seq_len, config.max_batch_size)
     if (config.max_seq_len or 0) > loaded.context:
         raise ConfigError(
             f"max_seq_len={config.max_seq_len} is past the model's context. Use at most "
@@ -89,6 +90,7 @@ def _model(model: Any, config: EngineConfig, device: torch.device, options: dict
         options = {"trust_remote_code": config.trust_remote_code, **options}
         may_fuse = device.type == "cpu" and config.backend in (None, BackendType.CPU)
         return read_model(model, device, config.dtype, options, may_fuse)
+    model = unwrapped(model)
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise ConfigError(
             f"model is a {type(model).__name__}. Give a hub name, a folder or a transformers model."
@@ -109,7 +111,11 @@ def _tokenizer(config: EngineConfig) -> Tokenizer:
                 "custom_tokenizer cannot apply to a tokenizer object. Give only one of them."
             )
         return with_template(as_tokenizer(source), config.chat_template)
-    name = config.model if _is_name(config.model) else getattr(config.model, "name_or_path", "")
+    name = (
+        config.model
+        if _is_name(config.model)
+        else getattr(unwrapped(config.model), "name_or_path", "")
+    )
     if not (source or name):
         raise ConfigError(
             "model has no name to load its tokenizer from. Give a hub name or a folder, or a "
@@ -137,6 +143,8 @@ def _drafter(
             _model(wanted.model, config, target.runner.device, options),
             backend,
             not _is_name(wanted.model),
+            context,
+            config.max_batch_size,
         )
         count, context = _checked_count(count, draft, target), min(context, draft.context)
     if (wanted.max_model_len or 0) > context:

@@ -155,16 +155,26 @@ class Engine:
         self._retire()
 
     def _receive(self, submission: Submission, threads: int, autocast: torch.dtype | None) -> None:
-        if all(other.is_over for other in self._submissions):
-            self._autocast = autocast
-            if self.has_shared_weights:
-                # Their owner may have trained them since the last call.
-                self._forget_prefixes()
+        if is_alone := all(other.is_over for other in self._submissions):
+            self._retire()
         self._submissions.append(submission)
         if submission.samples:
             self._scheduler.waiting.append(submission)
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
+        if is_alone:
+            self._autocast = autocast
+            self._catch_up_with_models()
+
+    def _catch_up_with_models(self) -> None:
+        """Their owner may have trained or changed them since the last call."""
+        if self.has_shared_weights:
+            self._forget_prefixes()
+        with self._casting():
+            if successor := self.runner.successor():
+                self.runner, self._masks = successor, MaskBuffer(successor.device)
+            if self._drafter:
+                self._drafter.catch_up_with_model()
 
     def _retire(self) -> None:
         over = [submission for submission in self._submissions if submission.is_over]
@@ -182,7 +192,7 @@ class Engine:
     def _next_batch(self) -> list[Sample]:
         if self._suspects:
             self._suspects = [sample for sample in self._suspects if is_ready(sample)]
-        return self._suspects[:1] or self._scheduler.next_batch(self.runner.capacity)
+        return self._suspects[:1] or self._scheduler.next_batch(self.runner)
 
     def _step(self, batch: list[Sample], helpers: Helpers) -> None:
         """`batch` loses the samples that end, or whose helper is left behind, as it goes."""
@@ -212,7 +222,8 @@ class Engine:
     def _casting(self) -> contextlib.AbstractContextManager:
         if self._autocast is None:
             return contextlib.nullcontext()
-        return torch.autocast(self.runner.device.type, self._autocast)
+        # A CUDA graph must not keep the address of a cast that is cached for one call only.
+        return torch.autocast(self.runner.device.type, self._autocast, cache_enabled=False)
 
     def _add_guesses(
         self, batch: list[Sample], run_on_helpers: Callable[[list[Sample], Work], None]

@@ -20,12 +20,12 @@ class Scheduler:
         self.waiting: collections.deque[Submission] = collections.deque()
         self.running: list[Sample] = []
 
-    def next_batch(self, capacity: int) -> list[Sample]:
+    def next_batch(self, runner: Runner) -> list[Sample]:
         """A sample whose helper was left behind keeps its cache, and gives up its place."""
         batch = [sample for sample in self.running if is_ready(sample)]
         while self.waiting and len(batch) < self._max_batch_size:
             submission = next((each for each in self.waiting if not each.is_busy), None)
-            if submission is None or not self._has_room(submission, capacity):
+            if submission is None or not self._has_room(submission, runner):
                 break
             batch.append(Sample(submission, submission.started, self._free_mask))
             self.running.append(batch[-1])
@@ -35,10 +35,11 @@ class Scheduler:
                 self.waiting.append(submission)
         return batch[: self._max_batch_size]
 
-    def _has_room(self, submission: Submission, capacity: int) -> bool:
+    def _has_room(self, submission: Submission, runner: Runner) -> bool:
         requests = [sample.sequence.request for sample in self.running]
         requests.append(submission.samples[submission.started][0])
-        return not self.running or sum(len(r.prompt) + r.max_tokens for r in requests) <= capacity
+        cells = sum(len(r.prompt) + r.max_tokens + runner.slot_cells for r in requests)
+        return not self.running or cells <= runner.capacity
 
     def take_ended(self) -> list[Sample]:
         ended = [s for s in self.running if s.sequence.finish_reason or s.submission.is_over]
@@ -67,7 +68,7 @@ def queue_pass(runner: Runner, batch: list[Sample]) -> list[Sample]:
         request = sample.sequence.request
         shared = len(request.prompt) - 1 if request.params.n > 1 else request.shared
         slot = sample.slot = sample.slot or runner.open(request.prompt, shared)
-        if _unread(sample) > room:
+        if _unread(sample) > room and runner.splits_prompts:
             runner.queue(slot, request.prompt[len(slot.tokens) :][:room], [])
             break
         room -= _queue_draft(runner, sample)

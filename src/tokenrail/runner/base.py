@@ -1,9 +1,20 @@
 """What the engine asks of a runner."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+from tokenrail.runner.memory import free_bytes
+
+# A draft seldom has more.
+FEW_TOKENS = 16
+_MEMORY_SHARE = 0.4
+
+
+class Unsuited(Exception):
+    """A runner cannot serve a model. The message is a clause that says why."""
 
 
 class Slot:
@@ -25,11 +36,21 @@ class Runner:
     device: torch.device
     # The tokens that one pass should have, and those that the cache has room for.
     step_tokens = capacity = sys.maxsize
+    # What a slot takes of that room, however few tokens it has.
+    slot_cells = 0
+    # Whether a prompt may be read over several passes.
+    splits_prompts = True
     # Whether a few more tokens in a small pass cost next to nothing.
     favours_drafts = False
 
     def __init__(self) -> None:
         self._queued: list[Work] = []
+        # To be called with no slot open. It gives a new runner if the model's owner has changed it.
+        self.successor: Callable[[], Runner | None] = lambda: None
+
+    def share_memory(self, cell_bytes: int) -> None:
+        """Set the capacity, from what one token takes."""
+        self.capacity = int(free_bytes(self.device) * _MEMORY_SHARE) // cell_bytes
 
     def open(self, prompt: list[int], shared: int = 0) -> Slot:
         """A slot that already holds as much of `prompt` as is cached, but not its last token.
@@ -60,6 +81,7 @@ class Runner:
         raise NotImplementedError
 
     def rewind(self, slot: Slot, length: int) -> None:
+        """Afterwards the slot has at most `length` tokens. It may have to go further back."""
         del slot.tokens[length:]
 
     def close(self, slot: Slot) -> None:

@@ -10,7 +10,8 @@ from tokenrail.kernels.cpu.matmul import PANEL, PackedMatrix, interleave
 from tokenrail.kernels.cpu.simd import LANES
 from tokenrail.kernels.cpu.threads import current_pool, runs_in_parallel
 from tokenrail.runner.base import Work
-from tokenrail.runner.paged import PagedRunner, grown, wanted_rows
+from tokenrail.runner.paged import PagedRunner, wanted_rows
+from tokenrail.runner.stock_model import is_causal
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _NO_WINDOW = 1 << 40
@@ -20,8 +21,18 @@ def fits_the_kernels(model: Any) -> bool:
     config = model.config
     if config.model_type not in _MODEL_TYPES or not runs_in_parallel():
         return False
+    projections = [module for name, module in model.named_modules() if name.endswith("_proj")]
+    # These rotations depend on the length of the sequence.
+    ropes = str(getattr(config, "rope_parameters", ""))
     return (
-        config.hidden_act == "silu"
+        type(model).__module__.startswith("transformers.")
+        and is_causal(model)
+        and not ("dynamic" in ropes or "longrope" in ropes)
+        and not getattr(config, "quantization_config", None)
+        and all(type(layer) is torch.nn.Linear for layer in (*projections, model.lm_head))
+        and all(parameter.is_cpu for parameter in model.parameters())
+        and not any("forward" in vars(module) for module in model.modules())
+        and config.hidden_act == "silu"
         and "sliding_attention" not in (getattr(config, "layer_types", None) or ())
         and config.hidden_size % PANEL == model.model.layers[0].self_attn.head_dim % PANEL == 0
         and config.intermediate_size % LANES == 0
@@ -43,6 +54,13 @@ def _pack(*linears: Any, join: Any = None) -> PackedMatrix:
     return PackedMatrix(
         *[join(*each) if join else torch.cat(each) if each[1:] else each[0] for each in parts]
     )
+
+
+def _grown(cache: torch.Tensor, cells: int) -> torch.Tensor:
+    """A layer's `[2, heads, cells, size]` keys and values, with room for `cells`."""
+    larger = cache.new_empty((*cache.shape[:2], cells, cache.shape[3]))
+    larger[:, :, : cache.shape[2]] = cache
+    return larger
 
 
 class FusedRunner(PagedRunner):
@@ -74,7 +92,8 @@ class FusedRunner(PagedRunner):
             torch.empty(2, self._heads[1], 0, head_size, dtype=torch.float32) for _ in body.layers
         ]
         self._work = self._logits = torch.empty(0, 0, dtype=torch.float32)
-        super().__init__(torch.device("cpu"), 8 * len(body.layers) * self._heads[1] * head_size)
+        super().__init__(torch.device("cpu"))
+        self.share_memory(8 * len(body.layers) * self._heads[1] * head_size)
 
     def _address(self, norm: Any) -> int:
         if norm is None:
@@ -104,7 +123,7 @@ class FusedRunner(PagedRunner):
         for index, layer in enumerate(
             self._layers if self._caches[-1].shape[2] < self.cells else ()
         ):
-            cache = self._caches[index] = grown(self._caches[index], self.cells)
+            cache = self._caches[index] = _grown(self._caches[index], self.cells)
             layer[decoder.KEYS], layer[decoder.VALUES] = cache[0].data_ptr(), cache[1].data_ptr()
         if self._work.shape[1] < tokens * self._widest:
             self._work = self._work.new_empty(2, 2 * tokens * self._widest)

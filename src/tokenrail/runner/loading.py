@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from tokenrail.errors import ConfigError, TokenizerError
-from tokenrail.runner import fused, packed
+from tokenrail.runner import fused
 from tokenrail.runner.base import Runner
-from tokenrail.runner.simple import SimpleRunner
+from tokenrail.runner.choice import Use, runner_for
 from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
 from tokenrail.types.backend import BackendType
 
@@ -46,7 +46,7 @@ def read_model(
     ):
         # The fused kernels widen each weight as they use it, so no float32 copy is ever needed.
         model = _from_pretrained(name, device, "bfloat16", model_kwargs)
-        if _can_fuse(model):
+        if fused.fits_the_kernels(model):
             return model
         del model
     return _from_pretrained(name, device, dtype, model_kwargs)
@@ -65,6 +65,18 @@ def _is_stored_in_bfloat16(checkpoint: Checkpoint) -> bool:
     return True
 
 
+def _loader_of(checkpoint: Checkpoint) -> Any:
+    """Some multimodal models have no class for text alone. They serve text as they are."""
+    config = checkpoint.read_json("config.json")
+    kind, names = config.get("model_type"), transformers.models.auto.modeling_auto
+    is_causal = kind in names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in (
+        config.get("auto_map") or ()
+    )
+    if not is_causal and kind in names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _from_pretrained(
     name: str | os.PathLike[str],
     device: torch.device,
@@ -74,8 +86,12 @@ def _from_pretrained(
     # Half precision is slow or inexact on most CPUs, whatever the checkpoint is stored in.
     default = "float32" if device.type == "cpu" else "auto"
     options = {"dtype": default if dtype in (None, "auto") else dtype, **model_kwargs}
+    checkpoint = Checkpoint(name, options.get("revision"))
+    base = checkpoint.base()
+    if base and not transformers.utils.is_peft_available():
+        raise ConfigError(f"{checkpoint.name} is a PEFT adapter. To load it, run: pip install peft")
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(os.fspath(name), **options)
+        model = _loader_of(base or checkpoint).from_pretrained(checkpoint.name, **options)
     except Exception as error:
         raise ConfigError(
             f"Cannot load model {os.fspath(name)!r}: {' '.join(str(error).split())[:600]} "
@@ -90,41 +106,9 @@ def _from_pretrained(
     return model if is_placed else model.to(device)
 
 
-def _can_pack(model: Any) -> bool:
-    config = model.config
-    if config.model_type not in packed.MODEL_TYPES or not type(model).__module__.startswith(
-        "transformers."
-    ):
-        return False
-    ropes = str(getattr(config, "rope_parameters", ""))
-    unusual = (
-        "use_bidirectional_attention",
-        "attn_logit_softcapping",
-        "scale_attn_by_inverse_layer_idx",
-    )
-    return not (
-        any(getattr(config, name, None) for name in (*unusual, "quantization_config"))
-        # These rotations depend on the longest position in the pass.
-        or "dynamic" in ropes
-        or "longrope" in ropes
-        or len({parameter.device for parameter in model.parameters()}) > 1
-        or any("forward" in vars(module) for module in model.modules())
-    )
-
-
-def _can_fuse(model: Any) -> bool:
-    return _can_pack(model) and fused.fits_the_kernels(model)
-
-
-def _runner_for(model: Any, backend: BackendType, is_shared: bool) -> Runner:
-    if backend is BackendType.CPU and not is_shared and _can_fuse(model):
-        return fused.FusedRunner(model)
-    if not _can_pack(model):
-        return SimpleRunner(model)
-    return packed.PackedRunner(model, fixed_shapes=model.device.type == "cuda")
-
-
-def prepare(model: Any, backend: BackendType, is_shared: bool) -> LoadedModel:
+def prepare(
+    model: Any, backend: BackendType, is_shared: bool, longest: int | None, most_sequences: int
+) -> LoadedModel:
     config = model.config.get_text_config()
     if getattr(model.config, "is_encoder_decoder", False) or model.get_output_embeddings() is None:
         raise ConfigError(
@@ -137,4 +121,5 @@ def prepare(model: Any, backend: BackendType, is_shared: bool) -> LoadedModel:
     stop_ids = [
         token for source in sources for token in as_ids(getattr(source, "eos_token_id", None))
     ]
-    return LoadedModel(_runner_for(model, backend, is_shared), width, context, stop_ids, config)
+    use = Use(backend, is_shared, min(longest or context, context), most_sequences)
+    return LoadedModel(runner_for(model, use), width, context, stop_ids, config)

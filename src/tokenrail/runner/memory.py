@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+import torch
 
 # Of cgroups v2 and v1: where they are mounted, the files of the limit and the usage, and the line
 # of memory.stat with the page cache that the kernel would drop first.
@@ -14,6 +15,13 @@ _LEGACY = (
     "memory.usage_in_bytes",
     "total_inactive_file",
 )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return available_bytes()
 
 
 def available_bytes(root: Path = Path("/")) -> int:

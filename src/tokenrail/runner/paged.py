@@ -18,13 +18,11 @@ import numpy as np
 import torch
 
 from tokenrail.runner.base import Runner, Slot, Work
-from tokenrail.runner.memory import available_bytes
 
 _FIRST_CELLS = 1024
 _CACHED_PROMPTS = 32
 # Older prompts are dropped past this, whatever the length of the newest.
 _CACHED_TOKENS = 16_384
-_MEMORY_SHARE = 0.4
 
 
 class _Prefix(NamedTuple):
@@ -39,12 +37,9 @@ def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class PagedRunner(Runner):
-    def __init__(self, device: torch.device, cell_bytes: int) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-        is_cuda = device.type == "cuda"
-        free = torch.cuda.mem_get_info(device)[0] if is_cuda else available_bytes()
-        self.capacity = int(free * _MEMORY_SHARE) // cell_bytes
         self._users = np.ones(1, np.int32)
         self._free: list[int] = []
         self._prefixes: list[_Prefix] = []
@@ -115,16 +110,9 @@ class PagedRunner(Runner):
         self._free += cells[self._users[cells] == 0][::-1].tolist()
 
 
-def wanted_rows(queued: list[Work], stride: int | None = None) -> Iterator[int]:
-    """Where the wanted positions lie in a pass, whose works are packed or `stride` apart."""
+def wanted_rows(queued: list[Work]) -> Iterator[int]:
+    """Where the wanted positions lie among the tokens of a pass."""
     offset = 0
     for slot, start, wanted in queued:
         yield from (offset + position - start for position in wanted)
-        offset += stride or len(slot.tokens) - start
-
-
-def grown(cache: torch.Tensor, cells: int) -> torch.Tensor:
-    """A layer's `[2, heads, cells, size]` keys and values, with room for `cells`."""
-    larger = cache.new_empty((*cache.shape[:2], cells, cache.shape[3]))
-    larger[:, :, : cache.shape[2]] = cache
-    return larger
+        offset += len(slot.tokens) - start

@@ -33,5 +33,8 @@ class Drafter:
     def forget_prefixes(self) -> None:
         """The weights have changed."""
 
+    def catch_up_with_model(self) -> None:
+        """No sequence is under way, and the owner of a draft model may have changed it."""
+
     def reset(self) -> None:
         """Forget every sequence and prefix, whatever state a failure has left them in."""

@@ -22,7 +22,7 @@ def as_ids(value: Any) -> list[int]:
 
 class Checkpoint:
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name, self._revision = os.fspath(name), revision
+        self.name, self.revision = os.fspath(name), revision
 
     def find(self, filename: str) -> Path | None:
         if Path(self.name).exists():
@@ -32,7 +32,7 @@ class Checkpoint:
 
         try:
             return Path(
-                huggingface_hub.hf_hub_download(self.name, filename, revision=self._revision)
+                huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
             )
         except Exception:
             # Whatever keeps a file away, the caller reports it if it cannot do without.
@@ -56,6 +56,14 @@ class Checkpoint:
         except ValueError as error:
             raise TokenizerError(f"{path} is corrupt: {error}. Download it again.") from None
         return content
+
+    def base(self) -> "Checkpoint | None":
+        """The model that it adapts, if it is a PEFT adapter."""
+        if self.find("config.json"):
+            return None
+        adapter = self.read_json("adapter_config.json")
+        name = adapter.get("base_model_name_or_path")
+        return Checkpoint(name, adapter.get("revision")) if name else None
 
     def stop_ids(self) -> list[int]:
         configs = [self.read_json(name) for name in ("generation_config.json", "config.json")]

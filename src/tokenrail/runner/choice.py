@@ -1,0 +1,186 @@
+"""Choose the fastest runner that computes what a model does."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from tokenrail.errors import describe
+from tokenrail.runner import changes, fused, stock_caches
+from tokenrail.runner.base import Runner, Unsuited
+from tokenrail.runner.hybrid import HybridRunner
+from tokenrail.runner.joining import join_projections
+from tokenrail.runner.packed import PackedRunner
+from tokenrail.runner.packed_model import PackedModel
+from tokenrail.runner.padded import Caching, PaddedRunner
+from tokenrail.runner.stock_model import has_learnt_prompt, is_causal
+from tokenrail.runner.trial import LENGTH, Trial
+from tokenrail.types.backend import BackendType
+
+if TYPE_CHECKING:
+    # It imports Triton, which a CPU has no use for.
+    from tokenrail.runner.gpu import GpuRunner
+
+logger = logging.getLogger("tokenrail")
+
+
+class Use(NamedTuple):
+    """How a model will be used."""
+
+    backend: BackendType
+    # Whether someone else has the model too, and may train or change it between calls.
+    is_shared: bool
+    longest: int
+    most_sequences: int
+
+
+def runner_for(model: Any, use: Use) -> Runner:
+    if use.backend is BackendType.CPU and not use.is_shared and fused.fits_the_kernels(model):
+        _announce(logging.INFO, type(model).__name__, "on the fused CPU kernels")
+        return fused.FusedRunner(model)
+    with torch.inference_mode():
+        runner = _stock_runner(model, use)
+    if use.is_shared:
+        runner.successor = functools.partial(_successor, model, use, changes.fingerprint(model))
+    return runner
+
+
+def _successor(model: Any, use: Use, fingerprint: list[Any]) -> Runner | None:
+    return None if changes.fingerprint(model) == fingerprint else runner_for(model, use)
+
+
+@functools.cache
+def _announce(level: int, name: str, how: str) -> None:
+    logger.log(level, "%s runs %s.", name, how)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return str(error) if isinstance(error, Unsuited) else f"a trial raised {describe(error)[:300]}"
+
+
+def _stock_runner(model: Any, use: Use) -> Runner:
+    name, trial = type(model).__name__, None
+    try:
+        trial = Trial(model)
+        runner = _packed(model, use, trial)
+    except Exception as error:
+        padded, reason = _padded(model, trial), _reason(error)
+        level = logging.INFO if padded.caching is Caching.JOINED else logging.WARNING
+        _announce(level, name, f"{padded.caching.value}, because {reason}")
+        return padded
+    if use.backend is BackendType.CUDA and (faster := _on_triton(model, use, trial, runner)):
+        _announce(logging.INFO, name, "on its stock layers, packed, with Triton's attention")
+        return faster
+    _announce(logging.INFO, name, "on its stock layers, packed")
+    return runner
+
+
+def _packed(model: Any, use: Use, trial: Trial) -> PackedRunner:
+    if not is_causal(model):
+        raise Unsuited("its attention is not causal")
+    if has_learnt_prompt(model):
+        raise Unsuited("its adapter puts a prompt before every input")
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        raise Unsuited("its weights are on several devices")
+    packed = PackedModel(model, use.longest)
+    if model.device.type != "meta":
+        _require_known_states(trial.cache, packed)
+    runner = (HybridRunner if packed.mixers else PackedRunner)(packed)
+    trial.require_agreement(runner)
+    if not (runner.attention_shapes or packed.mixers):
+        raise Unsuited("it has an attention of its own")
+    runner.end_trial()
+    return runner
+
+
+def _require_known_states(cache: Any, packed: PackedModel) -> None:
+    """Whatever mixes tokens must keep something in the cache. A trial may be too short to tell."""
+    if not (stock_caches.can_join(cache) or packed.is_sparse):
+        raise Unsuited("it keeps a cache of a kind that tokenrail does not know")
+    for index, layer in enumerate(cache.layers):
+        if stock_caches.states_of(layer) and index not in packed.mixers:
+            raise Unsuited(f"its layer {index} keeps a state that tokenrail does not know")
+
+
+def _on_triton(model: Any, use: Use, trial: Trial, plain: PackedRunner) -> Runner | None:
+    """None if its first use goes wrong. Whatever finds that out has warned."""
+    from tokenrail.kernels.cuda.checks import attention_works
+
+    if not all(attention_works(model.device, shape) for shape in plain.attention_shapes):
+        return None
+    has_hooks = changes.has_hooks(model)
+    for is_fused in [False] if has_hooks else [True, False]:
+        try:
+            runner = _gpu_runner(model, use, trial, is_fused)
+            break
+        except Exception as error:
+            lacking = "fused layers" if is_fused else "Triton's attention"
+            logger.warning("This model runs without %s, because %s.", lacking, _reason(error))
+    else:
+        return None
+    if has_hooks:
+        runner.graphs.give_up("it has forward hooks, which a graph would not call")
+    else:
+        _try_graphs(runner, trial)
+    runner.reserve(None if use.is_shared else use.most_sequences * use.longest)
+    return runner
+
+
+def _gpu_runner(model: Any, use: Use, trial: Trial, is_fused: bool) -> "GpuRunner":
+    from tokenrail.runner import fusion, gpu
+
+    packed = PackedModel(model, use.longest)
+    if is_fused:
+        fusion.fuse(packed.view)
+        if not use.is_shared:
+            join_projections(packed.view)
+    runner = (gpu.HybridGpuRunner if packed.mixers else gpu.GpuRunner)(packed)
+    trial.require_agreement(runner)
+    runner.end_trial()
+    return runner
+
+
+def _try_graphs(runner: "GpuRunner", trial: Trial) -> None:
+    # A mixer's work depends on how the tokens are shared out among the sequences.
+    if isinstance(runner, HybridRunner):
+        return
+    runner.graphs.is_on = True
+    try:
+        # The first round captures a graph, and the second replays it on other inputs.
+        trial.require_agreement(runner)
+        trial.require_agreement(runner, order=(1, 0))
+    except Exception as error:
+        runner.graphs.give_up(_reason(error))
+    runner.reset()
+
+
+def _cachings(model: Any, cache: Any) -> Iterator[Caching]:
+    if cache is not None and not has_learnt_prompt(model):
+        if stock_caches.can_join(cache) and is_causal(model):
+            yield Caching.JOINED
+        yield Caching.SEPARATE
+
+
+def _padded(model: Any, trial: Trial | None) -> PaddedRunner:
+    if trial is None:
+        return PaddedRunner(model, Caching.NONE, None)
+    for caching in _cachings(model, trial.cache):
+        runner = PaddedRunner(model, caching, trial.cache)
+        try:
+            # Without causality there is no one answer to compare with.
+            if is_causal(model):
+                trial.require_agreement(runner)
+        except Exception as error:
+            logger.debug("It cannot run %s, because %s.", caching.value, _reason(error))
+            continue
+        runner.reset()
+        # A pass holds each cache as it was, joined with padding, and extended.
+        growing, fixed = (4 * size // 2 for size in stock_caches.sizes_of(trial.cache))
+        runner.share_memory(cell_bytes := max(growing // LENGTH, 1))
+        runner.slot_cells = fixed // cell_bytes
+        return runner
+    return PaddedRunner(model, Caching.NONE, None)

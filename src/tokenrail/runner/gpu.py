@@ -1,0 +1,79 @@
+"""The packed runner with Triton's attention, whose passes replay CUDA graphs where they can.
+
+A pass's inputs travel as one array. What differs between two passes of one size is all in that
+array, so sequences of any lengths, with any number of new tokens each, share a graph.
+"""
+
+import bisect
+import functools
+import weakref
+
+import numpy as np
+import torch
+
+from tokenrail.kernels.attention import Span
+from tokenrail.kernels.cuda import tiles
+from tokenrail.kernels.cuda.attention import PagedAttention
+from tokenrail.kernels.transfer import upload
+from tokenrail.runner.base import Work
+from tokenrail.runner.graphs import Graphs
+from tokenrail.runner.hybrid import HybridRunner
+from tokenrail.runner.packed import PackedRunner, inputs_of, spans_of
+from tokenrail.runner.packed_model import PackedModel
+
+# The tokens of a graph. Small passes wait for the weights, so padding them is almost free. Past
+# the largest, the device has so much to do that the host keeps ahead of it without a graph.
+SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1025, 128))
+# The rows of logits. They are free up to about the first of these.
+_ROWS = (128, 256, 512)
+_FIRST_SHARED_CELLS = 16_384
+
+
+class GpuRunner(PackedRunner):
+    def __init__(self, model: PackedModel) -> None:
+        super().__init__(model)
+        self.graphs = Graphs(self.device, _ROWS[-1])
+
+    def reserve(self, cells: int | None) -> None:
+        """Allocate the cache for so many tokens, as far as its share of the memory goes.
+
+        None is for a model whose owner needs memory too. Its cache starts small, and doubles.
+        """
+        self._cache.grow(max(min((cells or _FIRST_SHARED_CELLS) + 1, self.capacity), self.cells))
+        self.graphs.clear()
+
+    def _forward(self, queued: list[Work]) -> torch.Tensor:
+        if self._cache.cells < self.cells:
+            self._cache.grow(max(min(2 * self._cache.cells, self.capacity), self.cells))
+            self.graphs.clear()
+        spans, inputs = spans_of(queued), inputs_of(queued)
+        tokens, rows = len(inputs[0]), len(inputs[3])
+        is_dense = all(len(span.cells) <= self._model.dense_up_to for span in spans)
+        if not (self.graphs.is_on and is_dense and tokens <= SIZES[-1] and rows <= _ROWS[-1]):
+            array = _as_array(inputs, spans, tokens, rows)
+            return self._call(tokens, rows, spans, upload(array, self.device))
+        size = SIZES[bisect.bisect_left(SIZES, tokens)]
+        shape = size, min(size, _ROWS[bisect.bisect_left(_ROWS, rows)])
+        # Weakly, as the graphs of other devices than CUDA keep it.
+        call = functools.partial(GpuRunner._call, weakref.proxy(self), *shape, [])
+        return self.graphs.run(shape, _as_array(inputs, spans, *shape), call)[:rows]
+
+    def _call(self, size: int, rows: int, spans: list[Span], array: torch.Tensor) -> torch.Tensor:
+        end = 3 * size + rows
+        tokens, positions, cells, wanted = array[:end].long().split([size, size, size, rows])
+        this = self._new_pass(PagedAttention(array[end:], size), cells, spans)
+        return self._model(tokens, positions, wanted, this)
+
+
+class HybridGpuRunner(GpuRunner, HybridRunner):
+    pass
+
+
+def _as_array(inputs: list[list[int]], spans: list[Span], size: int, rows: int) -> np.ndarray:
+    """Padding is one more sequence, which lives in cell 0. So it computes no NaN."""
+    head = np.zeros(3 * size + rows, np.int32)
+    for index, values in enumerate(inputs):
+        head[index * size : index * size + len(values)] = values
+    if padding := size - len(inputs[0]):
+        spans = [*spans, Span(np.zeros(padding, np.int32), padding)]
+    return np.concatenate([head, tiles.plan(spans)])

@@ -1,0 +1,52 @@
+"""A model's stock layers, made to take the tokens of many sequences in one row."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+from tokenrail.runner import latent, recurrent
+from tokenrail.runner.base import Unsuited
+from tokenrail.runner.model_view import view_of
+from tokenrail.runner.packed_pass import ATTENTION, CURRENT, Pass
+from tokenrail.runner.stock_model import base_of, length_that_changes_rotation
+
+
+class PackedModel:
+    """`longest` is the longest sequence that it will be given."""
+
+    def __init__(self, model: Any, longest: int) -> None:
+        if longest > (limit := length_that_changes_rotation(model)):
+            raise Unsuited(
+                f"its rotations change past {limit} tokens (max_seq_len={limit} would avoid that)"
+            )
+        self.device, self.view = model.device, view_of(model, ATTENTION)
+        self._can_trim = "logits_to_keep" in inspect.signature(base_of(model).forward).parameters
+        self.dense_up_to = latent.adapt(self.view)
+        self.is_sparse = self.dense_up_to < sys.maxsize
+        self.mixers = recurrent.adapt(self.view, model.config)
+        for module in self.view.modules():
+            if vars(module).get("rope_type") in ("dynamic", "longrope"):
+                # These wait for the device to learn the longest position, which changes nothing
+                # within the context.
+                module.rope_type = "default"
+                module._buffers = module._buffers | {"inv_freq": module.original_inv_freq}
+
+    def __call__(
+        self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, this: Pass
+    ) -> torch.Tensor:
+        """The logits of `rows`."""
+        previous = CURRENT.set(this)
+        try:
+            logits = self.view(
+                input_ids=tokens[None],
+                position_ids=positions[None],
+                # Without a mask, transformers waits for the device to look for packed sequences.
+                attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),
+                use_cache=False,
+                **{"logits_to_keep": rows} if self._can_trim else {},
+            ).logits[0]
+        finally:
+            CURRENT.reset(previous)
+        return logits if self._can_trim else logits[rows]

@@ -1,0 +1,199 @@
+"""Any causal model of transformers as it is, on the cache that it makes itself."""
+
+import collections
+import copy
+import enum
+import inspect
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from tokenrail.kernels.attention import by_similar_length
+from tokenrail.runner import stock_caches
+from tokenrail.runner.base import FEW_TOKENS, Runner, Slot, Work
+from tokenrail.runner.stock_caches import LayerRow
+from tokenrail.runner.stock_model import (
+    base_of,
+    evaluating,
+    is_causal,
+    length_that_changes_rotation,
+)
+
+
+class Caching(enum.Enum):
+    JOINED = "in padded batches"
+    SEPARATE = "one sequence at a time"
+    NONE = "one sequence at a time, reading all of it again for each token"
+
+
+class _Past(NamedTuple):
+    """`length` tokens in a row of `cache`, and then `spare` that are not this sequence's."""
+
+    cache: Any = None
+    row: int = 0
+    length: int = 0
+    spare: int = 0
+    # Whether they were read with LongRoPE's long rotations.
+    is_long: bool = False
+
+
+@dataclass
+class _State:
+    prompt_length: int
+    # How many of the prompt's tokens other slots have too.
+    shared: int
+    past: _Past
+
+
+class _Piece(NamedTuple):
+    """What a sequence reads in one call of the model, and which of those tokens want logits."""
+
+    past: _Past
+    tokens: list[int]
+    wanted: list[int]
+
+
+class PaddedRunner(Runner):
+    """`sample` is a cache that the model has made, to show what kind it makes."""
+
+    def __init__(self, model: Any, caching: Caching, sample: Any) -> None:
+        super().__init__()
+        self._model, self.device, self.caching = model, model.device, caching
+        forward = base_of(model).forward
+        self._cache_name = stock_caches.name_of_cache(forward) or "past_key_values"
+        self._arguments = inspect.signature(forward).parameters
+        self._is_causal, self._long_after = is_causal(model), length_that_changes_rotation(model)
+        # Other kinds of state may take one token at a time only, and say nothing if given more.
+        self._continues = self._is_causal and stock_caches.is_attention_only(sample)
+        self.splits_prompts = self._continues and caching is not Caching.NONE
+        self.step_tokens = 512 if self.device.type == "cpu" else 4096
+        self._snapshot: tuple[list[int], _Past] = [], _Past()
+
+    def open(self, prompt: list[int], shared: int = 0) -> Slot:
+        is_quick = self._continues or len(prompt) - shared <= FEW_TOKENS
+        may_share = self._is_causal and is_quick and len(prompt) <= self._long_after
+        shared = (
+            min(shared, len(prompt) - 1) if may_share and self.caching is not Caching.NONE else 0
+        )
+        return Slot(prompt[:shared], _State(len(prompt), shared, _Past()))
+
+    def forget_prefixes(self) -> None:
+        self._snapshot = [], _Past()
+
+    def close(self, slot: Slot) -> None:
+        super().close(slot)
+        slot.state.past = _Past()
+
+    def _forward(self, queued: list[Work]) -> torch.Tensor:
+        logits: list[list[torch.Tensor]] = [[] for _ in queued]
+        with evaluating(self._model):
+            for slot, start, _ in queued:
+                slot.state.past = self._past_before(slot, start)
+            pieces = {index: self._next_piece(work) for index, work in enumerate(queued)}
+            while pieces:
+                for group in self._groups(pieces):
+                    results = self._call([pieces.pop(index) for index in group])
+                    for index, (past, rows) in zip(group, results, strict=True):
+                        queued[index].slot.state.past = past
+                        logits[index].append(rows.to(self.device))
+                        if past.length < len(queued[index].slot.tokens):
+                            pieces[index] = self._next_piece(queued[index])
+        return torch.cat([rows for own in logits for rows in own])
+
+    def _past_before(self, slot: Slot, start: int) -> _Past:
+        """As much of the slot's first `start` tokens as need not be read again."""
+        state, is_long = slot.state, len(slot.tokens) > self._long_after
+        past, extra = state.past, state.past.length - start
+        if extra > 0 and self.caching is Caching.JOINED and self._continues:
+            past = past._replace(length=start, spare=past.spare + extra)
+        elif extra > 0:
+            past = _Past()
+        if past.length and past.is_long == is_long and self.caching is not Caching.NONE:
+            return past
+        if 0 < state.shared <= start and not is_long:
+            return self._shared_past(slot.tokens[: state.shared])
+        return _Past(is_long=is_long)
+
+    def _shared_past(self, tokens: list[int]) -> _Past:
+        if self._snapshot[0] != tokens:
+            past, step = _Past(), self.step_tokens if self.splits_prompts else len(tokens)
+            for start in range(0, len(tokens), step):
+                past = self._call([_Piece(past, tokens[start : start + step], [])])[0][0]
+            self._snapshot = tokens, past
+        past = self._snapshot[1]
+        return past if self.caching is Caching.JOINED else copy.deepcopy(past)
+
+    def _next_piece(self, work: Work) -> _Piece:
+        slot, past = work.slot, work.slot.state.past
+        end = len(slot.tokens)
+        if self.caching is not Caching.NONE and past.length and not self._continues:
+            end = past.length + 1
+        elif not self._is_causal:
+            # As in transformers' `generate`, only the prompt's tokens see those after them.
+            end = min(end, max(slot.state.prompt_length, 1))
+        wanted = [each - past.length for each in work.wanted if past.length <= each < end]
+        return _Piece(past, slot.tokens[past.length : end], wanted)
+
+    def _groups(self, pieces: dict[int, _Piece]) -> list[list[int]]:
+        if self.caching is not Caching.JOINED:
+            return [[index] for index in pieces]
+        alike: dict[Any, dict[int, int]] = collections.defaultdict(dict)
+        for index, (past, tokens, _) in pieces.items():
+            # Padding after the tokens would spoil a recurrent state.
+            size = max(len(tokens), FEW_TOKENS).bit_length() if self._continues else len(tokens)
+            alike[size, past.length > 0, past.is_long][index] = past.length
+        return [group for lengths in alike.values() for group in by_similar_length(lengths)]
+
+    def _call(self, pieces: list[_Piece]) -> list[tuple[_Past, torch.Tensor]]:
+        """Each piece's new past, and the logits that it wants."""
+        width = max(len(piece.tokens) for piece in pieces)
+        inputs = self._inputs(pieces, width)
+        first = min((each for piece in pieces for each in piece.wanted), default=width - 1)
+        if "logits_to_keep" in self._arguments:
+            inputs["logits_to_keep"] = width - first
+        output = self._model(**inputs, use_cache=self.caching is not Caching.NONE)
+        cache = stock_caches.cache_in(output, self._cache_name)
+        return [
+            (
+                _Past(cache, row, past.length + len(tokens), width - len(tokens), past.is_long),
+                output.logits[row, [each - width for each in wanted]],
+            )
+            for row, (past, tokens, wanted) in enumerate(pieces)
+        ]
+
+    def _inputs(self, pieces: list[_Piece], width: int) -> dict[str, Any]:
+        """Pasts are padded in front, and new tokens behind, where no real token sees it."""
+
+        def table(rows: list[list[int]]) -> torch.Tensor:
+            padded = [row + row[-1:] * (width - len(row)) for row in rows]
+            return torch.tensor(padded, device=self.device)
+
+        pasts = [piece.past for piece in pieces]
+        inputs = {"input_ids": table([piece.tokens for piece in pieces])}
+        if self.caching is not Caching.NONE:
+            inputs[self._cache_name] = self._cache_of(pasts)
+        if len(pieces) > 1 and "position_ids" in self._arguments:
+            places = [range(past.length, past.length + len(new)) for past, new, _ in pieces]
+            inputs["position_ids"] = table([list(each) for each in places])
+        if len(pieces) > 1 and "attention_mask" in self._arguments:
+            longest = max(past.length for past in pasts)
+            firsts = torch.tensor([[longest - past.length] for past in pasts])
+            inputs["attention_mask"] = (torch.arange(longest + width) >= firsts).to(
+                self.device, torch.int64
+            )
+        return inputs
+
+    def _cache_of(self, pasts: list[_Past]) -> Any:
+        if self.caching is not Caching.JOINED:
+            return pasts[0].cache
+        if not pasts[0].length:
+            # Without a config it keeps the keys that leave a window too, so it can go back.
+            return transformers.DynamicCache() if self._continues else None
+        cache = copy.copy(pasts[0].cache)
+        cache.layers = [
+            stock_caches.joined([LayerRow(past.cache.layers[index], *past[1:4]) for past in pasts])
+            for index in range(len(cache.layers))
+        ]
+        return cache

@@ -1,0 +1,66 @@
+"""Find out whether a runner computes what the model does, by running both on two short texts."""
+
+from typing import Any
+
+import torch
+
+from tokenrail.runner import stock_caches
+from tokenrail.runner.base import Runner, Unsuited
+from tokenrail.runner.model_view import autocast_of
+from tokenrail.runner.stock_model import base_of, evaluating
+
+LENGTH = 12
+# Each text is read in two passes, which are cut here. Both passes then have LENGTH tokens.
+_CUTS = (7, 5)
+# The share of the logits' spread by which rounding may move them, in float32 and in less.
+_EXACT, _ROUNDED = 2e-3, 0.15
+
+
+class Trial:
+    """`cache` is the one that the model made for the texts, or None."""
+
+    def __init__(self, model: Any) -> None:
+        size = min(model.config.get_text_config().vocab_size, 1000)
+        ids = (torch.arange(2 * LENGTH, device="cpu") * 37 + 11).view(2, LENGTH) % size
+        self._texts, self.cache = ids.tolist(), None
+        self._expected: list[torch.Tensor] = []
+        self._tolerance = _EXACT if _is_exact(model) else _ROUNDED
+        if model.device.type != "meta":
+            with torch.inference_mode(), evaluating(model):
+                output = model(input_ids=ids.to(model.device), use_cache=True)
+            name = stock_caches.name_of_cache(base_of(model).forward)
+            self.cache = stock_caches.cache_in(output, name or "")
+            self._expected = [output.logits[row, cut:].float() for row, cut in enumerate(_CUTS)]
+
+    def require_agreement(self, runner: Runner, order: tuple[int, int] = (0, 1)) -> None:
+        """`order` is that of the texts in each pass."""
+        runner.reset()
+        texts = [(runner.open(self._texts[i]), self._texts[i], _CUTS[i]) for i in order]
+        for slot, text, cut in texts:
+            runner.queue(slot, text[:cut], [cut - 1])
+            runner.share_prefix(slot, cut)
+        runner.run()
+        for slot, text, cut in texts:
+            runner.queue(slot, text[cut:], list(range(cut, LENGTH)))
+        found = runner.run()
+        if not self._expected:
+            return
+        expected = torch.cat([self._expected[index] for index in order]).to(found.device)
+        # A model may forbid some tokens itself.
+        is_open = expected.isfinite().all(0)
+        found, expected = found[:, is_open].float(), expected[:, is_open]
+        errors = (found - expected).square().mean(1).sqrt() / expected.std(1).clamp(min=1e-6)
+        # Rounding can send a token to another expert, so a few rows may be far off.
+        error = float(errors.nan_to_num(torch.inf).quantile(0.7, interpolation="lower"))
+        if not error <= self._tolerance:
+            raise Unsuited(f"a trial gave logits that are off by {error:.2g} of their spread")
+
+
+def _is_exact(model: Any) -> bool:
+    device = model.device.type
+    return (
+        all(parameter.dtype in (torch.float32, torch.float64) for parameter in model.parameters())
+        and not (getattr(model, "is_quantized", False) or autocast_of(model))
+        and not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device))
+        and not (device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
+    )
