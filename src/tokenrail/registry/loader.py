@@ -33,10 +33,13 @@ def load_tokenizer(
     if not isinstance(path, str | os.PathLike) or not isinstance(custom_tokenizer, str | None):
         raise TokenizerError("Give the tokenizer's path, and custom_tokenizer, as strings.")
     checkpoint = Checkpoint(path, revision)
+    model = checkpoint.base() or checkpoint
+    if model is not checkpoint and not checkpoint.find("tokenizer_config.json"):
+        checkpoint, revision = model, model.revision
     aliases = installed().tokenizers
     identifier = custom_tokenizer
     if identifier is None:
-        model_type = str(checkpoint.read_json("config.json").get("model_type"))
+        model_type = str(model.read_json("config.json").get("model_type"))
         identifier = model_type if model_type in aliases.claims else None
     loader = aliases.resolve("transformers:AutoTokenizer" if identifier is None else identifier)
     options = {"trust_remote_code": trust_remote_code} | (
@@ -54,7 +57,7 @@ def load_tokenizer(
         raise TokenizerError(
             f"Cannot load the tokenizer of {checkpoint.name}{how}: {_cause(error, checkpoint)}"
         ) from error
-    return tokenizer.for_model(checkpoint.stop_ids())
+    return tokenizer.for_model(model.stop_ids())
 
 
 def load_configured_tokenizer(settings: Mapping[str, Any]) -> Tokenizer:
