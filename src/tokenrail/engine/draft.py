@@ -35,8 +35,7 @@ class _Place:
     kept: float = 0.0
     # Of a drawn token, among those that the mask left.
     chance: float | None = None
-    # Near the limit: the mask without the budget, and what the model would have written under it.
-    unbudgeted: np.ndarray | None = None
+    # Near the limit: what the model would have written without the budget.
     wished: bytes | None = None
 
 
@@ -67,7 +66,7 @@ class Draft:
         cursor = self.sequence.cursor
         return cursor.room if cursor else self.sequence.request.max_tokens - self._length
 
-    def _new_row(self) -> DrawRow:
+    def _new_row(self, forced: int | None = None) -> DrawRow:
         sequence, request = self.sequence, self.sequence.request
         mask = np.empty_like(self._free_mask) if sequence.cursor else self._free_mask
         if request.last_mask is not None and self._room == 1:
@@ -75,15 +74,21 @@ class Draft:
         if not sequence.cursor and self._length < request.params.min_tokens:
             self._forbid_stopping(mask := mask.copy())
         self.is_filled = sequence.cursor is None
-        length, prompt_length = len(self.tokens), len(request.prompt)
-        return DrawRow(request.params, sequence.seed, self.tokens, length, prompt_length, mask)
+        lengths = len(self.tokens), len(request.prompt)
+        is_constrained = bool(sequence.cursor) or request.last_mask is not None
+        return DrawRow(
+            request.params, sequence.seed, self.tokens, *lengths, mask, is_constrained, forced
+        )
 
     def fill_last_mask(self) -> None:
         if not self.is_filled and self.sequence.cursor and (row := self._places[-1].row):
             self.sequence.cursor.fill(row.mask)
-            self._places[-1].unbudgeted = self.sequence.cursor.unbudgeted_mask()
             if self._length < self.sequence.request.params.min_tokens:
                 self._forbid_stopping(row.mask)
+            unbudgeted = self.sequence.cursor.unbudgeted_mask()
+            if unbudgeted is not None and row.forced is None:
+                row.wider_mask = row.mask.copy()
+                row.wider_mask[: len(unbudgeted)] |= unbudgeted
         self.is_filled = True
 
     def _forbid_stopping(self, mask: np.ndarray) -> None:
@@ -107,7 +112,8 @@ class Draft:
         self.is_open, was_taken = False, True
         while was_taken and (jump := self._forced()).certain:
             for token in jump.certain:
-                self._places.append(_Place(token, True, self._new_row() if has_logprobs else None))
+                row = self._new_row(token) if has_logprobs else None
+                self._places.append(_Place(token, True, row))
                 if not (was_taken := self._step(token)):
                     self._places.pop()
                     break
@@ -147,34 +153,30 @@ class Draft:
         """Keep the places that the draws bear out, and the first that they do not."""
         sequence, index = self.sequence, first_row
         count = sequence.request.params.logprobs
-        is_constrained = bool(sequence.cursor) or sequence.request.last_mask is not None
         for number, place in enumerate(self._places, 1):
             if place.row is None:
                 continue
             drafted = place.token
             token = drafted if place.is_forced and drafted is not None else draws.tokens[index]
             place.token = token
-            if is_constrained:
-                total, allowed = draws.log_masses[index]
+            if place.row.is_constrained:
+                total, allowed = draws.log_masses(index)
                 place.kept = min(allowed - total, 0.0) if math.isfinite(allowed - total) else 0.0
                 if not place.is_forced and token != NO_TOKEN:
-                    chance = draws.drawn_logits[index] - allowed
+                    chance = draws.logit(index) - allowed
                     place.chance = 0.0 if math.isnan(chance) else min(chance, 0.0)
-                    place.wished = self._wish(place, draws, index)
+                    place.wished = self._wish(place.row, draws.wishes.get(index))
             if count is not None and token != NO_TOKEN:
-                place.logprob = draws.logprob(index, token, count, is_constrained, place.is_forced)
+                place.logprob = draws.logprob(index, count)
             if token != drafted:
                 del self._places[number:]
                 return
             index += 1
 
-    def _wish(self, place: _Place, draws: Draws, index: int) -> bytes | None:
-        if place.unbudgeted is None or place.row is None:
+    def _wish(self, row: DrawRow, token: int | None) -> bytes | None:
+        if token is None or allows(row.mask, token):
             return None
-        mask = place.row.mask.copy()
-        mask[: len(place.unbudgeted)] |= place.unbudgeted
-        token = draws.token_under(index, mask)
-        return None if allows(place.row.mask, token) else self.sequence.request.bytes_of(token)
+        return self.sequence.request.bytes_of(token)
 
     def commit(self) -> None:
         """Write the places, after `read` if any has a row. The draft is then spent."""

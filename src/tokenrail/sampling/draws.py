@@ -2,15 +2,15 @@
 
 import hashlib
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from tokenrail.bitmask import allows
 from tokenrail.kernels.backends import kernels_for
-from tokenrail.kernels.options import parse_options
-from tokenrail.pacing import cached_property
+from tokenrail.kernels.options import GREEDY, NO_TOKEN, Options, parse_options
+from tokenrail.kernels.transfer import download, upload
 from tokenrail.sampling import penalties
 from tokenrail.sampling.masks import MaskBuffer
 from tokenrail.types.backend import BackendType
@@ -26,7 +26,8 @@ def seed_for(seed: int | None, index: object) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-class DrawRow(NamedTuple):
+@dataclass(eq=False, slots=True)
+class DrawRow:
     """The token after `tokens[:length]`, under `mask`."""
 
     params: SamplingParams
@@ -35,74 +36,129 @@ class DrawRow(NamedTuple):
     length: int
     prompt_length: int
     mask: np.ndarray
+    is_constrained: bool = False
+    # A token to report on in place of the drawn one.
+    forced: int | None = None
+    # A second mask, to learn what the row would have drawn under it.
+    wider_mask: np.ndarray | None = None
 
 
 class Draws:
+    """All that is wanted of the logits is worked out on their device, and fetched in one copy.
+
+    Without `with_reports` that is the tokens alone.
+    """
+
     def __init__(
-        self, logits: torch.Tensor, rows: list[DrawRow], masks: MaskBuffer, backend: BackendType
+        self,
+        logits: torch.Tensor,
+        rows: list[DrawRow],
+        masks: MaskBuffer,
+        backend: BackendType,
+        with_reports: bool = True,
     ) -> None:
-        self._rows = rows
-        self._kernels = kernels_for(backend, logits.device)
-        self._logits = adjusted = logits if logits.dtype.itemsize <= 4 else logits.float()
-        if any(row.params.adjusts_logits for row in rows):
-            adjusted = logits.to(torch.float32, copy=True)
-            for scores, row in zip(adjusted, rows, strict=True):
-                penalties.adjust(scores, row.params, row.tokens[: row.length], row.prompt_length)
-        self._bitmask = masks.on_device([row.mask for row in rows])
-        self._adjusted = adjusted
-        self.tokens = self._draw(adjusted, rows, self._bitmask)
+        self._rows, self._kernels = rows, kernels_for(backend, logits.device)
+        logits = logits if logits.dtype.itemsize <= 4 else logits.float()
+        adjusted = penalties.adjusted(logits, [_history(row) for row in rows])
+        wider = {
+            index: row.wider_mask
+            for index, row in enumerate(rows)
+            if with_reports and row.wider_mask is not None
+        }
+        both = masks.on_device([*(row.mask for row in rows), *wider.values()])
+        bitmask, options = both[: len(rows)], _options(logits, rows)
+        if not (with_reports and any(map(_wants_report, rows))):
+            found = {"tokens": self._kernels.sample(adjusted, bitmask, options)}
+        else:
+            if adjusted is logits:
+                tokens, masses = self._kernels.sample_with_masses(logits, bitmask, options)
+            else:
+                tokens = self._kernels.sample(adjusted, bitmask, options)
+                masses = self._kernels.log_masses(logits, bitmask)
+            found = {"tokens": tokens, "masses": masses, "logits": self._logits_of(tokens, logits)}
+            found |= self._likeliest(logits, bitmask)
+        if wider:
+            again = adjusted[upload(np.array(list(wider)), logits.device)]
+            options = _options(again, [rows[index] for index in wider])
+            found["wishes"] = self._kernels.sample(again, both[len(rows) :], options)
+        self._found = download(found)
+        self.tokens: list[int] = self._found["tokens"]
+        # By row: the token that was drawn under its wider mask.
+        self.wishes = dict(zip(wider, self._found.get("wishes", ()), strict=True))
 
-    def token_under(self, index: int, mask: np.ndarray) -> int:
-        """What that row would have drawn under another mask."""
-        bitmask = torch.from_numpy(mask)[None].to(self._adjusted.device)
-        return self._draw(self._adjusted[index : index + 1], [self._rows[index]], bitmask)[0]
+    def _logits_of(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        if any(row.forced is not None for row in self._rows):
+            given = [NO_TOKEN if row.forced is None else row.forced for row in self._rows]
+            forced = upload(np.array(given), logits.device)
+            tokens = tokens.where(forced == NO_TOKEN, forced)
+        return logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
 
-    @cached_property
-    def drawn_logits(self) -> list[float]:
-        tokens = torch.tensor(self.tokens, device=self._logits.device).clamp(min=0)
-        return self._logits.gather(1, tokens[:, None])[:, 0].tolist()
+    def _likeliest(self, logits: torch.Tensor, bitmask: torch.Tensor) -> dict[str, torch.Tensor]:
+        count = min(max(row.params.logprobs or 0 for row in self._rows), logits.shape[1])
+        if not count:
+            return {}
+        masked = logits.clone()
+        self._kernels.apply_bitmask(masked, bitmask)
+        top, allowed = logits.topk(count), masked.topk(count)
+        return {
+            "top logits": torch.stack([top.values, allowed.values], 1),
+            "top tokens": torch.stack([top.indices, allowed.indices], 1),
+        }
 
-    def _draw(self, logits: torch.Tensor, rows: list[DrawRow], bitmask: torch.Tensor) -> list[int]:
-        options = [
-            (p.temperature, p.top_k, p.top_p, p.min_p, seed, length - prompt)
-            for p, seed, _, length, prompt, _ in rows
-        ]
-        is_greedy = not any(option[0] for option in options)
-        columns = [
-            column[0] if is_greedy or len(set(column)) == 1 else torch.tensor(column)
-            for column in zip(*options, strict=True)
-        ]
-        return self._kernels.sample(logits, bitmask, parse_options(logits, columns)).tolist()
+    def log_masses(self, index: int) -> list[float]:
+        """A row's log-sum-exp over all tokens, and over those that its mask allowed."""
+        return self._found["masses"][index]
 
-    @cached_property
-    def log_masses(self) -> list[list[float]]:
-        """Each row's log-sum-exp over all tokens, and over those that its mask allowed."""
-        return self._kernels.log_masses(self._logits, self._bitmask).tolist()
+    def logit(self, index: int) -> float:
+        """Of the row's forced token, or else its drawn one."""
+        return self._found["logits"][index]
 
-    def logprob(
-        self, index: int, token: int, count: int, is_constrained: bool, is_forced: bool
-    ) -> Logprob:
-        """The entry for `token`, with the `count` likeliest."""
-        logits, words = self._logits[index], self._rows[index].mask
-        total, allowed = self.log_masses[index]
-        allowed = allowed if is_constrained else total
+    def logprob(self, index: int, count: int) -> Logprob:
+        """The entry for that token, with the `count` likeliest."""
+        row = self._rows[index]
+        total, allowed = self.log_masses(index)
+        allowed = allowed if row.is_constrained else total
 
-        def likeliest(scores: torch.Tensor) -> tuple[Logprob, ...]:
-            values, tokens = scores.topk(min(count, len(scores)))
+        def entries(values: list[float], tokens: list[int]) -> tuple[Logprob, ...]:
             return tuple(
                 Logprob(
-                    other, value - total, value - allowed if allows(words, other) else -math.inf
+                    other, value - total, value - allowed if allows(row.mask, other) else -math.inf
                 )
-                for value, other in zip(values.tolist(), tokens.tolist(), strict=True)
+                for value, other in zip(values[:count], tokens[:count], strict=True)
                 if value > -math.inf
             )
 
-        top = top_allowed = likeliest(logits) if count else ()
-        if any(entry.constrained_logprob == -math.inf for entry in top):
-            masked = logits[None].clone()
-            self._kernels.apply_bitmask(masked, self._bitmask[index : index + 1])
-            top_allowed = likeliest(masked[0])
-        value = float(logits[token])
-        return Logprob(
-            token, min(value - total, 0.0), min(value - allowed, 0.0), top, top_allowed, is_forced
+        top: tuple[Logprob, ...] = ()
+        top_allowed = top
+        if count:
+            values, tokens = self._found["top logits"][index], self._found["top tokens"][index]
+            top, top_allowed = map(entries, values, tokens)
+        token, value = self.tokens[index] if row.forced is None else row.forced, self.logit(index)
+        logprobs = min(value - total, 0.0), min(value - allowed, 0.0)
+        return Logprob(token, *logprobs, top, top_allowed, row.forced is not None)
+
+
+def _wants_report(row: DrawRow) -> bool:
+    return row.is_constrained or row.params.logprobs is not None
+
+
+def _history(row: DrawRow) -> penalties.History | None:
+    if not row.params.adjusts_logits:
+        return None
+    return penalties.History(row.params, row.tokens[: row.length], row.prompt_length)
+
+
+def _options(logits: torch.Tensor, rows: list[DrawRow]) -> Options:
+    if not any(row.params.temperature for row in rows):
+        return GREEDY
+    options = []
+    for row in rows:
+        params, position = row.params, row.length - row.prompt_length
+        options.append(
+            (params.temperature, params.top_k, params.top_p, params.min_p, row.seed, position)
         )
+    columns = [
+        column[0] if len(set(column)) == 1 else list(column)
+        for column in zip(*options, strict=True)
+    ]
+    return parse_options(logits, columns)

@@ -1,27 +1,70 @@
-"""Logit bias and penalties, in vLLM's order."""
+"""Logit bias and penalties, in vLLM's order, each applied to the whole batch at once."""
 
-import collections
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from tokenrail.kernels.transfer import upload
 from tokenrail.types.sampling import SamplingParams
 
 
-def adjust(
-    logits: torch.Tensor, params: SamplingParams, tokens: list[int], prompt_length: int
-) -> None:
-    """Change one row in place. `tokens` is the prompt and the output so far."""
+class History(NamedTuple):
+    params: SamplingParams
+    # The prompt and the output so far.
+    tokens: list[int]
+    prompt_length: int
 
-    def on_device(values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return torch.tensor(values, dtype=dtype, device=logits.device)
 
-    if bias := params.logit_bias:
-        logits[on_device(list(bias))] += on_device(list(bias.values()), logits.dtype)
-    if (penalty := params.repetition_penalty) != 1:
-        seen = on_device(list(set(tokens)))
-        scores = logits[seen]
-        logits[seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    if params.frequency_penalty or params.presence_penalty:
-        counts = collections.Counter(tokens[prompt_length:])
-        amounts = [params.frequency_penalty * n + params.presence_penalty for n in counts.values()]
-        logits[on_device(list(counts))] -= on_device(amounts, logits.dtype)
+# Some tokens, and an amount for each.
+_Amounts = tuple[np.ndarray, np.ndarray]
+
+
+def adjusted(logits: torch.Tensor, histories: list[History | None]) -> torch.Tensor:
+    """A changed copy, or `logits` itself if no row has a history."""
+    if not any(histories):
+        return logits
+    scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    flat = scores.view(-1)
+    for amounts_of, change in ((_bias, torch.add), (_repetition, _weaken), (_use, torch.sub)):
+        if found := _gathered(amounts_of, histories, scores.shape[1]):
+            places, amounts = (upload(each, scores.device) for each in found)
+            # A place that is listed twice is given the same value twice.
+            flat.scatter_(0, places, change(flat[places], amounts))
+    return scores
+
+
+def _gathered(
+    amounts_of: Callable[[History], _Amounts | None], histories: list[History | None], width: int
+) -> _Amounts | None:
+    """The amounts of all rows, by their places in the flattened logits."""
+    places, amounts = [], []
+    for row, history in enumerate(histories):
+        if history and (own := amounts_of(history)):
+            places.append(own[0] + row * width)
+            amounts.append(own[1])
+    return (np.concatenate(places), np.concatenate(amounts).astype(np.float32)) if places else None
+
+
+def _bias(history: History) -> _Amounts | None:
+    bias = history.params.logit_bias
+    return (np.array(list(bias), np.int64), np.array(list(bias.values()))) if bias else None
+
+
+def _repetition(history: History) -> _Amounts | None:
+    if (penalty := history.params.repetition_penalty) == 1:
+        return None
+    return np.array(history.tokens, np.int64), np.full(len(history.tokens), penalty)
+
+
+def _weaken(scores: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
+    return torch.where(scores > 0, scores / penalties, scores * penalties)
+
+
+def _use(history: History) -> _Amounts | None:
+    params, output = history.params, history.tokens[history.prompt_length :]
+    if not (params.frequency_penalty or params.presence_penalty):
+        return None
+    tokens, counts = np.unique(np.array(output, np.int64), return_counts=True)
+    return tokens, params.frequency_penalty * counts + params.presence_penalty

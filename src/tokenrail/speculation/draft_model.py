@@ -30,9 +30,8 @@ class ModelDrafter(Drafter):
             runner.queue(slot, row.tokens[kept : row.length], [row.length - 1])
             if is_new:
                 runner.share_prefix(slot, row.prompt_length)
-        draws = Draws(
-            runner.run(), [question.row for question in questions], self._masks, self._backend
-        )
+        rows = [question.row for question in questions]
+        draws = Draws(runner.run(), rows, self._masks, self._backend, with_reports=False)
         return [token if token >= 0 else None for token in draws.tokens]
 
     def forget(self, sequence: Hashable) -> None:
@@ -41,6 +40,10 @@ class ModelDrafter(Drafter):
 
     def forget_prefixes(self) -> None:
         self._runner.forget_prefixes()
+
+    def catch_up_with_model(self) -> None:
+        if successor := self._runner.successor():
+            self._runner, self._masks = successor, MaskBuffer(successor.device)
 
     def reset(self) -> None:
         self._slots.clear()
