@@ -1,10 +1,13 @@
-"""Two GRPO steps on a tiny model, whose rollouts all match a regex."""
+"""Two GRPO steps on a tiny model, whose rollouts all match a regex. `--lora` trains an adapter."""
 
+import logging
+import sys
 import tempfile
 from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from trl import GRPOConfig, GRPOTrainer
 
@@ -12,6 +15,10 @@ from tokenrail import Regex
 from tokenrail.integrations.trl import constrained_logprobs, rollout_func, sequence_bitmask
 
 NUMBER = Regex(r" \d{1,3}")
+
+# tokenrail says once how it runs the model.
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+logging.getLogger("tokenrail").setLevel(logging.INFO)
 
 tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 sizes = {
@@ -30,7 +37,7 @@ def checked_rollouts(prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]
     gap = 0.0
     for row, ids in enumerate(rollouts["completion_ids"]):
         sequence = torch.tensor([rollouts["prompt_ids"][row] + ids], device=model.device)
-        logits = model(sequence).logits[0, -len(ids) - 1 : -1].detach()
+        logits = trainer.model(sequence).logits[0, -len(ids) - 1 : -1].detach()
         recomputed = {
             "logprobs": logits.log_softmax(1)[range(len(ids)), ids],
             "constrained_logprobs": constrained_logprobs(
@@ -58,7 +65,7 @@ with tempfile.TemporaryDirectory() as folder:
         num_generations=4,
         max_completion_length=8,
         learning_rate=1e-2,
-        bf16=False,
+        use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         report_to="none",
     )
@@ -69,4 +76,5 @@ with tempfile.TemporaryDirectory() as folder:
         train_dataset=Dataset.from_dict({"prompt": ["6 times 7 is", "The answer is"] * 2}),
         processing_class=tokenizer,
         rollout_func=checked_rollouts,
+        peft_config=LoraConfig(task_type="CAUSAL_LM") if "--lora" in sys.argv else None,
     ).train()

@@ -80,6 +80,8 @@ ARCHITECTURES = {
     "olmo2": _SMALL,
     "granite": _SMALL | {"logits_scaling": 2.0, "attention_multiplier": 0.3},
     "mixtral": _GROUPED | _EXPERTS,
+    "qwen2_moe": _GROUPED
+    | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
     "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
     "gpt_oss": _GROUPED | _WINDOWED | _EXPERTS,
     "gemma4_text": _GROUPED

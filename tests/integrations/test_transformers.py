@@ -113,8 +113,10 @@ def test_an_encoder_decoder():
         assert tokenizer.decode(ids[0], skip_special_tokens=True) == label
 
 
-def test_the_grpo_example():
-    steps = re.findall(
-        r"step (\d): all valid True, logprob gap (\S+)", run_python(ROOT / "examples" / "grpo.py")
-    )
-    assert [step for step, _ in steps] == ["0", "1"] and all(float(gap) < 1e-3 for _, gap in steps)
+@pytest.mark.parametrize("flags", [[], ["--lora"]], ids=["full", "lora"])
+def test_the_grpo_example(flags):
+    report = run_python(ROOT / "examples" / "grpo.py", *flags)
+    steps = re.findall(r"step (\d): all valid True, logprob gap (\S+)", report)
+    # TRL computes in bfloat16 by default.
+    assert [step for step, _ in steps] == ["0", "1"] and all(float(gap) < 5e-3 for _, gap in steps)
+    assert re.findall(r"CausalLM runs (.*packed|.*)", report) == ["on its stock layers, packed"]

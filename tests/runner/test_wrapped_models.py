@@ -1,7 +1,9 @@
 """Models as trainers hand them over: with adapters, with wrappers, and changed between calls."""
 
 import copy
+import functools
 import gc
+import types
 import weakref
 
 import accelerate
@@ -76,6 +78,28 @@ def test_accelerates_mixed_precision(tokenizer):
     assert kind_of(llm) == "PackedRunner"
     assert llm._engine.runner._cache.layers[0][0].dtype is torch.bfloat16
     assert_logprobs_agree(llm.generate(ragged_prompts(3), **OPTIONS), model, tolerance=0.05)
+
+
+def test_a_wrapped_forward_that_calls_the_models_own(tokenizer):
+    model = tiny_model()
+    stock = model.forward
+
+    def forward(self, *arguments, **options):
+        output = stock(*arguments, **options)
+        output.logits = output.logits * self.config.num_hidden_layers
+        return output
+
+    model.forward = types.MethodType(functools.wraps(stock.__func__)(forward), model)
+    llm = LLM(model, tokenizer=tokenizer)
+    assert kind_of(llm) == "PackedRunner"
+    assert_logprobs_agree(llm.generate(ragged_prompts(3), **OPTIONS), model)
+
+
+def test_gradient_checkpointing_does_not_cost_a_new_runner():
+    model = tiny_model(vocab_size=256)
+    runner = runner_of(model)
+    model.gradient_checkpointing_enable()
+    assert runner.successor() is None
 
 
 def test_accelerates_hooks():

@@ -6,6 +6,14 @@ import torch
 
 # These are compared in their own ways, or make no difference to a view.
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+# A trainer switches gradient checkpointing off and on around each rollout, which renews these.
+_OF_TRAINING = {
+    "gradient_checkpointing",
+    "_gradient_checkpointing_func",
+    "_require_grads_hook",
+    "_require_grads_hooks",
+}
+_IGNORED = _OF_EVERY_MODULE | _OF_TRAINING
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -38,9 +46,7 @@ def _place(tensor: torch.Tensor | None) -> Any:
 
 
 def _attributes(owner: Any) -> list[Any]:
-    return [
-        (name, _mark(each)) for name, each in vars(owner).items() if name not in _OF_EVERY_MODULE
-    ]
+    return [(name, _mark(each)) for name, each in vars(owner).items() if name not in _IGNORED]
 
 
 def _mark(value: Any) -> Any:

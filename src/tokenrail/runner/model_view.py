@@ -3,6 +3,7 @@
 Each module of a view is the twin of one of the model's. Changing a twin leaves the model as it is.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -14,6 +15,9 @@ from typing import Any
 import torch
 
 from tokenrail.runner.base import Unsuited
+
+# It also ends the search in a function that refers to itself.
+_DEEPEST_WRAPPER = 8
 
 
 def view_of(model: Any, attention: str) -> Any:
@@ -64,10 +68,7 @@ def stock_forward(twin: torch.nn.Module) -> Any:
 def replace_functions(twin: torch.nn.Module, **functions: Callable[..., Any]) -> None:
     """Make a twin's `forward` call these in place of its Python module's own functions."""
     stock = stock_forward(twin)
-    names = stock.__globals__ | functions
-    own = types.FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
-    own.__kwdefaults__ = stock.__kwdefaults__
-    override(twin, "forward", own)
+    override(twin, "forward", _copy_of(stock, stock.__globals__ | functions, stock.__closure__))
 
 
 def _adopt_forward(module: torch.nn.Module, twin: torch.nn.Module) -> None:
@@ -77,17 +78,42 @@ def _adopt_forward(module: torch.nn.Module, twin: torch.nn.Module) -> None:
         # accelerate's mixed precision. Its wrapper is made again around the forward that it hid.
         state["forward"] = state.pop("_original_forward")
     for name in state.keys() & {"forward", "_old_forward"}:
-        method = state[name]
-        if isinstance(method, types.MethodType) and method.__self__ is module:
-            function = method.__func__
-        elif isinstance(method, functools.partial) and method.args == (module,):
-            function = method.func
-        else:
+        theirs, state[name] = state[name], _redirected(state[name], module, weakref.ref(twin))
+        if state[name] is theirs and module._modules:
             raise Unsuited(f"the forward of its {type(module).__name__} has been replaced")
-        if autocast and name == "forward":
-            # A CUDA graph must not keep the address of a cast that is cached for one call only.
-            function = torch.autocast(*autocast, cache_enabled=False)(function)
-        override(twin, name, function)
+    if autocast:
+        # A CUDA graph must not keep the address of a cast that is cached for one call only.
+        state["forward"] = torch.autocast(*autocast, cache_enabled=False)(state["forward"])
+
+
+def _redirected(value: Any, module: torch.nn.Module, twin: weakref.ref, depth: int = 0) -> Any:
+    """A copy that calls the twin wherever `value` calls the module, or else `value` itself.
+
+    A wrapper, such as TRL's, usually holds the forward that it wraps in its closure.
+    """
+    if depth > _DEEPEST_WRAPPER:
+        return value
+    if isinstance(value, types.MethodType) and value.__self__ is module:
+        value = functools.partial(value.__func__, module)
+    if isinstance(value, functools.partial) and len(value.args) == 1 and value.args[0] is module:
+        function, fixed = _redirected(value.func, module, twin, depth + 1), value.keywords
+        return lambda *arguments, **options: function(twin(), *arguments, **fixed | options)
+    if not isinstance(value, types.FunctionType):
+        return value
+    cells, has_changed = list(value.__closure__ or ()), False
+    for index, cell in enumerate(cells):
+        # A cell is empty if its variable was never set.
+        with contextlib.suppress(ValueError):
+            own = _redirected(cell.cell_contents, module, twin, depth + 1)
+            if own is not cell.cell_contents:
+                cells[index], has_changed = types.CellType(own), True
+    return _copy_of(value, value.__globals__, tuple(cells)) if has_changed else value
+
+
+def _copy_of(function: Any, names: dict[str, Any], closure: Any) -> types.FunctionType:
+    own = types.FunctionType(function.__code__, names, None, function.__defaults__, closure)
+    own.__kwdefaults__ = function.__kwdefaults__
+    return own
 
 
 def autocast_of(module: torch.nn.Module) -> tuple[str, torch.dtype] | None:

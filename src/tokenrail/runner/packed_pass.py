@@ -88,7 +88,10 @@ def by_tokens(heads: torch.Tensor) -> torch.Tensor:
 
 
 def _mask(mask_function: Any, local_size: int | None = None, **options: Any) -> torch.Tensor:
-    """A mask with no rows, as wide as the window. A layer that tries to use it fails."""
+    """A mask with no rows, as wide as the window. A layer that tries to use it fails.
+
+    One of an unknown pattern has no heads either. It does no harm if no layer attends with it.
+    """
     device = options["device"]
     if CURRENT.get().is_trial and torch.device(device).type != "meta":
         reach = local_size or 1 << 20
@@ -96,7 +99,7 @@ def _mask(mask_function: Any, local_size: int | None = None, **options: Any) -> 
         distance, first = places[:, None] - places, places[0]
         seen = (distance >= 0) & (distance < (local_size or 3 * reach))
         if not (mask_function(first, first, places[:, None], places) == seen).all():
-            raise Unsuited("its attention is neither causal nor a sliding window")
+            return torch.empty(1, 0, 0, 0, dtype=torch.bool, device=device)
     return torch.empty(1, 1, 0, local_size or 0, dtype=torch.bool, device=device)
 
 
@@ -125,6 +128,8 @@ def _require_plain(module: Any, mask: torch.Tensor | None, options: dict[str, An
         raise Unsuited("its attention is not causal")
     if mask is not None and (mask.ndim != 4 or mask.shape[2]):
         raise Unsuited("its attention makes a mask of its own")
+    if mask is not None and not mask.shape[1]:
+        raise Unsuited("its attention is neither causal nor a sliding window")
     for name, value in options.items():
         if isinstance(value, torch.Tensor) and name not in _KNOWN_TENSORS:
             raise Unsuited(f"its attention takes {name}")
