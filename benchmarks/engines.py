@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import yaml
 
 import tokenrail
 
@@ -24,7 +25,9 @@ Run = Callable[[list[dict[str, Any]]], list[str]]
 def run_tokenrail(
     batch: int, arguments: argparse.Namespace, whitespace: str | None = None, **settings: Any
 ) -> Iterator[Run]:
-    llm = tokenrail.LLM(arguments.model, max_batch_size=batch, **{"dtype": "float32", **settings})
+    given = yaml.safe_load(arguments.config.read_text()) if arguments.config else {}
+    defaults = {"model": arguments.model, "dtype": "float32", "max_batch_size": batch}
+    llm = tokenrail.LLM.from_config(defaults | given | settings)
 
     def run(requests: list[dict[str, Any]]) -> list[str]:
         llm.reset_prefix_cache()

@@ -93,6 +93,7 @@ def in_own_process(name: str, batch: int, arguments: argparse.Namespace) -> Meas
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--config", type=Path, help="a config file, for tokenrail")
     parser.add_argument("--data", type=Path, default=SHARED / "data" / "extraction.jsonl")
     parser.add_argument("--requests", type=int, default=16, help="for each place in the batch")
     parser.add_argument("--repeat", type=int, default=1, help="run the requests this many times")
