@@ -141,6 +141,17 @@ def test_quantised_layers(model_type):
     assert_ragged_passes_agree(runner, model, passes=2)
 
 
+def test_a_quantisation_that_depends_on_the_batch():
+    def coarse(_, inputs):
+        step = inputs[0].abs().max() / 6
+        return (inputs[0] / step).round() * step
+
+    model = tiny_model(vocab_size=256)
+    model.is_quantized = True
+    model.model.layers[0].mlp.register_forward_pre_hook(coarse)
+    assert type(runner_of(model)).__name__ == "PackedRunner"
+
+
 def replace_a_layer(model):
     model.model.layers[1] = copy.deepcopy(tiny_model(seed=1).model.layers[1])
 

@@ -1,5 +1,6 @@
 """Find out whether a runner computes what the model does, by running both on two short texts."""
 
+import functools
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class Trial:
     def __init__(self, model: Any) -> None:
         size = min(model.config.get_text_config().vocab_size, 1000)
         ids = (torch.arange(2 * LENGTH, device="cpu") * 37 + 11).view(2, LENGTH) % size
-        self._texts, self.cache = ids.tolist(), None
+        self._model, self._texts, self.cache = model, ids.tolist(), None
         self._expected: list[torch.Tensor] = []
         self._tolerance = _EXACT if _is_exact(model) else _ROUNDED
         if model.device.type != "meta":
@@ -46,14 +47,29 @@ class Trial:
         if not self._expected:
             return
         expected = torch.cat([self._expected[index] for index in order]).to(found.device)
-        # A model may forbid some tokens itself.
-        is_open = expected.isfinite().all(0)
-        found, expected = found[:, is_open].float(), expected[:, is_open]
-        errors = (found - expected).square().mean(1).sqrt() / expected.std(1).clamp(min=1e-6)
-        # Rounding can send a token to another expert, so a few rows may be far off.
-        error = float(errors.nan_to_num(torch.inf).quantile(0.7, interpolation="lower"))
-        if not error <= self._tolerance:
+        error = _error(found, expected)
+        if not (error <= self._tolerance or error <= 2 * self._own_error):
             raise Unsuited(f"a trial gave logits that are off by {error:.2g} of their spread")
+
+    @functools.cached_property
+    def _own_error(self) -> float:
+        """How far the model's own logits depend on the batch, as with bitsandbytes' 8 bits."""
+        if self._tolerance == _EXACT:
+            return 0.0
+        with torch.inference_mode(), evaluating(self._model):
+            ids = torch.tensor(self._texts, device=self._model.device)
+            alone = [self._model(input_ids=row[None]).logits[0] for row in ids]
+        found = torch.cat([logits[cut:] for logits, cut in zip(alone, _CUTS, strict=True)])
+        return _error(found, torch.cat(self._expected))
+
+
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    # A model may forbid some tokens itself.
+    is_open = expected.isfinite().all(0)
+    found, expected = found[:, is_open].float(), expected[:, is_open]
+    errors = (found - expected).square().mean(1).sqrt() / expected.std(1).clamp(min=1e-6)
+    # Rounding can send a token to another expert, so a few rows may be far off.
+    return float(errors.nan_to_num(torch.inf).quantile(0.7, interpolation="lower"))
 
 
 def _is_exact(model: Any) -> bool:
