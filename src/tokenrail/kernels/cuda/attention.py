@@ -230,8 +230,10 @@ def shape_of_work(tile: int, sharing: int, size: int, itemsize: int) -> dict[str
         heads = min(max(power_of_two(sharing), 4), 8)
         work = (tile, heads, 32 if is_large else 64, 4, 3)
     else:
-        heads = 1 if is_large or sharing == 1 else 2
-        work = (tile, heads, 32 if is_large else 64, 8 if is_large or heads == 2 else 4, 3)
+        # The load of the cells takes up stages too, so with five the keys are fetched two ahead.
+        work = (
+            (tile, 1, 32, 8, 3) if is_large else (tile, min(sharing, 2), 64, 4 * min(sharing, 2), 5)
+        )
     return dict(zip(("TOKENS", "HEADS", "KEYS", "num_warps", "num_stages"), work, strict=True))
 
 
