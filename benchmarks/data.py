@@ -72,3 +72,18 @@ def llama3_folder() -> Path:
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|special_1|>")
         tokenizer.save_pretrained(folder)
     return folder
+
+
+def llama3_8b_config(**overrides: Any) -> Any:
+    import transformers
+
+    shape = {
+        "vocab_size": 128_256,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 32_768,
+    }
+    return transformers.LlamaConfig(**shape | overrides)
