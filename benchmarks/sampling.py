@@ -17,6 +17,9 @@ VOCABULARY = 128_256
 TEMPERATURE = 0.8
 TOP_P = 0.9
 TOP_K = 50
+HEADER = ["Sampling", "Allowed"]
+for _batch in (1, 32):
+    HEADER += [f"Peer, batch {_batch} (µs)", "tokenrail (µs)", "Speed-up"]
 Sampler = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -114,13 +117,8 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
     arguments = parser.parse_args()
     print_machine("xgrammar", "numba")
-    columns = [
-        name
-        for batch in (1, 32)
-        for name in (f"Peer, batch {batch} (µs)", "tokenrail (µs)", "Speed-up")
-    ]
     dtype = getattr(torch, arguments.dtype)
-    print_table(["Sampling", "Allowed", *columns], rows(arguments.device, dtype))
+    print_table(HEADER, rows(arguments.device, dtype))
 
 
 if __name__ == "__main__":
