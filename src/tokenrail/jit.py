@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import logging
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,7 @@ _entry_points: dict[Any, bool] = {}
 
 def entry_point(function: Callable[..., Any], *, releases_gil: bool = True) -> Any:
     """A function that Python may call. It, and all that it calls, must live in one folder."""
-    # numba names a cache file after the function, and watches that function's own file alone. pip
-    # leaves cache files behind, so an upgrade could otherwise load an older version's code.
-    function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent)
+    _mark_version(function)
     options = {"error_model": "numpy", "nogil": releases_gil, "no_cfunc_wrapper": True}
     try:
         compiled, is_cached = numba.njit(function, cache=True, **options), True
@@ -30,6 +29,29 @@ def entry_point(function: Callable[..., Any], *, releases_gil: bool = True) -> A
         compiled, is_cached = numba.njit(function, **options), False
     _entry_points[compiled] = is_cached
     return compiled
+
+
+def c_function(function: Any, variant: str, **names: Any) -> Any:
+    """A C function of integers, which sees `names` in place of its module's own.
+
+    `variant` must tell it from the others that are made of `function`, as it names the cache.
+    """
+    own = types.FunctionType(function.__code__, function.__globals__ | names)
+    own.__qualname__ += "_" + variant
+    _mark_version(own)
+    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(own)
+    except RuntimeError:
+        return numba.cfunc(signature, error_model="numpy")(own)
+
+
+def _mark_version(function: Any) -> None:
+    """numba names a cache file after the function, and watches that function's own file alone.
+
+    pip leaves cache files behind, so an upgrade could otherwise load an older version's code.
+    """
+    function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ out. LLVM maps one to an AVX-512 register, two AVX2 registers or four NEON ones.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from tokenrail.kernels.cpu.processor import HAS_FLOAT16
 
 LANES = 16
 NEGATIVE_INFINITY = np.float32(-np.inf)
@@ -77,6 +79,13 @@ def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     int32 = ir.IntType(32)
     first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, int32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(int32, lanes)(None))
+
+
+def emit_pick(builder: Any, vector: Any, lanes: Iterable[int], second: Any = None) -> Any:
+    """These lanes, of `vector` and then `second`."""
+    order = list(lanes)
+    indices = ir.VectorType(ir.IntType(32), len(order))(order)
+    return builder.shuffle_vector(vector, second or vector, indices)
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
@@ -151,30 +160,49 @@ def load_bfloat16(builder: Any, base: Any, index: Any) -> Any:
     return builder.bitcast(builder.shl(bits, constant_ints(16)), FLOATS)
 
 
-def _emit_widen_float16(builder: Any, halves: Any) -> Any:
-    # By hand, because without F16C LLVM calls a routine that numba does not link.
-    bits = builder.zext(halves, INTS)
-    shifted = builder.shl(builder.and_(bits, constant_ints(0x7FFF)), constant_ints(13))
-    finite = builder.fmul(builder.bitcast(shifted, FLOATS), FLOATS([2.0**112] * LANES))
+def emit_widen_float16(builder: Any, halves: Any, has_instruction: bool = HAS_FLOAT16) -> Any:
+    """`halves` is a vector of 16-bit integers."""
+    lanes = halves.type.count
+    floats, ints = ir.VectorType(ir.FloatType(), lanes), ir.VectorType(ir.IntType(32), lanes)
+    if has_instruction:
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
+
+    def each(value: int) -> Any:
+        return ints([value] * lanes)
+
+    bits = builder.zext(halves, ints)
+    shifted = builder.shl(builder.and_(bits, each(0x7FFF)), each(13))
+    finite = builder.fmul(builder.bitcast(shifted, floats), floats([2.0**112] * lanes))
     magnitude = builder.select(
-        builder.icmp_unsigned(">=", shifted, constant_ints(0x7C00 << 13)),
-        builder.or_(shifted, constant_ints(0x7F800000)),
-        builder.bitcast(finite, INTS),
+        builder.icmp_unsigned(">=", shifted, each(0x7C00 << 13)),
+        builder.or_(shifted, each(0x7F800000)),
+        builder.bitcast(finite, ints),
     )
-    sign = builder.shl(builder.and_(bits, constant_ints(0x8000)), constant_ints(16))
-    return builder.bitcast(builder.or_(magnitude, sign), FLOATS)
+    sign = builder.shl(builder.and_(bits, each(0x8000)), each(16))
+    return builder.bitcast(builder.or_(magnitude, sign), floats)
+
+
+@instruction(types.void, None, types.int64, VECTOR)
+def store_float16(builder: Any, base: Any, index: Any, vector: Any) -> None:
+    """Only for a processor that has the instruction. What is too large becomes the largest."""
+    if HAS_FLOAT16:
+        for relation, limit in ((">", 65504.0), ("<", -65504.0)):
+            bound = FLOATS([limit] * LANES)
+            vector = builder.select(builder.fcmp_ordered(relation, vector, bound), bound, vector)
+        halves = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES))
+        emit_store(builder, base, index, halves)
 
 
 @instruction(VECTOR, None, types.int64)
 def load_float16(builder: Any, base: Any, index: Any) -> Any:
-    return _emit_widen_float16(builder, emit_load(builder, base, index, _SHORTS))
+    return emit_widen_float16(builder, emit_load(builder, base, index, _SHORTS))
 
 
 @instruction(types.float32, types.uint16)
 def widen_float16(builder: Any, half: Any) -> Any:
     lane = ir.IntType(32)(0)
     halves = builder.insert_element(_SHORTS(None), half, lane)
-    return builder.extract_element(_emit_widen_float16(builder, halves), lane)
+    return builder.extract_element(emit_widen_float16(builder, halves), lane)
 
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
