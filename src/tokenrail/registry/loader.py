@@ -25,7 +25,7 @@ def load_tokenizer(
     trust_remote_code: bool = False,
     revision: str | None = None,
 ) -> Tokenizer:
-    """The tokenizer of a hub name or a folder, with the stop ids of the model's configs.
+    """The tokenizer of a hub name, a folder or a GGUF file, with the model's stop ids.
 
     `custom_tokenizer` is a plugin's alias, `module.Class` or `module:Class`. Without it, the plugin
     named as the checkpoint's `model_type` is used, and failing that transformers.
@@ -41,10 +41,13 @@ def load_tokenizer(
     if identifier is None:
         model_type = str(model.read_json("config.json").get("model_type"))
         identifier = model_type if model_type in aliases.claims else None
-    loader = aliases.resolve("transformers:AutoTokenizer" if identifier is None else identifier)
-    options = {"trust_remote_code": trust_remote_code} | (
+    usual = "tokenrail:PretrainedTokenizer" if checkpoint.gguf else "transformers:AutoTokenizer"
+    loader = aliases.resolve(usual if identifier is None else identifier)
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code} | (
         {"revision": revision} if revision else {}
     )
+    if identifier is None and checkpoint.has_cached_tokenizer():
+        options["local_files_only"] = True
     try:
         loaded = loader.from_pretrained(
             checkpoint.name, **_accepted(loader.from_pretrained, options)
@@ -53,6 +56,8 @@ def load_tokenizer(
         if not any(tokenizer.token_bytes):
             raise TokenizerError(f"{checkpoint.name} has no tokenizer.json or other vocabulary.")
     except Exception as error:
+        if checkpoint.gguf and isinstance(error, ConfigError):
+            raise
         how = f" with custom_tokenizer {identifier!r}" if identifier else ""
         raise TokenizerError(
             f"Cannot load the tokenizer of {checkpoint.name}{how}: {_cause(error, checkpoint)}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from tokenrail.errors import TokenizerError
+from tokenrail.tokenizer import gguf_vocabulary
 from tokenrail.tokenizer.base import Message, Tokenizer
 from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
 from tokenrail.tokenizer.token_bytes import read_token_bytes
@@ -19,6 +20,19 @@ def _ids(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
         return backend.encode(text, add_special_tokens=add_special_tokens).ids
     # Only a batch lets other threads run meanwhile.
     return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+
+def _backend_and_config(checkpoint: Checkpoint) -> tuple[Any, dict[str, Any]]:
+    import tokenizers
+
+    if checkpoint.gguf:
+        return gguf_vocabulary.read_tokenizer(checkpoint.gguf)
+    file = checkpoint.require("tokenizer.json")
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:
+        raise TokenizerError(f"{file} is corrupt: {error}. Download it again.") from None
+    return backend, checkpoint.read_json("tokenizer_config.json")
 
 
 class PretrainedTokenizer(Tokenizer):
@@ -41,17 +55,11 @@ class PretrainedTokenizer(Tokenizer):
     def from_pretrained(
         cls, path: str | os.PathLike[str], *, revision: str | None = None, **_: Any
     ) -> Self:
-        """Read `tokenizer.json` as it stands, whatever class the config names."""
-        import tokenizers
+        """Read `tokenizer.json` as it stands, whatever class the config names; or a GGUF file."""
         import transformers
 
         checkpoint = Checkpoint(path, revision)
-        file = checkpoint.require("tokenizer.json")
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(file))
-        except Exception as error:
-            raise TokenizerError(f"{file} is corrupt: {error}. Download it again.") from None
-        config = checkpoint.read_json("tokenizer_config.json")
+        backend, config = _backend_and_config(checkpoint)
         extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
 
         def known(token: Any) -> str | None:

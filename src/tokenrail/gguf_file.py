@@ -1,0 +1,210 @@
+"""Find a model's GGUF files, and read their settings and their list of tensors."""
+
+import functools
+import os
+import re
+import struct
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenrail import hub
+from tokenrail.errors import ConfigError
+
+_ON_THE_HUB = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")
+_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_REQUIRED = object()
+# The tokenizer's loader and a plugin's class both open a file, which takes a while.
+_open_files: "weakref.WeakValueDictionary[tuple, GgufFile]" = weakref.WeakValueDictionary()
+
+
+class TensorPlace(NamedTuple):
+    path: Path
+    offset: int
+    size: int
+    kind: str
+    # As torch has it, with the rows first.
+    shape: tuple[int, ...]
+
+
+class GgufFile:
+    """`path` may be the first of several parts."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings, self.tensors = _read(path)
+        if self.settings.get("split.no"):
+            raise ConfigError(f"{path} is a later part of a model. Give its first part.")
+        if self.get("split.count", int, 1) > 1:
+            for name in _parts_of(path.name)[1:]:
+                self.tensors |= _read(path.with_name(name))[1]
+            if len(self.tensors) != self.get("split.tensors.count", int, len(self.tensors)):
+                raise ConfigError(
+                    f"{path} is one of several parts. Put them all in one folder, under the names "
+                    "that they came with."
+                )
+        self.architecture = self.get("general.architecture", str)
+
+    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """The setting, which must be an instance of `kind`."""
+        if key not in self.settings and default is not _REQUIRED:
+            return default
+        if not isinstance(self.settings.get(key), kind):
+            raise self.corrupt(f"its setting {key} is missing or of the wrong type")
+        return self.settings[key]
+
+    def corrupt(self, cause: str) -> ConfigError:
+        return _corrupt(self.path, cause)
+
+
+def open_gguf(name: str | os.PathLike[str], revision: str | None = None) -> GgufFile | None:
+    """None if `name` is neither a file nor `repo:QUANT`."""
+    name, path = os.fspath(name), Path(name)
+    if not os.path.exists(name) and (match := _ON_THE_HUB.fullmatch(name)):  # noqa: PTH110
+        path = _from_the_hub(match[1], match[2], revision)
+    elif not os.path.isfile(name):  # noqa: PTH113
+        if path.suffix.lower() == ".gguf" and not path.is_dir():
+            raise ConfigError(
+                f"There is no file {name}. Give the path of a GGUF file, or repo:QUANT for one on "
+                "the hub."
+            )
+        return None
+    status = path.stat()
+    key = (path.absolute(), status.st_mtime_ns, status.st_size)
+    _open_files[key] = file = _open_files.get(key) or GgufFile(path)
+    return file
+
+
+def _parts_of(name: str) -> list[str]:
+    if not (match := _PART.search(name)):
+        return [name]
+    stem, count = name[: match.start()], match[2]
+    return [f"{stem}-{index + 1:05}-of-{count}.gguf" for index in range(int(count))]
+
+
+def _models_among(names: Iterable[str]) -> list[str]:
+    """Each model's first file. A projector for images is no model."""
+    return sorted(
+        name
+        for name in names
+        if name.lower().endswith(".gguf") and "mmproj" not in name and name == _parts_of(name)[0]
+    )
+
+
+def _named(quant: str, models: list[str]) -> list[str]:
+    """Q4_K must not find Q4_K_M, nor F16 find BF16."""
+    pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
+    return [quant] if quant in models else list(filter(pattern.search, models))
+
+
+def _from_the_hub(repo: str, quant: str, revision: str | None) -> Path:
+    import huggingface_hub
+
+    folder = hub.snapshot(repo, revision)
+    cached = [each.relative_to(folder).as_posix() for each in folder.rglob("*")] if folder else []
+    try:
+        if len(found := _named(quant, models := _models_among(cached))) != 1:
+            commit = folder.name if folder else revision
+            models = _models_among(huggingface_hub.list_repo_files(repo, revision=commit))
+            found = _named(quant, models)
+        if len(found) == 1:
+            first, *_ = [hub.download(repo, name, revision) for name in _parts_of(found[0])]
+            return first
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot get {repo}:{quant} from the hub: {' '.join(str(error).split())[:400]} Check "
+            "the name and the network, or give a file's path."
+        ) from error
+    if not models:
+        raise ConfigError(
+            f"{repo} has no GGUF file. Leave out ':{quant}', or give a repo that has."
+        )
+    raise ConfigError(
+        f"{repo} has {'several GGUF files' if found else 'no GGUF file'} of {quant}. After the "
+        f"colon, give one of: {', '.join(found or models)}."
+    )
+
+
+def _corrupt(path: Path, cause: str) -> ConfigError:
+    return ConfigError(f"{path} is corrupt: {cause}. Download or convert it again.")
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, TensorPlace]]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+        if start != b"GGUF":
+            what = "a pointer of Git LFS" if start == b"vers" else "not a GGUF file"
+            raise ConfigError(
+                f"{path} is {what if start else 'empty'}. Give a whole GGUF file, or the folder of "
+                "a checkpoint."
+            )
+        reader = _reader_class()(path)
+        if reader.byte_order != "I":
+            raise ConfigError(f"{path} is for the other byte order. Convert it for this machine.")
+        settings = {name: field.contents() for name, field in reader.fields.items()}
+    except ConfigError:
+        raise
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
+    except (EOFError, struct.error):
+        raise _corrupt(path, f"it is cut off, after {path.stat().st_size:,} bytes") from None
+    except Exception as error:
+        if "GGMLQuantizationType" in str(error) or "version" in str(error):
+            raise ConfigError(
+                f"{path} has a version or a type of weights that is not supported: {error}. "
+                "Upgrade the gguf package, or use another file."
+            ) from None
+        raise _corrupt(path, str(error)[:300]) from None
+    return settings, {
+        each.name: TensorPlace(
+            path,
+            each.data_offset,
+            each.n_bytes,
+            each.tensor_type.name,
+            tuple(each.shape.tolist()[::-1]),
+        )
+        for each in reader.tensors
+    }
+
+
+@functools.cache
+def _reader_class() -> Any:
+    import gguf
+    import numpy as np
+
+    class Reader(gguf.GGUFReader):
+        """The package's own reads on past the end, and takes seconds over a vocabulary."""
+
+        def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
+            if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
+                raise EOFError
+            return super()._get(offset, dtype, count, override_order)
+
+        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+            if raw_type != gguf.GGUFValueType.ARRAY or self.byte_order != "I":
+                return super()._get_field_parts(orig_offs, raw_type)
+            data, end = self.data.data, orig_offs + 12
+            code, count = struct.unpack_from("=IQ", data, orig_offs)
+            kinds = [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType(code)]
+            if number := self.gguf_scalar_to_np.get(kinds[1]):
+                numbers = self._get(end, number, count)
+                return 12 + numbers.nbytes, [numbers], [0], kinds
+            if kinds[1] != gguf.GGUFValueType.STRING:
+                return super()._get_field_parts(orig_offs, raw_type)
+            texts, length_at = _Texts(), struct.Struct("=Q").unpack_from
+            for _ in range(count):
+                start, end = end + 8, end + 8 + length_at(data, end)[0]
+                if end > len(data):
+                    raise EOFError
+                texts.append(str(data[start:end], "utf-8"))
+            # As one part whose `tolist` gives them all, like an array of numbers.
+            return end - orig_offs, [texts], [0], [kinds[0], gguf.GGUFValueType.UINT8]
+
+    return Reader
+
+
+class _Texts(list[str]):
+    def tolist(self) -> list[str]:
+        return self
