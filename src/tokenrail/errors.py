@@ -24,6 +24,10 @@ class RequestError(TokenrailError):
     """A prompt or a sampling option cannot be used."""
 
 
+class Unsuited(Exception):
+    """A runner cannot serve a model. The message is a clause that says why."""
+
+
 def describe(error: BaseException) -> str:
     """An exception that was not foreseen, on one line."""
     return " ".join(f"{type(error).__name__}: {error}".split())
