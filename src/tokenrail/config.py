@@ -100,6 +100,7 @@ class EngineConfig(Settings):
     backend: BackendType | None = None
     grammar_backend: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None
+    quantization: Literal["int8", "int4"] | None = None
     max_batch_size: int = Field(default=32, ge=1)
     max_seq_len: int | None = Field(default=None, ge=2)
     # None turns n-gram lookup on where it pays, and False turns it off.

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tokenrail import Regex
-from tokenrail.runner.choice import Use, runner_for
+from tokenrail.runner.base import Use
+from tokenrail.runner.choice import runner_for
 from tokenrail.types.backend import BackendType
 
 # Most of it is forced, at places that differ from one sample to the next.

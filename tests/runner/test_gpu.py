@@ -29,7 +29,8 @@ from tests.support import (
 )
 from tokenrail import LLM, Regex
 from tokenrail.kernels.backends import kernels_for
-from tokenrail.runner.choice import Use, runner_for
+from tokenrail.runner.base import Use
+from tokenrail.runner.choice import runner_for
 from tokenrail.runner.graphs import Graphs
 from tokenrail.types.backend import BackendType
 

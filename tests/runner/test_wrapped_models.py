@@ -65,7 +65,7 @@ def test_an_adapters_folder_without_peft(tiny_folder, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path)
     monkeypatch.setattr("transformers.utils.is_peft_available", lambda: False)
     with pytest.raises(ConfigError, match="pip install peft"):
-        LLM(tmp_path, tokenizer=tiny_folder)
+        LLM(tmp_path, tokenizer=tiny_folder, backend="pytorch")
 
 
 def test_accelerates_mixed_precision(tokenizer):

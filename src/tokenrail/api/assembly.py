@@ -1,5 +1,6 @@
 """From settings to an engine."""
 
+import logging
 import os
 import sys
 from typing import Any, NamedTuple
@@ -14,13 +15,15 @@ from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer, with_template
-from tokenrail.runner.loading import LoadedModel, prepare, read_model
+from tokenrail.runner.loading import LoadedModel, Loading, device_of, prepare, read_model
 from tokenrail.runner.stock_model import unwrapped
 from tokenrail.speculation.draft_model import ModelDrafter
 from tokenrail.speculation.drafter import Drafter
 from tokenrail.speculation.lookup import LookupDrafter
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.types.backend import BackendType
+
+logger = logging.getLogger("tokenrail")
 
 # In a larger batch the cores are busy, and a wrong guess costs more than a right one saves.
 _DEFAULT_LOOKUP = SpeculativeConfig(
@@ -48,7 +51,7 @@ def assemble(config: EngineConfig) -> Assembly:
     if config.backend:
         require_available(config.backend)
     is_shared = not _is_name(config.model)
-    wants_cuda = torch.cuda.is_available() and config.backend is not BackendType.CPU
+    device = _device(config)
     tokenizer, failure = None, None
     try:
         tokenizer = _tokenizer(config)
@@ -57,13 +60,13 @@ def assemble(config: EngineConfig) -> Assembly:
         if config.custom_tokenizer or config.tokenizer or is_shared:
             raise
         failure = error
-    model = _model(
-        config.model, config, torch.device("cuda" if wants_cuda else "cpu"), config.model_kwargs
-    )
+    model = _model(config.model, config, device, config.model_kwargs, config.quantization)
     if tokenizer is None:
         raise failure or AssertionError
-    backend = choose_backend(config.backend, model.device)
-    loaded = prepare(model, backend, is_shared, config.max_seq_len, config.max_batch_size)
+    backend = choose_backend(config.backend, device_of(model))
+    loaded = prepare(
+        model, backend, is_shared, config.max_seq_len, config.max_batch_size, config.quantization
+    )
     if (config.max_seq_len or 0) > loaded.context:
         raise ConfigError(
             f"max_seq_len={config.max_seq_len} is past the model's context. Use at most "
@@ -85,11 +88,34 @@ def assemble(config: EngineConfig) -> Assembly:
     return Assembly(tokenizer, backend, requests, engine)
 
 
-def _model(model: Any, config: EngineConfig, device: torch.device, options: dict[str, Any]) -> Any:
+def _device(config: EngineConfig) -> torch.device:
+    """For a model that is given by name."""
+    if not config.quantization:
+        wants_cuda = torch.cuda.is_available() and config.backend is not BackendType.CPU
+        return torch.device("cuda" if wants_cuda else "cpu")
+    if not _is_name(config.model):
+        raise ConfigError("quantization cannot change a loaded model. Give its name or folder.")
+    if config.backend not in (None, BackendType.CPU):
+        raise ConfigError(
+            f"quantization={config.quantization!r} is for backend 'cpu'. With another, give "
+            "transformers' own quantization_config in model_kwargs."
+        )
+    if config.backend is None and torch.cuda.is_available():
+        logger.warning("With quantization the model runs on the CPU, although there is a GPU.")
+    return torch.device("cpu")
+
+
+def _model(
+    model: Any,
+    config: EngineConfig,
+    device: torch.device,
+    options: dict[str, Any],
+    quantization: str | None = None,
+) -> Any:
     if _is_name(model):
         options = {"trust_remote_code": config.trust_remote_code, **options}
         may_fuse = device.type == "cpu" and config.backend in (None, BackendType.CPU)
-        return read_model(model, device, config.dtype, options, may_fuse)
+        return read_model(model, Loading(device, may_fuse, config.dtype, quantization, options))
     model = unwrapped(model)
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise ConfigError(
@@ -169,7 +195,7 @@ def _checked_count(count: int | None, draft: LoadedModel, target: LoadedModel) -
             f"The speculative model has a vocabulary of {draft.width} (vocab_size), and the target "
             f"one of {target.width}. Use a draft of the same family."
         )
-    predicted = getattr(draft.config, "n_predict", None)
+    predicted = draft.n_predict
     if not (count or predicted):
         raise ConfigError(
             "num_speculative_tokens is missing, and the draft's config has no n_predict. Give it."

@@ -38,6 +38,7 @@ class LoadedLLM:
         trust_remote_code: bool = False,
         model_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        quantization: str | None = None,
     ) -> None:
         service = Service(**{name: value for name, value in locals().items() if name != "self"})
         self._service, self._requests, self._engine = service, service.requests, service.engine
@@ -51,7 +52,7 @@ class LoadedLLM:
 
 
 class LLM(LoadedLLM):
-    """`model` is a hub name, a folder, or a loaded transformers model whose weights are shared.
+    """`model` is a hub name, a folder, a GGUF file, or a loaded model whose weights are shared.
 
     docs/python.md describes every argument. Threads may share an `LLM`, and then share its batch.
     """

@@ -47,14 +47,14 @@ class Group:
 _BACKENDS = ", ".join(f"{each.value} ({', '.join(each.aliases)})" for each in BackendType)
 
 tokenizer_options = Group(
-    click.option("--model", "-m", help="A hub name or a folder."),
+    click.option("--model", "-m", help="A hub name, a folder, a GGUF file, or repo:QUANT."),
     click.option(
         "--config",
         "--extra-llm-api-options",
         "config",
         help="YAML or JSON with the arguments of LLM. Flags win.",
     ),
-    click.option("--tokenizer", help="A hub name or a folder, if not the model's."),
+    click.option("--tokenizer", help="As --model, if it is not the model's own."),
     click.option("--custom-tokenizer", help="A plugin's alias, module.Class or module:Class."),
     click.option("--chat-template", help="Jinja text or a file, in place of the model's own."),
     click.option(
@@ -69,6 +69,7 @@ tokenizer_options = Group(
 engine_options = Group(
     click.option("--backend", help=f"The kernels: {_BACKENDS}. By default the best available."),
     click.option("--dtype", help="float32, float16 or bfloat16."),
+    click.option("--quantization", help="int8 or int4: round the weights as they load."),
     click.option("--max-batch-size", type=int),
     click.option("--max-seq-len", type=int),
     click.option(

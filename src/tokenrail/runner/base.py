@@ -1,5 +1,7 @@
 """What the engine asks of a runner."""
 
+import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,14 +9,28 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenrail.runner.memory import free_bytes
+from tokenrail.types.backend import BackendType
+
+logger = logging.getLogger("tokenrail")
 
 # A draft seldom has more.
 FEW_TOKENS = 16
 _MEMORY_SHARE = 0.4
 
 
-class Unsuited(Exception):
-    """A runner cannot serve a model. The message is a clause that says why."""
+class Use(NamedTuple):
+    """How a model will be used."""
+
+    backend: BackendType
+    # Whether someone else has the model too, and may train or change it between calls.
+    is_shared: bool
+    longest: int
+    most_sequences: int
+
+
+@functools.cache
+def announce(name: str, how: str, level: int = logging.INFO) -> None:
+    logger.log(level, "%s runs %s.", name, how)
 
 
 class Slot:

@@ -1,15 +1,15 @@
-"""Choose the fastest runner that computes what a model does."""
+"""Choose the fastest runner that computes what a model of transformers does."""
 
 import functools
 import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tokenrail.errors import describe
-from tokenrail.runner import changes, fused, stock_caches
-from tokenrail.runner.base import Runner, Unsuited
+from tokenrail.errors import Unsuited, describe
+from tokenrail.runner import changes, stock_caches
+from tokenrail.runner.base import Runner, Use, announce
 from tokenrail.runner.hybrid import HybridRunner
 from tokenrail.runner.joining import join_projections
 from tokenrail.runner.packed import PackedRunner
@@ -26,20 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("tokenrail")
 
 
-class Use(NamedTuple):
-    """How a model will be used."""
-
-    backend: BackendType
-    # Whether someone else has the model too, and may train or change it between calls.
-    is_shared: bool
-    longest: int
-    most_sequences: int
-
-
 def runner_for(model: Any, use: Use) -> Runner:
-    if use.backend is BackendType.CPU and not use.is_shared and fused.fits_the_kernels(model):
-        _announce(logging.INFO, type(model).__name__, "on the fused CPU kernels")
-        return fused.FusedRunner(model)
     with torch.inference_mode():
         runner = _stock_runner(model, use)
     if use.is_shared:
@@ -49,11 +36,6 @@ def runner_for(model: Any, use: Use) -> Runner:
 
 def _successor(model: Any, use: Use, fingerprint: list[Any]) -> Runner | None:
     return None if changes.fingerprint(model) == fingerprint else runner_for(model, use)
-
-
-@functools.cache
-def _announce(level: int, name: str, how: str) -> None:
-    logger.log(level, "%s runs %s.", name, how)
 
 
 def _reason(error: Exception) -> str:
@@ -70,12 +52,12 @@ def _stock_runner(model: Any, use: Use) -> Runner:
     except Exception as error:
         padded, reason = _padded(model, trial), _reason(error)
         level = logging.INFO if padded.caching is Caching.JOINED else logging.WARNING
-        _announce(level, name, f"{padded.caching.value}, because {reason}")
+        announce(name, f"{padded.caching.value}, because {reason}", level)
         return padded
     if use.backend is BackendType.CUDA and (faster := _on_triton(model, use, trial, runner)):
-        _announce(logging.INFO, name, "on its stock layers, packed, with Triton's attention")
+        announce(name, "on its stock layers, packed, with Triton's attention")
         return faster
-    _announce(logging.INFO, name, "on its stock layers, packed")
+    announce(name, "on its stock layers, packed")
     return runner
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from tokenrail.errors import Unsuited
 from tokenrail.kernels.attention import Scoring
 from tokenrail.kernels.transfer import upload
-from tokenrail.runner.base import Unsuited
 from tokenrail.runner.model_view import override, replace_functions, stock_forward
 from tokenrail.runner.packed_pass import CURRENT
 

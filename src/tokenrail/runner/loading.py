@@ -1,21 +1,35 @@
 """Load a model, and choose the runner for it."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import safetensors
 import torch
-import transformers
 
-from tokenrail.errors import ConfigError, TokenizerError
-from tokenrail.runner import fused
-from tokenrail.runner.base import Runner
-from tokenrail.runner.choice import Use, runner_for
+from tokenrail.errors import ConfigError, Unsuited
+from tokenrail.runner.base import Runner, Use, announce
+from tokenrail.runner.fused import FusedRunner
+from tokenrail.runner.stock_loading import from_pretrained
 from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
 from tokenrail.types.backend import BackendType
+from tokenrail.weights.decoder import Decoder, Malformed
+from tokenrail.weights.from_gguf import read_gguf
+from tokenrail.weights.from_safetensors import NotInSafetensors, read_checkpoint
+from tokenrail.weights.from_transformers import describe_loaded
 
 _UNSTATED_CONTEXT = 4096
+_FLOAT_KINDS = {"float16": "F16", "bfloat16": "BF16"}
+
+
+class Loading(NamedTuple):
+    """How to load a model that is given by name."""
+
+    device: torch.device
+    may_fuse: bool
+    dtype: str | None
+    quantization: str | None
+    model_kwargs: Mapping[str, Any]
 
 
 class LoadedModel(NamedTuple):
@@ -24,91 +38,70 @@ class LoadedModel(NamedTuple):
     width: int
     context: int
     stop_ids: list[int]
-    config: Any
+    n_predict: int | None
 
 
-def read_model(
-    name: str | os.PathLike[str],
-    device: torch.device,
-    dtype: str | None,
-    model_kwargs: Mapping[str, Any],
-    may_fuse: bool,
-) -> Any:
-    is_plain = model_kwargs.keys() <= {"revision", "trust_remote_code"} and dtype in (
-        None,
-        "auto",
-        "float32",
-    )
-    if (
-        may_fuse
-        and is_plain
-        and _is_stored_in_bfloat16(Checkpoint(name, model_kwargs.get("revision")))
-    ):
-        # The fused kernels widen each weight as they use it, so no float32 copy is ever needed.
-        model = _from_pretrained(name, device, "bfloat16", model_kwargs)
-        if fused.fits_the_kernels(model):
-            return model
-        del model
-    return _from_pretrained(name, device, dtype, model_kwargs)
-
-
-def _is_stored_in_bfloat16(checkpoint: Checkpoint) -> bool:
-    """The config's word for it is not enough, as a wrong one would round the weights."""
+def read_model(name: str | os.PathLike[str], how: Loading) -> Any:
+    """A `Decoder` if the fused kernels can serve the model, and else a model of transformers."""
+    checkpoint, model = Checkpoint(name, how.model_kwargs.get("revision")), None
+    if not how.may_fuse:
+        return from_pretrained(checkpoint, how.device, how.dtype, how.model_kwargs)
     try:
-        shards = checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-        for filename in set(shards) or ["model.safetensors"]:
-            with safetensors.safe_open(checkpoint.require(filename), "pt") as file:
-                if any(file.get_slice(key).get_dtype() != "BF16" for key in file.keys()):  # noqa: SIM118
-                    return False
-    except (TokenizerError, safetensors.SafetensorError):
-        return False
-    return True
-
-
-def _loader_of(checkpoint: Checkpoint) -> Any:
-    """Some multimodal models have no class for text alone. They serve text as they are."""
-    config = checkpoint.read_json("config.json")
-    kind, names = config.get("model_type"), transformers.models.auto.modeling_auto
-    is_causal = kind in names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in (
-        config.get("auto_map") or ()
-    )
-    if not is_causal and kind in names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
-def _from_pretrained(
-    name: str | os.PathLike[str],
-    device: torch.device,
-    dtype: str | None,
-    model_kwargs: Mapping[str, Any],
-) -> Any:
-    # Half precision is slow or inexact on most CPUs, whatever the checkpoint is stored in.
-    default = "float32" if device.type == "cpu" else "auto"
-    options = {"dtype": default if dtype in (None, "auto") else dtype, **model_kwargs}
-    checkpoint = Checkpoint(name, options.get("revision"))
-    base = checkpoint.base()
-    if base and not transformers.utils.is_peft_available():
-        raise ConfigError(f"{checkpoint.name} is a PEFT adapter. To load it, run: pip install peft")
-    try:
-        model = _loader_of(base or checkpoint).from_pretrained(checkpoint.name, **options)
-    except Exception as error:
+        if how.model_kwargs.keys() <= {"revision", "trust_remote_code"}:
+            with contextlib.suppress(NotInSafetensors):
+                return _read_files(checkpoint, how)
+        model = from_pretrained(checkpoint, how.device, how.dtype, how.model_kwargs)
+        return describe_loaded(model)
+    except Unsuited as error:
+        reason = str(error)
+        if checkpoint.gguf and isinstance(error, Malformed):
+            raise ConfigError(
+                f"Cannot run {checkpoint.name}: {reason}. Use another file."
+            ) from None
+    if how.quantization:
         raise ConfigError(
-            f"Cannot load model {os.fspath(name)!r}: {' '.join(str(error).split())[:600]} "
-            "Give a hub name or a folder of a causal language model."
-        ) from error
-    if (
-        getattr(model.config, "attn_logit_softcapping", None)
-        and "attn_implementation" not in options
-    ):
-        model.set_attn_implementation("eager")
-    is_placed = "device_map" in options or getattr(model, "is_quantized", False)
-    return model if is_placed else model.to(device)
+            f"quantization={how.quantization!r} needs the fused CPU kernels, which cannot serve "
+            f"{checkpoint.name} because {reason}. Check the name, or leave quantization out."
+        )
+    model = model or from_pretrained(checkpoint, how.device, how.dtype, how.model_kwargs)
+    announce(type(model).__name__, f"without the fused CPU kernels, because {reason}")
+    return model
+
+
+def _read_files(checkpoint: Checkpoint, how: Loading) -> Decoder:
+    kind = _FLOAT_KINDS.get(how.dtype or "", "F32")
+    if not checkpoint.gguf:
+        return read_checkpoint(checkpoint, kind, bool(how.model_kwargs.get("trust_remote_code")))
+    decoder = read_gguf(checkpoint.gguf)
+    if kind != "F32":
+        raise ConfigError(
+            f"dtype={how.dtype!r} cannot apply to a GGUF file on the CPU kernels, which keep the "
+            "file's own types. Leave it out."
+        )
+    decoder.stop_ids = checkpoint.stop_ids()
+    return decoder
+
+
+def device_of(model: Any) -> torch.device:
+    return torch.device("cpu") if isinstance(model, Decoder) else model.device
 
 
 def prepare(
-    model: Any, backend: BackendType, is_shared: bool, longest: int | None, most_sequences: int
+    model: Any,
+    backend: BackendType,
+    is_shared: bool,
+    longest: int | None,
+    most_sequences: int,
+    quantization: str | None = None,
 ) -> LoadedModel:
+    if isinstance(model, Decoder):
+        runner = FusedRunner(model, quantization)
+        announce(model.name, f"on the fused CPU kernels, with {runner.arithmetic}")
+        width = model.head.weight.shape[0]
+        return LoadedModel(runner, width, model.context, model.stop_ids, model.n_predict)
+    # This imports the models of transformers, which takes seconds.
+    from tokenrail.runner.choice import runner_for
+
     config = model.config.get_text_config()
     if getattr(model.config, "is_encoder_decoder", False) or model.get_output_embeddings() is None:
         raise ConfigError(
@@ -122,4 +115,5 @@ def prepare(
         token for source in sources for token in as_ids(getattr(source, "eos_token_id", None))
     ]
     use = Use(backend, is_shared, min(longest or context, context), most_sequences)
-    return LoadedModel(runner_for(model, use), width, context, stop_ids, config)
+    predicted = getattr(config, "n_predict", None)
+    return LoadedModel(runner_for(model, use), width, context, stop_ids, predicted)

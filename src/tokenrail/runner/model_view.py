@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from tokenrail.runner.base import Unsuited
+from tokenrail.errors import Unsuited
 
 # It also ends the search in a function that refers to itself.
 _DEEPEST_WRAPPER = 8

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tokenrail.errors import Unsuited
 from tokenrail.kernels.attention import AttentionShape, Scoring, Span
-from tokenrail.runner.base import Unsuited
 
 ATTENTION = "tokenrail"
 # The tensors that a layer may hand to its attention, besides queries, keys, values and a mask.

@@ -21,8 +21,6 @@ from tokenrail.runner.base import Runner, Slot, Work
 
 _FIRST_CELLS = 1024
 _CACHED_PROMPTS = 32
-# Older prompts are dropped past this, whatever the length of the newest.
-_CACHED_TOKENS = 16_384
 
 
 class _Prefix(NamedTuple):
@@ -37,6 +35,9 @@ def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class PagedRunner(Runner):
+    # Older prompts are dropped past this, whatever the length of the newest.
+    cached_tokens = 16_384
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
@@ -64,7 +65,7 @@ class PagedRunner(Runner):
     def share_prefix(self, slot: Slot, length: int) -> None:
         fresh = _Prefix(np.array(slot.tokens[:length], np.int32), slot.state[:length])
         self._users[fresh.cells] += 1
-        kept, room = [fresh], _CACHED_TOKENS - length
+        kept, room = [fresh], self.cached_tokens - length
         for prefix in self._prefixes:
             is_covered = _shared_length(prefix.tokens, fresh.tokens) == len(prefix.tokens)
             if is_covered or len(kept) == _CACHED_PROMPTS or len(prefix.tokens) > room:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from tokenrail.errors import Unsuited
 from tokenrail.runner import stock_caches
-from tokenrail.runner.base import Runner, Unsuited
+from tokenrail.runner.base import Runner
 from tokenrail.runner.model_view import autocast_of
 from tokenrail.runner.stock_model import base_of, evaluating
 

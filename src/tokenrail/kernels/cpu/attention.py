@@ -1,8 +1,7 @@
 """Attention over a KV cache whose tokens may lie in any cells.
 
-A tile is up to 16 queries, one in each lane: a few consecutive tokens of the pass, times the heads
-that share a key head. It reads the cells that any of its tokens sees, each with a mask of the
-lanes that do, so a prefix that sequences share is read once for all of them.
+A tile is up to four queries of one sequence that share a key head. A query's sums are made in an
+order that depends only on the keys' positions, so its result does not depend on its tile.
 """
 
 from typing import Any
@@ -13,184 +12,219 @@ from numba import types
 from numba.core import cgutils
 
 from tokenrail.kernels.cpu import simd
-from tokenrail.kernels.cpu.matmul import WIDTH
-from tokenrail.kernels.cpu.simd import (
-    FLOATS,
-    LANES,
-    NEGATIVE_INFINITY,
-    Pointer,
-    advance,
-    helper,
-    pointer,
-    splat,
-)
+from tokenrail.kernels.cpu.processor import HAS_FLOAT16, WIDTH
+from tokenrail.kernels.cpu.simd import LANES, NEGATIVE_INFINITY, Pointer, helper, pointer, splat
 from tokenrail.kernels.cpu.threads import threaded
 
-# How many sums are kept in registers at once.
-_KEYS, _DIMENSIONS = (8, 16) if WIDTH == LANES else (4, 4)
-# Past its last cell, a tile's list has this many that no lane sees.
-PADDING = 8
-_INT64 = ir.IntType(64)
+TILE = 4
+_LONG = ir.IntType(64)
+_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
+# A key's row is fetched when that of the key so many before it is used.
+_AHEAD = 16
+# Past its keys, a tile's list of rows has this many spare entries.
+PADDING = 2 * LANES + _AHEAD
 
 # The query heads, the key heads and the size of a head.
 Heads = tuple[int, int, int]
-# Addresses: where each tile's entries begin, their cells, and their lanes.
-Plan = tuple[int, int, int]
+# The addresses of the keys and of the values, the cells, and the bytes of a number.
+Cache = tuple[int, int, int, int]
+
+
+def _emit_vector(builder: Any, address: Any, index: Any, number_bytes: int) -> Any:
+    """`WIDTH` numbers from the `index`-th on, as float32."""
+    item = ir.FloatType() if number_bytes == 4 else ir.IntType(16)
+    base = builder.inttoptr(address, item.as_pointer())
+    loaded = simd.emit_load(builder, base, index, ir.VectorType(item, WIDTH))
+    return loaded if number_bytes == 4 else simd.emit_widen_float16(builder, loaded)
+
+
+def _emit_totals(builder: Any, vectors: list[Any]) -> Any:
+    """Each vector's sum of lanes, in one vector. All are halved together, to save shuffles."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [simd.emit_pick(builder, a, range(2 * a.type.count), b) for a, b in pairs]
+    joined, width = vectors[0], WIDTH
+    while width > 1:
+        width //= 2
+        lows = [lane for lane in range(joined.type.count) if not lane & width]
+        highs = [lane + width for lane in lows]
+        joined = builder.fadd(*(simd.emit_pick(builder, joined, each) for each in (lows, highs)))
+    return joined
+
+
+def _emit_scores(builder: Any, height: int, number_bytes: int, operands: tuple) -> None:
+    queries, size, keys, values, rows, count, scores, stride = operands
+    together = min(WIDTH // height, 4)
+
+    def row_of(key: Any, later: int) -> Any:
+        return builder.load(builder.gep(rows, [builder.add(key, _LONG(later))]))
+
+    with cgutils.for_range_slice(builder, _LONG(0), count, _LONG(together)) as (key, _):
+        own = [row_of(key, each) for each in range(together)]
+        if height == 1:
+            row_bytes = builder.mul(size, _LONG(number_bytes))
+            with cgutils.for_range_slice(builder, _LONG(0), row_bytes, _LONG(64)) as (line, _):
+                for each, row in enumerate(own):
+                    later = builder.add(keys, row_of(key, each + _AHEAD))
+                    simd.emit_prefetch(builder, builder.add(later, line))
+                    simd.emit_prefetch(builder, builder.add(builder.add(values, row), line))
+        sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(height * together)]
+        with cgutils.for_range_slice(builder, _LONG(0), size, _LONG(WIDTH)) as (at, _):
+            seen = [_emit_vector(builder, builder.add(keys, row), at, number_bytes) for row in own]
+            for index, total in enumerate(sums):
+                place = builder.add(builder.mul(size, _LONG(index // together)), at)
+                query = simd.emit_load(builder, queries, place, _FLOATS)
+                added = simd.emit_fma(builder, query, seen[index % together], builder.load(total))
+                builder.store(added, total)
+        totals = _emit_totals(builder, [builder.load(total) for total in sums])
+        for query in range(height):
+            part = simd.emit_pick(builder, totals, range(query * together, (query + 1) * together))
+            place = builder.add(builder.mul(stride, _LONG(query)), key)
+            simd.emit_store(builder, scores, place, part)
+
+
+def _emit_mix(builder: Any, height: int, number_bytes: int, operands: tuple) -> None:
+    out, size, _, values, rows, count, weights, stride = operands
+
+    def mix(first: Any, end: Any, vectors: int) -> None:
+        with cgutils.for_range_slice(builder, first, end, _LONG(vectors * WIDTH)) as (at, _):
+            places = [builder.add(at, _LONG(each * WIDTH)) for each in range(vectors)]
+            sums = [
+                [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in places]
+                for _ in range(height)
+            ]
+            with cgutils.for_range(builder, count) as key:
+                row = builder.add(values, builder.load(builder.gep(rows, [key.index])))
+                seen = [_emit_vector(builder, row, place, number_bytes) for place in places]
+                for query, own in enumerate(sums):
+                    index = builder.add(builder.mul(stride, _LONG(query)), key.index)
+                    weight = builder.load(builder.gep(weights, [index]))
+                    weight = simd.emit_splat(builder, weight, WIDTH)
+                    for total, value in zip(own, seen, strict=True):
+                        added = simd.emit_fma(builder, weight, value, builder.load(total))
+                        builder.store(added, total)
+            for query, own in enumerate(sums):
+                for total, place in zip(own, places, strict=True):
+                    index = builder.add(builder.mul(size, _LONG(query)), place)
+                    simd.emit_store(builder, out, index, builder.load(total))
+
+    vectors = min(WIDTH // height, 64 // WIDTH)
+    whole = builder.sub(size, builder.urem(size, _LONG(vectors * WIDTH)))
+    mix(_LONG(0), whole, vectors)
+    mix(whole, size, LANES // WIDTH)
+
+
+def _for_any_tile(emit: Any) -> Any:
+    """It takes the tile's height and the bytes of a number, and then `emit`'s operands."""
+    number = types.int64
+
+    @simd.instruction(types.void, number, number, None, *[number] * 3, None, number, None, number)
+    def choose(builder: Any, height: Any, number_bytes: Any, *operands: Any) -> None:
+        done = builder.append_basic_block()
+        choice = builder.switch(builder.add(builder.mul(height, _LONG(8)), number_bytes), done)
+        for count in (1, TILE):
+            for size in (2, 4) if HAS_FLOAT16 else (4,):
+                choice.add_case(_LONG(count * 8 + size), case := builder.append_basic_block())
+                builder.position_at_end(case)
+                emit(builder, count, size, operands)
+                builder.branch(done)
+        builder.position_at_end(done)
+
+    return choose
+
+
+_score, _mix = _for_any_tile(_emit_scores), _for_any_tile(_emit_mix)
 
 
 @helper
-def plan_tiles(
-    positions: np.ndarray, tables: np.ndarray, table_starts: np.ndarray, group: int, window: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Token `t` sees the cells `tables[table_starts[t] + p]`, for `p` up to its position."""
-    size = LANES // group
-    tiles = (len(positions) + size - 1) // size
-    starts = np.zeros(tiles + 1, np.int64)
-    cells = np.empty(positions.sum() + len(positions) + PADDING * tiles, np.int32)
-    lanes = np.empty(len(cells), np.uint16)
-    count = 0
-    for tile in range(tiles):
-        first, last = tile * size, min((tile + 1) * size, len(positions))
-        for position in range(positions[first:last].max() + 1):
-            earlier = count
-            for token in range(first, last):
-                if positions[token] - window < position <= positions[token]:
-                    cell, entry = tables[table_starts[token] + position], earlier
-                    while entry < count and cells[entry] != cell:
-                        entry += 1
-                    if entry == count:
-                        cells[count], lanes[count] = cell, 0
-                        count += 1
-                    lanes[entry] |= ((1 << group) - 1) << (token - first) * group
-        while (count - starts[tile]) % PADDING:
-            cells[count], lanes[count] = cells[count - 1], 0
+def _softmax(scores: Pointer, first: int, end: int, count: int) -> float:
+    """Turn the scores from `first` to `end` into weights, and the rest into 0. Returns the sum."""
+    for key in range(first):
+        scores[key] = NEGATIVE_INFINITY
+    for key in range(end, (count + LANES - 1) // LANES * LANES):
+        scores[key] = NEGATIVE_INFINITY
+    peaks, total = splat(NEGATIVE_INFINITY), splat(0.0)
+    for key in range(0, count, LANES):
+        peaks = simd.maximum(simd.load(scores, key), peaks)
+    peaks = splat(simd.lane_max(peaks))
+    for key in range(0, count, LANES):
+        weights = simd.exp(simd.load(scores, key) - peaks)
+        simd.store(scores, key, weights)
+        total = total + weights
+    return simd.lane_sum(total)
+
+
+@helper
+def plan_tiles(table_starts: np.ndarray, group: int, height: int) -> np.ndarray:
+    """Where each tile begins, and the last ends. Token `t` has `group` queries from `t * group`."""
+    starts, count = np.empty(len(table_starts) * group + 1, np.int64), 0
+    for query in range(len(table_starts) * group):
+        if (
+            not count
+            or query - starts[count - 1] == height
+            or table_starts[query // group] != table_starts[starts[count - 1] // group]
+        ):
+            starts[count] = query
             count += 1
-        starts[tile + 1] = count
-    return starts, cells, lanes
-
-
-def _emit_row(builder: Any, base: Any, cells: Any, index: Any, stride: Any) -> Any:
-    cell = builder.sext(builder.load(builder.gep(cells, [index])), _INT64)
-    return builder.gep(base, [builder.mul(cell, stride)])
-
-
-@simd.instruction(types.void, None, types.int64, None, None, types.int64, types.int64, None)
-def _score_keys(
-    builder: Any,
-    queries: Any,
-    size: Any,
-    keys: Any,
-    cells: Any,
-    first: Any,
-    stride: Any,
-    scores: Any,
-) -> None:
-    entries = [builder.add(first, _INT64(offset)) for offset in range(_KEYS)]
-    rows = [_emit_row(builder, keys, cells, entry, stride) for entry in entries]
-    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in rows]
-    with cgutils.for_range(builder, size) as loop:
-        query = simd.emit_load(builder, queries, builder.mul(loop.index, _INT64(LANES)), FLOATS)
-        for row, total in zip(rows, sums, strict=True):
-            key = simd.emit_splat(builder, builder.load(builder.gep(row, [loop.index])))
-            builder.store(simd.emit_fma(builder, key, query, builder.load(total)), total)
-    for entry, total in zip(entries, sums, strict=True):
-        simd.emit_store(builder, scores, builder.mul(entry, _INT64(LANES)), builder.load(total))
-
-
-@simd.instruction(types.void, None, types.int64, types.int64, None, None, types.int64, None)
-def _mix_values(
-    builder: Any,
-    weights: Any,
-    first: Any,
-    last: Any,
-    values: Any,
-    cells: Any,
-    stride: Any,
-    out: Any,
-) -> None:
-    places = [_INT64(index * LANES) for index in range(_DIMENSIONS)]
-    sums = [
-        cgutils.alloca_once_value(builder, simd.emit_load(builder, out, at, FLOATS))
-        for at in places
-    ]
-    with cgutils.for_range(builder, last, start=first) as loop:
-        weight = simd.emit_load(builder, weights, builder.mul(loop.index, _INT64(LANES)), FLOATS)
-        row = _emit_row(builder, values, cells, loop.index, stride)
-        for index, total in enumerate(sums):
-            value = simd.emit_splat(builder, builder.load(builder.gep(row, [_INT64(index)])))
-            builder.store(simd.emit_fma(builder, value, weight, builder.load(total)), total)
-    for at, total in zip(places, sums, strict=True):
-        simd.emit_store(builder, out, at, builder.load(total))
+    starts[count] = len(table_starts) * group
+    return starts[: count + 1]
 
 
 @helper
-def _softmax(scores: Pointer, lanes: Pointer, count: int) -> simd.Vector:
-    """Turn scores into weights in place, and return their sum."""
-    peak = splat(NEGATIVE_INFINITY)
-    for entry in range(count):
-        peak = simd.select(lanes[entry], simd.maximum(simd.load(scores, entry * LANES), peak), peak)
-    total = splat(0.0)
-    for entry in range(count):
-        weight = simd.select(
-            lanes[entry], simd.exp(simd.load(scores, entry * LANES) - peak), splat(0.0)
-        )
-        simd.store(scores, entry * LANES, weight)
-        total = total + weight
-    return total
+def scratch_bytes(size: int, longest: int) -> int:
+    """For one thread: a tile's queries, its keys' rows and its scores."""
+    return (4 * TILE * size + (8 + 4 * TILE) * (longest + PADDING + LANES) + 63) // 64 * 64
 
 
 @threaded
 def attend(
     item: int,
     thread: int,
-    projected: int,
-    tokens: int,
+    projected: tuple[int, int],
     heads: Heads,
-    cache: tuple[int, int, int],
-    plan: Plan,
+    cache: Cache,
+    window: int,
+    plan: tuple[int, int, int, int, int],
     scratch: tuple[int, int],
     out: int,
 ) -> None:
-    """`item` is a tile and a key head. `cache` is the keys' and values' address, and the cells."""
+    """`item` is a key head and a tile. `projected` is the queries' address and a row's floats.
+
+    `plan` is the number of tiles, and the addresses of their starts and of the tokens' positions,
+    table starts and tables.
+    """
     query_heads, key_heads, size = heads
-    group, tile, head = query_heads // key_heads, item // key_heads, item % key_heads
-    first = tile * (LANES // group)
-    used = min(LANES // group, tokens - first) * group
-    start = pointer(plan[0], np.int64)[tile]
-    count = pointer(plan[0], np.int64)[tile + 1] - start
-    cells, lanes = pointer(plan[1] + 4 * start, np.int32), pointer(plan[2] + 2 * start, np.uint16)
-    keys = advance(pointer(cache[0], np.float32), head * cache[2] * size)
-    values = advance(pointer(cache[1], np.float32), head * cache[2] * size)
-    across = pointer(scratch[0] + thread * scratch[1], np.float32)
-    scores = advance(across, size * LANES)
+    group, head, tile = query_heads // key_heads, item // plan[0], item % plan[0]
+    first, last = pointer(plan[1], np.int64)[tile], pointer(plan[1], np.int64)[tile + 1] - 1
+    positions, height = pointer(plan[2], np.int64), 1 if first == last else TILE
+    table = pointer(plan[4] + 4 * pointer(plan[3], np.int64)[first // group], np.int32)
+    # The keys begin at a multiple of the lanes, so that each always falls into the same lane.
+    low = max(positions[first // group] - window + 1, 0) // LANES * LANES
+    count = positions[last // group] + 1 - low
+    stride = (count + PADDING) // LANES * LANES
+    own, row_bytes = scratch[0] + thread * scratch[1], size * cache[3]
+    vectors, rows = pointer(own, np.float32), pointer(own + 4 * TILE * size, np.int64)
+    scores = pointer(own + 4 * TILE * size + 8 * stride, np.float32)
 
-    for index in range(size):
-        simd.store(across, index * LANES, splat(0.0))
-    for lane in range(used):
-        row = (first + lane // group) * (query_heads + 2 * key_heads) + head * group + lane % group
-        for index in range(size):
-            across[index * LANES + lane] = pointer(projected, np.float32)[row * size + index]
-    for entry in range(0, count, _KEYS):
-        _score_keys(across, size, keys, cells, entry, size, scores)
-    total = _softmax(scores, lanes, count)
-
-    for index in range(size):
-        simd.store(across, index * LANES, splat(0.0))
-    for entry in range(0, count, 64):
-        last = min(entry + 64, count)
-        for index in range(0, size, _DIMENSIONS):
-            _mix_values(
-                scores,
-                entry,
-                last,
-                advance(values, index),
-                cells,
-                size,
-                advance(across, index * LANES),
-            )
-    for index in range(size):
-        simd.store(across, index * LANES, simd.load(across, index * LANES) / total)
-    for lane in range(used):
-        row = (first + lane // group) * query_heads + head * group + lane % group
-        for index in range(size):
-            pointer(out, np.float32)[row * size + index] = across[index * LANES + lane]
+    for key in range(count):
+        rows[key] = table[low + key] * row_bytes
+    for key in range(count, stride):
+        rows[key] = rows[count - 1]
+    for index in range(height):
+        query = min(first + index, last)
+        place = query // group * projected[1] + (head * group + query % group) * size
+        for at in range(0, size, LANES):
+            loaded = simd.load(pointer(projected[0], np.float32), place + at)
+            simd.store(vectors, index * size + at, loaded)
+    keys, values = cache[0] + head * cache[2] * row_bytes, cache[1] + head * cache[2] * row_bytes
+    _score(height, cache[3], vectors, size, keys, values, rows, count, scores, stride)
+    totals = simd.stack_floats()
+    for index in range(last + 1 - first):
+        end = positions[(first + index) // group] + 1 - low
+        totals[index] = _softmax(simd.advance(scores, index * stride), end - window, end, count)
+    _mix(height, cache[3], vectors, size, keys, values, rows, count, scores, stride)
+    for query in range(first, last + 1):
+        place = (query // group * query_heads + head * group + query % group) * size
+        for at in range(0, size, LANES):
+            mixed = simd.load(vectors, (query - first) * size + at) / splat(totals[query - first])
+            simd.store(pointer(out, np.float32), place + at, mixed)

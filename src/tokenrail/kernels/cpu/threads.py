@@ -17,19 +17,19 @@ from numba.extending import intrinsic
 from tokenrail.kernels import openmp
 from tokenrail.kernels.cpu.simd import helper
 
-# The address of `GOMP_parallel`, and how many threads to give it.
+# The address of `GOMP_parallel` or its stand-in, and how many threads to give it.
 Pool = tuple[int, int]
 
 
 _LAUNCHER = ctypes.cast(openmp.symbol("GOMP_parallel"), ctypes.c_void_p).value or 0
 
 
-def runs_in_parallel() -> bool:
-    return _LAUNCHER != 0
-
-
 def current_pool() -> Pool:
-    return _LAUNCHER, torch.get_num_threads() if _LAUNCHER else 1
+    if _LAUNCHER:
+        return _LAUNCHER, torch.get_num_threads()
+    from tokenrail.kernels.cpu import spare_pool
+
+    return spare_pool.LAUNCHER.address, torch.get_num_threads()
 
 
 def threaded(function: Callable[..., None]) -> Any:

@@ -1,0 +1,94 @@
+"""Have transformers load a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tokenrail.errors import ConfigError
+from tokenrail.tokenizer.checkpoint import Checkpoint
+
+
+def from_pretrained(
+    checkpoint: Checkpoint, device: torch.device, dtype: str | None, model_kwargs: Mapping[str, Any]
+) -> Any:
+    # Half precision is slow or inexact on most CPUs, whatever the checkpoint is stored in.
+    default = "float32" if device.type == "cpu" else "bfloat16" if checkpoint.gguf else "auto"
+    options = {"dtype": default if dtype in (None, "auto") else dtype, **model_kwargs}
+    model = (_converted if checkpoint.gguf else _ordinary)(checkpoint, options)
+    if (
+        getattr(model.config, "attn_logit_softcapping", None)
+        and "attn_implementation" not in options
+    ):
+        model.set_attn_implementation("eager")
+    is_placed = "device_map" in options or getattr(model, "is_quantized", False)
+    return model if is_placed else model.to(device)
+
+
+def _ordinary(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    import transformers
+
+    base = checkpoint.base()
+    if base and not transformers.utils.is_peft_available():
+        raise ConfigError(f"{checkpoint.name} is a PEFT adapter. To load it, run: pip install peft")
+    try:
+        if not base:
+            return _pretrained(checkpoint, options)
+        import peft
+
+        # transformers' own way to load an adapter leaves out DoRA's magnitudes.
+        model = _pretrained(base, options | {"revision": base.revision})
+        return peft.PeftModel.from_pretrained(model, checkpoint.name, revision=checkpoint.revision)
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot load model {checkpoint.name!r}: {' '.join(str(error).split())[:600]} "
+            "Give a hub name or a folder of a causal language model, a GGUF file, or repo:QUANT."
+        ) from error
+
+
+def _pretrained(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    is_usual = options.keys() <= {"dtype", "revision", "trust_remote_code"}
+    if is_usual and checkpoint.has_cached_weights():
+        options = options | {"local_files_only": True}
+    return _loader_of(checkpoint).from_pretrained(checkpoint.name, **options)
+
+
+def _loader_of(checkpoint: Checkpoint) -> Any:
+    """Some multimodal models have no class for text alone. They serve text as they are."""
+    import transformers
+
+    config = checkpoint.read_json("config.json")
+    kind, names = config.get("model_type"), transformers.models.auto.modeling_auto
+    is_causal = kind in names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in (
+        config.get("auto_map") or ()
+    )
+    if not is_causal and kind in names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _converted(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    """transformers turns a GGUF file's weights into floats."""
+    import transformers
+
+    file = checkpoint.gguf
+    assert file
+    try:
+        if file.settings.get("split.count", 1) > 1:
+            raise ValueError("it is in several parts, which llama-gguf-split --merge can join")
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            str(file.path.absolute().parent),
+            gguf_file=str(file.path.absolute()),
+            output_loading_info=True,
+            **options,
+        )
+        for name in report["missing_keys"]:
+            raise ValueError(f"it has no tensor for {name}")
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot run {checkpoint.name}, a GGUF file of the architecture "
+            f"{file.architecture!r}: {' '.join(str(error).split())[:400].rstrip('.')}. Give the "
+            "model's own checkpoint."
+        ) from error
+    model.generation_config.eos_token_id = checkpoint.stop_ids()
+    return model

@@ -1,0 +1,196 @@
+"""Describe the decoder of a GGUF file. What the file leaves unsaid is as in llama.cpp."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenrail.errors import ConfigError, Unsuited
+from tokenrail.gguf_file import GgufFile, TensorPlace
+from tokenrail.weights import from_transformers
+from tokenrail.weights.decoder import (
+    Decoder,
+    Layer,
+    Linear,
+    Rotation,
+    Sizes,
+    Tensors,
+    plain_frequencies,
+)
+from tokenrail.weights.stored import Stored, in_file
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "phi3", "smollm3")
+# These turn neighbouring numbers of a head together, where the kernels turn its two halves.
+_TURN_NEIGHBOURS = ("llama", "smollm3")
+_GEMMA_27B_LAYERS = 62
+_NUMBER = int | float
+
+
+def read_gguf(file: GgufFile) -> Decoder:
+    if file.architecture not in ARCHITECTURES:
+        raise Unsuited(f"its architecture is {file.architecture}")
+    if file.settings.get(f"{file.architecture}.expert_count"):
+        raise Unsuited("it is a mixture of experts")
+    return _Reader(file).decoder()
+
+
+def _stored(name: str, place: TensorPlace) -> Stored:
+    stored = in_file(*place)
+    try:
+        stored.floats(0, min(place.shape[0], 1))
+    except (NotImplementedError, ValueError, ZeroDivisionError):
+        raise ConfigError(
+            f"{place.path} has the tensor {name} as {place.kind}, which is not supported. Use a "
+            "file of another type, such as Q4_K_M or Q8_0."
+        ) from None
+    return stored
+
+
+class _Reader:
+    def __init__(self, file: GgufFile) -> None:
+        self._file, self._kind = file, file.architecture
+        self._is_gemma = self._kind == "gemma3"
+        self._tensors = Tensors({name: _stored(name, at) for name, at in file.tensors.items()})
+        hidden, heads = self._size("embedding_length"), self._size("attention.head_count")
+        self._sizes = Sizes(
+            hidden,
+            self._size("feed_forward_length"),
+            heads,
+            self._size("attention.head_count_kv", heads),
+            self._size("attention.key_length", hidden // heads),
+        )
+        self._sizes.require_fit()
+        self._turned = self._size("rope.dimension_count", self._sizes.head)
+        if self._turned % 2 or self._turned > self._sizes.head:
+            raise file.corrupt(f"it turns {self._turned} numbers of a head")
+        self._rotation = self._read_rotation()
+        # Gemma's layers with a window have a rotation of their own.
+        local_base = self._number("rope.freq_base_swa", 10_000)
+        self._local_rotation = Rotation(plain_frequencies(local_base, self._turned))
+
+    def _get(self, key: str, kind: Any, *default: Any) -> Any:
+        return self._file.get(f"{self._kind}.{key}", kind, *default)
+
+    def _size(self, key: str, *default: int) -> int:
+        if (size := self._get(key, int, *default)) < 1:
+            raise self._file.corrupt(f"its {key} is {size}")
+        return size
+
+    def _number(self, key: str, default: float) -> float:
+        """0 stands for the default too."""
+        return self._get(key, _NUMBER, 0) or default
+
+    def decoder(self) -> Decoder:
+        sizes, tensors, count = self._sizes, self._tensors, self._size("block_count")
+        embedding = tensors.take("token_embd.weight", None, sizes.hidden)
+        is_tied = "output.weight" not in tensors
+        is_27b = self._is_gemma and count == _GEMMA_27B_LAYERS
+        usual_scale = (sizes.hidden // sizes.query_heads if is_27b else sizes.head) ** -0.5
+        decoder = Decoder(
+            name=self._file.path.name,
+            sizes=sizes,
+            embedding=embedding,
+            embedding_scale=sizes.hidden**0.5 if self._is_gemma else 1.0,
+            layers=[self._layer(index) for index in range(count)],
+            final_norm=tensors.vector("output_norm.weight", sizes.hidden),
+            head=Linear(embedding) if is_tied else tensors.linear("output", *embedding.shape),
+            activation="gelu_tanh" if self._is_gemma else "silu",
+            epsilon=self._get("attention.layer_norm_rms_epsilon", _NUMBER),
+            attention_scale=self._number("attention.scale", usual_scale),
+            logit_cap=self._number("final_logit_softcapping", 0) or None,
+            context=self._size("context_length"),
+            stop_ids=[],
+        )
+        tensors.require_all_taken()
+        return decoder
+
+    def _read_rotation(self) -> Rotation:
+        base, half = self._number("rope.freq_base", 10_000), self._turned // 2
+        kind = self._get("rope.scaling.type", str, "linear")
+        factor = self._number("rope.scaling.factor", self._number("rope.scale_linear", 1))
+        original = self._size("rope.scaling.original_context_length", self._size("context_length"))
+        rotation = Rotation(plain_frequencies(base, self._turned))
+        if kind == "yarn":
+            rotation = self._yarn(base, factor, original)
+        elif kind == "linear":
+            rotation.frequencies /= factor
+        elif kind not in ("none", "longrope"):
+            raise Unsuited(f"its rotation is of the type {kind}")
+        rotation.scale *= self._number("rope.scaling.attn_factor", 1)
+        if "rope_factors_long.weight" in self._tensors:
+            long_factors = self._tensors.vector("rope_factors_long.weight", half)
+            rotation.short_up_to = original
+            rotation.long_frequencies = rotation.frequencies / long_factors
+        for name in ("rope_freqs.weight", "rope_factors_short.weight"):
+            if name in self._tensors:
+                rotation.frequencies /= self._tensors.vector(name, half)
+        return rotation
+
+    def _yarn(self, base: float, factor: float, original: int) -> Rotation:
+        from transformers import LlamaConfig
+
+        rope = {"rope_type": "yarn", "rope_theta": base, "factor": float(factor)}
+        rope["original_max_position_embeddings"] = original
+        rope["beta_fast"] = self._number("rope.scaling.yarn_beta_fast", 32.0)
+        rope["beta_slow"] = self._number("rope.scaling.yarn_beta_slow", 1.0)
+        context = int(original * factor)
+        config = LlamaConfig(
+            head_dim=self._turned, max_position_embeddings=context, rope_parameters=rope
+        )
+        return from_transformers.rotation(config, self._turned)
+
+    def _window(self, index: int) -> int | None:
+        """Phi-3's files have one too, which llama.cpp ignores as many have a wrong one."""
+        if not self._is_gemma:
+            return None
+        pattern = self._get("attention.sliding_window_pattern", int | list, 6)
+        if isinstance(pattern, list):
+            is_local = index < len(pattern) and pattern[index]
+        else:
+            is_local = not pattern or (index + 1) % pattern
+        return (is_local and self._get("attention.sliding_window", int, 0)) or None
+
+    def _in_halves(self, linear: Linear) -> Linear:
+        turned, size = self._turned, self._sizes.head
+        order = np.r_[0:turned:2, 1:turned:2, turned:size]
+        bias = None if linear.bias is None else linear.bias.reshape(-1, size)[:, order].ravel()
+        return Linear(linear.weight.reordered(order), bias)
+
+    def _layer(self, index: int) -> Layer:
+        sizes, tensors, prefix = self._sizes, self._tensors, f"blk.{index}."
+
+        def linear(name: str, outputs: int, inputs: int = sizes.hidden) -> Linear:
+            return tensors.linear(prefix + name, outputs, inputs)
+
+        def norm(name: str, size: int = sizes.hidden) -> np.ndarray:
+            return tensors.vector(f"{prefix}{name}.weight", size)
+
+        widths = (sizes.queries, sizes.keys, sizes.keys)
+        if f"{prefix}attn_qkv.weight" in tensors:
+            query, key, value = linear("attn_qkv", sum(widths)).split(*widths)
+        else:
+            query, key, value = map(linear, ("attn_q", "attn_k", "attn_v"), widths)
+        if self._kind in _TURN_NEIGHBOURS:
+            query, key = self._in_halves(query), self._in_halves(key)
+        if self._kind == "phi3":
+            gate, up = linear("ffn_up", 2 * sizes.inner).split(sizes.inner, sizes.inner)
+        else:
+            gate, up = linear("ffn_gate", sizes.inner), linear("ffn_up", sizes.inner)
+        has_head_norms, window = self._kind in ("qwen3", "gemma3"), self._window(index)
+        turns = self._kind != "smollm3" or (index + 1) % 4
+        return Layer(
+            attention_norm=norm("attn_norm"),
+            query=query,
+            key=key,
+            value=value,
+            query_norm=norm("attn_q_norm", sizes.head) if has_head_norms else None,
+            key_norm=norm("attn_k_norm", sizes.head) if has_head_norms else None,
+            rotation=(self._local_rotation if window else self._rotation) if turns else None,
+            window=window,
+            output=linear("attn_output", sizes.hidden, sizes.queries),
+            after_attention_norm=norm("post_attention_norm") if self._is_gemma else None,
+            mlp_norm=norm("ffn_norm"),
+            gate=gate,
+            up=up,
+            down=linear("ffn_down", sizes.hidden, sizes.inner),
+            after_mlp_norm=norm("post_ffw_norm") if self._is_gemma else None,
+        )

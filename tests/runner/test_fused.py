@@ -1,0 +1,205 @@
+"""The fused CPU kernels, from each kind of file, against the model's own forward pass."""
+
+import logging
+
+import peft
+import pytest
+import torch
+import transformers
+
+from tests.runner.oracle import assert_ragged_passes_agree, ragged_prompts, stock_logits
+from tests.support import BYTES, run_python, tiny_model
+from tests.weights.gguf_files import write_gguf
+from tokenrail import LLM, ConfigError
+from tokenrail.kernels.cpu import threads
+from tokenrail.runner.fused import FusedRunner
+
+pytestmark = pytest.mark.usefixtures("two_threads")
+
+STRETCHED = {"max_position_embeddings": 64}
+ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
+LLAMA3 = ORIGINAL | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = ORIGINAL | {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+LONGROPE |= {"short_factor": [1.5] * 6, "long_factor": [1.0, 2, 3, 4, 5, 6]}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+# As a GGUF file can describe them.
+MODELS = {
+    "llama": ("llama", {}),
+    "llama 3": ("llama", STRETCHED | {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {"num_attention_heads": 14, "head_dim": 48}),
+    "qwen3": ("qwen3", STRETCHED | {"rope_parameters": ORIGINAL | {"rope_type": "yarn"}}),
+    "gemma3": (
+        "gemma3_text",
+        {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": GEMMA_ROPES}
+        | {"query_pre_attn_scalar": 32, "tie_word_embeddings": True},
+    ),
+    "phi3": ("phi3", {}),
+    "phi3 with LongRoPE": (
+        "phi3",
+        STRETCHED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16},
+    ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layers": None}),
+}
+OTHERS = {
+    "mistral": ("mistral", {}),
+    "qwen2 with windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    ),
+    "gemma3 with a cap": ("gemma3_text", {"final_logit_softcapping": 3.0}),
+    "phi3 with a window": ("phi3", {"sliding_window": 5}),
+}
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
+
+
+def small(model_type="llama", **overrides):
+    return tiny_model(model_type, **{"vocab_size": 300} | overrides)
+
+
+def fused(name, **settings):
+    runner = LLM(name, tokenizer=BYTES, backend="cpu", **settings)._engine.runner
+    assert isinstance(runner, FusedRunner)
+    return runner
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def logits_of(runner, *texts):
+    runner.reset()
+    for text in texts:
+        runner.queue(runner.open(text), text, list(range(len(text))))
+    return runner.run().clone()
+
+
+def error_of(runner, model):
+    """As a share of the logits' spread."""
+    expected = stock_logits(model, text := list(range(5, 45)))
+    return float((logits_of(runner, text) - expected).std() / expected.std())
+
+
+@pytest.mark.parametrize("name", MODELS | OTHERS)
+def test_a_checkpoint(name, tmp_path):
+    model_type, settings = (MODELS | OTHERS)[name]
+    model = small(model_type, **settings)
+    assert_ragged_passes_agree(fused(saved(model, tmp_path, max_shard_size="100KB")), model, 10)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gguf_file(name, tmp_path):
+    model = small(MODELS[name][0], **MODELS[name][1])
+    path = write_gguf(model, tmp_path / "model.gguf", lambda name: "F16" if "up" in name else "F32")
+    assert_ragged_passes_agree(fused(path), model, 10)
+
+
+def mixed(name):
+    """As in a Q4_K_M file, and with one matrix of floats beside integers."""
+    return "Q6_K" if "attn_v" in name or "embd" in name else "F16" if "gate" in name else "Q4_K"
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_1", "Q5_K", "Q3_K", mixed])
+def test_a_quantised_file_gives_the_same_bits_alone_and_in_a_batch(kind, tmp_path):
+    model = small(**WIDE, tie_word_embeddings=True)
+    runner = fused(write_gguf(model, tmp_path / "model.gguf", kind))
+    assert error_of(runner, model) < 0.04
+    texts = ragged_prompts(12)
+    together = logits_of(runner, *texts)
+    assert together.equal(torch.cat([logits_of(runner, text) for text in texts]))
+    slot = runner.open(texts[-1])
+    for position, token in enumerate(texts[-1]):
+        runner.queue(slot, [token], [position])
+        assert runner.run()[0].equal(together[position - len(texts[-1])])
+
+
+@pytest.mark.parametrize(("quantization", "error", "bits"), [("int8", 0.04, 9), ("int4", 0.3, 5.6)])
+def test_quantization(quantization, error, bits, tmp_path):
+    model = small(**WIDE)
+    for name in (saved(model, tmp_path), write_gguf(model, tmp_path / "model.gguf", "Q8_0")):
+        runner = fused(name, quantization=quantization)
+        assert error / 5 < error_of(runner, model) < error
+        assert 8 * runner._records.weight_bytes / model.num_parameters() < bits
+
+
+def test_quantization_that_cannot_apply_is_refused(tmp_path):
+    model = small("gpt2")
+    with pytest.raises(ConfigError, match="cannot change a loaded model"):
+        LLM(model, tokenizer=BYTES, quantization="int8")
+    with pytest.raises(ConfigError, match="because its type is gpt2"):
+        fused(saved(model, tmp_path), quantization="int8")
+    with pytest.raises(ConfigError, match="is for backend 'cpu'"):
+        LLM(tmp_path, backend="pytorch", quantization="int8")
+    with pytest.raises(ConfigError, match="'int8' or 'int4'"):
+        LLM(tmp_path, quantization="awq")
+
+
+def test_dtype_rounds_the_weights(tmp_path):
+    runner = fused(saved(model := small(), tmp_path), dtype="bfloat16")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    assert_ragged_passes_agree(runner, model)
+
+
+def test_what_only_transformers_can_read(tmp_path):
+    model = small(tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path / "inner")
+    torch.save(model.state_dict(), tmp_path / "inner" / "pytorch_model.bin")
+    assert_ragged_passes_agree(fused(tmp_path / "inner"), model)
+    assert_ragged_passes_agree(fused(tmp_path, model_kwargs={"subfolder": "inner"}), model)
+
+
+def test_the_text_side_of_gemma3(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=small("gemma3_text").config, vision_config=vision | {"num_attention_heads": 2}
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    assert_ragged_passes_agree(fused(saved(model, tmp_path)), model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_merged"),
+    [
+        ({"target_modules": "all-linear", "rank_pattern": {"q_proj": 2}, "use_rslora": True}, True),
+        (
+            {"target_modules": ["v_proj", "lm_head"], "alpha_pattern": {"1.self_attn.v_proj": 3}},
+            True,
+        ),
+        ({"use_dora": True}, False),
+        ({"modules_to_save": ["lm_head"]}, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_lora_adapter(settings, is_merged, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(saved(small(), tmp_path / "base"))
+    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **settings)).eval()
+    folder = saved(model, tmp_path / "adapter", save_embedding_layers=False)
+    runner = LLM(folder, tokenizer=BYTES, backend="cpu")._engine.runner
+    assert isinstance(runner, FusedRunner) == is_merged
+    assert_ragged_passes_agree(runner, model)
+
+
+def test_the_log_says_why_the_kernels_do_not_serve_a_model(tmp_path, caplog):
+    folder = saved(small(hidden_act="relu"), tmp_path)
+    with caplog.at_level(logging.INFO, "tokenrail"):
+        for _ in range(2):
+            LLM(folder, tokenizer=BYTES, backend="cpu")
+    assert caplog.text.count("without the fused CPU kernels, because its activation is relu") == 1
+
+
+def test_another_pool_gives_the_same_bits(tmp_path, monkeypatch):
+    runner, texts = fused(saved(small(**WIDE), tmp_path)), ragged_prompts(8)
+    expected = logits_of(runner, *texts)
+    monkeypatch.setattr(threads, "_LAUNCHER", 0)
+    assert threads.current_pool()[1] == 2
+    assert logits_of(runner, *texts).equal(expected)
+
+
+def test_a_start_imports_no_model_of_transformers(tiny_folder):
+    code = "import sys, tokenrail; tokenrail.LLM(sys.argv[1], backend='cpu'); print(*sys.modules)"
+    unwanted = {"transformers.modeling_utils", "triton.compiler", "torch._dynamo", "gguf"}
+    assert not unwanted & set(run_python("-c", code, tiny_folder).split())

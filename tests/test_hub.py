@@ -1,0 +1,79 @@
+"""Models on a hub, which is a server of this test's own."""
+
+import hashlib
+import http.server
+import json
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.support import run_python, tiny_model
+from tests.weights.gguf_files import write_gguf
+
+COMMIT = "1" * 40
+LOAD = """
+import sys, tokenrail
+for name in sys.argv[1:]:
+    try:
+        llm = tokenrail.LLM(name, backend="cpu")
+        print(name, llm.chat([{"role": "user", "content": "Hi"}], max_tokens=1) and "answers")
+    except tokenrail.ConfigError as error:
+        print(error)
+"""
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        parts = self.path.split("?")[0].strip("/").split("/")
+        files = self.server.repos.get("/".join(parts[2:4] if parts[0] == "api" else parts[:2]), {})
+        if parts[0] == "api":
+            listed = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+            body = json.dumps(listed).encode() if len(parts) == 6 else None
+        else:
+            body = files.get("/".join(parts[4:]))
+        self.send_response(404 if body is None else 200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
+        self.send_header("Content-Length", str(len(body or b"")))
+        if body is None:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body or b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked, server.repos = [], {}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_quants_are_found_and_a_cached_model_needs_no_network(hub, tiny_folder, tmp_path):
+    data = Path(write_gguf(tiny_model(vocab_size=300), tmp_path / "m.gguf", "Q8_0")).read_bytes()
+    hub.repos["me/quants"] = {"m-Q4_K_M.gguf": data, "m-BF16.gguf": b"", "mmproj-Q4_K_M.gguf": b""}
+    hub.repos["me/plain"] = {path.name: path.read_bytes() for path in Path(tiny_folder).iterdir()}
+    address = f"http://127.0.0.1:{hub.server_port}"
+    environment = os.environ | {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache")}
+    environment.pop("HF_HUB_OFFLINE", None)
+    names = ["me/quants:q4_k_m", "me/plain"]
+    first = run_python("-c", LOAD, *names, "me/quants:F16", "me/plain:Q8_0", env=environment)
+    assert first.splitlines() == [
+        *(f"{name} answers" for name in names),
+        "me/quants has no GGUF file of F16. After the colon, give one of: m-BF16.gguf, "
+        "m-Q4_K_M.gguf.",
+        "me/plain has no GGUF file. Leave out ':Q8_0', or give a repo that has.",
+    ]
+    hub.asked.clear()
+    assert run_python("-c", LOAD, *names, env=environment).count("answers") == 2
+    assert hub.asked == []

@@ -1,0 +1,123 @@
+"""GGUF files as users bring them: whole, in parts, broken, and of other architectures."""
+
+import random
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from tests.runner.oracle import assert_logprobs_agree, ragged_prompts
+from tests.support import BYTES, tiny_model
+from tests.weights.gguf_files import write_gguf
+from tokenrail import LLM, Choice, ConfigError, TokenrailError
+
+QUESTION = [{"role": "user", "content": "Yes or no?"}]
+
+
+def small(model_type="llama"):
+    return tiny_model(model_type, vocab_size=300, attention_bias=False, mlp_bias=False)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return Path(write_gguf(small(), tmp_path_factory.mktemp("gguf") / "tiny.gguf", "Q8_0"))
+
+
+def answer(name, **settings):
+    result = LLM(name, backend="cpu", **settings).chat(QUESTION, temperature=0, max_tokens=8)[0]
+    return result.prompt_token_ids, result.outputs[0].token_ids
+
+
+def test_a_file_brings_its_tokenizer_template_and_stop_ids(whole, cli):
+    llm = LLM(whole, backend="cpu")
+    result = llm.chat(QUESTION, constraint=Choice(["yes", "no"]))[0]
+    assert llm.tokenizer.decode(result.prompt_token_ids).endswith(
+        "<|im_start|>user\nYes or no?<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert llm.tokenizer.stop_ids == [2, 0] and result.outputs[0].value in ("yes", "no")
+    done = cli("generate", "-m", whole, "Hi", "--choice", "one", "--quantization", "int4")
+    assert done.stdout.strip() == "one"
+
+
+def test_custom_tokenizer_applies(whole):
+    tokenizer = LLM(whole, backend="cpu", custom_tokenizer="glm_moe_dsa").tokenizer
+    assert type(tokenizer).__name__ == "GlmTokenizer" and len(tokenizer) == 300
+
+
+def test_a_model_in_parts(whole, tmp_path):
+    write_gguf(small(), tmp_path / "tiny.gguf", "Q8_0", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.iterdir())
+    assert answer(first) == answer(whole)
+    with pytest.raises(ConfigError, match="Give its first part"):
+        answer(second)
+    third.unlink()
+    with pytest.raises(ConfigError, match="00003-of-00003"):
+        answer(first)
+
+
+def test_another_back_end_gets_converted_weights(tmp_path):
+    path = write_gguf(model := small(), tmp_path / "tiny.gguf", "Q8_0")
+    results = LLM(path, backend="pytorch").generate(ragged_prompts(2), max_tokens=3, logprobs=0)
+    assert_logprobs_agree(results, model)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: b"version https://git-lfs", "Git LFS"),
+        (lambda data: b"<html>" + data, "not a GGUF file"),
+        (lambda data: data[:6], "cut off"),
+        (lambda data: data[:2000], "cut off"),
+        (lambda data: data[:-300], "cut off"),
+        (lambda data: data[:4] + b"\x09" + data[5:], "version 9"),
+        (lambda data: data.replace(b"llama", b"lemur"), "architecture 'lemur'"),
+        (lambda data: data.replace(b"smollm", b"smelly"), "pre-tokenizer 'smelly'.*tokenizer="),
+        (lambda data: data.replace(b"gpt2", b"rwkv"), "tokenizer of the kind 'rwkv'"),
+        (lambda data: data.replace(b"block_count", b"block_mount"), "llama.block_count is missing"),
+        (lambda data: data.replace(b"1.ffn_down", b"1.ffn_dawn"), "no tensor blk.1.ffn_down"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(spoil, cause, whole, tmp_path):
+    (path := tmp_path / "bad.gguf").write_bytes(spoil(whole.read_bytes()))
+    with pytest.raises(ConfigError, match=cause):
+        LLM(path, backend="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "kind", "cause"),
+    [
+        ("blk.0.attn_sinks.weight", np.ones(4, np.float32), "F32", "no use for its tensor"),
+        ("blk.0.ffn_up.weight", np.ones((96, 32), np.float32), "F32", r"shape \(96, 32\)"),
+        ("blk.0.ffn_up.weight", np.ones((96, 64), np.int8), "I8", "as I8"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_refused(name, data, kind, cause, tmp_path):
+    path = tmp_path / "bad.gguf"
+    write_gguf(small(), path, change=lambda _, tensors: tensors.update({name: (data, kind)}))
+    with pytest.raises(ConfigError, match=cause):
+        LLM(path, backend="cpu")
+
+
+def test_a_missing_file_and_a_dtype_are_refused(whole):
+    with pytest.raises(ConfigError, match="There is no file"):
+        LLM("models/missing.gguf")
+    with pytest.raises(ConfigError, match="keep the file's own types"):
+        LLM(whole, backend="cpu", dtype="bfloat16")
+
+
+def test_a_damaged_header_loads_or_is_refused(whole, tmp_path):
+    reader, chance, outcomes = gguf.GGUFReader(whole), random.Random(0), set()
+    settings_end = reader.fields["tokenizer.ggml.tokens"].offset + 60
+    places = [*range(settings_end), *range(reader.tensors[0].field.offset, reader.data_offset)]
+    for index in range(150):
+        data = bytearray(whole.read_bytes())
+        data[chance.choice(places)] = chance.choice([0, 1, 7, 64, 255])
+        (path := tmp_path / f"{index}.gguf").write_bytes(data)
+        try:
+            LLM(path, backend="cpu", tokenizer=BYTES).generate([[5, 6]], max_tokens=2)
+            outcomes.add("loads")
+        except TokenrailError as error:
+            outcomes.add(type(error).__name__)
+    assert outcomes == {"loads", "ConfigError"}
