@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pydoc_data.topics
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,12 @@ _KINDS = {
 def read_cases(path: Path) -> list[dict[str, Any]]:
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as file:
         return [json.loads(line) for line in file]
+
+
+def public_text() -> str:
+    """Python's language reference, which ships with it, without its indentation."""
+    paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")
+    return "\n\n".join(dict.fromkeys(" ".join(each.split()) for each in paragraphs))
 
 
 def constraint_of(case: dict[str, Any], **options: Any) -> Any:

@@ -19,6 +19,7 @@ import yaml
 import tokenrail
 
 Run = Callable[[list[dict[str, Any]]], list[str]]
+_LLAMA_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
 
 
 @contextlib.contextmanager
@@ -26,11 +27,10 @@ def run_tokenrail(
     batch: int, arguments: argparse.Namespace, whitespace: str | None = None, **settings: Any
 ) -> Iterator[Run]:
     given = yaml.safe_load(arguments.config.read_text()) if arguments.config else {}
-    defaults = {"model": arguments.model, "dtype": "float32", "max_batch_size": batch}
+    defaults = {"model": arguments.gguf or arguments.model, "max_batch_size": batch}
     llm = tokenrail.LLM.from_config(defaults | given | settings)
 
     def run(requests: list[dict[str, Any]]) -> list[str]:
-        llm.reset_prefix_cache()
         results = llm.chat(
             [request["messages"] for request in requests],
             constraint=[tokenrail.JsonSchema(r["schema"], whitespace=whitespace) for r in requests],
@@ -131,10 +131,47 @@ def over_http(address: str, clients: int, arguments: argparse.Namespace) -> Run:
 
 
 @contextlib.contextmanager
-def run_llama_cpp(batch: int, arguments: argparse.Namespace) -> Iterator[Run]:
-    sizes = ["-np", str(batch), "-c", str(512 * batch), "-t", str(torch.get_num_threads())]
-    with local_server([arguments.llama_server, "-m", arguments.gguf, *sizes]) as address:
+def run_llama_cpp(batch: int, arguments: argparse.Namespace, *flags: str) -> Iterator[Run]:
+    context = batch * (512 + arguments.document_tokens * 5 // 4)
+    sizes = ["-np", str(batch), "-c", str(context), "-t", str(torch.get_num_threads())]
+    command = [arguments.llama_server, "-m", arguments.gguf, *sizes, *flags]
+    with local_server([*command, *arguments.llama_flags.split()]) as address:
         yield over_http(address, batch, arguments)
+
+
+@contextlib.contextmanager
+def run_openvino(batch: int, arguments: argparse.Namespace) -> Iterator[Run]:
+    import openvino_genai as genai
+
+    scheduler = genai.SchedulerConfig()
+    scheduler.max_num_seqs, scheduler.enable_prefix_caching = batch, True
+    scheduler.max_num_batched_tokens = 512
+    properties = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    properties |= json.loads(arguments.openvino_properties)
+    pipeline = genai.ContinuousBatchingPipeline(arguments.gguf, scheduler, "CPU", properties)
+    tokenizer = pipeline.get_tokenizer()
+
+    def config_of(request: dict[str, Any]) -> Any:
+        schema = genai.StructuredOutputConfig(json_schema=json.dumps(request["schema"]))
+        return genai.GenerationConfig(
+            max_new_tokens=arguments.max_tokens,
+            apply_chat_template=False,
+            structured_output_config=schema,
+        )
+
+    def run(requests: list[dict[str, Any]]) -> list[str]:
+        # It would otherwise read the prompts of a batch of one together.
+        groups = [[each] for each in requests] if batch == 1 else [requests]
+        return [
+            result.m_generation_ids[0]
+            for group in groups
+            for result in pipeline.generate(
+                [tokenizer.apply_chat_template(each["messages"], True) for each in group],
+                [config_of(each) for each in group],
+            )
+        ]
+
+    yield run
 
 
 @contextlib.contextmanager
@@ -156,9 +193,14 @@ ENGINES: dict[str, Any] = {
     "transformers + xgrammar, any whitespace": functools.partial(
         run_transformers, any_whitespace=True
     ),
-    "llama.cpp": run_llama_cpp,
 }
 COMPARED = list(ENGINES)
+ENGINES |= {
+    "llama.cpp": run_llama_cpp,
+    "llama.cpp, n-gram": lambda *given: run_llama_cpp(*given, *_LLAMA_LOOKUP.split()),
+    "OpenVINO GenAI": run_openvino,
+}
+COMPARED_ON_GGUF = ["tokenrail", "llama.cpp", "llama.cpp, n-gram", "OpenVINO GenAI"]
 ENGINES |= {
     mode: functools.partial(run_tokenrail, whitespace=mode)
     for mode in ("spaced", "compact", "indented", "flexible")

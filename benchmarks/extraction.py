@@ -1,4 +1,4 @@
-"""Valid records per second on the extraction workload, beside transformers and llama.cpp.
+"""Valid records per second on the extraction workload, beside other engines.
 
 Each engine runs in a process of its own, one after the other, greedy and with equal threads.
 """
@@ -20,12 +20,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jsonschema
+import tokenizers
 
 from benchmarks import engines
-from benchmarks.data import CACHE, SHARED, read_cases
+from benchmarks.data import CACHE, SHARED, SMOL, public_text, read_cases
 from benchmarks.report import plot_bars, print_machine, print_table
 
 BATCH_SIZES = (1, 16)
+_WARMING = [{"role": "user", "content": "Make up a short record as JSON."}]
 
 
 class Measurement(NamedTuple):
@@ -49,10 +51,26 @@ def is_same(found: Any, expected: Any) -> bool:
     return json.dumps(found).lower() == json.dumps(expected).lower()
 
 
+def as_documents(requests: list[dict[str, Any]], tokens: int) -> list[dict[str, Any]]:
+    """Each comes after a passage of its own."""
+    tokenizer = tokenizers.Tokenizer.from_pretrained(SMOL)
+    ids = tokenizer.encode(public_text()).ids
+    passages = (tokenizer.decode(ids[at : at + tokens]) for at in range(0, len(ids), tokens))
+    return [
+        each | {"messages": [{"role": "user", "content": f"{passage}\n\n{text}"}]}
+        for each, passage in zip(requests, passages, strict=False)
+        for text in [each["messages"][0]["content"]]
+    ]
+
+
 def measure(name: str, batch: int, arguments: argparse.Namespace) -> Measurement:
-    requests = read_cases(arguments.data)[: arguments.requests * batch] * arguments.repeat
+    cases = read_cases(arguments.data)
+    requests = cases[: arguments.requests * batch] * arguments.repeat
+    if arguments.document_tokens:
+        requests = as_documents(requests, arguments.document_tokens)
     with engines.ENGINES[name](batch, arguments) as run:
-        run(requests[:4])
+        # Other texts than the timed ones, of which no engine's cache may know.
+        run([each | {"messages": _WARMING} for each in cases[:4]])
         start = time.perf_counter()
         texts = run(requests)
         seconds = time.perf_counter() - start
@@ -63,7 +81,9 @@ def measure(name: str, batch: int, arguments: argparse.Namespace) -> Measurement
         for key, expected in each["expected"].items()
     ]
     valid = sum(record is not None for record in records)
-    who = resource.RUSAGE_CHILDREN if name in ("llama.cpp", "http") else resource.RUSAGE_SELF
+    who = (
+        resource.RUSAGE_CHILDREN if name.startswith(("llama.cpp", "http")) else resource.RUSAGE_SELF
+    )
     peak = resource.getrusage(who).ru_maxrss / 1024
     return Measurement(valid, valid / seconds, sum(right) / len(right), peak)
 
@@ -92,22 +112,28 @@ def in_own_process(name: str, batch: int, arguments: argparse.Namespace) -> Meas
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--config", type=Path, help="a config file, for tokenrail")
     parser.add_argument("--data", type=Path, default=SHARED / "data" / "extraction.jsonl")
     parser.add_argument("--requests", type=int, default=16, help="for each place in the batch")
     parser.add_argument("--repeat", type=int, default=1, help="run the requests this many times")
     parser.add_argument("--max-tokens", type=int, default=160)
     parser.add_argument("--batch", type=int, nargs="+", default=list(BATCH_SIZES))
-    parser.add_argument("--engines", nargs="+", choices=engines.ENGINES, default=engines.COMPARED)
+    parser.add_argument("--engines", nargs="+", choices=engines.ENGINES)
     parser.add_argument("--against", metavar="COMMIT", help="also run tokenrail as it was then")
     parser.add_argument("--rounds", type=int, default=1, help="take the best of this many, in turn")
     parser.add_argument("--llama-server", help="llama.cpp's server program")
-    parser.add_argument("--gguf", help="the model as a quantised GGUF file, for llama.cpp")
+    parser.add_argument("--llama-flags", default="", help="more flags for it")
+    parser.add_argument("--openvino-properties", default="{}", help="as JSON")
+    parser.add_argument("--gguf", help="run this file, beside llama.cpp and OpenVINO GenAI")
+    parser.add_argument("--document-tokens", type=int, default=0, help="put before each request")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     print_machine("transformers", "xgrammar")
-    names = [name for name in arguments.engines if name != "llama.cpp" or arguments.llama_server]
+    usual = engines.COMPARED_ON_GGUF if arguments.gguf else engines.COMPARED
+    names = arguments.engines or list(usual)
+    if not arguments.llama_server and any(name.startswith("llama.cpp") for name in names):
+        parser.error("Give --llama-server, or --engines without llama.cpp.")
     names += [f"tokenrail@{arguments.against}"] if arguments.against else []
     runs: dict[tuple[str, int], list[Measurement]] = collections.defaultdict(list)
     for _, batch, name in itertools.product(range(arguments.rounds), arguments.batch, names):
