@@ -69,7 +69,12 @@ def cpu_tokens():
 @pytest.fixture
 def complaints(caplog):
     with caplog.at_level(logging.WARNING, "tokenrail"):
-        yield lambda: [each.getMessage() for each in caplog.records if each.name == "tokenrail"]
+        yield lambda: [
+            each.getMessage()
+            for each in caplog.records
+            # That module says that the CPU's kernels are being compiled.
+            if each.name == "tokenrail" and each.module != "jit"
+        ]
 
 
 @runs_kernels

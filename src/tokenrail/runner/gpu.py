@@ -61,7 +61,9 @@ class GpuRunner(PackedRunner):
     def _call(self, size: int, rows: int, spans: list[Span], array: torch.Tensor) -> torch.Tensor:
         end = 3 * size + rows
         tokens, positions, cells, wanted = array[:end].long().split([size, size, size, rows])
-        this = self._new_pass(PagedAttention(array[end:], size), cells, spans)
+        # A graph serves any spans, so it is given none.
+        used = tiles.used_lengths(spans) if spans else None
+        this = self._new_pass(PagedAttention(array[end:], size, used), cells, spans)
         return self._model(tokens, positions, wanted, this)
 
 

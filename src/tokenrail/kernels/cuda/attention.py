@@ -244,9 +244,9 @@ def _with_whole_rows(tensor: torch.Tensor) -> torch.Tensor:
 class PagedAttention:
     """As `PlainAttention`, for a pass of `tokens` tokens. `plan` is `tiles.plan` on the device."""
 
-    def __init__(self, plan: torch.Tensor, tokens: int) -> None:
-        self._lengths = tiles.Lengths.of(tokens)
-        sizes = [length * tiles.FIELDS for length in self._lengths]
+    def __init__(self, plan: torch.Tensor, tokens: int, used: tiles.Lengths | None = None) -> None:
+        lengths = tiles.Lengths.of(tokens)
+        self._used, sizes = used or lengths, [length * tiles.FIELDS for length in lengths]
         self._narrow, self._wide, self._merges, self._tables = plan.split(
             [*sizes, len(plan) - sum(sizes)]
         )
@@ -299,12 +299,15 @@ class PagedAttention:
         sinks = out if scoring.sinks is None else scoring.sinks
         strides = (*query.stride()[:2], keys.stride(0), values.stride(0))
         window = min(scoring.window or _NO_WINDOW, _NO_WINDOW)
-        for items, tile in ((self._wide, tiles.WIDE), (self._narrow, tiles.NARROW)):
+        for items, count, tile in (
+            (self._wide, self._used.wide, tiles.WIDE),
+            (self._narrow, self._used.narrow, tiles.NARROW),
+        ):
             work = shape_of_work(tile, sharing, max(key_size, value_size), keys.dtype.itemsize)
             per_item = key_heads * blocks_in(sharing, work["HEADS"]) * (tile // work["TOKENS"])
             launch(
                 attention_kernel,
-                len(items) // tiles.FIELDS * per_item,
+                count * per_item,
                 *(query, keys, values, out, self._partial, sinks, items, self._tables, *strides),
                 *(scoring.scale, scoring.cap or 0.0, window),
                 **layer,
@@ -313,7 +316,7 @@ class PagedAttention:
             )
         launch(
             merge_kernel,
-            self._lengths.merges * heads,
+            self._used.merges * heads,
             *(self._partial, out, self._merges),
             ALL_HEADS=heads,
             VALUE_SIZE=value_size,

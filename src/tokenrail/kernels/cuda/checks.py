@@ -34,7 +34,9 @@ def _check(name: str) -> Callable[[Callable[..., None]], Callable[..., bool]]:
                 return True
             try:
                 with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-                    compare(device, *details)
+                    # A kernel's second launch takes a shorter way than its first.
+                    for _ in range(2 if device.type == "cuda" else 1):
+                        compare(device, *details)
             except Exception as error:
                 logger.warning(
                     "tokenrail's %s kernel failed its check on %s, so slower stock operations "

@@ -39,8 +39,23 @@ class Lengths(NamedTuple):
         return cls(tokens + MOST_PARTS, wide and wide + tokens // WIDE, min(tokens, _SHARES))
 
 
+def used_lengths(spans: list[Span]) -> Lengths:
+    """The rows that have work. A pass that is no graph starts no program for the others."""
+    return Lengths(*map(len, _lists(spans)))
+
+
 def plan(spans: list[Span]) -> np.ndarray:
     """The three lists, and then all tables, as one int32 array."""
+    lengths = Lengths.of(sum(span.new for span in spans))
+    lists = [np.zeros((length, FIELDS), np.int32) for length in lengths]
+    for rows, used in zip(lists, _lists(spans), strict=True):
+        if used:
+            rows[: len(used)] = used
+    pieces = [*(rows.ravel() for rows in lists), *(span.cells for span in spans)]
+    return np.concatenate(pieces, dtype=np.int32)
+
+
+def _lists(spans: list[Span]) -> list[list[tuple[int, ...]]]:
     narrow: list[tuple[int, ...]] = []
     wide: list[tuple[int, ...]] = []
     row = table = 0
@@ -59,9 +74,4 @@ def plan(spans: list[Span]) -> np.ndarray:
             merges.append(parts[-1])
             results += count
     whole = [(*tile, 0, 1, 0, 0) for tile in sorted(wide, key=lambda tile: -tile[3])]
-    lists = [np.zeros((length, FIELDS), np.int32) for length in Lengths.of(row)]
-    for rows, used in zip(lists, (parts, whole, merges), strict=True):
-        if used:
-            rows[: len(used)] = used
-    pieces = [*(rows.ravel() for rows in lists), *(span.cells for span in spans)]
-    return np.concatenate(pieces, dtype=np.int32)
+    return [parts, whole, merges]
