@@ -1,7 +1,8 @@
 """Attention over a KV cache whose tokens may lie in any cells.
 
-A tile is up to four queries of one sequence that share a key head. A query's sums are made in an
-order that depends only on the keys' positions, so its result does not depend on its tile.
+A tile is up to four queries of one sequence that share a key head. A thread takes a run of tiles,
+of which only the first waits for memory. A query's sums are made in an order that depends only on
+the keys' positions, so its result does not depend on its tile.
 """
 
 from typing import Any
@@ -53,7 +54,7 @@ def _emit_totals(builder: Any, vectors: list[Any]) -> Any:
 
 
 def _emit_scores(builder: Any, height: int, number_bytes: int, operands: tuple) -> None:
-    queries, size, keys, values, rows, count, scores, stride = operands
+    queries, size, keys, values, rows, count, scores, stride, is_cold = operands
     together = min(WIDTH // height, 4)
 
     def row_of(key: Any, later: int) -> Any:
@@ -61,7 +62,7 @@ def _emit_scores(builder: Any, height: int, number_bytes: int, operands: tuple) 
 
     with cgutils.for_range_slice(builder, _LONG(0), count, _LONG(together)) as (key, _):
         own = [row_of(key, each) for each in range(together)]
-        if height == 1:
+        with builder.if_then(is_cold):
             row_bytes = builder.mul(size, _LONG(number_bytes))
             with cgutils.for_range_slice(builder, _LONG(0), row_bytes, _LONG(64)) as (line, _):
                 for each, row in enumerate(own):
@@ -84,7 +85,7 @@ def _emit_scores(builder: Any, height: int, number_bytes: int, operands: tuple) 
 
 
 def _emit_mix(builder: Any, height: int, number_bytes: int, operands: tuple) -> None:
-    out, size, _, values, rows, count, weights, stride = operands
+    out, size, _, values, rows, count, weights, stride, _ = operands
 
     def mix(first: Any, end: Any, vectors: int) -> None:
         with cgutils.for_range_slice(builder, first, end, _LONG(vectors * WIDTH)) as (at, _):
@@ -118,7 +119,9 @@ def _for_any_tile(emit: Any) -> Any:
     """It takes the tile's height and the bytes of a number, and then `emit`'s operands."""
     number = types.int64
 
-    @simd.instruction(types.void, number, number, None, *[number] * 3, None, number, None, number)
+    kinds = (None, number, number, number, None, number, None, number, types.boolean)
+
+    @simd.instruction(types.void, number, number, *kinds)
     def choose(builder: Any, height: Any, number_bytes: Any, *operands: Any) -> None:
         done = builder.append_basic_block()
         choice = builder.switch(builder.add(builder.mul(height, _LONG(8)), number_bytes), done)
@@ -155,18 +158,25 @@ def _softmax(scores: Pointer, first: int, end: int, count: int) -> float:
 
 
 @helper
-def plan_tiles(table_starts: np.ndarray, group: int, height: int) -> np.ndarray:
-    """Where each tile begins, and the last ends. Token `t` has `group` queries from `t * group`."""
-    starts, count = np.empty(len(table_starts) * group + 1, np.int64), 0
-    for query in range(len(table_starts) * group):
-        if (
-            not count
-            or query - starts[count - 1] == height
-            or table_starts[query // group] != table_starts[starts[count - 1] // group]
-        ):
-            starts[count] = query
-            count += 1
-    starts[count] = len(table_starts) * group
+def plan_runs(table_starts: np.ndarray, heads: Heads, threads: int) -> np.ndarray:
+    """Where each run begins, and the last ends. Token `t` has `group` queries from `t * group`."""
+    group = heads[0] // heads[1]
+    total = len(table_starts) * group
+    starts, count = np.empty(total + 1, np.int64), 0
+    # The longest runs of which each thread gets a few.
+    for length, least in ((4 * TILE, 4), (TILE, 1), (1, 0)):
+        count = 0
+        for query in range(total):
+            if (
+                not count
+                or query - starts[count - 1] == length
+                or table_starts[query // group] != table_starts[starts[count - 1] // group]
+            ):
+                starts[count] = query
+                count += 1
+        if count * heads[1] >= least * threads:
+            break
+    starts[count] = total
     return starts[: count + 1]
 
 
@@ -188,43 +198,53 @@ def attend(
     scratch: tuple[int, int],
     out: int,
 ) -> None:
-    """`item` is a key head and a tile. `projected` is the queries' address and a row's floats.
+    """`item` is a key head and a run. `projected` is the queries' address and a row's floats.
 
-    `plan` is the number of tiles, and the addresses of their starts and of the tokens' positions,
+    `plan` is the number of runs, and the addresses of their starts and of the tokens' positions,
     table starts and tables.
     """
     query_heads, key_heads, size = heads
-    group, head, tile = query_heads // key_heads, item // plan[0], item % plan[0]
-    first, last = pointer(plan[1], np.int64)[tile], pointer(plan[1], np.int64)[tile + 1] - 1
-    positions, height = pointer(plan[2], np.int64), 1 if first == last else TILE
-    table = pointer(plan[4] + 4 * pointer(plan[3], np.int64)[first // group], np.int32)
+    group, head, run = query_heads // key_heads, item // plan[0], item % plan[0]
+    begin, end = pointer(plan[1], np.int64)[run], pointer(plan[1], np.int64)[run + 1]
+    positions = pointer(plan[2], np.int64)
+    table = pointer(plan[4] + 4 * pointer(plan[3], np.int64)[begin // group], np.int32)
     # The keys begin at a multiple of the lanes, so that each always falls into the same lane.
-    low = max(positions[first // group] - window + 1, 0) // LANES * LANES
-    count = positions[last // group] + 1 - low
-    stride = (count + PADDING) // LANES * LANES
+    low = max(positions[begin // group] - window + 1, 0) // LANES * LANES
+    most = positions[(end - 1) // group] + 1 - low
+    stride = (most + PADDING) // LANES * LANES
     own, row_bytes = scratch[0] + thread * scratch[1], size * cache[3]
     vectors, rows = pointer(own, np.float32), pointer(own + 4 * TILE * size, np.int64)
     scores = pointer(own + 4 * TILE * size + 8 * stride, np.float32)
-
-    for key in range(count):
-        rows[key] = table[low + key] * row_bytes
-    for key in range(count, stride):
-        rows[key] = rows[count - 1]
-    for index in range(height):
-        query = min(first + index, last)
-        place = query // group * projected[1] + (head * group + query % group) * size
-        for at in range(0, size, LANES):
-            loaded = simd.load(pointer(projected[0], np.float32), place + at)
-            simd.store(vectors, index * size + at, loaded)
     keys, values = cache[0] + head * cache[2] * row_bytes, cache[1] + head * cache[2] * row_bytes
-    _score(height, cache[3], vectors, size, keys, values, rows, count, scores, stride)
     totals = simd.stack_floats()
-    for index in range(last + 1 - first):
-        end = positions[(first + index) // group] + 1 - low
-        totals[index] = _softmax(simd.advance(scores, index * stride), end - window, end, count)
-    _mix(height, cache[3], vectors, size, keys, values, rows, count, scores, stride)
-    for query in range(first, last + 1):
-        place = (query // group * query_heads + head * group + query % group) * size
-        for at in range(0, size, LANES):
-            mixed = simd.load(vectors, (query - first) * size + at) / splat(totals[query - first])
-            simd.store(pointer(out, np.float32), place + at, mixed)
+
+    for key in range(most):
+        rows[key] = table[low + key] * row_bytes
+    for key in range(most, stride):
+        rows[key] = rows[most - 1]
+    for key in range(_AHEAD):
+        for line in range(0, row_bytes, 64):
+            simd.prefetch(keys + rows[key] + line)
+    for first in range(begin, end, TILE):
+        last = min(first + TILE, end) - 1
+        height, count = 1 if first == last else TILE, positions[last // group] + 1 - low
+        for index in range(height):
+            query = min(first + index, last)
+            place = query // group * projected[1] + (head * group + query % group) * size
+            for at in range(0, size, LANES):
+                loaded = simd.load(pointer(projected[0], np.float32), place + at)
+                simd.store(vectors, index * size + at, loaded)
+        operands = (vectors, size, keys, values, rows, count, scores, stride, first == begin)
+        _score(height, cache[3], *operands)
+        for index in range(last + 1 - first):
+            seen = positions[(first + index) // group] + 1 - low
+            totals[index] = _softmax(
+                simd.advance(scores, index * stride), seen - window, seen, count
+            )
+        _mix(height, cache[3], *operands)
+        for index in range(last + 1 - first):
+            query = first + index
+            place = (query // group * query_heads + head * group + query % group) * size
+            for at in range(0, size, LANES):
+                mixed = simd.load(vectors, index * size + at) / splat(totals[index])
+                simd.store(pointer(out, np.float32), place + at, mixed)

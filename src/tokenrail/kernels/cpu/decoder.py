@@ -174,17 +174,15 @@ def forward(
     store, epsilon = np.int64(STORE), model.epsilon
     heads: Heads = (model.query_heads, model.key_heads, model.head_size)
     rows = (hidden, len(positions), model.head.inputs)
-    starts = attention.plan_tiles(table_starts, heads[0] // heads[1], np.int64(attention.TILE))
-    if (len(starts) - 1) * heads[1] < 2 * pool[1]:
-        starts = attention.plan_tiles(table_starts, heads[0] // heads[1], np.int64(1))
+    starts = attention.plan_runs(table_starts, heads, pool[1])
     thread_bytes = max(attention.scratch_bytes(heads[2], positions.max() + 1), TILE_BYTES)
     room = np.empty(pool[1] * thread_bytes + 64, np.uint8)
     for index in range(len(layers)):
         layer = layers[index]
         # Taken here, so that numba keeps the arrays alive through the loop.
         scratch = (rounded, (_address(room) + 63) // 64 * 64)
-        tiles, tokens = (len(starts) - 1, _address(starts)), _address(positions)
-        plan = (tiles[0], tiles[1], tokens, _address(table_starts), _address(tables))
+        runs, tokens = len(starts) - 1, _address(positions)
+        plan = (runs, _address(starts), tokens, _address(table_starts), _address(tables))
         cache: Cache = (layer.keys, layer.values, model.cells, model.number_bytes)
         heads_in = (projected, layer.query_key_value.panels * PANEL)
 

@@ -128,7 +128,7 @@ class _Emitter:
             block = self._at(chunk, builder.urem(loop.index, blocks), form.block_bytes)
             block = self._at(block, form.header_bytes, 1)
             for line in range(0, form.header_bytes + form.block_bytes, 64):
-                simd.emit_prefetch(builder, self._at(block, _PREFETCH_BYTES + line, 1))
+                simd.emit_prefetch(builder, self._at(block, _PREFETCH_BYTES + line, 1), level=1)
             own = self._at(records, builder.mul(loop.index, rows), activations.RECORD_BYTES)
             with cgutils.for_range(builder, _LONG(PANEL // width)) as strip:
                 self._strip(chunk, block, builder.mul(strip.index, _LONG(width)), (own, rows, tile))

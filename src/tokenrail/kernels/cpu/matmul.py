@@ -64,6 +64,8 @@ def _round_rows(
     count = min(band, rows - first)
     for block in range(blocks):
         for row in range(4 * item, min(4 * item + 4, rows)):
+            simd.prefetch(source + 4 * (row * inputs + block * BLOCK) + 512)
+            simd.prefetch(source + 4 * (row * inputs + block * BLOCK) + 576)
             record = out + (first * blocks + block * count + row - first) * RECORD_BYTES
             floats = pointer(source + 4 * (row * inputs + block * BLOCK), np.float32)
             round_block(floats, pointer(record, np.int32))
@@ -96,6 +98,12 @@ def _write_tile(tile: int, rows: int, bias: int, out: int, width: int, mode: int
             simd.store(target, row * width + lane, value)
 
 
+@helper
+def _run_start(run: int, runs: int, units: int) -> int:
+    """Later runs are shorter, so that no thread waits long for the last."""
+    return units - units * (runs - run) ** 2 // runs**2
+
+
 @threaded
 def _multiply_run(
     item: int,
@@ -113,7 +121,12 @@ def _multiply_run(
     count, table = min(band, rows - first), pointer(matrix.table, np.int64)
     together = 2 if mode >= SILU_GATED else 1
     units, tile = matrix.panels // together, tiles + thread * TILE_BYTES
-    for unit in range(units * run // runs, units * (run + 1) // runs):
+    for unit in range(_run_start(run, runs, units), _run_start(run + 1, runs, units)):
+        target = out + 4 * (first * units + unit) * PANEL
+        # Another core may have these lines, from the step before.
+        for row in range(count):
+            simd.prefetch_to_write(target + 4 * row * units * PANEL)
+            simd.prefetch_to_write(target + 4 * row * units * PANEL + 64)
         for part in range(together):
             panel = unit * together + part
             _call_kernel(
@@ -125,9 +138,7 @@ def _multiply_run(
                 tile + 4 * part * count * PANEL,
             )
         bias = matrix.bias + 4 * unit * together * PANEL
-        _write_tile(
-            tile, count, bias, out + 4 * (first * units + unit) * PANEL, units * PANEL, mode
-        )
+        _write_tile(tile, count, bias, target, units * PANEL, mode)
 
 
 @helper
@@ -142,7 +153,7 @@ def multiply(
         _round_rows(pool, (rows + 3) // 4, (source, rows, matrix.inputs, band, scratch[0]))
         source = scratch[0]
     # With few rows the weights' journey from memory sets the pace, and each new run stalls it.
-    runs = min(pool[1] * (_RUNS_PER_THREAD if rows > 16 else 1), matrix.panels)
+    runs = min(pool[1] * (_RUNS_PER_THREAD if rows > 16 else 2), matrix.panels)
     bands = (rows + band - 1) // band
     arguments = (runs, (source, rows, row_bytes, band), matrix, out, mode, scratch[1])
     _multiply_run(pool, bands * runs, arguments)

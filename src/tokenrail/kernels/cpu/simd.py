@@ -88,9 +88,9 @@ def emit_pick(builder: Any, vector: Any, lanes: Iterable[int], second: Any = Non
     return builder.shuffle_vector(vector, second or vector, indices)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    """For reading, into the second-level cache."""
-    options = map(ir.IntType(32), (0, 2, 1))
+def emit_prefetch(builder: Any, address: Any, level: int = 2, is_for_writing: bool = False) -> None:
+    """Into the cache of that level."""
+    options = map(ir.IntType(32), (int(is_for_writing), 4 - level, 1))
     line = builder.inttoptr(address, cgutils.voidptr_t)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, *options)
 
@@ -312,6 +312,11 @@ def stack_floats(typing_context: Any) -> Any:
 @instruction(types.void, types.int64)
 def prefetch(builder: Any, address: Any) -> None:
     emit_prefetch(builder, address)
+
+
+@instruction(types.void, types.int64)
+def prefetch_to_write(builder: Any, address: Any) -> None:
+    emit_prefetch(builder, address, level=1, is_for_writing=True)
 
 
 @instruction(VECTOR, types.uint32, VECTOR)
