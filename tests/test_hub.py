@@ -65,6 +65,7 @@ def test_quants_are_found_and_a_cached_model_needs_no_network(hub, tiny_folder, 
     hub.repos["me/plain"] = {path.name: path.read_bytes() for path in Path(tiny_folder).iterdir()}
     address = f"http://127.0.0.1:{hub.server_port}"
     environment = os.environ | {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache")}
+    environment["HF_HOME"] = str(tmp_path / "home")
     environment.pop("HF_HUB_OFFLINE", None)
     names = ["me/quants:q4_k_m", "me/plain"]
     first = run_python("-c", LOAD, *names, "me/quants:F16", "me/plain:Q8_0", env=environment)

@@ -1,8 +1,12 @@
 """tokenrail generate"""
 
+import atexit
+import contextlib
 import dataclasses
+import gc
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -28,6 +32,7 @@ def generate(
     text: str | None, prompt: str | None, raw: bool, n: int | None, as_json: bool, **values: Any
 ) -> None:
     """Answer a prompt under a constraint. Exits with 1 if an output is not valid."""
+    click.get_current_context().with_resource(_with_few_collections())
     from tokenrail.grammar.recognizer import recognizer_of
     from tokenrail.types.sampling import SamplingParams
 
@@ -59,6 +64,21 @@ def generate(
         elif doubt := doubt_about(output):
             click.echo(f"--max-tokens ran out, so {doubt}.", err=True)
     sys.exit(int(any(output.error for output in outputs)))
+
+
+@contextlib.contextmanager
+def _with_few_collections() -> Iterator[None]:
+    """The garbage collector takes a third of a short run, going over what the imports made."""
+    before = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        # This makes all objects old, without a pass over them.
+        gc.freeze()
+        gc.unfreeze()
+        gc.set_threshold(*before)
 
 
 def _as_json(output: Any) -> str:

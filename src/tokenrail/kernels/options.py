@@ -21,6 +21,7 @@ RowOptions = tuple[float, int, float, float, int, int]
 _NAMES = ("temperature", "top_k", "top_p", "min_p", "seeds", "positions")
 OPTION_DTYPES = (torch.float32, torch.int64, torch.float32, torch.float32, torch.int64, torch.int64)
 _NEUTRAL = (1.0, 0, 1.0, 0.0, 0, 0)
+_SCALARS = frozenset({float, int})
 _NO_TENSORS = (None,) * len(_NAMES)
 
 
@@ -49,9 +50,7 @@ def parse_options(logits: torch.Tensor, given: list[Any]) -> Options:
     """Split scalars from tensors. Only scalars get a range check: a GPU tensor's would stall it."""
     per_row: tuple[torch.Tensor | None, ...] = _NO_TENSORS
     for index, value in enumerate(given):
-        if type(value) not in (float, int) and (
-            isinstance(value, list) or getattr(value, "ndim", None)
-        ):
+        if type(value) not in _SCALARS and (isinstance(value, list) or getattr(value, "ndim", 0)):
             per_row = (*per_row[:index], _per_row(logits, index, value), *per_row[index + 1 :])
             given[index] = _NEUTRAL[index]
     try:
@@ -71,12 +70,14 @@ def parse_options(logits: torch.Tensor, given: list[Any]) -> Options:
 
 
 def _per_row(logits: torch.Tensor, index: int, value: Any) -> torch.Tensor:
-    values = torch.as_tensor(value, dtype=OPTION_DTYPES[index])
-    if values.shape != logits.shape[:1]:
+    dtype = OPTION_DTYPES[index]
+    is_typed = type(value) is torch.Tensor and value.dtype is dtype
+    values = value if is_typed else torch.as_tensor(value, dtype=dtype)
+    if values.shape != (logits.shape[0],):
         raise RequestError(
             f"{_NAMES[index]} has shape {list(values.shape)}. "
             f"Give a number, or one value for each of the {len(logits)} rows of logits."
         )
-    return (
-        upload(values, logits.device) if values.is_cpu else values.to(logits.device)
-    ).contiguous()
+    if values.device != logits.device:
+        values = upload(values, logits.device) if values.is_cpu else values.to(logits.device)
+    return values.contiguous()

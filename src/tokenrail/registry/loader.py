@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from tokenrail.errors import ConfigError, TokenizerError
@@ -46,12 +47,12 @@ def load_tokenizer(
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code} | (
         {"revision": revision} if revision else {}
     )
-    if identifier is None and checkpoint.has_cached_tokenizer():
-        options["local_files_only"] = True
     try:
-        loaded = loader.from_pretrained(
-            checkpoint.name, **_accepted(loader.from_pretrained, options)
-        )
+        if identifier is None and (folder := checkpoint.cached_tokenizer()):
+            loaded = _from_the_cache(checkpoint.name, folder)
+        else:
+            accepted = _accepted(loader.from_pretrained, options)
+            loaded = loader.from_pretrained(checkpoint.name, **accepted)
         tokenizer = as_tokenizer(loaded)
         if not any(tokenizer.token_bytes):
             raise TokenizerError(f"{checkpoint.name} has no tokenizer.json or other vocabulary.")
@@ -63,6 +64,21 @@ def load_tokenizer(
             f"Cannot load the tokenizer of {checkpoint.name}{how}: {_cause(error, checkpoint)}"
         ) from error
     return tokenizer.for_model(model.stop_ids())
+
+
+def _from_the_cache(name: str, folder: Path) -> Any:
+    """Given the name, transformers would call the hub, even with `local_files_only`."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder)
+    except ValueError:
+        config = transformers.PreTrainedConfig.from_pretrained(folder)
+    # It chooses some tokenizers by the model's name.
+    config.name_or_path = name
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config)
+    tokenizer.name_or_path = name
+    return tokenizer
 
 
 def load_configured_tokenizer(settings: Mapping[str, Any]) -> Tokenizer:

@@ -48,9 +48,8 @@ def _ordinary(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
 
 def _pretrained(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     is_usual = options.keys() <= {"dtype", "revision", "trust_remote_code"}
-    if is_usual and checkpoint.has_cached_weights():
-        options = options | {"local_files_only": True}
-    return _loader_of(checkpoint).from_pretrained(checkpoint.name, **options)
+    source = (is_usual and checkpoint.cached_model()) or checkpoint.name
+    return _loader_of(checkpoint).from_pretrained(source, **options)
 
 
 def _loader_of(checkpoint: Checkpoint) -> Any:

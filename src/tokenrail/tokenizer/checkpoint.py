@@ -67,20 +67,21 @@ class Checkpoint:
         shards = self.read_json(f"{_WEIGHTS}.index.json").get("weight_map", {}).values()
         return sorted(set(shards)) or [_WEIGHTS]
 
-    def has_cached_weights(self) -> bool:
-        """If so, transformers needs nothing more from the hub."""
+    def cached_model(self) -> Path | None:
+        """The cache's folder, if transformers will find all of the model there."""
         if "auto_map" in self.read_json("config.json") or not self.has_cached(*self.weight_files()):
-            return False
+            return None
         self.find("generation_config.json")
-        return True
+        return hub.snapshot(self.name, self.revision)
 
-    def has_cached_tokenizer(self) -> bool:
+    def cached_tokenizer(self) -> Path | None:
         """Likewise."""
-        if not self.has_cached("tokenizer.json", "tokenizer_config.json"):
-            return False
+        if not self.has_cached("config.json", "tokenizer.json", "tokenizer_config.json"):
+            return None
         self._template_file()
         configs = map(self.read_json, ("config.json", "tokenizer_config.json"))
-        return not any("auto_map" in config for config in configs)
+        has_code = any("auto_map" in config for config in configs)
+        return None if has_code else hub.snapshot(self.name, self.revision)
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)

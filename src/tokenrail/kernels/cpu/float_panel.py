@@ -38,7 +38,13 @@ def _by_columns(data: np.ndarray, kind: str) -> np.ndarray:
 def pack(rows: np.ndarray, kind: str, out: np.ndarray) -> None:
     """From `[columns, inputs]`, or the bytes of that, into `[panels, bytes]`."""
     target = _by_columns(out, kind)
-    target[:] = rows.view(target.dtype).reshape(target.shape)
+    source = rows.view(target.dtype).reshape(target.shape)
+    if kind == "BF16":
+        # It is several times as quick to pair the halves first, and move whole words.
+        pairs = np.left_shift(source[:, 1], 16, dtype=np.uint32) | source[:, 0]
+        out.view(np.uint32).reshape(len(out), STRIPS, -1, WIDTH)[:] = pairs.swapaxes(2, 3)
+    else:
+        target[:] = source
 
 
 def unpack(data: np.ndarray, kind: str, columns: np.ndarray) -> np.ndarray:

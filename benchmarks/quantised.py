@@ -1,0 +1,142 @@
+"""GGUF files with no constraint and no speculation, beside llama.cpp's own tools."""
+
+import argparse
+import functools
+import json
+import math
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import tokenrail
+from benchmarks.data import SMOL, public_text
+from benchmarks.report import print_machine, print_table
+from tokenrail.gguf_file import GgufFile
+
+_READ, _WRITTEN, _ROUNDS = 512, 128, 3
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def _run(*command: object) -> str:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
+    return done.stdout + "\0" + done.stderr
+
+
+def memory_rate() -> float:
+    """Bytes a second, of the faster of two ways to read a gigabyte on all threads."""
+    # numpy asks for huge pages, as the weights have.
+    values = torch.from_numpy(np.ones(1 << 28, np.float32))
+    ways = (values.sum, lambda: values.view(-1, 4096) @ values[:4096])
+    return values.nbytes / min(_seconds(way) for way in ways for _ in range(5))
+
+
+def arithmetic_rate() -> float:
+    """Products of bytes a second, in oneDNN's product of matrices, which has no scales to apply."""
+    ones = torch.ones(2048, 2048, dtype=torch.int8)
+    return 2048**3 / min(_seconds(lambda: torch._int_mm(ones, ones)) for _ in range(20))
+
+
+def own_rates(llm: Any) -> list[float]:
+    def seconds(prompt: list[int], count: int) -> float:
+        llm.reset_prefix_cache()
+        options = {"max_tokens": count, "min_tokens": count, "temperature": 0}
+        return _seconds(lambda: llm.generate([prompt], **options))
+
+    prompt = list(range(100, 100 + _READ))
+    # llama-bench warms up too.
+    seconds(prompt, 1)
+    return [_READ / seconds(prompt, 1), _WRITTEN / seconds([100], _WRITTEN)]
+
+
+def peer_rates(tools: Path, path: Path) -> list[float]:
+    sizes = ["-p", _READ, "-n", _WRITTEN, "-r", 1, "-t", torch.get_num_threads()]
+    report = _run(tools / "llama-bench", "-m", path, *sizes, "-o", "json").partition("\0")[0]
+    return [each["avg_ts"] for each in json.loads(report)]
+
+
+def speed_row(path: Path, arguments: argparse.Namespace) -> list[str]:
+    llm, tensors = tokenrail.LLM(path, backend="cpu", speculative=False), GgufFile(path).tensors
+    rounds = [
+        [*own_rates(llm), *peer_rates(arguments.tools, path), arithmetic_rate(), memory_rate()]
+        for _ in range(arguments.rounds)
+    ]
+    read, written, peer_read, peer_written, products, bandwidth = np.max(rounds, axis=0)
+    weights = sum(math.prod(each.shape) for name, each in tensors.items() if "blk." in name)
+    size = sum(each.size for each in tensors.values())
+    return [
+        path.stem,
+        f"{read:,.0f} / {peer_read:,.0f} = **{read / peer_read:.1f}x**",
+        f"{read * weights / products:.0%} of {products / 1e9:.0f} G/s",
+        f"{written:.1f} / {peer_written:.1f} = **{written / peer_written:.2f}x**",
+        f"{written * size / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s",
+    ]
+
+
+def perplexity_row(path: Path, arguments: argparse.Namespace) -> list[str]:
+    """As llama.cpp has it: over the second half of each chunk."""
+    llm, text = tokenrail.LLM(path, backend="cpu"), public_text()[: 8 * _READ * arguments.chunks]
+    ids, runner, losses = llm.tokenizer.encode(text), llm._engine.runner, []
+    for start in range(0, arguments.chunks * _READ, _READ):
+        chunk, slot = ids[start : start + _READ], runner.open([])
+        runner.queue(slot, chunk, list(range(_READ // 2, _READ - 1)))
+        losses.append(
+            torch.nn.functional.cross_entropy(runner.run(), torch.tensor(chunk[_READ // 2 + 1 :]))
+        )
+        runner.close(slot)
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "text")).write_text(text, encoding="utf-8")
+        sizes = ["-c", _READ, "--chunks", arguments.chunks, "-t", torch.get_num_threads()]
+        report = _run(
+            arguments.tools / "llama-perplexity", "-m", path, "-f", file, "--no-escape", *sizes
+        )
+    own, peer = math.exp(np.mean(losses)), float(re.findall(r"PPL = ([\d.]+)", report)[0])
+    return [path.stem, f"{own:.3f}", f"{peer:.3f}", f"{own / peer - 1:+.2%}"]
+
+
+def start_row(model: object) -> list[str]:
+    asked = ["generate", "-m", model, "What is the capital of France?", "--choice", "Paris"]
+    commands = [["-c", "import torch"], ["-m", "tokenrail", *asked, "--choice", "Rome"]]
+    runs = [functools.partial(_run, sys.executable, *command) for command in commands]
+    least, own = map(statistics.median, zip(*(map(_seconds, runs) for _ in range(5)), strict=True))
+    return [Path(str(model)).name, f"{own:.1f}", f"{least:.1f}", f"{own / least:.1f}x"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["speed", "perplexity", "start"])
+    parser.add_argument("files", type=Path, nargs="*")
+    parser.add_argument("--tools", type=Path, help="the folder of llama.cpp's programs")
+    parser.add_argument("--rounds", type=int, default=_ROUNDS, help="the best of so many counts")
+    parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, for the perplexity")
+    arguments = parser.parse_args()
+    print_machine("numba")
+    if arguments.part == "start":
+        header = ["Model", "`tokenrail generate` (s)", "`import torch` (s)", "Ratio"]
+        return print_table(header, map(start_row, [SMOL, *arguments.files]))
+    if not arguments.tools:
+        parser.error("Give --tools.")
+    if arguments.part == "speed":
+        header = ["File", "Reading, tokenrail / llama.cpp", "Share of the arithmetic"]
+        header += ["Writing, tokenrail / llama.cpp", "Share of the memory's rate"]
+        print_table(header, (speed_row(path, arguments) for path in arguments.files))
+    else:
+        header = ["File", "tokenrail", "llama.cpp", "Difference"]
+        print_table(header, (perplexity_row(path, arguments) for path in arguments.files))
+
+
+if __name__ == "__main__":
+    main()
