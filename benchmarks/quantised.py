@@ -86,25 +86,31 @@ def speed_row(path: Path, arguments: argparse.Namespace) -> list[str]:
     ]
 
 
-def perplexity_row(path: Path, arguments: argparse.Namespace) -> list[str]:
+def _perplexity(path: Path, backend: str, text: str, chunks: int) -> float:
     """As llama.cpp has it: over the second half of each chunk."""
-    llm, text = tokenrail.LLM(path, backend="cpu"), public_text()[: 8 * _READ * arguments.chunks]
+    llm = tokenrail.LLM(path, backend=backend, dtype="float32")
     ids, runner, losses = llm.tokenizer.encode(text), llm._engine.runner, []
-    for start in range(0, arguments.chunks * _READ, _READ):
+    for start in range(0, chunks * _READ, _READ):
         chunk, slot = ids[start : start + _READ], runner.open([])
         runner.queue(slot, chunk, list(range(_READ // 2, _READ - 1)))
-        losses.append(
-            torch.nn.functional.cross_entropy(runner.run(), torch.tensor(chunk[_READ // 2 + 1 :]))
-        )
+        following = torch.tensor(chunk[_READ // 2 + 1 :])
+        losses.append(torch.nn.functional.cross_entropy(runner.run().cpu(), following))
         runner.close(slot)
+    return math.exp(np.mean(losses))
+
+
+def perplexity_row(path: Path, arguments: argparse.Namespace) -> list[str]:
+    """The exact one is transformers', on the file's weights as float32."""
+    text = public_text()[: 8 * _READ * arguments.chunks]
+    own, exact = (_perplexity(path, each, text, arguments.chunks) for each in ("cpu", "pytorch"))
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "text")).write_text(text, encoding="utf-8")
         sizes = ["-c", _READ, "--chunks", arguments.chunks, "-t", torch.get_num_threads()]
         report = _run(
             arguments.tools / "llama-perplexity", "-m", path, "-f", file, "--no-escape", *sizes
         )
-    own, peer = math.exp(np.mean(losses)), float(re.findall(r"PPL = ([\d.]+)", report)[0])
-    return [path.stem, f"{own:.3f}", f"{peer:.3f}", f"{own / peer - 1:+.2%}"]
+    peer = float(re.findall(r"PPL = ([\d.]+)", report)[0])
+    return [path.stem, f"{own:.3f}", f"{peer:.3f}", f"{own / peer - 1:+.2%}", f"{exact:.3f}"]
 
 
 def start_row(model: object) -> list[str]:
@@ -134,7 +140,7 @@ def main() -> None:
         header += ["Writing, tokenrail / llama.cpp", "Share of the memory's rate"]
         print_table(header, (speed_row(path, arguments) for path in arguments.files))
     else:
-        header = ["File", "tokenrail", "llama.cpp", "Difference"]
+        header = ["File", "tokenrail", "llama.cpp", "Difference", "Exact"]
         print_table(header, (perplexity_row(path, arguments) for path in arguments.files))
 
 

@@ -191,6 +191,14 @@ def test_the_log_says_why_the_kernels_do_not_serve_a_model(tmp_path, caplog):
     assert caplog.text.count("without the fused CPU kernels, because its activation is relu") == 1
 
 
+def test_a_long_prompt_gives_its_room_to_the_next(tmp_path):
+    llm = LLM(saved(small(), tmp_path), tokenizer=BYTES, backend="cpu")
+    llm._engine.runner.cached_tokens = 100
+    for token in range(3, 7):
+        llm.generate([[token] * 900], max_tokens=2, n=3)
+    assert llm._engine.runner.cells < 1100
+
+
 def test_another_pool_gives_the_same_bits(tmp_path, monkeypatch):
     runner, texts = fused(saved(small(**WIDE), tmp_path)), ragged_prompts(8)
     expected = logits_of(runner, *texts)
@@ -201,5 +209,5 @@ def test_another_pool_gives_the_same_bits(tmp_path, monkeypatch):
 
 def test_a_start_imports_no_model_of_transformers(tiny_folder):
     code = "import sys, tokenrail; tokenrail.LLM(sys.argv[1], backend='cpu'); print(*sys.modules)"
-    unwanted = {"transformers.modeling_utils", "triton.compiler", "torch._dynamo", "gguf"}
+    unwanted = {"transformers.activations", "triton.compiler", "torch._dynamo", "gguf"}
     assert not unwanted & set(run_python("-c", code, tiny_folder).split())

@@ -48,8 +48,8 @@ def load_tokenizer(
         {"revision": revision} if revision else {}
     )
     try:
-        if identifier is None and (folder := checkpoint.cached_tokenizer()):
-            loaded = _from_the_cache(checkpoint.name, folder)
+        if identifier is None and (folder := checkpoint.tokenizer_folder()):
+            loaded = _from_folder(checkpoint, folder)
         else:
             accepted = _accepted(loader.from_pretrained, options)
             loaded = loader.from_pretrained(checkpoint.name, **accepted)
@@ -66,18 +66,26 @@ def load_tokenizer(
     return tokenizer.for_model(model.stop_ids())
 
 
-def _from_the_cache(name: str, folder: Path) -> Any:
-    """Given the name, transformers would call the hub, even with `local_files_only`."""
+def _from_folder(checkpoint: Checkpoint, folder: Path) -> Any:
+    """Given a name, transformers would call the hub, even with `local_files_only`."""
     import transformers
 
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder)
-    except ValueError:
-        config = transformers.PreTrainedConfig.from_pretrained(folder)
+    if checkpoint.read_json("tokenizer_config.json").get("tokenizer_class"):
+        # The model's own class of config is then of no use, and may take a second to import.
+        config, settings = transformers.PreTrainedConfig(), checkpoint.read_json("config.json")
+        config.model_type, config.model_name = (
+            settings.get("model_type", ""),
+            settings.get("model_name"),
+        )
+    else:
+        try:
+            config = transformers.AutoConfig.from_pretrained(folder)
+        except ValueError:
+            config = transformers.PreTrainedConfig.from_pretrained(folder)
     # It chooses some tokenizers by the model's name.
-    config.name_or_path = name
+    config.name_or_path = checkpoint.name
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config)
-    tokenizer.name_or_path = name
+    tokenizer.name_or_path = checkpoint.name
     return tokenizer
 
 

@@ -1,5 +1,7 @@
 """The fastest CPU runner: a described decoder on tokenrail's own kernels."""
 
+import math
+import mmap
 import sys
 
 import numpy as np
@@ -122,6 +124,9 @@ class FusedRunner(PagedRunner):
 
 def _grown(cache: torch.Tensor, cells: int) -> torch.Tensor:
     """A layer's `[2, heads, cells, size]` keys and values, with room for `cells`."""
-    larger = cache.new_empty((*cache.shape[:2], cells, cache.shape[3]))
+    shape = (*cache.shape[:2], cells, cache.shape[3])
+    # Unlike malloc's, these pages go back to the system when the cache grows again.
+    pages = mmap.mmap(-1, math.prod(shape) * cache.itemsize, access=mmap.ACCESS_COPY)
+    larger = torch.frombuffer(pages, dtype=cache.dtype).view(shape)
     larger[:, :, : cache.shape[2]] = cache
     return larger

@@ -88,7 +88,7 @@ class PagedRunner(Runner):
     def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
         super().queue(slot, tokens, wanted)
         while len(self._free) < len(tokens):
-            if self._prefixes and self.cells >= self.capacity:
+            if self._prefixes and (self.cells >= self.capacity or self._has_outsized_prefix):
                 self._release(self._prefixes.pop().cells)
             else:
                 # Only a request that is too large to share the cache takes it past its capacity.
@@ -99,6 +99,12 @@ class PagedRunner(Runner):
         cells = np.array([self._free.pop() for _ in tokens], np.int32)
         self._users[cells] = 1
         slot.state = np.concatenate([slot.state, cells])
+
+    @property
+    def _has_outsized_prefix(self) -> bool:
+        """One that is past the limit is the only one. It stays until its room is needed."""
+        cells = self._prefixes[0].cells
+        return len(cells) > self.cached_tokens and self._users[cells[-1]] == 1
 
     def rewind(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens):

@@ -74,14 +74,16 @@ class Checkpoint:
         self.find("generation_config.json")
         return hub.snapshot(self.name, self.revision)
 
-    def cached_tokenizer(self) -> Path | None:
-        """Likewise."""
-        if not self.has_cached("config.json", "tokenizer.json", "tokenizer_config.json"):
+    def tokenizer_folder(self) -> Path | None:
+        """Its own or the cache's, if that has a whole tokenizer with no code of its own."""
+        if not all(
+            map(self.find_at_hand, ("config.json", "tokenizer.json", "tokenizer_config.json"))
+        ):
             return None
         self._template_file()
         configs = map(self.read_json, ("config.json", "tokenizer_config.json"))
         has_code = any("auto_map" in config for config in configs)
-        return None if has_code else hub.snapshot(self.name, self.revision)
+        return None if has_code else self.require("config.json").parent
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)

@@ -24,6 +24,8 @@ _KNOWN_LORA_SETTINGS = {
     *("inference_mode", "peft_version", "megatron_core", "qalora_group_size"),
 }
 
+_DEFAULTS_THAT_DIFFER = {"intermediate_size", "num_key_value_heads", "max_position_embeddings"}
+
 
 class NotInSafetensors(Exception):
     """transformers may still be able to read the checkpoint, or else say why not."""
@@ -31,8 +33,6 @@ class NotInSafetensors(Exception):
 
 def read_checkpoint(checkpoint: Checkpoint, kind: str, trusts_code: bool) -> Decoder:
     """`kind` is the float type to which the weights are rounded."""
-    from transformers import AutoConfig
-
     base = checkpoint.base() or checkpoint
     settings = base.read_json("config.json")
     if not settings:
@@ -43,7 +43,7 @@ def read_checkpoint(checkpoint: Checkpoint, kind: str, trusts_code: bool) -> Dec
     if settings.get("quantization_config"):
         raise Unsuited("it is already quantised")
     try:
-        config = AutoConfig.from_pretrained(base.require("config.json"), trust_remote_code=False)
+        config = _config_of(base, settings)
         files = [base.download(name) for name in base.weight_files()]
     except Exception as error:
         raise NotInSafetensors from error
@@ -54,6 +54,18 @@ def read_checkpoint(checkpoint: Checkpoint, kind: str, trusts_code: bool) -> Dec
     decoder = from_transformers.describe(config, tensors)
     decoder.stop_ids = base.stop_ids() + decoder.stop_ids
     return decoder
+
+
+def _config_of(checkpoint: Checkpoint, settings: dict[str, Any]) -> Any:
+    import transformers
+
+    if settings["model_type"] == "llama" and settings.keys() >= _DEFAULTS_THAT_DIFFER:
+        # Llama's own class imports half of transformers. Mistral's has the same fields.
+        config = transformers.MistralConfig.from_dict(settings | {"model_type": "mistral"})
+        config.model_type = "llama"
+        return config
+    path = checkpoint.require("config.json")
+    return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
 
 
 def _rounded(tensors: dict[str, Stored], kind: str) -> dict[str, Stored]:
