@@ -1,4 +1,7 @@
-"""tokenrail inside other libraries: `transformers`, `trl` and `ray`."""
+"""tokenrail inside other libraries: `transformers`, `trl` and `ray`.
+
+vLLM and SGLang find their plugins here by entry points.
+"""
 
 import importlib
 from typing import Any

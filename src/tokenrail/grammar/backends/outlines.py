@@ -1,11 +1,14 @@
 """The `outlines` back end, for constraints that a regex can describe."""
 
+import importlib.metadata
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import outlines_core
 
+from tokenrail.errors import ConfigError
 from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.tokenizer.base import Tokenizer
 
@@ -39,6 +42,13 @@ class _Source:
 
 class OutlinesBackend:
     def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
+        # SGLang pins a release from before this interface.
+        version = importlib.metadata.version("outlines-core")
+        if tuple(map(int, re.findall(r"\d+", version)[:3])) < (0, 2, 14):
+            raise ConfigError(
+                f"grammar_backend 'outlines' needs outlines-core 0.2.14, and {version} is "
+                "installed. Upgrade it, or use grammar_backend='auto'."
+            )
         # Three tokens of its own come after the last: the stop, the end and the start.
         self._start = len(token_bytes) + 2
         ids = {_END.encode(): [len(token_bytes) + 1], b"\0": [self._start]}

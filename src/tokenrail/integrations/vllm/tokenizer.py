@@ -1,0 +1,72 @@
+"""A plugin's tokenizer as one of vLLM's tokenizer modes."""
+
+import copy
+import functools
+import types
+from typing import Any
+
+from tokenrail.errors import ConfigError
+from tokenrail.registry.loader import load_tokenizer
+from tokenrail.registry.plugins import installed
+from tokenrail.tokenizer.pretrained import PretrainedTokenizer
+
+_LOADER = "loader_"
+# It leaves the whole prompt to the tokenizer's `apply_chat_template`, whatever the family.
+_RENDERER = ("vllm.renderers.deepseek_v32", "DeepseekV32Renderer")
+
+
+@functools.cache
+def register_alias(alias: str) -> str:
+    """Returns the mode."""
+    from vllm.renderers.registry import RENDERER_REGISTRY
+    from vllm.tokenizers import TokenizerRegistry
+
+    installed().tokenizers.resolve(str(alias))
+    mode = f"tokenrail:{alias}".lower()
+    # vLLM finds a class by its name alone, so the name has to carry the alias.
+    TokenizerRegistry.register(mode, __name__, _LOADER + alias.encode().hex())
+    RENDERER_REGISTRY.register(mode, *_RENDERER)
+    return mode
+
+
+def __getattr__(name: str) -> Any:
+    if not name.startswith(_LOADER):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    alias = bytes.fromhex(name.removeprefix(_LOADER)).decode()
+    return types.SimpleNamespace(from_pretrained=functools.partial(_from_pretrained, alias))
+
+
+def _from_pretrained(alias: str, path: Any, *_: Any, **options: Any) -> Any:
+    from vllm.tokenizers.hf import get_cached_tokenizer
+
+    kept = (options.get(name) for name in ("trust_remote_code", "revision", "truncation_side"))
+    return get_cached_tokenizer(_for_vllm(alias, str(path), *kept))
+
+
+def _for_vllm(alias: str, path: str, trusts_code: Any, revision: Any, cut_side: Any) -> Any:
+    """The plugin's tokenizer of transformers, whose prompts the plugin writes."""
+    own = load_tokenizer(
+        path, custom_tokenizer=alias, trust_remote_code=bool(trusts_code), revision=revision
+    )
+    if not isinstance(own, PretrainedTokenizer):
+        raise ConfigError(
+            f"vLLM needs a tokenizer of transformers, and custom_tokenizer {alias!r} has none. "
+            "Base its class on tokenrail.PretrainedTokenizer."
+        )
+    tokenizer = copy.copy(own._wrapped)
+
+    class WithPlugin(type(tokenizer)):  # type: ignore[misc]
+        tokenrail_tokenizer = own
+
+        def apply_chat_template(self, conversation: Any = None, **options: Any) -> Any:
+            # The renderer gives the messages both as they came and as it has parsed them.
+            given = options.pop("messages", None)
+            # As ids, so that a user's text that spells a marker stays text.
+            options |= {"tokenize": True, "return_dict": False}
+            return own.apply_chat_template(conversation or given, **options)
+
+        def __reduce__(self) -> Any:
+            return _for_vllm, (alias, path, trusts_code, revision, cut_side)
+
+    tokenizer.__class__, tokenizer.truncation_side = WithPlugin, cut_side or "left"
+    return tokenizer

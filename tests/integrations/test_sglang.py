@@ -1,0 +1,123 @@
+"""The back end under the calls that SGLang's scheduler makes, with random logits for a model."""
+
+import importlib
+import importlib.metadata
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.integrations import stand_ins
+from tests.integrations.hosted_cases import (
+    CALL,
+    CASES,
+    STOP,
+    TAG,
+    UNIQUE,
+    allowed_in,
+    judge_of,
+    thinking_tokenizer,
+)
+
+TOKENIZER = thinking_tokenizer()
+WIDTH = len(TOKENIZER) + 62
+MANAGER = "sglang.srt.constrained.grammar_manager.GrammarManager"
+
+
+def of_sglang(name):
+    return importlib.import_module(f"sglang.srt.{name}")
+
+
+@pytest.fixture(scope="module")
+def make_backend():
+    with stand_ins.engine("sglang"):
+        (entry,) = importlib.metadata.entry_points(group="sglang.srt.plugins", name="tokenrail")
+        for _ in range(2):
+            entry.load()()
+        assert of_sglang("server_args").GRAMMAR_BACKEND_CHOICES.count("tokenrail") == 1
+        create = of_sglang("constrained.base_grammar_backend").GRAMMAR_BACKEND_REGISTRY["tokenrail"]
+        yield lambda **flags: create(SimpleNamespace(**flags), TOKENIZER, WIDTH, {STOP})
+
+
+@pytest.fixture(scope="module")
+def backend(make_backend):
+    return make_backend(speculative_algorithm="NGRAM")
+
+
+def admitted(backend, kind, constraint, budget, reasons=False):
+    """A request, as it leaves the grammar manager after a hit in its cache."""
+    key = ("ebnf" if kind == "grammar" else kind, constraint)
+    request = SimpleNamespace(output_ids=[], errors=[], require_reasoning=reasons)
+    request.grammar = backend._init_value_dispatch(key, reasons).copy()
+    request.sampling_params = SimpleNamespace(max_new_tokens=budget, stop_token_ids=None)
+    request.set_finish_with_abort = request.errors.append
+    hooks = of_sglang("plugins.hook_registry").HookRegistry._hooks
+    ((_, hook, _),) = hooks[f"{MANAGER}.process_req_with_grammar"]
+    assert hook(False, None, request) is None
+    return request
+
+
+def written(request, seed):
+    grammar, generator = request.grammar, torch.Generator().manual_seed(seed)
+
+    def draw():
+        mask = grammar.allocate_vocab_mask(vocab_size=WIDTH, batch_size=2, device="cpu")
+        grammar.fill_vocab_mask(mask, 1)
+        logits = torch.rand(2, WIDTH, generator=generator)
+        grammar.apply_vocab_mask(logits=logits, vocab_mask=grammar.move_vocab_mask(mask, "cpu"))
+        assert logits[0].isfinite().all()
+        return int(logits[1].argmax())
+
+    while len(request.output_ids) < request.sampling_params.max_new_tokens:
+        # A branch of a draft's tree, which is not taken.
+        grammar.accept_token(draw())
+        grammar.rollback(1)
+        grammar.accept_token(token := draw())
+        if grammar.is_terminated():
+            break
+        request.output_ids.append(token)
+    return TOKENIZER.decode(request.output_ids)
+
+
+@pytest.mark.parametrize(("kind", "constraint", "budget", "judge"), CASES)
+def test_each_kind_closes_in_time(kind, constraint, budget, judge, backend):
+    assert all(
+        judge(written(admitted(backend, kind, constraint, budget), seed)) for seed in range(3)
+    )
+
+
+def test_sglangs_own_spellings(backend):
+    json.loads(written(admitted(backend, "json", "$$ANY$$", 9), 0))
+    tag = json.dumps(TAG | {"structures": [CALL | {"schema": None}]})
+    assert "</call>" in written(admitted(backend, "structural_tag", tag, 20), 0)
+
+
+def test_what_is_bad_harms_one_request(backend):
+    for key in [("json", '{"type": "strin"}'), ("regex", "(a"), ("structural_tag", "{")]:
+        assert backend._init_value_dispatch(key, False).error_message
+    assert "needs 30 tokens" in admitted(backend, "regex", "[0-9]{30}", 9).errors[0]
+    grammar, (a,) = admitted(backend, "regex", "a+", 9).grammar, TOKENIZER.encode("a")
+    assert not grammar.try_accept_tokens([a, 900])
+    with pytest.raises(ValueError, match="does not allow"):
+        grammar.accept_token(STOP)
+
+
+def test_a_token_filter(backend):
+    mask = backend.allocate_vocab_mask(64, 1, "cpu")
+    backend.set_token_filter(mask, [3, 31, 40], 0)
+    backend.set_token_filter(mask, [3], 0, is_allowed=False, reset_vocab_mask=False)
+    assert list(allowed_in(mask[0])) == [31, 40]
+
+
+def test_the_answer_gets_what_the_reasoning_leaves(make_backend):
+    pytest.importorskip("sglang.srt.constrained.reasoner_grammar_backend")
+    manager = of_sglang("constrained.grammar_manager").GrammarManager
+    hooks = of_sglang("plugins.hook_registry").HookRegistry._hooks
+    assert all(hasattr(manager, name.removeprefix(f"{MANAGER}.")) for name in hooks)
+    backend = make_backend(reasoning_parser="deepseek-r1")
+    request = admitted(backend, "json", json.dumps(UNIQUE), 30, reasons=True)
+    for token in [900] * 12 + [len(TOKENIZER) - 1]:
+        request.grammar.accept_token(token)
+        request.output_ids.append(token)
+    assert judge_of(UNIQUE)(written(request, 0).partition("</think>")[2])
