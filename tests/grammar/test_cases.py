@@ -7,6 +7,7 @@ import pytest
 import tokenrail
 from benchmarks.data import SHARED, constraint_of, read_cases
 from tests.support import GRAMMAR_BACKENDS, ROOT, needs_shared, walks
+from tokenrail.tokenizer.bytewise import ByteTokenizer
 
 REPORTED = read_cases(ROOT / "tests" / "data" / "reported-cases.jsonl")
 # These are recursive, or have too many states.
@@ -54,3 +55,11 @@ def test_a_third_of_the_maskbench_sample(tokenizer):
     counts = collections.Counter(verdict(case, tokenizer) for case in cases)
     assert counts["invalid"] == 0
     assert counts["pass"] >= 0.97 * len(cases)
+
+
+def test_a_back_end_that_is_too_old_says_so(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.1.26")
+    with pytest.raises(tokenrail.ConfigError, match="needs outlines-core 0.2.14, and 0.1.26"):
+        tokenrail.compile_constraint(
+            tokenrail.Regex("a"), ByteTokenizer(), grammar_backend="outlines"
+        )

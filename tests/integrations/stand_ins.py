@@ -11,6 +11,7 @@ import importlib.util
 import os
 import sys
 import types
+import unittest.mock
 
 import pytest
 
@@ -21,10 +22,13 @@ if newest := os.environ.get("NEWEST_ENGINES"):
 @contextlib.contextmanager
 def engine(name):
     """The real package if there is one."""
-    if importlib.util.find_spec(name):
-        yield
-        return
     with pytest.MonkeyPatch.context() as patch:
+        if importlib.util.find_spec(name):
+            # SGLang imports it for images, and it has no build for this torch.
+            for part in ("", ".io", ".transforms", ".transforms.functional") * (name == "sglang"):
+                patch.setitem(sys.modules, f"torchvision{part}", unittest.mock.MagicMock())
+            yield
+            return
         for path, names in {"vllm": _vllm, "sglang": _sglang}[name]().items():
             parts = f"{name}.{path}".split(".")
             for count in range(1, len(parts) + 1):
@@ -165,6 +169,7 @@ def _sglang():
             "HookRegistry": HookRegistry,
             "HookType": types.SimpleNamespace(AFTER="after"),
         },
+        "srt.runtime_context": {"get_serving": None, "get_spec": None},
         "srt.server_args": {
             "GRAMMAR_BACKEND_CHOICES": choices,
             "add_grammar_backend_choices": choices.extend,

@@ -23,6 +23,9 @@ from tests.integrations.hosted_cases import (
 TOKENIZER = thinking_tokenizer()
 WIDTH = len(TOKENIZER) + 62
 MANAGER = "sglang.srt.constrained.grammar_manager.GrammarManager"
+SERVING = ["reasoning_parser", "enable_strict_thinking", "constrained_json_whitespace_pattern"]
+SERVING.append("constrained_json_disable_any_whitespace")
+FLAGS = dict.fromkeys([*SERVING, "speculative_algorithm"])
 
 
 def of_sglang(name):
@@ -31,13 +34,21 @@ def of_sglang(name):
 
 @pytest.fixture(scope="module")
 def make_backend():
-    with stand_ins.engine("sglang"):
+    with stand_ins.engine("sglang"), pytest.MonkeyPatch.context() as patch:
         (entry,) = importlib.metadata.entry_points(group="sglang.srt.plugins", name="tokenrail")
         for _ in range(2):
             entry.load()()
         assert of_sglang("server_args").GRAMMAR_BACKEND_CHOICES.count("tokenrail") == 1
         create = of_sglang("constrained.base_grammar_backend").GRAMMAR_BACKEND_REGISTRY["tokenrail"]
-        yield lambda **flags: create(SimpleNamespace(**flags), TOKENIZER, WIDTH, {STOP})
+
+        def make(**flags):
+            for name in ("get_serving", "get_spec"):
+                patch.setattr(
+                    of_sglang("runtime_context"), name, lambda: SimpleNamespace(**FLAGS | flags)
+                )
+            return create(None, TOKENIZER, WIDTH, {STOP})
+
+        yield make
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +126,8 @@ def test_the_answer_gets_what_the_reasoning_leaves(make_backend):
     manager = of_sglang("constrained.grammar_manager").GrammarManager
     hooks = of_sglang("plugins.hook_registry").HookRegistry._hooks
     assert all(hasattr(manager, name.removeprefix(f"{MANAGER}.")) for name in hooks)
+    groups = of_sglang("server_args").ServerArgs._NS_BY_FIELD
+    assert [groups[name] for name in FLAGS] == ["serving"] * len(SERVING) + ["spec"]
     backend = make_backend(reasoning_parser="deepseek-r1")
     request = admitted(backend, "json", json.dumps(UNIQUE), 30, reasons=True)
     for token in [900] * 12 + [len(TOKENIZER) - 1]:

@@ -50,7 +50,9 @@ def parse_options(logits: torch.Tensor, given: list[Any]) -> Options:
     """Split scalars from tensors. Only scalars get a range check: a GPU tensor's would stall it."""
     per_row: tuple[torch.Tensor | None, ...] = _NO_TENSORS
     for index, value in enumerate(given):
-        if type(value) not in _SCALARS and (isinstance(value, list) or getattr(value, "ndim", None)):
+        if type(value) not in _SCALARS and (
+            isinstance(value, list) or getattr(value, "ndim", None)
+        ):
             per_row = (*per_row[:index], _per_row(logits, index, value), *per_row[index + 1 :])
             given[index] = _NEUTRAL[index]
     try:

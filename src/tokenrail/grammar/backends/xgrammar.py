@@ -1,5 +1,6 @@
 """The `xgrammar` back end."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -32,9 +33,14 @@ class XGrammarBackend:
     def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
         stop_ids = list(tokenizer.stop_ids) or None
         info = xgrammar.TokenizerInfo(token_bytes, xgrammar.VocabType.RAW, stop_token_ids=stop_ids)
-        self._compiler = xgrammar.GrammarCompiler(
-            info, cache_enabled=False, enable_dynamic_compilation=True
+        # It reaches its first mask far sooner so. Releases before 0.2.9 lack the option.
+        lazily = "enable_dynamic_compilation"
+        options = (
+            {lazily: True}
+            if lazily in inspect.signature(xgrammar.GrammarCompiler).parameters
+            else {}
         )
+        self._compiler = xgrammar.GrammarCompiler(info, cache_enabled=False, **options)
 
     def compile(self, grammar: ExportedGrammar) -> Callable[[], _Source]:
         compiled = self._compiler.compile_grammar(grammar.gbnf())

@@ -5,7 +5,7 @@ import functools
 import types
 from typing import Any
 
-from tokenrail.errors import ConfigError
+from tokenrail.errors import ConfigError, TokenrailError
 from tokenrail.registry.loader import load_tokenizer
 from tokenrail.registry.plugins import installed
 from tokenrail.tokenizer.pretrained import PretrainedTokenizer
@@ -63,7 +63,12 @@ def _for_vllm(alias: str, path: str, trusts_code: Any, revision: Any, cut_side: 
             given = options.pop("messages", None)
             # As ids, so that a user's text that spells a marker stays text.
             options |= {"tokenize": True, "return_dict": False}
-            return own.apply_chat_template(conversation or given, **options)
+            try:
+                return own.apply_chat_template(conversation or given, **options)
+            except TokenrailError as error:
+                from vllm.exceptions import VLLMValidationError
+
+                raise VLLMValidationError(str(error)) from error
 
         def __reduce__(self) -> Any:
             return _for_vllm, (alias, path, trusts_code, revision, cut_side)
