@@ -172,6 +172,13 @@ def test_a_mask_that_fails_ends_only_its_request(manager, monkeypatch):
         patch.setattr("tokenrail.cursor.cursor.Cursor.fill", lambda *_: 1 / 0)
         assert list(allowed_in(manager.grammar_bitmask({"r": request}, ["r"], {})[0])) == [STOP]
     assert not manager.accept_tokens(request, [STOP])
+    grammar, (a,) = started(manager, request := request_for(9, regex="a+")), TOKENIZER.encode("a")
+    assert grammar.accept_tokens("r", [a])
+    with monkeypatch.context() as patch:
+        patch.setattr("tokenrail.cursor.cursor.Cursor.fill", lambda *_: 1 / 0)
+        manager.grammar_bitmask({"r": request}, ["r"], {})
+    grammar.rollback(1)
+    assert manager.accept_tokens(request, [a, STOP])
     assert set(text_of(written(manager, request_for(9, regex="a+"), 0))) == {"a"}
 
 

@@ -36,6 +36,10 @@ def compile_for_host(constraint: Constraint, tokenizer: Any) -> CompiledConstrai
     return compile_constraint(constraint.for_generation(), tokenizer)
 
 
+def _warn_of(error: Exception) -> None:
+    logger.warning("A request's constraint cannot go on: %s", describe(error))
+
+
 class Reasoning(NamedTuple):
     """Free text that comes before the answer."""
 
@@ -104,15 +108,12 @@ class HostedOutput:
                 if self._other_stops:
                     self._fit_stops(words)
         except Exception as error:
-            self._fail(error)
+            _warn_of(error)
+            self._has_failed = True
         # With nothing allowed, an engine would draw any token at all.
         if self._has_failed or not np.count_nonzero(words):
             words.fill(0)
             allow(words, min(self._stops, default=0))
-
-    def _fail(self, error: Exception) -> None:
-        logger.warning("A request's constraint cannot go on: %s", describe(error))
-        self._has_failed = True
 
     def _fit_stops(self, words: np.ndarray) -> None:
         is_whole = self._own_stop is not None and allows(words, self._own_stop)
@@ -150,7 +151,7 @@ class HostedOutput:
         try:
             is_taken = self._answer(token) if self._matcher else self._think(token)
         except Exception as error:
-            self._fail(error)
+            _warn_of(error)
             return False
         if is_taken:
             self.tokens.append(token)
@@ -202,7 +203,8 @@ class HostedOutput:
 
     def rollback(self, count: int) -> None:
         for _ in range(min(count, len(self.tokens))):
-            token, self.has_stopped = self.tokens.pop(), False
+            # A mask that failed after a draft says nothing of the place before it.
+            token, self.has_stopped, self._has_failed = self.tokens.pop(), False, False
             if self._matcher is None:
                 continue
             if len(self.tokens) < self._thoughts:

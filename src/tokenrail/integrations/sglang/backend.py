@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt import runtime_context
 from sglang.srt.constrained.base_grammar_backend import (
     BaseGrammarBackend,
     BaseGrammarObject,
@@ -24,22 +23,36 @@ from tokenrail.types.constraints import Constraint, Grammar, JsonSchema, Regex, 
 _MOST_DRAFTS = 16
 
 
+def _resolved(server_args: Any) -> Callable[[str], Any]:
+    """`server_args` is as the user gave it. What became of an "auto" is in a context."""
+
+    def setting(name: str) -> Any:
+        try:
+            from sglang.srt.runtime_context import get_serving, get_spec
+
+            return getattr(get_spec() if name.startswith("speculative") else get_serving(), name)
+        except Exception:
+            # Outside a scheduler there is no such context.
+            return getattr(server_args, name, None)
+
+    return setting
+
+
 def create(server_args: Any, tokenizer: Any, vocab_size: int, stop_ids: Any) -> Any:
-    # `server_args` is as the user gave it, before any "auto" was resolved.
-    serving = runtime_context.get_serving()
-    if serving.constrained_json_whitespace_pattern:
+    setting = _resolved(server_args)
+    if setting("constrained_json_whitespace_pattern"):
         raise ConfigError("tokenrail has no --constrained-json-whitespace-pattern. Leave it out.")
-    backend = Backend(tokenizer, vocab_size, stop_ids)
-    if not serving.reasoning_parser:
+    backend = Backend(setting, tokenizer, vocab_size, stop_ids)
+    if not setting("reasoning_parser"):
         return backend
     # SGLang does this for its own back ends, and not for a registered one.
     from sglang.srt.constrained.reasoner_grammar_backend import ReasonerGrammarBackend
     from sglang.srt.parser.reasoning_parser import ReasoningParser
 
     parser = ReasoningParser(
-        model_type=serving.reasoning_parser, stream_reasoning=False, tokenizer=tokenizer
+        model_type=setting("reasoning_parser"), stream_reasoning=False, tokenizer=tokenizer
     )
-    is_strict = serving.enable_strict_thinking
+    is_strict = bool(setting("enable_strict_thinking"))
     return ReasonerGrammarBackend(backend, parser, tokenizer, enable_strict_thinking=is_strict)
 
 
@@ -139,14 +152,16 @@ class GrammarObject(_Masks, BaseGrammarObject):
 class Backend(_Masks, BaseGrammarBackend):
     is_support_token_filter = True
 
-    def __init__(self, tokenizer: Any, vocab_size: int, stop_ids: Any) -> None:
+    def __init__(
+        self, setting: Callable[[str], Any], tokenizer: Any, vocab_size: int, stop_ids: Any
+    ) -> None:
         super().__init__()
         stops = [*(stop_ids or ()), tokenizer.eos_token_id]
         self._tokenizer = stopping_at(tokenizer, [t for t in stops if t is not None], vocab_size)
         compiler_for(self._tokenizer)
-        is_fixed = runtime_context.get_serving().constrained_json_disable_any_whitespace
+        is_fixed = setting("constrained_json_disable_any_whitespace")
         self._whitespace = "spaced" if is_fixed else None
-        self._most_drafts = _MOST_DRAFTS if runtime_context.get_spec().speculative_algorithm else 0
+        self._most_drafts = _MOST_DRAFTS if setting("speculative_algorithm") else 0
 
     def _dispatch(self, kind: str, make: Callable[[], Constraint]) -> Any:
         try:
