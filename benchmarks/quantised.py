@@ -117,7 +117,7 @@ def start_row(model: object) -> list[str]:
     asked = ["generate", "-m", model, "What is the capital of France?", "--choice", "Paris"]
     commands = [["-c", "import torch"], ["-m", "tokenrail", *asked, "--choice", "Rome"]]
     runs = [functools.partial(_run, sys.executable, *command) for command in commands]
-    least, own = map(statistics.median, zip(*(map(_seconds, runs) for _ in range(5)), strict=True))
+    least, own = map(statistics.median, zip(*(map(_seconds, runs) for _ in range(7)), strict=True))
     return [Path(str(model)).name, f"{own:.1f}", f"{least:.1f}", f"{own / least:.1f}x"]
 
 

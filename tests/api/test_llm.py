@@ -84,7 +84,10 @@ def test_samples_share_their_prompts_prefill(model_type, tokenizer):
     model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: counts.append(inputs[0].numel())
     )
-    LLM(model, tokenizer=tokenizer).generate([list(range(10, 110))], n=6, max_tokens=1)
+    llm = LLM(model, tokenizer=tokenizer)
+    # The hook has seen the trial that chose the runner.
+    counts.clear()
+    llm.generate([list(range(10, 110))], n=6, max_tokens=1)
     assert sum(counts) == 100 + 5
 
 

@@ -207,6 +207,8 @@ def test_the_callers_autocast_applies_to_a_shared_model(tokenizer):
     model, types = tiny_model(), set()
     model.lm_head.register_forward_hook(lambda _, __, output: types.add(output.dtype))
     llm = LLM(model, tokenizer=tokenizer, backend="pytorch")
+    # The hook has seen the trial that chose the runner.
+    types.clear()
     with torch.autocast("cpu", torch.bfloat16):
         llm.generate("x", max_tokens=2)
     assert types == {torch.bfloat16}

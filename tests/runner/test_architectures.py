@@ -134,7 +134,7 @@ def test_the_text_side_of_a_multimodal_checkpoint(model_type, tmp_path):
     vision = sizes | {"num_attention_heads": 1, "image_size": 32, "patch_size": 2}
     config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    llm = LLM(save_checkpoint(model, tmp_path))
+    llm = LLM(save_checkpoint(model, tmp_path), backend="pytorch")
     assert type(llm._engine.runner).__name__ == "PackedRunner"
     results = llm.generate(ragged_prompts(5), temperature=0, max_tokens=4, logprobs=0)
     assert_logprobs_agree(results, model)
