@@ -13,7 +13,6 @@ from benchmarks.gpu.timing import device_seconds
 from tokenrail.kernels.attention import Scoring, Span
 from tokenrail.kernels.cuda import tiles
 from tokenrail.kernels.cuda.attention import PagedAttention
-from tokenrail.runner.gpu import SIZES
 
 HEADER = ["Sequences", "torch (µs)", "tokenrail (µs)", "Speed-up", "Cache read (TB/s)"]
 # Each sequence's length and new tokens.
@@ -39,9 +38,7 @@ def paged_seconds(lengths: Lengths) -> float:
     ends, tokens = np.cumsum([length for length, _ in lengths]), sum(new for _, new in lengths)
     tables = np.split(np.random.default_rng(0).permutation(ends[-1]).astype(np.int32), ends[:-1])
     spans = [Span(cells, new) for cells, (_, new) in zip(tables, lengths, strict=True)]
-    # As in the loop, where a pass that is small enough replays a graph.
-    used = tiles.used_lengths(spans) if tokens > SIZES[-1] else None
-    attention = PagedAttention(torch.from_numpy(tiles.plan(spans)).cuda(), tokens, used)
+    attention = PagedAttention(torch.from_numpy(tiles.plan(spans)).cuda(), tokens)
     query, (keys, values) = _random(tokens, _HEADS, _SIZE), _random(2, ends[-1], _KEY_HEADS, _SIZE)
     return device_seconds(lambda: attention.attend(query, keys, values, Scoring(_SIZE**-0.5)))
 

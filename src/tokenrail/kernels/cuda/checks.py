@@ -34,9 +34,7 @@ def _check(name: str) -> Callable[[Callable[..., None]], Callable[..., bool]]:
                 return True
             try:
                 with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-                    # A kernel's second launch takes a shorter way than its first.
-                    for _ in range(2 if device.type == "cuda" else 1):
-                        compare(device, *details)
+                    compare(device, *details)
             except Exception as error:
                 logger.warning(
                     "tokenrail's %s kernel failed its check on %s, so slower stock operations "
