@@ -17,6 +17,7 @@ from tokenrail.bitmask import allow, forbid
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.errors import ConfigError, RequestError, TokenrailError
 from tokenrail.integrations.hosted import HostedOutput, compile_for_host, stopping_at
+from tokenrail.tokenizer.checkpoint import as_ids
 from tokenrail.types.constraints import Constraint, Grammar, JsonSchema, Regex, StructuralTag
 
 # How many tokens a draft may have, for the masks to hold exactly after it is rolled back.
@@ -156,8 +157,8 @@ class Backend(_Masks, BaseGrammarBackend):
         self, setting: Callable[[str], Any], tokenizer: Any, vocab_size: int, stop_ids: Any
     ) -> None:
         super().__init__()
-        stops = [*(stop_ids or ()), tokenizer.eos_token_id]
-        self._tokenizer = stopping_at(tokenizer, [t for t in stops if t is not None], vocab_size)
+        stops = [*(stop_ids or ()), *as_ids(tokenizer.eos_token_id)]
+        self._tokenizer = stopping_at(tokenizer, stops, vocab_size)
         compiler_for(self._tokenizer)
         is_fixed = setting("constrained_json_disable_any_whitespace")
         self._whitespace = "spaced" if is_fixed else None

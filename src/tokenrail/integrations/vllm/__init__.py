@@ -6,7 +6,6 @@ this file, and `_require_fit` checks what they rely on.
 
 import functools
 import importlib
-import importlib.metadata
 import inspect
 import logging
 import pkgutil
@@ -169,17 +168,16 @@ def _start_grammar(original: Any, manager: Any, request: Any) -> None:
         return original(manager, request)
     if (wanted := request.structured_output_request) is None:
         return
-    is_answering = manager.enable_in_reasoning or wanted.reasoning_ended
-    has_ended = wanted.reasoning_ended
+    # None if the front end does not know.
+    has_ended = manager.enable_in_reasoning or wanted.reasoning_ended
     # The grammar then sees the reasoning too, and can close it while the answer still fits.
     wanted.reasoning_ended = True
 
     def make() -> Any:
-        reasoner = None if is_answering else manager._get_reasoner(request)
-        if reasoner and has_ended is None:
-            reasoner = (
-                None if reasoner.is_reasoning_end(request.prompt_token_ids or []) else reasoner
-            )
+        reasoner = None if has_ended else manager._get_reasoner(request)
+        prompt = request.prompt_token_ids or []
+        if reasoner and has_ended is None and reasoner.is_reasoning_end(prompt):
+            reasoner = None
         return _host(manager).grammar_for(request, reasoner)
 
     wanted.grammar = future = manager.executor.submit(make)
