@@ -16,7 +16,9 @@ from tests.runner.oracle import (
 )
 from tests.support import ARCHITECTURES, PADDED, RECURRENT, save_checkpoint, tiny_model
 from tokenrail import LLM
+from tokenrail.runner import choice
 from tokenrail.runner.padded import Caching
+from tokenrail.runner.trial import Trial
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -33,6 +35,20 @@ def test_a_ragged_batch_with_jumps_and_rollbacks(model_type):
     kind = "Hybrid" if model_type in RECURRENT else "Padded" if model_type in PADDED else "Packed"
     assert type(runner).__name__ == f"{kind}Runner"
     assert getattr(runner, "caching", Caching.JOINED) is Caching.JOINED
+    assert_ragged_passes_agree(runner, model)
+
+
+def padded_runner_of(model):
+    """What the model would get if it were spread over several devices."""
+    with torch.inference_mode():
+        return choice._padded(model, Trial(model))
+
+
+@pytest.mark.parametrize("model_type", sorted(RECURRENT))
+def test_padded_batches_of_every_architecture(model_type):
+    model = tiny_model(model_type, vocab_size=256)
+    runner = padded_runner_of(model)
+    assert runner.caching is Caching.JOINED
     assert_ragged_passes_agree(runner, model)
 
 

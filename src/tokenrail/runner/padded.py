@@ -68,6 +68,9 @@ class PaddedRunner(Runner):
         # Other kinds of state may take one token at a time only, and say nothing if given more.
         self._continues = self._is_causal and stock_caches.is_attention_only(sample)
         self.splits_prompts = self._continues and caching is not Caching.NONE
+        self._needs_mask = caching is Caching.JOINED and any(
+            map(stock_caches.has_keys, sample.layers)
+        )
         self.step_tokens = 512 if self.device.type == "cpu" else 4096
         self._snapshot: tuple[list[int], _Past] = [], _Past()
 
@@ -177,7 +180,7 @@ class PaddedRunner(Runner):
         if len(pieces) > 1 and "position_ids" in self._arguments:
             places = [range(past.length, past.length + len(new)) for past, new, _ in pieces]
             inputs["position_ids"] = table([list(each) for each in places])
-        if len(pieces) > 1 and "attention_mask" in self._arguments:
+        if len(pieces) > 1 and self._needs_mask and "attention_mask" in self._arguments:
             longest = max(past.length for past in pasts)
             firsts = torch.tensor([[longest - past.length] for past in pasts])
             inputs["attention_mask"] = (torch.arange(longest + width) >= firsts).to(

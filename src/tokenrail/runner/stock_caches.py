@@ -62,6 +62,10 @@ def _has_only(cache: Any, kinds: tuple[type, ...]) -> bool:
     )
 
 
+def has_keys(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is not None
+
+
 def states_of(layer: Any) -> list[torch.Tensor]:
     """The tensors of a layer that do not grow with the text."""
     found = (state for name in _STATES for state in getattr(layer, name, {}).values())
@@ -94,10 +98,14 @@ def joined(rows: list[LayerRow]) -> Any:
         states = getattr(layer, name, {})
         for key in [key for key, state in states.items() if state is not None]:
             states[key] = torch.stack([getattr(each.layer, name)[key][each.row] for each in rows])
-    if getattr(layer, "keys", None) is not None:
+    longest = max(each.length for each in rows)
+    if longest and hasattr(layer, "cumulative_length_linear"):
+        # A model may ask any of its layers how long the text is.
+        layer.cumulative_length_linear.fill_(longest)
+    if has_keys(layer):
         layer.keys, layer.values = _right_aligned(rows, "keys"), _right_aligned(rows, "values")
         if hasattr(layer, "cumulative_length"):
-            layer.cumulative_length = max(each.length for each in rows)
+            layer.cumulative_length = longest
     return layer
 
 
