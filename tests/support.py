@@ -62,6 +62,8 @@ _SPARSE = _SMALL | {
 }
 _WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_LINEAR = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 ARCHITECTURES = {
     "llama": _GROUPED | {"attention_bias": True, "mlp_bias": True},
     "mistral": _GROUPED | {"sliding_window": 6},
@@ -73,6 +75,7 @@ ARCHITECTURES = {
     "gemma3_text": _GROUPED | _WINDOWED,
     "glm_moe_dsa": _SPARSE,
     "deepseek_v32": _SPARSE,
+    "axk2": _SPARSE,
     "deepseek_v3": {name: size for name, size in _SPARSE.items() if "index" not in name},
     "phi": _SMALL,
     "phi3": _SMALL | {"num_key_value_heads": 2, "partial_rotary_factor": 0.5},
@@ -88,10 +91,7 @@ ARCHITECTURES = {
     | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64}
     | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 49152, "sliding_window": 6}
     | {"layer_types": ["sliding_attention", "full_attention"] * 2},
-    "qwen3_5_text": _GROUPED
-    | {"layer_types": ["linear_attention", "full_attention"]}
-    | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "qwen3_5_text": _GROUPED | {"layer_types": ["linear_attention", "full_attention"]} | _LINEAR,
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2},
     "falcon_mamba": {"hidden_size": 64, "num_hidden_layers": 2},
@@ -103,10 +103,20 @@ ARCHITECTURES = {
     "llama4_text": _GROUPED
     | _EXPERTS
     | {"intermediate_size_mlp": 96, "attention_chunk_size": 16, "no_rope_layers": [1, 0]},
+    "deepseek_v4": _SMALL
+    | {"head_dim": 32, "q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2, "sliding_window": 6}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "mlp_layer_types": ["moe"] * 2}
+    | {"index_n_heads": 16, "index_head_dim": 16, "index_topk": 4}
+    | {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]}
+    | {"compress_rates": {"heavily_compressed_attention": 8, "compressed_sparse_attention": 4}},
+    "qwen4_text": _GROUPED
+    | _LINEAR
+    | {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
+    | {"indexer_head_dim": 32, "indexer_budget": 16},
 }
 RECURRENT = {"qwen3_5_text", "lfm2", "mamba", "falcon_mamba", "jamba"}
 # No packed runner can serve these.
-PADDED = {"bloom", "mpt", "llama4_text"}
+PADDED = {"bloom", "mpt", "llama4_text", "deepseek_v4", "qwen4_text"}
 
 
 def tiny_model(model_type="llama", seed=0, **overrides):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tokenrail.errors import Unsuited, describe
-from tokenrail.runner import changes, stock_caches
+from tokenrail.runner import changes, padded_checks, stock_caches
 from tokenrail.runner.base import Runner, Use, announce
 from tokenrail.runner.hybrid import HybridRunner
 from tokenrail.runner.joining import join_projections
@@ -75,13 +75,16 @@ def _packed(model: Any, use: Use, trial: Trial) -> PackedRunner:
     trial.require_agreement(runner)
     if not (runner.attention_shapes or packed.mixers):
         raise Unsuited("it has an attention of its own")
+    # Recurrent layers tell a model the order, so that its attention may need no positions.
+    if not packed.mixers:
+        trial.require_positions_to_matter()
     runner.end_trial()
     return runner
 
 
 def _require_known_states(cache: Any, packed: PackedModel) -> None:
     """Whatever mixes tokens must keep something in the cache. A trial may be too short to tell."""
-    if not (stock_caches.can_join(cache) or packed.is_sparse):
+    if not (stock_caches.is_uncompressed(cache) or packed.is_sparse):
         raise Unsuited("it keeps a cache of a kind that tokenrail does not know")
     for index, layer in enumerate(cache.layers):
         if stock_caches.states_of(layer) and index not in packed.mixers:
@@ -153,6 +156,11 @@ def _padded(model: Any, trial: Trial | None) -> PaddedRunner:
     for caching in _cachings(model, trial.cache):
         runner = PaddedRunner(model, caching, trial.cache)
         try:
+            if caching is Caching.JOINED:
+                padded_checks.require_harmless_padding(runner)
+                # The check needs the runner to hand over several tokens at once.
+                runner.splits_prompts = True
+                runner.splits_prompts = padded_checks.takes_several_tokens(runner)
             # Without causality there is no one answer to compare with.
             if is_causal(model):
                 trial.require_agreement(runner)

@@ -20,6 +20,7 @@ from tokenrail.runner.packed_pass import CURRENT
 _INDEXERS = {
     "GlmMoeDsaIndexer": "apply_rotary_pos_emb_interleave",
     "DeepseekV32Indexer": "apply_rotary_pos_emb",
+    "AXK2Indexer": "apply_rotary_pos_emb",
 }
 # So many queries choose and fetch their keys at a time.
 _QUERIES = 32

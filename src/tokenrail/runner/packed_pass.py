@@ -12,7 +12,7 @@ from tokenrail.kernels.attention import AttentionShape, Scoring, Span
 
 ATTENTION = "tokenrail"
 # The tensors that a layer may hand to its attention, besides queries, keys, values and a mask.
-_KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position", "indices")
+_KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position", "indices", "logits_to_keep")
 
 
 class CellCache:

@@ -38,6 +38,9 @@ class _Past(NamedTuple):
     # Whether they were read with LongRoPE's long rotations.
     is_long: bool = False
 
+    def layer_rows(self) -> list[LayerRow]:
+        return [LayerRow(layer, self.row, self.length, self.spare) for layer in self.cache.layers]
+
 
 @dataclass
 class _State:
@@ -65,9 +68,12 @@ class PaddedRunner(Runner):
         self._cache_name = stock_caches.name_of_cache(forward) or "past_key_values"
         self._arguments = inspect.signature(forward).parameters
         self._is_causal, self._long_after = is_causal(model), length_that_changes_rotation(model)
-        # Other kinds of state may take one token at a time only, and say nothing if given more.
-        self._continues = self._is_causal and stock_caches.is_attention_only(sample)
-        self.splits_prompts = self._continues and caching is not Caching.NONE
+        self._is_attention_only = stock_caches.is_attention_only(sample)
+        self._can_cut_off = self._is_causal and (
+            self._is_attention_only or stock_caches.keeps_every_token(sample)
+        )
+        # Other kinds of state get one token at a time, unless a check shows that they take more.
+        self.splits_prompts = self._can_cut_off
         self._needs_mask = caching is Caching.JOINED and any(
             map(stock_caches.has_keys, sample.layers)
         )
@@ -75,7 +81,7 @@ class PaddedRunner(Runner):
         self._snapshot: tuple[list[int], _Past] = [], _Past()
 
     def open(self, prompt: list[int], shared: int = 0) -> Slot:
-        is_quick = self._continues or len(prompt) - shared <= FEW_TOKENS
+        is_quick = self.splits_prompts or len(prompt) - shared <= FEW_TOKENS
         may_share = self._is_causal and is_quick and len(prompt) <= self._long_after
         shared = (
             min(shared, len(prompt) - 1) if may_share and self.caching is not Caching.NONE else 0
@@ -88,6 +94,10 @@ class PaddedRunner(Runner):
     def close(self, slot: Slot) -> None:
         super().close(slot)
         slot.state.past = _Past()
+
+    def layer_rows(self, slot: Slot) -> list[LayerRow]:
+        """Where each layer of a joined cache has the slot's tokens."""
+        return slot.state.past.layer_rows()
 
     def _forward(self, queued: list[Work]) -> torch.Tensor:
         logits: list[list[torch.Tensor]] = [[] for _ in queued]
@@ -109,7 +119,7 @@ class PaddedRunner(Runner):
         """As much of the slot's first `start` tokens as need not be read again."""
         state, is_long = slot.state, len(slot.tokens) > self._long_after
         past, extra = state.past, state.past.length - start
-        if extra > 0 and self.caching is Caching.JOINED and self._continues:
+        if extra > 0 and self.caching is Caching.JOINED and self._can_cut_off:
             past = past._replace(length=start, spare=past.spare + extra)
         elif extra > 0:
             past = _Past()
@@ -131,7 +141,7 @@ class PaddedRunner(Runner):
     def _next_piece(self, work: Work) -> _Piece:
         slot, past = work.slot, work.slot.state.past
         end = len(slot.tokens)
-        if self.caching is not Caching.NONE and past.length and not self._continues:
+        if self.caching is not Caching.NONE and past.length and not self.splits_prompts:
             end = past.length + 1
         elif not self._is_causal:
             # As in transformers' `generate`, only the prompt's tokens see those after them.
@@ -145,7 +155,7 @@ class PaddedRunner(Runner):
         alike: dict[Any, dict[int, int]] = collections.defaultdict(dict)
         for index, (past, tokens, _) in pieces.items():
             # Padding after the tokens would spoil a recurrent state.
-            size = max(len(tokens), FEW_TOKENS).bit_length() if self._continues else len(tokens)
+            size = max(len(tokens), FEW_TOKENS).bit_length() if self._can_cut_off else len(tokens)
             alike[size, past.length > 0, past.is_long][index] = past.length
         return [group for lengths in alike.values() for group in by_similar_length(lengths)]
 
@@ -177,7 +187,7 @@ class PaddedRunner(Runner):
         inputs = {"input_ids": table([piece.tokens for piece in pieces])}
         if self.caching is not Caching.NONE:
             inputs[self._cache_name] = self._cache_of(pasts)
-        if len(pieces) > 1 and "position_ids" in self._arguments:
+        if self.caching is Caching.JOINED and "position_ids" in self._arguments:
             places = [range(past.length, past.length + len(new)) for past, new, _ in pieces]
             inputs["position_ids"] = table([list(each) for each in places])
         if len(pieces) > 1 and self._needs_mask and "attention_mask" in self._arguments:
@@ -193,10 +203,8 @@ class PaddedRunner(Runner):
             return pasts[0].cache
         if not pasts[0].length:
             # Without a config it keeps the keys that leave a window too, so it can go back.
-            return transformers.DynamicCache() if self._continues else None
+            return transformers.DynamicCache() if self._is_attention_only else None
         cache = copy.copy(pasts[0].cache)
-        cache.layers = [
-            stock_caches.joined([LayerRow(past.cache.layers[index], *past[1:4]) for past in pasts])
-            for index in range(len(cache.layers))
-        ]
+        by_layer = zip(*(past.layer_rows() for past in pasts), strict=True)
+        cache.layers = [stock_caches.joined(list(rows)) for rows in by_layer]
         return cache

@@ -24,7 +24,13 @@ _RECURRENT_LAYERS = (
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
 )
-_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+# Sparse attention keeps streams beside its keys, with an entry for each token or group of tokens.
+_COMPRESSED_LAYERS = tuple(
+    getattr(cache_utils, name)
+    for name in ("DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer")
+    if hasattr(cache_utils, name)
+)
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
 
 
 class LayerRow(NamedTuple):
@@ -51,8 +57,20 @@ def is_attention_only(cache: Any) -> bool:
     return _has_only(cache, _ATTENTION_LAYERS)
 
 
-def can_join(cache: Any) -> bool:
+def is_uncompressed(cache: Any) -> bool:
     return _has_only(cache, _ATTENTION_LAYERS + _RECURRENT_LAYERS)
+
+
+def can_join(cache: Any) -> bool:
+    return _has_only(cache, _ATTENTION_LAYERS + _RECURRENT_LAYERS + _COMPRESSED_LAYERS)
+
+
+def keeps_every_token(cache: Any) -> bool:
+    """Whether it has an entry for each token and nothing else, so that its end can be cut off."""
+    return _has_only(cache, _ATTENTION_LAYERS + _COMPRESSED_LAYERS) and not any(
+        getattr(layer, "is_sliding", False) or getattr(layer, "compression_tails", None)
+        for layer in cache.layers
+    )
 
 
 def _has_only(cache: Any, kinds: tuple[type, ...]) -> bool:
@@ -70,6 +88,12 @@ def states_of(layer: Any) -> list[torch.Tensor]:
     """The tensors of a layer that do not grow with the text."""
     found = (state for name in _STATES for state in getattr(layer, name, {}).values())
     return [state for state in found if state is not None]
+
+
+def streams_by_token(layer: Any) -> dict[str, torch.Tensor]:
+    """A stream of groups has a tail: the tokens that wait for their group to be full."""
+    streams = getattr(layer, "compressed_states", {})
+    return {name: each for name, each in streams.items() if name not in layer.compression_tails}
 
 
 def sizes_of(cache: Any) -> tuple[int, int]:
@@ -91,10 +115,12 @@ def joined(rows: list[LayerRow]) -> Any:
     layer = copy.copy(rows[0].layer)
     for name, value in vars(layer).items():
         if isinstance(value, dict):
-            vars(layer)[name] = dict(value)
+            vars(layer)[name] = copy.copy(value)
         elif isinstance(value, torch.Tensor) and not value.ndim:
             vars(layer)[name] = value.clone()
-    for name in _STATES:
+    for name in getattr(layer, "compressed_states", ()):
+        layer.compressed_states[name] = _left_aligned(rows, name)
+    for name in (*_STATES, "compression_tails"):
         states = getattr(layer, name, {})
         for key in [key for key, state in states.items() if state is not None]:
             states[key] = torch.stack([getattr(each.layer, name)[key][each.row] for each in rows])
@@ -107,6 +133,14 @@ def joined(rows: list[LayerRow]) -> Any:
         if hasattr(layer, "cumulative_length"):
             layer.cumulative_length = longest
     return layer
+
+
+def _left_aligned(rows: list[LayerRow], name: str) -> torch.Tensor:
+    """A stream leaves out the padding in front, so each row begins with its own first entry."""
+    parts = [each.layer.compressed_states[name][each.row] for each in rows]
+    if name in streams_by_token(rows[0].layer):
+        parts = [part[: each.length] for part, each in zip(parts, rows, strict=True)]
+    return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True)
 
 
 def _right_aligned(rows: list[LayerRow], name: str) -> torch.Tensor:

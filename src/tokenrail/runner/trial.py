@@ -52,6 +52,18 @@ class Trial:
         if not (error <= self._tolerance or error <= 2 * self._own_error):
             raise Unsuited(f"a trial gave logits that are off by {error:.2g} of their spread")
 
+    def require_positions_to_matter(self) -> None:
+        """A model that ignores them counts its own. In 16 bits that may look like rounding."""
+        if self._tolerance == _EXACT or not self._expected:
+            return
+        ids = torch.tensor(self._texts[:1], device=self._model.device)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+        positions = torch.arange(LENGTH, device=ids.device)[None]
+        with torch.inference_mode(), evaluating(self._model):
+            one, other = (self._model(**inputs, position_ids=positions * n).logits for n in (1, 2))
+        if torch.equal(one, other):
+            raise Unsuited("it ignores the positions that it is given")
+
     @functools.cached_property
     def _own_error(self) -> float:
         """How far the model's own logits depend on the batch, as with bitsandbytes' 8 bits."""

@@ -1,0 +1,55 @@
+"""Faults of padded batches that a trial's logits do not show: its texts are short, and in 16 bits
+a small fault looks like rounding."""
+
+import torch
+
+from tokenrail.errors import Unsuited
+from tokenrail.runner import stock_caches
+from tokenrail.runner.base import Slot
+from tokenrail.runner.padded import PaddedRunner
+
+_TOKEN = 5
+
+
+def require_harmless_padding(runner: PaddedRunner) -> None:
+    """Some models take a token's place from the cache's length, in which padding counts."""
+    plain, padded = _cache_behind(runner, 0), _cache_behind(runner, 8)
+    # The first layer's keys come from a token and its place alone, so not a bit may differ.
+    if stock_caches.has_keys(plain[0]) and not torch.equal(plain[0].keys, padded[0].keys):
+        raise Unsuited("padding moves its positions")
+    for one, other in zip(plain, padded, strict=True):
+        for name, stream in stock_caches.streams_by_token(one).items():
+            if not torch.equal(stream.any(-1), other.compressed_states[name].any(-1)):
+                raise Unsuited("padding moves the keys of its sparse attention")
+
+
+def _cache_behind(runner: PaddedRunner, padding: int) -> list:
+    """The layers of a sequence that has read its last token beside one that is so much longer."""
+    short, long = _slot_with(runner, 2), _slot_with(runner, 2 + padding)
+    _read(runner, [short, long], 1)
+    return [stock_caches.joined([row]) for row in runner.layer_rows(short)]
+
+
+def takes_several_tokens(runner: PaddedRunner) -> bool:
+    """Given several, some mixers drop their state in silence. A NaN in it then never comes out."""
+    rows = runner.layer_rows(_slot_with(runner, 2))
+    counts = {index: len(stock_caches.states_of(row.layer)) for index, row in enumerate(rows)}
+    first = next((index for index, count in counts.items() if count), 0)
+    for state in range(counts[first]):
+        slot = _slot_with(runner, 2)
+        stock_caches.states_of(runner.layer_rows(slot)[first].layer)[state].fill_(torch.nan)
+        if not _read(runner, [slot], 2).isnan().any():
+            return False
+    return True
+
+
+def _slot_with(runner: PaddedRunner, count: int) -> Slot:
+    slot = runner.open([_TOKEN] * count)
+    _read(runner, [slot], count)
+    return slot
+
+
+def _read(runner: PaddedRunner, slots: list[Slot], count: int) -> torch.Tensor:
+    for slot in slots:
+        runner.queue(slot, [_TOKEN] * count, [len(slot.tokens) + count - 1])
+    return runner.run()

@@ -1,0 +1,65 @@
+"""The padded runner, which any model gets that is spread over several devices."""
+
+import pytest
+import torch
+import transformers
+
+from tests.runner.oracle import assert_ragged_passes_agree, runner_of
+from tests.support import ARCHITECTURES, tiny_model
+from tokenrail.runner import choice
+from tokenrail.runner.padded import Caching
+from tokenrail.runner.trial import Trial
+
+
+def padded_runner_of(model):
+    with torch.inference_mode():
+        return choice._padded(model, Trial(model))
+
+
+def model_of(model_type, **sizes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=256, pad_token_id=2, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_every_architecture_batches(model_type):
+    model = tiny_model(model_type, vocab_size=256)
+    runner = padded_runner_of(model)
+    assert runner.caching is Caching.JOINED
+    # These drop their state when they are given several tokens.
+    assert runner.splits_prompts == (model_type not in ("mamba", "falcon_mamba", "jamba"))
+    assert_ragged_passes_agree(runner, model)
+
+
+@pytest.mark.parametrize("model_type", ["marian", "plbart", "blenderbot-small"])
+def test_positions_that_count_the_padding_are_noticed_in_16_bits(model_type):
+    sizes = {"d_model": 64, "decoder_layers": 2, "decoder_attention_heads": 4}
+    model = model_of(model_type, **sizes, encoder_layers=2, decoder_ffn_dim=64).bfloat16()
+    assert runner_of(model).caching is Caching.SEPARATE
+
+
+def test_sparse_attention_whose_blocks_count_the_padding_is_not_padded():
+    model = model_of(
+        "minimax_m3_vl_text",
+        **ARCHITECTURES["mixtral"] | {"dense_intermediate_size": 32},
+        **{"index_n_heads": 2, "index_head_dim": 32, "index_block_size": 4, "index_topk_blocks": 4},
+        layer_types=["full_attention", "indexed_attention"],
+        initializer_range=0.2,
+    )
+    runner = runner_of(model)
+    assert runner.caching is Caching.SEPARATE
+    assert_ragged_passes_agree(runner, model, passes=3)
+
+
+def test_a_cache_of_an_unknown_kind_is_kept_but_never_joined():
+    model = model_of("rwkv", hidden_size=32, num_hidden_layers=2)
+    runner = runner_of(model)
+    assert runner.caching is Caching.SEPARATE
+    assert_ragged_passes_agree(runner, model, passes=3)
+
+
+def test_padded_batches_have_a_memory_limit(monkeypatch):
+    monkeypatch.setattr("tokenrail.runner.memory.available_bytes", lambda: 10_000_000)
+    token_bytes = 2 * 2 * 64 * 4
+    assert 0 < runner_of(tiny_model("bloom", vocab_size=256)).capacity * token_bytes < 2_000_000
