@@ -126,3 +126,16 @@ def test_the_text_side_of_a_multimodal_checkpoint(model_type, tmp_path):
     results = llm.generate(ragged_prompts(5), temperature=0, max_tokens=4, logprobs=0)
     assert_logprobs_agree(results, model)
     assert results[0].outputs[0].token_ids[0] == stock_logits(model, [50, 51, 52])[-1].argmax()
+
+
+def test_a_mask_that_looks_for_images_leaves_a_model_packed():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+    text = sizes | {"vocab_size": 256, "sliding_window": 20, "global_head_dim": 32}
+    text |= {"use_bidirectional_attention": "vision", "initializer_range": 0.1}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("gemma4_unified", text_config=text)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    runner = runner_of(model)
+    assert type(runner).__name__ == "PackedRunner"
+    assert_ragged_passes_agree(runner, model)

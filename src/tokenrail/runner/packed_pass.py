@@ -93,14 +93,27 @@ def _mask(mask_function: Any, local_size: int | None = None, **options: Any) -> 
     One of an unknown pattern has no heads either. It does no harm if no layer attends with it.
     """
     device = options["device"]
-    if CURRENT.get().is_trial and torch.device(device).type != "meta":
-        reach = local_size or 1 << 20
-        places = torch.tensor([0, 1, 2, reach - 1, reach, reach + 1, 2 * reach], device=device)
-        distance, first = places[:, None] - places, places[0]
-        seen = (distance >= 0) & (distance < (local_size or 3 * reach))
-        if not (mask_function(first, first, places[:, None], places) == seen).all():
-            return torch.empty(1, 0, 0, 0, dtype=torch.bool, device=device)
+    is_checked = CURRENT.get().is_trial and torch.device(device).type != "meta"
+    if is_checked and not _is_causal_window(mask_function, local_size, options):
+        return torch.empty(1, 0, 0, 0, dtype=torch.bool, device=device)
     return torch.empty(1, 1, 0, local_size or 0, dtype=torch.bool, device=device)
+
+
+def _is_causal_window(mask_function: Any, window: int | None, options: dict[str, Any]) -> bool:
+    reach = window or 1 << 20
+
+    def holds_at(*positions: int) -> bool:
+        places = torch.tensor(positions, device=options["device"])
+        distance, first = places[:, None] - places, places[0]
+        seen = (distance >= 0) & (distance < (window or 3 * reach))
+        return bool((mask_function(first, first, places[:, None], places) == seen).all())
+
+    try:
+        return holds_at(0, 1, 2, reach - 1, reach, reach + 1, 2 * reach)
+    except IndexError:
+        # It looks up whether a token is part of an image, so it knows only those of this pass.
+        is_sliding = window in (None, getattr(options["config"], "sliding_window", None))
+        return is_sliding and holds_at(*range(options["q_length"]))
 
 
 def _attention(
