@@ -1,5 +1,8 @@
 """The cursor's states, with no model."""
 
+import dataclasses
+import random
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,7 @@ from tokenrail import JsonSchema, Regex, compile_constraint
 from tokenrail.cursor.brief import Brief
 from tokenrail.cursor.cursor import State
 from tokenrail.cursor.jump import Jumper
+from tokenrail.cursor.parse import Parse
 
 STOP = BYTES.stop_ids[0]
 
@@ -86,3 +90,42 @@ def test_begun_text_takes_no_tokens_and_counts_for_the_checks():
     schema = {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True}
     cursor = cursor_for(JsonSchema(schema, whitespace="spaced"), begun=b"[1, ", max_tokens=2)
     assert (cursor.room, allowed(cursor)) == (2, [ord("2")])
+
+
+def judged_at_the_end():
+    """After its first byte all is forced, and only the validator refuses that end."""
+    return dataclasses.replace(
+        compile_constraint(Regex("[ab]xyz"), BYTES).recognizer,
+        problem=lambda text: "it begins with a" if text.startswith("a") else None,
+        is_judged_at_end=True,
+        needs_proof=lambda: True,
+    )
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        Regex(r"(name: [ab]{1,2}, kind: (cat|cow);\n){1,3}"),
+        JsonSchema({"type": "array", "items": {"enum": ["first", "second"]}, "uniqueItems": True}),
+        None,
+    ],
+)
+def test_looking_for_forced_bytes_changes_nothing_that_a_parse_reads(constraint):
+    chance = random.Random(0)
+    recognizer = (
+        compile_constraint(constraint, BYTES).recognizer if constraint else judged_at_the_end()
+    )
+    looking, blind = Parse(recognizer), Parse(recognizer)
+    for _ in range(500):
+        forced, next_bytes = blind.fork().forced_bytes()
+        if chance.random() < 0.5:
+            assert looking.forced_bytes() == (forced, next_bytes)
+        options = [byte for byte in range(256) if next_bytes >> byte & 1] + [ord("?")]
+        data = (forced + bytes([chance.choice(options)]))[: chance.randint(1, 5)]
+        if chance.random() < 0.2:
+            count = chance.randrange(len(blind.lengths))
+            looking.pop(count)
+            blind.pop(count)
+        assert looking.push(data) == blind.push(data)
+        assert (looking.text, looking.is_whole) == (blind.text, blind.is_whole)
+        assert looking.position.next_bytes == blind.position.next_bytes

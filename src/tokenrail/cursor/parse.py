@@ -12,6 +12,7 @@ from tokenrail.pacing import OutOfWork, current_meter
 _KEPT_POSITIONS = 64
 _MOST_FORCED_BYTES = 512
 _STOPPED = Position({}, False)
+_NOTHING_FORESEEN: tuple[bytes, list[Position]] = (b"", [])
 
 
 class Parse:
@@ -28,6 +29,8 @@ class Parse:
         # What each token spells as text, and its id. They are kept only where ids matter.
         self._tokens: list[tuple[bytes, int | None]] = []
         self._judged: tuple[Position | None, bool] = (None, False)
+        # Forced bytes that follow the text, and the position after each, so none is read twice.
+        self._foreseen = _NOTHING_FORESEEN
 
     @property
     def is_whole(self) -> bool:
@@ -60,6 +63,13 @@ class Parse:
 
     def push(self, data: bytes, token: int | None = None) -> bool:
         """Read one token. If it cannot be read, nothing changes."""
+        forced, ahead = self._foreseen
+        # A position that nothing can follow may still need the validator's word.
+        if data and forced.startswith(data) and ahead[len(data) - 1].threads:
+            self.text += data
+            self._add(ahead[len(data) - 1], data, token)
+            self._foreseen = forced[len(data) :], ahead[len(data) :]
+            return True
         position, meter = None, current_meter()
         outer, meter.most_work = meter.most_work, meter.work + limits.STEP_WORK
         try:
@@ -77,7 +87,7 @@ class Parse:
     def _add(self, position: Position, data: bytes, token: int | None) -> None:
         if self.recognizer.token_names:
             self._tokens.append((data, token))
-        count = len(self.lengths)
+        count, self._foreseen = len(self.lengths), _NOTHING_FORESEEN
         self.lengths.append(len(self.text))
         self.position = self._positions[count] = position
         if count % _KEPT_POSITIONS:
@@ -115,7 +125,7 @@ class Parse:
                     data, token = self._tokens[index]
                 reached = self._after(positions[index], data, token, self.text)
                 positions[index + 1] = reached or _STOPPED
-        self.position = positions[kept]
+        self.position, self._foreseen = positions[kept], _NOTHING_FORESEEN
         del self.text[lengths[-1] :]
 
     def fork(self) -> "Parse":
@@ -126,7 +136,7 @@ class Parse:
 
     def forced_bytes(self, first: bytes = b"") -> tuple[bytes, int]:
         """`first` and the bytes that must follow it, and a bit for each that may follow those."""
-        length = len(self.text)
+        length, ahead = len(self.text), []
         position = self.position.after(first, self.text) or self.position
         while (next_bytes := position.next_bytes).bit_count() == 1 and not position.is_final:
             if len(self.text) - length >= _MOST_FORCED_BYTES or next_bytes >> tokens.MARK:
@@ -134,7 +144,10 @@ class Parse:
             following = position.after(bytes([next_bytes.bit_length() - 1]), self.text)
             if following is None:
                 break
-            position = following
+            ahead.append(position := following)
         forced = bytes(self.text[length:])
         del self.text[length:]
+        # Where ids matter, a token is more than its bytes.
+        if not first and not self.recognizer.token_names:
+            self._foreseen = forced, ahead
         return forced, next_bytes
