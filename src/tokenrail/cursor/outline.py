@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tokenrail.grammar.schema.validator import pointer_of
+from tokenrail.pacing import cached_property
 
 _PARTS = re.compile(rb'("(?:[^"\\]+|\\.?)*+("?))(\s*:)?|[][{},]|[^\s\][{},:"]+', re.DOTALL)
 
@@ -23,7 +24,7 @@ class Value:
     is_open: bool = True
     children: list["Value"] = field(default_factory=list)
 
-    @property
+    @cached_property
     def pointer(self) -> str:
         return pointer_of(self.path)[1:]
 

@@ -41,14 +41,16 @@ def output_of(sequence: Sequence) -> Output:
             # Where the answer begins in the output's bytes. It is negative if the prompt began it.
             before = whole[: whole.find(answer, request.brief.healed_size + start)]
             offset = len(before.encode()) - len(request.brief.begun)
-            output.removed_by_field = _removed_by_field(sequence, answer.encode(), offset)
+            outline = Outline(document := answer.encode())
+            output.removed_by_field = _removed_by_field(sequence, outline, offset)
             if output.valid and request.compiled:
-                document = answer.encode()
                 skipped = len(solid(sequence.data[: max(offset, 0)])) - len(
                     solid(request.brief.begun)
                 )
                 recognizer = request.compiled.recognizer
-                output.fields = field_reports(document, skipped, sequence.trace, recognizer)
+                output.fields = field_reports(
+                    document, outline, skipped, sequence.trace, recognizer
+                )
     return output
 
 
@@ -78,10 +80,9 @@ def _judge(output: Output, sequence: Sequence, whole: str, answer: str) -> None:
         output.value = None
 
 
-def _removed_by_field(sequence: Sequence, document: bytes, offset: int) -> dict[str, float]:
-    outline = Outline(document)
+def _removed_by_field(sequence: Sequence, outline: Outline, offset: int) -> dict[str, float]:
     kept = {"": 0.0} | {value.pointer: 0.0 for value in outline.values}
     for start, amount in zip([0, *sequence.ends], sequence.kept, strict=False):
-        if start >= offset:
+        if amount and start >= offset:
             kept[outline.owner_of(start - offset).pointer if outline.values else ""] += amount
     return {pointer: -math.expm1(amount) + 0.0 for pointer, amount in kept.items()}

@@ -16,10 +16,9 @@ _NUMERAL = b"0123456789.eE+-"
 
 
 def field_reports(
-    document: bytes, skipped: int, trace: Trace, recognizer: Recognizer
+    document: bytes, outline: Outline, skipped: int, trace: Trace, recognizer: Recognizer
 ) -> dict[str, FieldReport]:
     """`skipped` is the trace's offset of the document's start."""
-    outline = Outline(document)
     # The place in the document of each of the trace's offsets.
     places = [at for at, byte in enumerate(document) if byte not in BLANKS] + [len(document)]
     logprobs = dict.fromkeys(outline.values, 0.0)
