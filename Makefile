@@ -10,8 +10,10 @@ demo: $(VENV)/.library
 	$(BIN)/python examples/extract.py
 
 # Most tests keep one core busy, so two files run at once, on one thread each.
+# Many start a process, which without stored bytecode spends seconds compiling its imports.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # The frameworks pin their own clients, so they get an environment of their own.
 test-agents: $(VENV)/.dev
