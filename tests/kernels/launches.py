@@ -56,6 +56,8 @@ def build(launch, capability):
     constants = {name: value for name, value in launch.constants.items() if name not in options}
     signature |= dict.fromkeys(kernel.arg_names[len(signature) :], "constexpr")
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    # As in `launch`. Triton's default for it changes between releases.
+    options["enable_fp_fusion"] = True
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
