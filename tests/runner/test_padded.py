@@ -39,6 +39,21 @@ def test_positions_that_count_the_padding_are_noticed_in_16_bits(model_type):
     assert runner_of(model).caching is Caching.SEPARATE
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_that_sees_the_padding_is_noticed(dtype):
+    # GIT shifts its mask by the tokens of an image, even where there is none.
+    sizes = {"hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
+    vision = sizes | {"intermediate_size": 32}
+    model = model_of("git", **vision, vision_config=vision).to(dtype)
+    assert runner_of(model).caching is Caching.SEPARATE
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom", "deepseek_v3", "jamba"])
+def test_rounding_is_not_taken_for_a_fault(model_type):
+    model = tiny_model(model_type, vocab_size=256).bfloat16()
+    assert padded_runner_of(model).caching is Caching.JOINED
+
+
 def test_sparse_attention_whose_blocks_count_the_padding_is_not_padded():
     model = model_of(
         "minimax_m3_vl_text",

@@ -158,6 +158,7 @@ def _padded(model: Any, trial: Trial | None) -> PaddedRunner:
         try:
             if caching is Caching.JOINED:
                 padded_checks.require_harmless_padding(runner)
+                padded_checks.require_hidden_padding(runner)
                 # The check needs the runner to hand over several tokens at once.
                 runner.splits_prompts = True
                 runner.splits_prompts = padded_checks.takes_several_tokens(runner)

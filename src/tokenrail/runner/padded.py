@@ -77,6 +77,8 @@ class PaddedRunner(Runner):
         self._needs_mask = caching is Caching.JOINED and any(
             map(stock_caches.has_keys, sample.layers)
         )
+        # The value in the padding of a cache. A check changes it, to see that it has no effect.
+        self.filler = 0.0
         self.step_tokens = 512 if self.device.type == "cpu" else 4096
         self._snapshot: tuple[list[int], _Past] = [], _Past()
 
@@ -206,5 +208,5 @@ class PaddedRunner(Runner):
             return transformers.DynamicCache() if self._is_attention_only else None
         cache = copy.copy(pasts[0].cache)
         by_layer = zip(*(past.layer_rows() for past in pasts), strict=True)
-        cache.layers = [stock_caches.joined(list(rows)) for rows in by_layer]
+        cache.layers = [stock_caches.joined(list(rows), self.filler) for rows in by_layer]
         return cache

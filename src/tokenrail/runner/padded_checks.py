@@ -9,6 +9,10 @@ from tokenrail.runner.base import Slot
 from tokenrail.runner.padded import PaddedRunner
 
 _TOKEN = 5
+# Well above a usual value in a cache, and too small to overflow a sum in float16.
+_LOUD_FILLER = 10.0
+# A share of the logits' spread. On a GPU even the same pass may round differently each time.
+_NOISE = 0.15
 
 
 def require_harmless_padding(runner: PaddedRunner) -> None:
@@ -21,6 +25,25 @@ def require_harmless_padding(runner: PaddedRunner) -> None:
         for name, stream in stock_caches.streams_by_token(one).items():
             if not torch.equal(stream.any(-1), other.compressed_states[name].any(-1)):
                 raise Unsuited("padding moves the keys of its sparse attention")
+
+
+def require_hidden_padding(runner: PaddedRunner) -> None:
+    """Some models ignore or shift the mask, and attend to the padding."""
+    quiet, loud = (_logits_behind(runner, filler) for filler in (0.0, _LOUD_FILLER))
+    # A model may forbid some tokens itself.
+    is_open = quiet.isfinite()
+    if not (loud - quiet)[is_open].std() <= _NOISE * quiet[is_open].std():
+        raise Unsuited("it attends to padding")
+
+
+def _logits_behind(runner: PaddedRunner, filler: float) -> torch.Tensor:
+    """The logits of a short sequence whose cache is padded with `filler`."""
+    short, long = _slot_with(runner, 2), _slot_with(runner, 10)
+    runner.filler = filler
+    try:
+        return _read(runner, [short, long], 1)[0].float()
+    finally:
+        runner.filler = 0.0
 
 
 def _cache_behind(runner: PaddedRunner, padding: int) -> list:

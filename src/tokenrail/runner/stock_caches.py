@@ -110,8 +110,8 @@ def _bytes_in(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
 
 
-def joined(rows: list[LayerRow]) -> Any:
-    """A new layer with these rows. Shorter ones get zero keys and values in front."""
+def joined(rows: list[LayerRow], filler: float = 0.0) -> Any:
+    """A new layer with these rows. Shorter ones get zero keys in front, and values of `filler`."""
     layer = copy.copy(rows[0].layer)
     for name, value in vars(layer).items():
         if isinstance(value, dict):
@@ -129,7 +129,8 @@ def joined(rows: list[LayerRow]) -> Any:
         # A model may ask any of its layers how long the text is.
         layer.cumulative_length_linear.fill_(longest)
     if has_keys(layer):
-        layer.keys, layer.values = _right_aligned(rows, "keys"), _right_aligned(rows, "values")
+        layer.keys = _right_aligned(rows, "keys", 0.0)
+        layer.values = _right_aligned(rows, "values", filler)
         if hasattr(layer, "cumulative_length"):
             layer.cumulative_length = longest
     return layer
@@ -143,7 +144,7 @@ def _left_aligned(rows: list[LayerRow], name: str) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True)
 
 
-def _right_aligned(rows: list[LayerRow], name: str) -> torch.Tensor:
+def _right_aligned(rows: list[LayerRow], name: str, filler: float) -> torch.Tensor:
     parts = []
     for layer, row, length, spare in rows:
         end = getattr(layer, name).shape[2] - spare
@@ -151,7 +152,7 @@ def _right_aligned(rows: list[LayerRow], name: str) -> torch.Tensor:
     if len(parts) == 1:
         return parts[0]
     longest = max(part.shape[2] for part in parts)
-    batch = parts[0].new_zeros(len(parts), parts[0].shape[1], longest, parts[0].shape[3])
+    batch = parts[0].new_full((len(parts), parts[0].shape[1], longest, parts[0].shape[3]), filler)
     for row, part in enumerate(parts):
         batch[row, :, longest - part.shape[2] :] = part[0]
     return batch
