@@ -9,6 +9,8 @@ from unittest import mock
 
 import torch
 
+from tokenrail.kernels.cuda.launch import COMPILE_OPTIONS
+
 MODULES = [f"tokenrail.kernels.cuda.{name}" for name in ("attention", "layers", "sampler")]
 _POINTERS = {
     torch.float32: "*fp32",
@@ -56,9 +58,7 @@ def build(launch, capability):
     constants = {name: value for name, value in launch.constants.items() if name not in options}
     signature |= dict.fromkeys(kernel.arg_names[len(signature) :], "constexpr")
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    # As in `launch`. Triton's default for it changes between releases.
-    options["enable_fp_fusion"] = True
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options | COMPILE_OPTIONS)
 
 
 def resources(compiled):

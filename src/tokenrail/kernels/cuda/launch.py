@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 
+# Stated, because Triton's default changes between releases.
+COMPILE_OPTIONS = {"enable_fp_fusion": True}
+
 
 def launch(kernel: Any, programs: int, /, *arguments: Any, **constants: Any) -> None:
     """The first argument is a tensor. Grids have one axis, as CUDA keeps the others short."""
@@ -13,9 +16,9 @@ def launch(kernel: Any, programs: int, /, *arguments: Any, **constants: Any) -> 
         return
     if first.is_cuda and first.device.index != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel[(programs,)](*arguments, **constants, enable_fp_fusion=True)
+            kernel[(programs,)](*arguments, **constants, **COMPILE_OPTIONS)
     else:
-        kernel[(programs,)](*arguments, **constants, enable_fp_fusion=True)
+        kernel[(programs,)](*arguments, **constants, **COMPILE_OPTIONS)
 
 
 def power_of_two(size: int) -> int:
