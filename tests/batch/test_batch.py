@@ -104,7 +104,7 @@ def test_csv_cells_cannot_run_and_a_torn_row_is_redone(batch, tmp_path):
 
 
 def test_no_row_can_stop_a_batch(batch, tmp_path, monkeypatch):
-    from tokenrail.runner.fused import FusedRunner
+    from tokenrail.runner.fused.runner import FusedRunner
 
     def forward(runner, queued, run=FusedRunner._forward):
         if any(77 in work.slot.tokens[:1] for work in queued):

@@ -16,7 +16,7 @@ from tests.runner.oracle import (
 )
 from tests.support import ARCHITECTURES, PADDED, RECURRENT, save_checkpoint, tiny_model
 from tokenrail import LLM
-from tokenrail.runner.padded import Caching
+from tokenrail.runner.padded.runner import Caching
 
 LONGROPE = {
     "rope_type": "longrope",

@@ -12,7 +12,7 @@ from tests.support import BYTES, run_python, tiny_model
 from tests.weights.gguf_files import write_gguf
 from tokenrail import LLM, ConfigError
 from tokenrail.kernels.cpu import threads
-from tokenrail.runner.fused import FusedRunner
+from tokenrail.runner.fused.runner import FusedRunner
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 

@@ -31,7 +31,7 @@ from tokenrail import LLM, Regex
 from tokenrail.kernels.backends import kernels_for
 from tokenrail.runner.base import Use
 from tokenrail.runner.choice import runner_for
-from tokenrail.runner.graphs import Graphs
+from tokenrail.runner.packed.graphs import Graphs
 from tokenrail.types.backend import BackendType
 
 checks = pytest.importorskip("tokenrail.kernels.cuda.checks")
@@ -196,7 +196,7 @@ def test_bfloat16_replays_graphs(model_type, complaints):
 
 @needs_gpu
 def test_graphs_outlive_a_growing_cache_and_see_trained_weights(monkeypatch, complaints):
-    monkeypatch.setattr("tokenrail.runner.gpu._FIRST_SHARED_CELLS", 10)
+    monkeypatch.setattr("tokenrail.runner.packed.gpu._FIRST_SHARED_CELLS", 10)
     model = small()
     llm = LLM(model, tokenizer=BYTES)
     prompts = [[row, *range(10, 210)] for row in range(5)]

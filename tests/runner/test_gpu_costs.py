@@ -13,7 +13,7 @@ from tests.kernels.launches import recorded_launches
 from tests.support import EXTRACTION, SMOL
 from tokenrail import LLM, Regex
 from tokenrail.cursor.cursor import Cursor
-from tokenrail.runner.graphs import Graphs
+from tokenrail.runner.packed.graphs import Graphs
 
 pytest.importorskip("triton")
 

@@ -7,7 +7,7 @@ import transformers
 from tests.runner.oracle import assert_ragged_passes_agree, runner_of
 from tests.support import ARCHITECTURES, tiny_model
 from tokenrail.runner import choice
-from tokenrail.runner.padded import Caching
+from tokenrail.runner.padded.runner import Caching
 from tokenrail.runner.trial import Trial
 
 

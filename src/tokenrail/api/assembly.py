@@ -16,7 +16,7 @@ from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer, with_template
 from tokenrail.runner.loading import LoadedModel, Loading, device_of, prepare, read_model
-from tokenrail.runner.stock_model import unwrapped
+from tokenrail.runner.stock.model import unwrapped
 from tokenrail.speculation.draft_model import ModelDrafter
 from tokenrail.speculation.drafter import Drafter
 from tokenrail.speculation.lookup import LookupDrafter

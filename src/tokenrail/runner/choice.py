@@ -8,20 +8,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tokenrail.errors import Unsuited, describe
-from tokenrail.runner import changes, padded_checks, stock_caches
+from tokenrail.runner import changes
 from tokenrail.runner.base import Runner, Use, announce
-from tokenrail.runner.hybrid import HybridRunner
-from tokenrail.runner.joining import join_projections
-from tokenrail.runner.packed import PackedRunner
-from tokenrail.runner.packed_model import PackedModel
-from tokenrail.runner.padded import Caching, PaddedRunner
-from tokenrail.runner.stock_model import has_learnt_prompt, is_causal
+from tokenrail.runner.packed.hybrid import HybridRunner
+from tokenrail.runner.packed.joining import join_projections
+from tokenrail.runner.packed.model import PackedModel
+from tokenrail.runner.packed.runner import PackedRunner
+from tokenrail.runner.padded import checks as padded_checks
+from tokenrail.runner.padded.runner import Caching, PaddedRunner
+from tokenrail.runner.stock import caches as stock_caches
+from tokenrail.runner.stock.model import has_learnt_prompt, is_causal
 from tokenrail.runner.trial import LENGTH, Trial
 from tokenrail.types.backend import BackendType
 
 if TYPE_CHECKING:
     # It imports Triton, which a CPU has no use for.
-    from tokenrail.runner.gpu import GpuRunner
+    from tokenrail.runner.packed.gpu import GpuRunner
 
 logger = logging.getLogger("tokenrail")
 
@@ -116,7 +118,7 @@ def _on_triton(model: Any, use: Use, trial: Trial, plain: PackedRunner) -> Runne
 
 
 def _gpu_runner(model: Any, use: Use, trial: Trial, is_fused: bool) -> "GpuRunner":
-    from tokenrail.runner import fusion, gpu
+    from tokenrail.runner.packed import fusion, gpu
 
     packed = PackedModel(model, use.longest)
     if is_fused:

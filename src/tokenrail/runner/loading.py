@@ -9,8 +9,8 @@ import torch
 
 from tokenrail.errors import ConfigError, Unsuited
 from tokenrail.runner.base import Runner, Use, announce
-from tokenrail.runner.fused import FusedRunner
-from tokenrail.runner.stock_loading import from_pretrained
+from tokenrail.runner.fused.runner import FusedRunner
+from tokenrail.runner.stock.loading import from_pretrained
 from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
 from tokenrail.types.backend import BackendType
 from tokenrail.weights.decoder import Decoder, Malformed

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from tokenrail.errors import Unsuited
-from tokenrail.runner import stock_caches
 from tokenrail.runner.base import Runner
-from tokenrail.runner.model_view import autocast_of
-from tokenrail.runner.stock_model import base_of, evaluating
+from tokenrail.runner.stock import caches as stock_caches
+from tokenrail.runner.stock.model import base_of, evaluating
+from tokenrail.runner.stock.view import autocast_of
 
 LENGTH = 12
 # Each text is read in two passes, which are cut here. Both passes then have LENGTH tokens.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tokenrail.runner.model_view import override
+from tokenrail.runner.stock.view import override
 
 _GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 

@@ -13,10 +13,10 @@ import torch
 import transformers
 
 from tokenrail.kernels.transfer import upload
-from tokenrail.runner import stock_caches
-from tokenrail.runner.model_view import override
-from tokenrail.runner.packed_pass import CURRENT
-from tokenrail.runner.stock_caches import LayerRow
+from tokenrail.runner.packed.forward_pass import CURRENT
+from tokenrail.runner.stock import caches as stock_caches
+from tokenrail.runner.stock.caches import LayerRow
+from tokenrail.runner.stock.view import override
 
 
 @dataclass(eq=False)

@@ -12,8 +12,8 @@ import torch
 from tokenrail.errors import Unsuited
 from tokenrail.kernels.attention import Scoring
 from tokenrail.kernels.transfer import upload
-from tokenrail.runner.model_view import override, replace_functions, stock_forward
-from tokenrail.runner.packed_pass import CURRENT
+from tokenrail.runner.packed.forward_pass import CURRENT
+from tokenrail.runner.stock.view import override, replace_functions, stock_forward
 
 # Each with the rotation that it uses. They go by name, because an indexer shows what it does only
 # on a text that is too long to try out.

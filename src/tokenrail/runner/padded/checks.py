@@ -4,9 +4,9 @@ a small fault looks like rounding."""
 import torch
 
 from tokenrail.errors import Unsuited
-from tokenrail.runner import stock_caches
 from tokenrail.runner.base import Slot
-from tokenrail.runner.padded import PaddedRunner
+from tokenrail.runner.padded.runner import PaddedRunner
+from tokenrail.runner.stock import caches as stock_caches
 
 _TOKEN = 5
 # Well above a usual value in a cache, and too small to overflow a sum in float16.

@@ -16,10 +16,10 @@ from tokenrail.kernels.cuda import tiles
 from tokenrail.kernels.cuda.attention import PagedAttention
 from tokenrail.kernels.transfer import upload
 from tokenrail.runner.base import Work
-from tokenrail.runner.graphs import Graphs
-from tokenrail.runner.hybrid import HybridRunner
-from tokenrail.runner.packed import PackedRunner, inputs_of, spans_of
-from tokenrail.runner.packed_model import PackedModel
+from tokenrail.runner.packed.graphs import Graphs
+from tokenrail.runner.packed.hybrid import HybridRunner
+from tokenrail.runner.packed.model import PackedModel
+from tokenrail.runner.packed.runner import PackedRunner, inputs_of, spans_of
 
 # The tokens of a graph. Small passes wait for the weights, so padding them is almost free. Past
 # the largest, the device has so much to do that the host keeps ahead of it without a graph.

@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from tokenrail.kernels.attention import by_similar_length
-from tokenrail.runner import stock_caches
 from tokenrail.runner.base import FEW_TOKENS, Runner, Slot, Work
-from tokenrail.runner.stock_caches import LayerRow
-from tokenrail.runner.stock_model import (
+from tokenrail.runner.stock import caches as stock_caches
+from tokenrail.runner.stock.caches import LayerRow
+from tokenrail.runner.stock.model import (
     base_of,
     evaluating,
     is_causal,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from tokenrail.errors import Unsuited
-from tokenrail.runner import latent, recurrent
-from tokenrail.runner.model_view import view_of
-from tokenrail.runner.packed_pass import ATTENTION, CURRENT, Pass
-from tokenrail.runner.stock_model import base_of, length_that_changes_rotation
+from tokenrail.runner.packed import latent, recurrent
+from tokenrail.runner.packed.forward_pass import ATTENTION, CURRENT, Pass
+from tokenrail.runner.stock.model import base_of, length_that_changes_rotation
+from tokenrail.runner.stock.view import view_of
 
 
 class PackedModel:

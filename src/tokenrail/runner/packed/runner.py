@@ -6,8 +6,8 @@ import torch
 from tokenrail.kernels.attention import AttentionShape, PlainAttention, Span
 from tokenrail.kernels.transfer import upload
 from tokenrail.runner.base import Work
-from tokenrail.runner.packed_model import PackedModel
-from tokenrail.runner.packed_pass import CellCache, Pass
+from tokenrail.runner.packed.forward_pass import CellCache, Pass
+from tokenrail.runner.packed.model import PackedModel
 from tokenrail.runner.paged import PagedRunner, wanted_rows
 
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 
 from tokenrail.kernels.attention import Span
-from tokenrail.runner import stock_caches
 from tokenrail.runner.base import FEW_TOKENS, Slot
-from tokenrail.runner.packed import PackedRunner
-from tokenrail.runner.packed_model import PackedModel
-from tokenrail.runner.packed_pass import Pass
-from tokenrail.runner.recurrent import Segment, State, rounds_of
+from tokenrail.runner.packed.forward_pass import Pass
+from tokenrail.runner.packed.model import PackedModel
+from tokenrail.runner.packed.recurrent import Segment, State, rounds_of
+from tokenrail.runner.packed.runner import PackedRunner
+from tokenrail.runner.stock import caches as stock_caches
 
 _CACHED_STATES = 8
 # Its first, and the two latest.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tokenrail.kernels.cuda import checks, layers
-from tokenrail.runner.model_view import override, replace_functions, stock_forward, twin_of
+from tokenrail.runner.stock.view import override, replace_functions, stock_forward, twin_of
 
 _ROTARY = "apply_rotary_pos_emb"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -1,0 +1,1 @@
+"""The runner on tokenrail's own CPU kernels."""

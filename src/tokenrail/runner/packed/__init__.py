@@ -1,0 +1,1 @@
+"""The runners that pack many sequences into one row of a model's stock layers."""
