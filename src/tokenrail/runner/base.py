@@ -58,6 +58,8 @@ class Runner:
     splits_prompts = True
     # Whether a few more tokens in a small pass cost next to nothing.
     favours_drafts = False
+    # How many sequences run at once unless the user sets `max_batch_size`.
+    default_batch_size = 32
 
     def __init__(self) -> None:
         self._queued: list[Work] = []

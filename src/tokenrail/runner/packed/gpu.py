@@ -30,6 +30,8 @@ _FIRST_SHARED_CELLS = 16_384
 
 
 class GpuRunner(PackedRunner):
+    default_batch_size = 256
+
     def __init__(self, model: PackedModel) -> None:
         super().__init__(model)
         self.graphs = Graphs(self.device, _ROWS[-1])
