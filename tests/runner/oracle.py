@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tokenrail import Regex
-from tokenrail.runner.base import Use
+from tokenrail.runner.base import RunnerOptions
 from tokenrail.runner.choice import runner_for
 from tokenrail.types.backend import BackendType
 
@@ -15,7 +15,7 @@ JUMPY = Regex(r"\d{1,4} and then the second one is (red|light blue), \d\d")
 
 
 def runner_of(model, backend="pytorch", longest=2048):
-    return runner_for(model, Use(BackendType(backend), True, longest, 32))
+    return runner_for(model, RunnerOptions(BackendType(backend), True, longest, 32))
 
 
 def stock_logits(model, tokens):

@@ -29,7 +29,7 @@ from tests.support import (
 )
 from tokenrail import LLM, Regex
 from tokenrail.kernels.backends import kernels_for
-from tokenrail.runner.base import Use
+from tokenrail.runner.base import RunnerOptions
 from tokenrail.runner.choice import runner_for
 from tokenrail.runner.packed.graphs import Graphs
 from tokenrail.types.backend import BackendType
@@ -102,7 +102,7 @@ def test_a_ragged_batch_with_jumps_and_rollbacks(model_type, complaints):
 def test_an_owned_model_has_its_projections_joined(complaints):
     model = small(num_hidden_layers=1)
     stock = copy.deepcopy(model)
-    runner = runner_for(model, Use(BackendType.CUDA, False, 64, 8))
+    runner = runner_for(model, RunnerOptions(BackendType.CUDA, False, 64, 8))
     attention = model.model.layers[0].self_attn
     assert attention.v_proj.weight.storage_offset() == (4 + 2) * 32 * 64
     assert_ragged_passes_agree(runner, stock, passes=2)

@@ -15,7 +15,7 @@ from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer, with_template
-from tokenrail.runner.loading import LoadedModel, Loading, device_of, prepare, read_model
+from tokenrail.runner.loading import LoadedModel, LoadOptions, device_of, prepare, read_model
 from tokenrail.runner.stock.model import unwrapped
 from tokenrail.speculation.draft_model import ModelDrafter
 from tokenrail.speculation.drafter import Drafter
@@ -81,7 +81,7 @@ def assemble(config: EngineConfig) -> Assembly:
         loaded.runner,
         _drafter(config, loaded, context, tokenizer, backend),
         backend,
-        vocabulary_size=max(len(tokenizer), max(tokenizer.stop_ids, default=0) + 1),
+        vocab_size=max(len(tokenizer), max(tokenizer.stop_ids, default=0) + 1),
         max_batch_size=config.max_batch_size,
         has_shared_weights=is_shared,
     )
@@ -115,7 +115,7 @@ def _model(
     if _is_name(model):
         options = {"trust_remote_code": config.trust_remote_code, **options}
         may_fuse = device.type == "cpu" and config.backend in (None, BackendType.CPU)
-        return read_model(model, Loading(device, may_fuse, config.dtype, quantization, options))
+        return read_model(model, LoadOptions(device, may_fuse, config.dtype, quantization, options))
     model = unwrapped(model)
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise ConfigError(

@@ -127,9 +127,9 @@ class Requests(Prompts):
         self.room_after(prompt + script[:-1])
         params = SamplingParams(logprobs=0, temperature=0, seed=0)
         request = Request(
-            prompt, params, len(script), (), frozenset(), Reply(), script=tuple(script)
+            prompt, params, len(script), (), frozenset(), Reply(), scored_tokens=tuple(script)
         )
-        return dataclasses.replace(request, last_mask=end_mask, shared=len(prompt) - 1)
+        return dataclasses.replace(request, last_mask=end_mask, shared_length=len(prompt) - 1)
 
     @cached_property
     def _label_ends(self) -> np.ndarray:
@@ -144,7 +144,7 @@ class Requests(Prompts):
     def of_prompt_logprobs(self, prompt: list[int], count: int) -> Request:
         """Its output has an entry for each token of `prompt` after the first."""
         params, rest = SamplingParams(logprobs=count, temperature=0, seed=0), tuple(prompt[1:])
-        return Request(prompt[:1], params, len(rest), (), frozenset(), Reply(), script=rest)
+        return Request(prompt[:1], params, len(rest), (), frozenset(), Reply(), scored_tokens=rest)
 
     def of_probe(
         self,
@@ -169,7 +169,7 @@ class Requests(Prompts):
             compiled=compiler_for(tokenizer).compile_once(recognizer, *grammar_backend_named(None)),
             brief=Brief(max_tokens, False, jumper=self._jumper(False), previous=previous),
             is_over=is_over,
-            shared=len(shared),
+            shared_length=len(shared),
         )
 
     def _require_known_tokens(self, params: SamplingParams) -> None:

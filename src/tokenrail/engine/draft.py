@@ -103,8 +103,8 @@ class Draft:
     def _forced(self) -> Jump:
         if self.sequence.cursor:
             return self.sequence.cursor.forced()
-        script = self.sequence.request.script
-        return Jump(script[self._length :]) if script else NO_JUMP
+        scored = self.sequence.request.scored_tokens
+        return Jump(scored[self._length :]) if scored else NO_JUMP
 
     def _add_places(self) -> None:
         """Add the forced places, and the free one after them unless the output ends first."""
@@ -117,8 +117,10 @@ class Draft:
                 if not (was_taken := self._step(token)):
                     self._places.pop()
                     break
-                # Each place of a script has a row of logits, so a long one takes several passes.
-                is_full = self.sequence.request.script and len(self._places) == _LONGEST_DRAFT
+                # Each scored token has a row of logits, so many of them take several passes.
+                is_full = (
+                    self.sequence.request.scored_tokens and len(self._places) == _LONGEST_DRAFT
+                )
                 if self._has_ended() or is_full:
                     return
         self._places.append(_Place(None, False, self._new_row()))

@@ -38,13 +38,13 @@ class Engine:
         drafter: Drafter | None,
         backend: BackendType,
         *,
-        vocabulary_size: int,
+        vocab_size: int,
         max_batch_size: int,
         has_shared_weights: bool,
     ) -> None:
         self.runner, self._drafter, self._backend = runner, drafter, backend
         self.max_batch_size, self.has_shared_weights = max_batch_size, has_shared_weights
-        self._vocabulary_size, self._masks = vocabulary_size, MaskBuffer(runner.device)
+        self._vocab_size, self._masks = vocab_size, MaskBuffer(runner.device)
         self.passes = 0
         # The type that the last caller's `torch.autocast` asked for, if any.
         self._autocast: torch.dtype | None = None
@@ -56,7 +56,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._wake = functools.partial(self._inbox.put, None)
         self._submissions: list[Submission] = []
-        self._scheduler = Scheduler(self.max_batch_size, self._vocabulary_size)
+        self._scheduler = Scheduler(self.max_batch_size, self._vocab_size)
         # The samples of a pass that failed. Each then has a pass alone, to find the one at fault.
         self._suspects: list[Sample] = []
         self._thread = threading.Thread(target=self._run, name="tokenrail-engine", daemon=True)

@@ -28,13 +28,13 @@ class Request:
     # The prompt's last token, if it was taken off for the output to write again. It is ASCII.
     healed: tuple[int, ...] = ()
     # Tokens to score in place of drawing any.
-    script: tuple[int, ...] = ()
+    scored_tokens: tuple[int, ...] = ()
     # The mask for the last of them.
     last_mask: np.ndarray | None = None
     # Given the output so far and its logprobs, whether to stop there.
     is_over: Callable[[bytearray, list[Logprob]], bool] | None = None
     # How many of the prompt's first tokens other requests have too, if that is known.
-    shared: int = 0
+    shared_length: int = 0
 
     @property
     def given_prompt(self) -> list[int]:

@@ -12,9 +12,9 @@ from tokenrail.runner.base import Runner
 class Scheduler:
     """For the engine's thread alone."""
 
-    def __init__(self, max_batch_size: int, vocabulary_size: int) -> None:
+    def __init__(self, max_batch_size: int, vocab_size: int) -> None:
         self._max_batch_size = max_batch_size
-        is_token = np.arange((vocabulary_size + 31) // 32 * 32) < vocabulary_size
+        is_token = np.arange((vocab_size + 31) // 32 * 32) < vocab_size
         self._free_mask = np.packbits(is_token, bitorder="little").view(np.int32)
         # Those with samples that have not started. They take turns, so a large one blocks no other.
         self.waiting: collections.deque[Submission] = collections.deque()
@@ -66,7 +66,7 @@ def queue_pass(runner: Runner, batch: list[Sample]) -> list[Sample]:
         if room <= 0:
             break
         request = sample.sequence.request
-        shared = len(request.prompt) - 1 if request.params.n > 1 else request.shared
+        shared = len(request.prompt) - 1 if request.params.n > 1 else request.shared_length
         slot = sample.slot = sample.slot or runner.open(request.prompt, shared)
         if _unread(sample) > room and runner.splits_prompts:
             runner.queue(slot, request.prompt[len(slot.tokens) :][:room], [])

@@ -18,7 +18,7 @@ FEW_TOKENS = 16
 _MEMORY_SHARE = 0.4
 
 
-class Use(NamedTuple):
+class RunnerOptions(NamedTuple):
     """How a model will be used."""
 
     backend: BackendType

@@ -9,7 +9,7 @@ import torch
 
 from tokenrail.errors import Unsuited, describe
 from tokenrail.runner import changes
-from tokenrail.runner.base import Runner, Use, announce
+from tokenrail.runner.base import Runner, RunnerOptions, announce
 from tokenrail.runner.packed.hybrid import HybridRunner
 from tokenrail.runner.packed.joining import join_projections
 from tokenrail.runner.packed.model import PackedModel
@@ -28,16 +28,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger("tokenrail")
 
 
-def runner_for(model: Any, use: Use) -> Runner:
+def runner_for(model: Any, options: RunnerOptions) -> Runner:
     with torch.inference_mode():
-        runner = _stock_runner(model, use)
-    if use.is_shared:
-        runner.successor = functools.partial(_successor, model, use, changes.fingerprint(model))
+        runner = _stock_runner(model, options)
+    if options.is_shared:
+        runner.successor = functools.partial(_successor, model, options, changes.fingerprint(model))
     return runner
 
 
-def _successor(model: Any, use: Use, fingerprint: list[Any]) -> Runner | None:
-    return None if changes.fingerprint(model) == fingerprint else runner_for(model, use)
+def _successor(model: Any, options: RunnerOptions, fingerprint: list[Any]) -> Runner | None:
+    return None if changes.fingerprint(model) == fingerprint else runner_for(model, options)
 
 
 def _reason(error: Exception) -> str:
@@ -46,31 +46,33 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, Unsuited) else f"a trial raised {describe(error)[:300]}"
 
 
-def _stock_runner(model: Any, use: Use) -> Runner:
+def _stock_runner(model: Any, options: RunnerOptions) -> Runner:
     name, trial = type(model).__name__, None
     try:
         trial = Trial(model)
-        runner = _packed(model, use, trial)
+        runner = _packed(model, options, trial)
     except Exception as error:
         padded, reason = _padded(model, trial), _reason(error)
         level = logging.INFO if padded.caching is Caching.JOINED else logging.WARNING
         announce(name, f"{padded.caching.value}, because {reason}", level)
         return padded
-    if use.backend is BackendType.CUDA and (faster := _on_triton(model, use, trial, runner)):
+    if options.backend is BackendType.CUDA and (
+        faster := _on_triton(model, options, trial, runner)
+    ):
         announce(name, "on its stock layers, packed, with Triton's attention")
         return faster
     announce(name, "on its stock layers, packed")
     return runner
 
 
-def _packed(model: Any, use: Use, trial: Trial) -> PackedRunner:
+def _packed(model: Any, options: RunnerOptions, trial: Trial) -> PackedRunner:
     if not is_causal(model):
         raise Unsuited("its attention is not causal")
     if has_learnt_prompt(model):
         raise Unsuited("its adapter puts a prompt before every input")
     if len({parameter.device for parameter in model.parameters()}) > 1:
         raise Unsuited("its weights are on several devices")
-    packed = PackedModel(model, use.longest)
+    packed = PackedModel(model, options.longest)
     if model.device.type != "meta":
         _require_known_states(trial.cache, packed)
     runner = (HybridRunner if packed.mixers else PackedRunner)(packed)
@@ -93,7 +95,9 @@ def _require_known_states(cache: Any, packed: PackedModel) -> None:
             raise Unsuited(f"its layer {index} keeps a state that tokenrail does not know")
 
 
-def _on_triton(model: Any, use: Use, trial: Trial, plain: PackedRunner) -> Runner | None:
+def _on_triton(
+    model: Any, options: RunnerOptions, trial: Trial, plain: PackedRunner
+) -> Runner | None:
     """None if its first use goes wrong. Whatever finds that out has warned."""
     from tokenrail.kernels.cuda.checks import attention_works
 
@@ -102,7 +106,7 @@ def _on_triton(model: Any, use: Use, trial: Trial, plain: PackedRunner) -> Runne
     has_hooks = changes.has_hooks(model)
     for is_fused in [False] if has_hooks else [True, False]:
         try:
-            runner = _gpu_runner(model, use, trial, is_fused)
+            runner = _gpu_runner(model, options, trial, is_fused)
             break
         except Exception as error:
             lacking = "fused layers" if is_fused else "Triton's attention"
@@ -113,17 +117,17 @@ def _on_triton(model: Any, use: Use, trial: Trial, plain: PackedRunner) -> Runne
         runner.graphs.give_up("it has forward hooks, which a graph would not call")
     else:
         _try_graphs(runner, trial)
-    runner.reserve(None if use.is_shared else use.most_sequences * use.longest)
+    runner.reserve(None if options.is_shared else options.most_sequences * options.longest)
     return runner
 
 
-def _gpu_runner(model: Any, use: Use, trial: Trial, is_fused: bool) -> "GpuRunner":
+def _gpu_runner(model: Any, options: RunnerOptions, trial: Trial, is_fused: bool) -> "GpuRunner":
     from tokenrail.runner.packed import fusion, gpu
 
-    packed = PackedModel(model, use.longest)
+    packed = PackedModel(model, options.longest)
     if is_fused:
         fusion.fuse(packed.view)
-        if not use.is_shared:
+        if not options.is_shared:
             join_projections(packed.view)
     runner = (gpu.HybridGpuRunner if packed.mixers else gpu.GpuRunner)(packed)
     trial.require_agreement(runner)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenrail.errors import ConfigError, Unsuited
-from tokenrail.runner.base import Runner, Use, announce
+from tokenrail.runner.base import Runner, RunnerOptions, announce
 from tokenrail.runner.fused.runner import FusedRunner
 from tokenrail.runner.stock.loading import from_pretrained
 from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
@@ -22,7 +22,7 @@ _UNSTATED_CONTEXT = 4096
 _FLOAT_KINDS = {"float16": "F16", "bfloat16": "BF16"}
 
 
-class Loading(NamedTuple):
+class LoadOptions(NamedTuple):
     """How to load a model that is given by name."""
 
     device: torch.device
@@ -41,16 +41,16 @@ class LoadedModel(NamedTuple):
     n_predict: int | None
 
 
-def read_model(name: str | os.PathLike[str], how: Loading) -> Any:
+def read_model(name: str | os.PathLike[str], options: LoadOptions) -> Any:
     """A `Decoder` if the fused kernels can serve the model, and else a model of transformers."""
-    checkpoint, model = Checkpoint(name, how.model_kwargs.get("revision")), None
-    if not how.may_fuse:
-        return from_pretrained(checkpoint, how.device, how.dtype, how.model_kwargs)
+    checkpoint, model = Checkpoint(name, options.model_kwargs.get("revision")), None
+    if not options.may_fuse:
+        return from_pretrained(checkpoint, options.device, options.dtype, options.model_kwargs)
     try:
-        if how.model_kwargs.keys() <= {"revision", "trust_remote_code"}:
+        if options.model_kwargs.keys() <= {"revision", "trust_remote_code"}:
             with contextlib.suppress(NotInSafetensors):
-                return _read_files(checkpoint, how)
-        model = from_pretrained(checkpoint, how.device, how.dtype, how.model_kwargs)
+                return _read_files(checkpoint, options)
+        model = from_pretrained(checkpoint, options.device, options.dtype, options.model_kwargs)
         return describe_loaded(model)
     except Unsuited as error:
         reason = str(error)
@@ -58,25 +58,29 @@ def read_model(name: str | os.PathLike[str], how: Loading) -> Any:
             raise ConfigError(
                 f"Cannot run {checkpoint.name}: {reason}. Use another file."
             ) from None
-    if how.quantization:
+    if options.quantization:
         raise ConfigError(
-            f"quantization={how.quantization!r} needs the fused CPU kernels, which cannot serve "
-            f"{checkpoint.name} because {reason}. Check the name, or leave quantization out."
+            f"quantization={options.quantization!r} needs the fused CPU kernels, which cannot "
+            f"serve {checkpoint.name} because {reason}. Check the name, or leave quantization out."
         )
-    model = model or from_pretrained(checkpoint, how.device, how.dtype, how.model_kwargs)
+    model = model or from_pretrained(
+        checkpoint, options.device, options.dtype, options.model_kwargs
+    )
     announce(type(model).__name__, f"without the fused CPU kernels, because {reason}")
     return model
 
 
-def _read_files(checkpoint: Checkpoint, how: Loading) -> Decoder:
-    kind = _FLOAT_KINDS.get(how.dtype or "", "F32")
+def _read_files(checkpoint: Checkpoint, options: LoadOptions) -> Decoder:
+    kind = _FLOAT_KINDS.get(options.dtype or "", "F32")
     if not checkpoint.gguf:
-        return read_checkpoint(checkpoint, kind, bool(how.model_kwargs.get("trust_remote_code")))
+        return read_checkpoint(
+            checkpoint, kind, bool(options.model_kwargs.get("trust_remote_code"))
+        )
     decoder = read_gguf(checkpoint.gguf)
     if kind != "F32":
         raise ConfigError(
-            f"dtype={how.dtype!r} cannot apply to a GGUF file on the CPU kernels, which keep the "
-            "file's own types. Leave it out."
+            f"dtype={options.dtype!r} cannot apply to a GGUF file on the CPU kernels, which keep "
+            "the file's own types. Leave it out."
         )
     decoder.stop_ids = checkpoint.stop_ids()
     return decoder
@@ -114,6 +118,6 @@ def prepare(
     stop_ids = [
         token for source in sources for token in as_ids(getattr(source, "eos_token_id", None))
     ]
-    use = Use(backend, is_shared, min(longest or context, context), most_sequences)
+    options = RunnerOptions(backend, is_shared, min(longest or context, context), most_sequences)
     predicted = getattr(config, "n_predict", None)
-    return LoadedModel(runner_for(model, use), width, context, stop_ids, predicted)
+    return LoadedModel(runner_for(model, options), width, context, stop_ids, predicted)
