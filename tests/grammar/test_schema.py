@@ -124,7 +124,7 @@ def test_every_sampled_text_is_valid(schema, backend):
 @given(SCHEMAS)
 def test_the_parser_alone_agrees_with_jsonschema(schema):
     """Without the final validator, which would hide a fault of the masks."""
-    from tokenrail.grammar.machine import Position
+    from tokenrail.grammar.core.machine import Position
     from tokenrail.grammar.recognizer import recognizer_of
 
     is_valid = jsonschema.Draft202012Validator(schema).is_valid

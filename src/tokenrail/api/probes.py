@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tokenrail.cursor.outline import Outline
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import sequence
-from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.regex import python

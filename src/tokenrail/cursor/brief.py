@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tokenrail.cursor.jump import Jumper
-from tokenrail.grammar.lexemes import ENDLESS
-from tokenrail.grammar.recognizer import Recognizer
+from tokenrail.grammar.core.lexemes import ENDLESS
+from tokenrail.grammar.core.recognizer import Recognizer
 
 UNLIMITED = ENDLESS - 1
 # A healed token may be reported as this many more.

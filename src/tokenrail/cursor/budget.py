@@ -9,14 +9,14 @@ from collections.abc import Iterable
 
 from tokenrail.cursor.parse import Parse
 from tokenrail.cursor.sieve import Sieve
-from tokenrail.grammar import completion
-from tokenrail.grammar.completion import Effort
-from tokenrail.grammar.lexemes import ENDLESS, Lexeme
-from tokenrail.grammar.machine import OPAQUE, Continuation, Position
+from tokenrail.grammar.core import completion
+from tokenrail.grammar.core.completion import Effort
+from tokenrail.grammar.core.lexemes import ENDLESS, Lexeme
+from tokenrail.grammar.core.machine import OPAQUE, Continuation, Position
+from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch, Group
 from tokenrail.grammar.masks.vocabulary import Vocabulary
-from tokenrail.grammar.recognizer import Recognizer
 
 # The ending of the fewest bytes need not have the fewest tokens.
 _MOST_ENDINGS = 8

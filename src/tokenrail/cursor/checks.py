@@ -6,10 +6,10 @@ from tokenrail.bitmask import allowed_among, forbid
 from tokenrail.cursor import repeats
 from tokenrail.cursor.parse import Parse
 from tokenrail.cursor.sieve import Sieve
-from tokenrail.grammar import completion
-from tokenrail.grammar.completion import Effort
-from tokenrail.grammar.lexemes import ENDLESS, UNFINISHED
-from tokenrail.grammar.machine import DEAD_END, Continuation, unchecked_closure
+from tokenrail.grammar.core import completion
+from tokenrail.grammar.core.completion import Effort
+from tokenrail.grammar.core.lexemes import ENDLESS, UNFINISHED
+from tokenrail.grammar.core.machine import DEAD_END, Continuation, unchecked_closure
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch, Group
 

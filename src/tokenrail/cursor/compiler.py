@@ -13,9 +13,9 @@ from tokenrail.cursor.matcher import Matcher
 from tokenrail.cursor.source import MaskSource
 from tokenrail.errors import ConstraintError, RequestError
 from tokenrail.grammar.backends.export import ExportedGrammar
+from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.vocabulary import Vocabulary
-from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.pacing import cached_property
 from tokenrail.tokenizer.base import Tokenizer
 

@@ -15,13 +15,13 @@ from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.cursor.parse import Parse
 from tokenrail.cursor.rescue import Course, Rescuer
 from tokenrail.cursor.source import Follower, MaskSource
-from tokenrail.grammar import completion
-from tokenrail.grammar.completion import Effort
-from tokenrail.grammar.machine import Position, Threads
+from tokenrail.grammar.core import completion
+from tokenrail.grammar.core.completion import Effort
+from tokenrail.grammar.core.machine import Position, Threads
+from tokenrail.grammar.core.recognizer import Recognizer
+from tokenrail.grammar.core.words import Words
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch
-from tokenrail.grammar.recognizer import Recognizer
-from tokenrail.grammar.words import Words
 
 _MOST_BLIND_RETREATS = 64
 # After each, the model may write up to the budget again.

@@ -3,9 +3,10 @@
 import copy
 
 from tokenrail.errors import RequestError
-from tokenrail.grammar import limits, tokens
-from tokenrail.grammar.machine import Position
-from tokenrail.grammar.recognizer import Recognizer
+from tokenrail.grammar import limits
+from tokenrail.grammar.core import tokens
+from tokenrail.grammar.core.machine import Position
+from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.pacing import OutOfWork, current_meter
 
 # This many recent positions are kept, and one in this many of the older ones.

@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from tokenrail.grammar import encodings, lexemes
+from tokenrail.grammar.core import encodings, lexemes
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary

@@ -19,8 +19,8 @@ from tokenrail.cursor.brief import Brief
 from tokenrail.cursor.budget import Planner
 from tokenrail.cursor.outline import Outline, Value
 from tokenrail.cursor.parse import Parse
-from tokenrail.grammar.completion import Effort
-from tokenrail.grammar.machine import Continuation, Position
+from tokenrail.grammar.core.completion import Effort
+from tokenrail.grammar.core.machine import Continuation, Position
 from tokenrail.grammar.masks.vocabulary import Vocabulary
 from tokenrail.grammar.schema.frames import Items, Members
 

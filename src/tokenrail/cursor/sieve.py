@@ -8,7 +8,7 @@ import numpy as np
 from tokenrail.bitmask import allow, allowed_among, allows, forbid
 from tokenrail.cursor import repeats
 from tokenrail.cursor.parse import Parse
-from tokenrail.grammar.machine import REPEATS
+from tokenrail.grammar.core.machine import REPEATS
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch, Group

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tokenrail.cursor.outline import Outline, Value
 from tokenrail.engine.trace import Push, Trace, solid
-from tokenrail.grammar.lexemes import BLANKS
+from tokenrail.grammar.core.lexemes import BLANKS
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.types.results import FieldReport, Origin
 

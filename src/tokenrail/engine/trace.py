@@ -5,7 +5,7 @@ An offset here counts only the bytes that are not blank, so it outlasts a change
 
 from typing import NamedTuple
 
-from tokenrail.grammar.lexemes import BLANKS
+from tokenrail.grammar.core.lexemes import BLANKS
 
 # No JSON has this byte, so it differs from whatever was written.
 UNKNOWN_WISH = b"\xff"

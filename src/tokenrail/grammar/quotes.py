@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import regex
 
-from tokenrail.grammar.lexemes import CLOSED, ENDLESS, Ending, Lexeme, Moves
+from tokenrail.grammar.core.lexemes import CLOSED, ENDLESS, Ending, Lexeme, Moves
 from tokenrail.pacing import cached_property, checkpoint
 
 # These put no space between words, or none before a particle, so any character may be the first.

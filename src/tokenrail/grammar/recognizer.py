@@ -1,28 +1,26 @@
-"""A constraint as a symbol of the parser, with the validator that judges a finished text."""
+"""Compiles a constraint of any kind to its recognizer."""
 
 import functools
 import itertools
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import regex
 
 from tokenrail.errors import ConstraintError
-from tokenrail.grammar import limits, machine
+from tokenrail.grammar import limits
 from tokenrail.grammar.cfg import gbnf, lark, rules
 from tokenrail.grammar.cfg.context import Context
-from tokenrail.grammar.machine import Continuation, Step, Symbol
+from tokenrail.grammar.core import machine
+from tokenrail.grammar.core.choices import OneOf
+from tokenrail.grammar.core.machine import Symbol
+from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.regex import python, terms
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.nodes import Node, Normaliser
-from tokenrail.grammar.schema.spans import Path, Span, spans_of
+from tokenrail.grammar.schema.spans import spans_of
 from tokenrail.grammar.schema.validator import read_json
 from tokenrail.grammar.structural import formats
-from tokenrail.grammar.words import Words
-from tokenrail.pacing import cached_property
 from tokenrail.types.constraints import (
     Choice,
     Constraint,
@@ -31,75 +29,9 @@ from tokenrail.types.constraints import (
     Regex,
     StructuralTag,
 )
-from tokenrail.types.token_names import TokenNames
 
 _STRINGS = re.compile(r'"(?:[^"\\]+|\\.)*+"')
 _VALIDATOR_SECONDS = 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class Recognizer:
-    symbol: Symbol
-    # What is wrong with a text that the parser has read whole, if anything.
-    problem: Callable[[str], str | None]
-    run_time_checks: Callable[[], list[str]] = list
-    # Whether `problem` can refuse what the parser lets through, so that the matcher must ask it.
-    is_judged_at_end: bool = False
-    # Whether a text that is put together from each part's shortest one might be invalid. It can
-    # turn True as more of a schema is compiled.
-    needs_proof: Callable[[], bool] = bool
-    # Where the quotes of a valid JSON value stand in their source.
-    spans: Callable[[Any], dict[Path, Span]] = lambda _: {}
-    # Whether some part reads a token by its id. A text alone can then not be judged.
-    has_tokens: bool = False
-    # Set if it does, once the constraint is for one tokenizer.
-    token_names: TokenNames | None = None
-    # Why some parts of a schema are never written, by their places.
-    never_written: Callable[[], dict[str, str]] = dict
-
-    @cached_property
-    def start(self) -> machine.Position:
-        return machine.Position.start(self.symbol)
-
-    def is_whole(self, position: machine.Position, text: bytearray) -> bool:
-        """Whether `text`, which has led to `position`, is a valid output."""
-        if not position.is_final or not self.is_judged_at_end:
-            return position.is_final
-        return self.problem(text.decode(errors="replace")) is None
-
-    def first_fault(self, text: str) -> tuple[int, str] | None:
-        """The index of the first character that breaks the constraint, and how."""
-        position, read = self.start, bytearray()
-        for index, character in enumerate(text):
-            following = position.after(character.encode(errors="surrogatepass"), read)
-            if following is None:
-                expected = [chr(b) for b in range(128) if position.next_bytes >> b & 1]
-                hint = (
-                    f"; expected {' or '.join(map(repr, expected))}"
-                    if 0 < len(expected) <= 12
-                    else ""
-                )
-                return (
-                    index,
-                    f"{character!r} cannot come here{'' if character in expected else hint}",
-                )
-            position = following
-        problem = self.problem(text) if position.is_final else "the text ends too early"
-        return None if problem is None else (len(text), problem)
-
-
-class OneOf(Symbol):
-    __slots__ = ("_lexeme", "texts")
-
-    def __init__(self, texts: tuple[str, ...]) -> None:
-        self.texts = texts
-        self._lexeme = Words((text.encode(), 0) for text in texts).offering()
-
-    def start(self, then: Continuation) -> list[Step]:
-        return [(self._lexeme, then)]
-
-    def shortest(self) -> bytes:
-        return min(self.texts, key=len).encode()
 
 
 @functools.lru_cache(maxsize=128)

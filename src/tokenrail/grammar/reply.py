@@ -6,16 +6,16 @@ import json
 from typing import Any, NamedTuple
 
 from tokenrail.errors import ConstraintError
-from tokenrail.grammar.arguments import tagged
+from tokenrail.grammar.backends.escaped import escaped
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
-from tokenrail.grammar.escaped import escaped
-from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.recognizer import Recognizer, recognizer_of, root_of
 from tokenrail.grammar.regex import charsets, python, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, literal
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.containers import Object
+from tokenrail.grammar.structural.arguments import tagged
 from tokenrail.tokenizer.pieces import pieces
 from tokenrail.tokenizer.probing import ID_FORMS
 from tokenrail.types.call_reader import calls_so_far, pattern_of

@@ -2,7 +2,7 @@
 
 import functools
 
-from tokenrail.grammar import encodings
+from tokenrail.grammar.core import encodings
 from tokenrail.grammar.regex import charsets, derivatives, search, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Kind, Term, chain
 

@@ -7,7 +7,7 @@ from tokenrail.grammar import limits
 from tokenrail.grammar.backends.lowering import Lowering
 from tokenrail.grammar.cfg import expressions
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
-from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex import derivatives, terms
 from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import EMPTY, Kind, Term

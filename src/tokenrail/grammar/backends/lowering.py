@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
-from tokenrail.grammar.any_order import AnyOrder
-from tokenrail.grammar.arguments import Notated
 from tokenrail.grammar.backends import basic_terms
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
 from tokenrail.grammar.cfg.rules import Item, Rule
-from tokenrail.grammar.judged import Judged
-from tokenrail.grammar.machine import Symbol
-from tokenrail.grammar.recognizer import OneOf
+from tokenrail.grammar.core.any_order import AnyOrder
+from tokenrail.grammar.core.choices import OneOf
+from tokenrail.grammar.core.judged import Judged
+from tokenrail.grammar.core.machine import Symbol
+from tokenrail.grammar.core.tokens import TokenSet
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.regex.terms import EMPTY, NOTHING, Term, cat, literal
 from tokenrail.grammar.schema import frames
@@ -19,8 +19,8 @@ from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.layout import Layout
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String, spellings
+from tokenrail.grammar.structural.arguments import Notated
 from tokenrail.grammar.structural.styled import Styled
-from tokenrail.grammar.tokens import TokenSet
 
 _QUOTE = literal('"')
 

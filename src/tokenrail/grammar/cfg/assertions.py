@@ -12,7 +12,7 @@ from tokenrail.errors import ConstraintError
 from tokenrail.grammar.cfg import expressions
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
 from tokenrail.grammar.cfg.plain_rules import PlainRules
-from tokenrail.grammar.machine import Position, Symbol
+from tokenrail.grammar.core.machine import Position, Symbol
 from tokenrail.grammar.regex import automata, charsets, derivatives, terms
 from tokenrail.grammar.regex.automata import State
 from tokenrail.grammar.regex.charsets import Charset

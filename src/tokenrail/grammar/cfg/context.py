@@ -2,21 +2,18 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.cfg.expressions import Expression, options, sequence
-from tokenrail.grammar.judged import Judged
-from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.core.judged import Judged
+from tokenrail.grammar.core.machine import Symbol
+from tokenrail.grammar.core.recognizer import Recognizer
+from tokenrail.grammar.core.tokens import TokenSet
 from tokenrail.grammar.regex import terms
-from tokenrail.grammar.tokens import TokenSet
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.token_names import TokenNames
-
-if TYPE_CHECKING:
-    from tokenrail.grammar.recognizer import Recognizer
 
 # A token's name, its id, or some ids.
 Reference = str | int | range
@@ -26,7 +23,7 @@ class Context:
     """Without `names` any token will do, which is enough to tell whether a grammar compiles."""
 
     def __init__(
-        self, names: TokenNames | None, compile_schema: Callable[[JsonSchema], "Recognizer"]
+        self, names: TokenNames | None, compile_schema: Callable[[JsonSchema], Recognizer]
     ) -> None:
         self._names, self._compile_schema = names, compile_schema
         self.has_tokens = False
@@ -35,7 +32,7 @@ class Context:
         self.has_judges = False
         self._token_set = functools.cache(self._make_token_set)
 
-    def schema(self, schema: JsonSchema) -> "Recognizer":
+    def schema(self, schema: JsonSchema) -> Recognizer:
         self.schemas.append(self._compile_schema(schema))
         return self.schemas[-1]
 

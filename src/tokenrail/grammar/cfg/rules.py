@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
 from tokenrail.errors import ConstraintError
-from tokenrail.grammar import lexemes, limits
+from tokenrail.grammar import limits
 from tokenrail.grammar.cfg import assertions, expressions, runs
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
-from tokenrail.grammar.machine import Continuation, InRule, Step, Symbol
+from tokenrail.grammar.core import lexemes
+from tokenrail.grammar.core.machine import Continuation, InRule, Step, Symbol
 from tokenrail.grammar.regex import search
 from tokenrail.grammar.regex.terms import Term
 from tokenrail.pacing import checkpoint

@@ -6,8 +6,8 @@ of its own, a run needs one walk for all counts and all constraints.
 
 from typing import NamedTuple
 
-from tokenrail.grammar import lexemes
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
+from tokenrail.grammar.core import lexemes
 from tokenrail.grammar.regex import charsets, terms
 from tokenrail.grammar.regex.terms import Kind, Term
 

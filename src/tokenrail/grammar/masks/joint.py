@@ -9,11 +9,26 @@ import itertools
 import threading
 from collections.abc import Iterable, Sequence
 
-from tokenrail.grammar import completion, encodings
-from tokenrail.grammar.lexemes import ENDLESS, UNFINISHED, ByCharacter, Edges, Ending, Lexeme, Moves
-from tokenrail.grammar.machine import Continuation, End, Threads, joined, merged, unchecked_closure
+from tokenrail.grammar.core import completion, encodings
+from tokenrail.grammar.core.lexemes import (
+    ENDLESS,
+    UNFINISHED,
+    ByCharacter,
+    Edges,
+    Ending,
+    Lexeme,
+    Moves,
+)
+from tokenrail.grammar.core.machine import (
+    Continuation,
+    End,
+    Threads,
+    joined,
+    merged,
+    unchecked_closure,
+)
+from tokenrail.grammar.core.tokens import OneToken
 from tokenrail.grammar.regex import charsets
-from tokenrail.grammar.tokens import OneToken
 from tokenrail.pacing import checkpoint
 
 AT_END: tuple[Continuation, ...] = (End(),)

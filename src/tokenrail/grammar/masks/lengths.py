@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenrail.grammar.lexemes import Counted, Lexeme, counted
+from tokenrail.grammar.core.lexemes import Counted, Lexeme, counted
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.scans import Group
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary

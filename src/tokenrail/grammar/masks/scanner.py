@@ -11,9 +11,12 @@ import itertools
 
 import numpy as np
 
-from tokenrail.grammar import lexemes, limits
-from tokenrail.grammar.lexemes import CLOSED, ENDLESS, ByCharacter, Counted, Lexeme
-from tokenrail.grammar.machine import Threads, unchecked_closure
+from tokenrail.grammar import limits
+from tokenrail.grammar.core import lexemes
+from tokenrail.grammar.core.lexemes import CLOSED, ENDLESS, ByCharacter, Counted, Lexeme
+from tokenrail.grammar.core.machine import Threads, unchecked_closure
+from tokenrail.grammar.core.tokens import OneToken
+from tokenrail.grammar.core.words import WordChoice, Words
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.joint import AT_END, Joint, Joints, TooTangled
 from tokenrail.grammar.masks.lengths import Lengths
@@ -21,8 +24,6 @@ from tokenrail.grammar.masks.scans import Branch, CountedScan, Group, Scan, Walk
 from tokenrail.grammar.masks.vocabulary import Trie, Vocabulary
 from tokenrail.grammar.masks.walker import ALL_WANTED, Walker, Walkers
 from tokenrail.grammar.regex import terms
-from tokenrail.grammar.tokens import OneToken
-from tokenrail.grammar.words import WordChoice, Words
 from tokenrail.pacing import checkpoint
 
 _CACHE_BYTES = 48 << 20

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tokenrail.grammar.lexemes import Lexeme
-from tokenrail.grammar.machine import Continuation
+from tokenrail.grammar.core.lexemes import Lexeme
+from tokenrail.grammar.core.machine import Continuation
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.vocabulary import Trie
 

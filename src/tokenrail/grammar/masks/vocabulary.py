@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tokenrail.grammar.core.tokens import MARK, MARKED
 from tokenrail.grammar.masks import walk
-from tokenrail.grammar.tokens import MARK, MARKED
 from tokenrail.pacing import cached_property
 
 # A walk of a trie with more entries takes whole branches in one go.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenrail.grammar.encodings import CharacterState
-from tokenrail.grammar.lexemes import ByCharacter, Lexeme, MidCharacter
+from tokenrail.grammar.core.encodings import CharacterState
+from tokenrail.grammar.core.lexemes import ByCharacter, Lexeme, MidCharacter
 from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.vocabulary import Trie
 from tokenrail.pacing import checkpoint

@@ -6,7 +6,8 @@ from collections.abc import Container, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from tokenrail.grammar import limits
-from tokenrail.grammar.lexemes import Lexeme
+from tokenrail.grammar.core.lexemes import Lexeme
+from tokenrail.grammar.core.words import Words
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
@@ -22,7 +23,6 @@ from tokenrail.grammar.schema.scalars import (
     string_lexeme,
 )
 from tokenrail.grammar.schema.validator import Schema
-from tokenrail.grammar.words import Words
 from tokenrail.pacing import cached_property
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ While such a part is still to come, no run-time check can leave the masks empty.
 
 import functools
 
-from tokenrail.grammar import lexemes
+from tokenrail.grammar.core import lexemes
 from tokenrail.grammar.regex.terms import EVERYTHING
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node

@@ -6,9 +6,8 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from tokenrail.grammar import lexemes
-from tokenrail.grammar.limits import LimitError
-from tokenrail.grammar.machine import (
+from tokenrail.grammar.core import lexemes
+from tokenrail.grammar.core.machine import (
     CHECK_MARGIN,
     DEAD_END,
     OPAQUE,
@@ -18,6 +17,7 @@ from tokenrail.grammar.machine import (
     Symbol,
     Then,
 )
+from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term
 from tokenrail.grammar.schema.allowances import member_allowance
 from tokenrail.grammar.schema.atoms import identity

@@ -3,8 +3,8 @@
 import functools
 import re
 
-from tokenrail.grammar import lexemes
-from tokenrail.grammar.lexemes import Lexeme
+from tokenrail.grammar.core import lexemes
+from tokenrail.grammar.core.lexemes import Lexeme
 from tokenrail.grammar.regex import python, search, terms
 from tokenrail.grammar.regex.terms import EMPTY, Term
 from tokenrail.pacing import cached_property, checkpoint

@@ -7,8 +7,8 @@ patterns run side by side, and the label at the closing quote says which of them
 import json
 from collections.abc import Callable, Iterable
 
-from tokenrail.grammar import encodings
-from tokenrail.grammar.lexemes import UNFINISHED, ByCharacter, Edges, Ending, Lexeme
+from tokenrail.grammar.core import encodings
+from tokenrail.grammar.core.lexemes import UNFINISHED, ByCharacter, Edges, Ending, Lexeme
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex import charsets, derivatives, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Kind, Term

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from tokenrail.grammar import encodings, lexemes, limits
-from tokenrail.grammar.lexemes import Lexeme
+from tokenrail.grammar import limits
+from tokenrail.grammar.core import encodings, lexemes
+from tokenrail.grammar.core.lexemes import Lexeme
+from tokenrail.grammar.core.words import Words
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Term
@@ -16,7 +18,6 @@ from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema import formats, multiples, numbers, pydantic_types
 from tokenrail.grammar.schema.atoms import BOOLEAN, FRACTION, INTEGER, NULL, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
-from tokenrail.grammar.words import Words
 from tokenrail.pacing import cached_property
 from tokenrail.types.keywords import TYPE_KEYWORD
 

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from tokenrail.grammar.core.recognizer import Path, Span
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Listed, String
 
-Path = tuple[str | int, ...]
-Span = tuple[int, int]
 _MOST_OCCURRENCES = 256
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex import search, terms
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.containers import Object

@@ -1,1 +1,1 @@
-"""Structural tags, in the format of xgrammar."""
+"""Replies that mix free text with structured parts: structural tags, and the arguments of tools."""

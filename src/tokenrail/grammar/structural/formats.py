@@ -11,7 +11,7 @@ from tokenrail.grammar import limits
 from tokenrail.grammar.cfg import dispatch, gbnf, lark, rules
 from tokenrail.grammar.cfg.context import Context, Reference
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
-from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex import python, terms
 from tokenrail.grammar.regex.terms import EMPTY, NOTHING
 from tokenrail.grammar.structural import styled

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tokenrail.errors import ConstraintError
-from tokenrail.grammar import arguments as shared
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.context import Context
 from tokenrail.grammar.cfg.expressions import Expression, options, sequence
-from tokenrail.grammar.judged import Judged
-from tokenrail.grammar.machine import Continuation, Step, Symbol
+from tokenrail.grammar.core.judged import Judged
+from tokenrail.grammar.core.machine import Continuation, Step, Symbol
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.regex.terms import EMPTY, NOTHING, Term, literal
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, String
+from tokenrail.grammar.structural import arguments as shared
 from tokenrail.grammar.structural import reading
 from tokenrail.grammar.structural.styles import JSON_TYPES, BareKeys, Style, Tags, parts_of
 from tokenrail.pacing import cached_property

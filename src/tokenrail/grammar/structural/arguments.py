@@ -8,10 +8,10 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 
 from tokenrail.errors import ConstraintError
-from tokenrail.grammar.any_order import AnyOrder
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
-from tokenrail.grammar.machine import Continuation, Step, Symbol
+from tokenrail.grammar.core.any_order import AnyOrder
+from tokenrail.grammar.core.machine import Continuation, Step, Symbol
 from tokenrail.grammar.regex import python, search, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, literal
 from tokenrail.grammar.schema import frames

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tokenrail.grammar.lexemes import CLOSED, Ending, Lexeme, Moves
-from tokenrail.grammar.machine import Continuation, Position, Step, Symbol, closure, merged
-from tokenrail.grammar.words import Words
+from tokenrail.grammar.core.lexemes import CLOSED, Ending, Lexeme, Moves
+from tokenrail.grammar.core.machine import Continuation, Position, Step, Symbol, closure, merged
+from tokenrail.grammar.core.words import Words
 
 # No UTF-8 has this byte.
 MARK = 0xFF

@@ -4,7 +4,7 @@ from tokenrail.grammar.backends import basic_terms
 from tokenrail.grammar.backends.lowering import Lowering
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
-from tokenrail.grammar.machine import Symbol
+from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex.terms import Term
 
 

@@ -6,8 +6,8 @@ import itertools
 import string
 from collections.abc import Iterator
 
-from tokenrail.grammar.lexemes import BLANKS, UNFINISHED, Counted, Ending, Lexeme
-from tokenrail.grammar.machine import ANY_CHECK, Continuation, End, Position, Threads
+from tokenrail.grammar.core.lexemes import BLANKS, UNFINISHED, Counted, Ending, Lexeme
+from tokenrail.grammar.core.machine import ANY_CHECK, Continuation, End, Position, Threads
 from tokenrail.pacing import checkpoint
 
 _MOST_COMPLETIONS = 8

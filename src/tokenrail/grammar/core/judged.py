@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from tokenrail.grammar.machine import (
+from tokenrail.grammar.core.machine import (
     CHECK_MARGIN,
     DEAD_END,
     OPAQUE,

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from tokenrail.grammar.lexemes import ENDLESS
-from tokenrail.grammar.machine import Continuation, Step, Symbol, Then
+from tokenrail.grammar.core.lexemes import ENDLESS
+from tokenrail.grammar.core.machine import Continuation, Step, Symbol, Then
 
 
 class AnyOrder(Symbol):

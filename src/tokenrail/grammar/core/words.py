@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tokenrail.grammar.lexemes import UNFINISHED, Ending, Lexeme, Moves
+from tokenrail.grammar.core.lexemes import UNFINISHED, Ending, Lexeme, Moves
 from tokenrail.pacing import cached_property
 
 _QUOTE = ord('"')

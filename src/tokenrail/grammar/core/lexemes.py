@@ -4,8 +4,8 @@ import functools
 import json
 from collections.abc import Iterable, Sequence
 
-from tokenrail.grammar import encodings
-from tokenrail.grammar.encodings import UTF8, Encoding
+from tokenrail.grammar.core import encodings
+from tokenrail.grammar.core.encodings import UTF8, Encoding
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex import derivatives, search
 from tokenrail.grammar.regex.charsets import Charset

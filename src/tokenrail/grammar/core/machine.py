@@ -9,7 +9,7 @@ import functools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tokenrail.grammar.lexemes import CLOSED, UNFINISHED, Ending, Lexeme
+from tokenrail.grammar.core.lexemes import CLOSED, UNFINISHED, Ending, Lexeme
 from tokenrail.pacing import checkpoint
 
 Threads = dict[Lexeme, tuple["Continuation", ...]]
