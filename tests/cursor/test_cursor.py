@@ -8,18 +8,18 @@ import pytest
 
 from tests.support import BYTES
 from tokenrail import JsonSchema, Regex, compile_constraint
-from tokenrail.cursor.brief import Brief
 from tokenrail.cursor.cursor import State
 from tokenrail.cursor.jump import Jumper
+from tokenrail.cursor.options import CursorOptions
 from tokenrail.cursor.parse import Parse
 
 STOP = BYTES.stop_ids[0]
 
 
-def cursor_for(constraint, written=b"", jumps=False, **brief):
+def cursor_for(constraint, written=b"", jumps=False, **options):
     compiled = compile_constraint(constraint, BYTES)
     jumper = Jumper(compiled.vocabulary, BYTES.encode) if jumps else None
-    cursor = compiled.cursor(Brief(jumper=jumper, stop_token=STOP, **brief))
+    cursor = compiled.cursor(CursorOptions(jumper=jumper, stop_token=STOP, **options))
     assert all(map(cursor.accept, written))
     return cursor
 
@@ -71,7 +71,7 @@ def test_with_no_plan_it_bans_recent_tokens_and_in_the_end_gives_up():
 
 
 @pytest.mark.parametrize(
-    ("written", "brief", "forced"),
+    ("written", "options", "forced"),
     [
         (b"", {"jumps": True}, [*b"<t>"]),
         (b"", {}, []),
@@ -82,8 +82,8 @@ def test_with_no_plan_it_bans_recent_tokens_and_in_the_end_gives_up():
         (b"<t></t>", {"thinking_budget": 5, "think_close": b"</t>"}, []),
     ],
 )
-def test_forced_tokens(written, brief, forced):
-    assert list(cursor_for(Regex(r"<t>a*</t>\d"), written, **brief).forced().certain) == forced
+def test_forced_tokens(written, options, forced):
+    assert list(cursor_for(Regex(r"<t>a*</t>\d"), written, **options).forced().certain) == forced
 
 
 def test_begun_text_takes_no_tokens_and_counts_for_the_checks():

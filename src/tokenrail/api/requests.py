@@ -12,9 +12,9 @@ from tokenrail.api.continuation import begun_output
 from tokenrail.api.prompts import Prompts
 from tokenrail.api.tools import with_tools
 from tokenrail.bitmask import allow, first_allowed
-from tokenrail.cursor.brief import HEALING_SURCHARGE, Brief
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.cursor.jump import Jumper
+from tokenrail.cursor.options import HEALING_SURCHARGE, CursorOptions
 from tokenrail.cursor.parse import Parse
 from tokenrail.engine.request import Request
 from tokenrail.engine.stops import StopStrings
@@ -167,7 +167,9 @@ class Requests(Prompts):
             frozenset(tokenizer.stop_ids),
             Reply(),
             compiled=compiler_for(tokenizer).compile_once(recognizer, *grammar_backend_named(None)),
-            brief=Brief(max_tokens, False, jumper=self._jumper(False), previous=previous),
+            cursor_options=CursorOptions(
+                max_tokens, False, jumper=self._jumper(False), previous=previous
+            ),
             is_over=is_over,
             shared_length=len(shared),
         )
@@ -213,11 +215,11 @@ class Requests(Prompts):
         has_thinking_budget = reply.may_think and params.thinking_budget is not None
         if not (reply.constraint or reply.tools or has_thinking_budget):
             return request
-        compiled, brief = self._compile(reply, ""), self._brief(request, begun)
+        compiled, cursor_options = self._compile(reply, ""), self._cursor_options(request, begun)
         needed = 0
-        if brief.must_finish:
+        if cursor_options.must_finish:
             needed = 0 if begun else compiled.plainly_needs(request.max_tokens)
-            needed = needed or compiled.fewest_tokens(brief.begun)
+            needed = needed or compiled.fewest_tokens(cursor_options.begun)
         if needed > request.max_tokens:
             is_full = request.max_tokens == room
             fix = "Shorten the prompt or raise max_seq_len" if is_full else "Raise max_tokens"
@@ -226,7 +228,7 @@ class Requests(Prompts):
                 f"max_tokens and the context leave {request.max_tokens}. {fix}, or use "
                 "on_length='truncate'."
             )
-        request = dataclasses.replace(request, compiled=compiled, brief=brief)
+        request = dataclasses.replace(request, compiled=compiled, cursor_options=cursor_options)
         if names := compiled.recognizer.token_names:
             return dataclasses.replace(request, token_bytes=names.spellings)
         # Logprobs must be those of the tokens that are reported.
@@ -239,12 +241,12 @@ class Requests(Prompts):
             return given
         return last_user_text(given) if is_chat(given) else self._tokenizer.decode(prompt)
 
-    def _brief(self, request: Request, begun: str) -> Brief:
+    def _cursor_options(self, request: Request, begun: str) -> CursorOptions:
         params, reply = request.params, request.reply
         jumps = self._jump_forward if params.jump_forward is None else params.jump_forward
         bias = params.logit_bias
         has_json_calls = reply.tools and not (reply.syntax.arguments or reply.syntax.is_at_start)
-        return Brief(
+        return CursorOptions(
             request.max_tokens,
             must_finish=params.on_length == "finish",
             begun=begun.encode(),
@@ -269,8 +271,8 @@ class Requests(Prompts):
             return request
         *prompt, last = request.prompt
         previous = request.bytes_of(prompt[-1])
-        brief = dataclasses.replace(
-            request.brief,
+        cursor_options = dataclasses.replace(
+            request.cursor_options,
             healed_size=len(text),
             previous=previous,
             compact=_compact(request.reply, text),
@@ -280,7 +282,7 @@ class Requests(Prompts):
             prompt=prompt,
             healed=(last,),
             compiled=self._compile(request.reply, text),
-            brief=brief,
+            cursor_options=cursor_options,
         )
 
     def _compile(self, reply: Reply, prefix: str) -> CompiledConstraint:
@@ -290,7 +292,7 @@ class Requests(Prompts):
     def _text_to_heal(self, request: Request) -> str:
         """The prompt's last token, if the tokenizer would join it to what the constraint writes."""
         tokenizer, prompt = self._tokenizer, request.prompt
-        compiled, jumper = request.compiled, request.brief.jumper
+        compiled, jumper = request.compiled, request.cursor_options.jumper
         last = tokenizer.bytes_of(prompt[-1])
         is_text = last.isascii() and prompt[-1] not in tokenizer.added_tokens.values()
         if not (compiled and jumper and len(prompt) > 1 and is_text):

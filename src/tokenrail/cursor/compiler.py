@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
-from tokenrail.cursor.brief import Brief
 from tokenrail.cursor.cursor import Cursor, State
+from tokenrail.cursor.mask_source import MaskSource
 from tokenrail.cursor.matcher import Matcher
-from tokenrail.cursor.source import MaskSource
+from tokenrail.cursor.options import CursorOptions
 from tokenrail.errors import ConstraintError, RequestError
 from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.grammar.core.recognizer import Recognizer
@@ -54,7 +54,7 @@ class CompiledConstraint:
         The stop token counts, unless the shortest output needs every token.
         """
         if max_tokens is None:
-            return Matcher(self.cursor(Brief()), self.vocabulary.words)
+            return Matcher(self.cursor(CursorOptions()), self.vocabulary.words)
         is_count = isinstance(max_tokens, numbers.Integral) and not isinstance(max_tokens, bool)
         if not is_count or max_tokens < 1:
             raise RequestError(f"The budget is {max_tokens!r}. Give 1 or more tokens, or None.")
@@ -68,18 +68,22 @@ class CompiledConstraint:
                 f"budget is {max_tokens}. Raise it."
             )
         has_stop = bool(self.vocabulary.stop_ids) and needed < max_tokens
-        cursor = self.cursor(Brief(int(max_tokens) - has_stop), State.CLOSING)
+        cursor = self.cursor(CursorOptions(int(max_tokens) - has_stop), State.CLOSING)
         cursor.remember(plan)
         return Matcher(cursor, self.vocabulary.words)
 
-    def cursor(self, brief: Brief, state: State = State.FREE) -> Cursor:
+    def cursor(self, options: CursorOptions, state: State = State.FREE) -> Cursor:
         # Another back end reads tokens, and text that is already begun has none.
-        source = self._new_source() if self._new_source and not brief.begun else None
-        return Cursor(self.recognizer, self._scanner, source, brief, state)
+        source = self._new_source() if self._new_source and not options.begun else None
+        return Cursor(self.recognizer, self._scanner, source, options, state)
 
     def fewest_tokens(self, begun: bytes = b"") -> int:
         """0 if no output was found ahead of time, which leaves the model to find one."""
-        plan = self.cursor(Brief(begun=begun)).shortest_plan() if begun else self._shortest_plan
+        plan = (
+            self.cursor(CursorOptions(begun=begun)).shortest_plan()
+            if begun
+            else self._shortest_plan
+        )
         return len(plan or ())
 
     @cached_property
@@ -88,7 +92,7 @@ class CompiledConstraint:
         own = self.recognizer.symbol.shortest()
         if len(own) > _LONGEST_SEARCHED_OUTPUT and not self.recognizer.needs_proof():
             return self.vocabulary.fewest_tokens(own)
-        return Cursor(self.recognizer, self._scanner, None, Brief()).shortest_plan()
+        return Cursor(self.recognizer, self._scanner, None, CursorOptions()).shortest_plan()
 
     def plainly_needs(self, max_tokens: int) -> int:
         """A number of tokens over `max_tokens` that no output is under, or 0. It plans nothing."""

@@ -9,12 +9,12 @@ import numpy as np
 
 from tokenrail.bitmask import allow, allowed_among, allows, forbid
 from tokenrail.cursor import budget, checks
-from tokenrail.cursor.brief import HEALING_SURCHARGE, UNLIMITED, Brief
 from tokenrail.cursor.budget import BudgetSieve, Planner
 from tokenrail.cursor.jump import NO_JUMP, Jump
+from tokenrail.cursor.mask_source import Follower, MaskSource
+from tokenrail.cursor.options import HEALING_SURCHARGE, UNLIMITED, CursorOptions
 from tokenrail.cursor.parse import Parse
-from tokenrail.cursor.rescue import Course, Rescuer
-from tokenrail.cursor.source import Follower, MaskSource
+from tokenrail.cursor.rescue import Rescuer, Rewrite
 from tokenrail.grammar.core import completion
 from tokenrail.grammar.core.completion import Effort
 from tokenrail.grammar.core.machine import Position, Threads
@@ -72,18 +72,18 @@ class Cursor:
         recognizer: Recognizer,
         scanner: Scanner,
         source: MaskSource | None,
-        brief: Brief,
+        options: CursorOptions,
         state: State = State.FREE,
     ) -> None:
-        self._recognizer, self._scanner, self._brief = recognizer, scanner, brief
+        self._recognizer, self._scanner, self._options = recognizer, scanner, options
         self._vocabulary = scanner.vocabulary
-        self._parse = Parse(recognizer, brief.begun)
+        self._parse = Parse(recognizer, options.begun)
         self._planner = Planner(recognizer, self._vocabulary)
         self._follower = Follower(source) if source else None
-        may_rescue = brief.must_finish and (brief.is_json or brief.call_start)
-        self._rescuer = Rescuer(brief, self._planner, self._vocabulary) if may_rescue else None
+        may_rescue = options.must_finish and (options.is_json or options.call_start)
+        self._rescuer = Rescuer(options, self._planner, self._vocabulary) if may_rescue else None
         # What the last retreat set the output to be, if anything. Its rest is forced.
-        self.course: Course | None = None
+        self.rewrite: Rewrite | None = None
         self.state = state
         self.tokens: list[int] = []
         # No retreat goes back past this many tokens.
@@ -112,17 +112,17 @@ class Cursor:
     @property
     def room(self) -> int:
         """How many more tokens fit. What they repeat of the prompt is not counted."""
-        used, healed, ends = len(self.tokens), self._brief.healed_size, self._parse.lengths
+        used, healed, ends = len(self.tokens), self._options.healed_size, self._parse.lengths
         if healed and (joint := bisect.bisect_left(ends, healed)) < len(ends):
             own = self._vocabulary.fewest_tokens(bytes(self._parse.text[healed : ends[joint]]))
             used += len(own or ()) - joint
         elif healed:
             used = HEALING_SURCHARGE
-        return self._brief.max_tokens - used
+        return self._options.max_tokens - used
 
     @property
     def _room_to_plan(self) -> int:
-        return self.room if self._brief.must_finish else UNLIMITED
+        return self.room if self._options.must_finish else UNLIMITED
 
     def fill(self, words: np.ndarray) -> None:
         """Overwrite the int32 array `words` with the mask of the next token."""
@@ -156,7 +156,7 @@ class Cursor:
             is_sieved = checks.forbid_dead_ends(words, branches, scanner, parse)
         for token in self._bans.get(len(self.tokens), ()) if self._bans else ():
             forbid(words, token)
-        if self.course and (ahead := self._course_ahead()):
+        if self.rewrite and (ahead := self._rewrite_ahead()):
             self._keep_to(ahead, words)
         is_near = self.state is State.CLOSING and not self._are_far(branches)
         unbudgeted = words.copy() if is_near else None
@@ -184,9 +184,11 @@ class Cursor:
         mask = self._mask
         return mask.unbudgeted if mask and mask.position is self._parse.position else None
 
-    def _course_ahead(self) -> bytes:
-        text, course = self._parse.text, self.course.text if self.course else b""
-        return course[len(text) :] if len(text) < len(course) and course.startswith(text) else b""
+    def _rewrite_ahead(self) -> bytes:
+        text, rewrite = self._parse.text, self.rewrite.text if self.rewrite else b""
+        return (
+            rewrite[len(text) :] if len(text) < len(rewrite) and rewrite.startswith(text) else b""
+        )
 
     def _keep_to(self, data: bytes, words: np.ndarray) -> None:
         lexeme = Words([(data[: self._vocabulary.longest], 0)]).offering()
@@ -299,22 +301,22 @@ class Cursor:
 
     def forced(self) -> Jump:
         """The tokens that need no draw. `accept` may still refuse one, for lack of room."""
-        brief, parse = self._brief, self._parse
-        stop = () if brief.stop_token is None else (brief.stop_token,)
+        options, parse = self._options, self._parse
+        stop = () if options.stop_token is None else (options.stop_token,)
         if self.state is State.FOLLOWING:
             return Jump((*(self._known_plan() or ()), *stop))
-        if brief.jumper and not self.can_go_on:
+        if options.jumper and not self.can_go_on:
             return Jump(stop)
         has_thought_enough = (
-            brief.thinking_budget is not None and len(self.tokens) >= brief.thinking_budget
+            options.thinking_budget is not None and len(self.tokens) >= options.thinking_budget
         )
-        if has_thought_enough and brief.is_thinking(parse.text):
-            return Jump(self._tokens_through(brief.think_close))
-        if brief.jumper is None:
+        if has_thought_enough and options.is_thinking(parse.text):
+            return Jump(self._tokens_through(options.think_close))
+        if options.jumper is None:
             return NO_JUMP
-        forced, next_bytes = parse.forced_bytes(self._course_ahead())
-        previous = self._spell(self.tokens[-1:]) or brief.previous
-        return brief.jumper.jump(previous, forced, next_bytes) if forced else NO_JUMP
+        forced, next_bytes = parse.forced_bytes(self._rewrite_ahead())
+        previous = self._spell(self.tokens[-1:]) or options.previous
+        return options.jumper.jump(previous, forced, next_bytes) if forced else NO_JUMP
 
     def _tokens_through(self, marker: bytes) -> tuple[int, ...]:
         """The fewest tokens after which the output ends with `marker`."""
@@ -350,7 +352,7 @@ class Cursor:
     def _put_off_settling(self) -> None:
         read = budget.reserve_at(self._parse.position, False)
         if read > self.room:
-            read = min(read, self._brief.max_tokens * 4)
+            read = min(read, self._options.max_tokens * 4)
             self._next_settling = len(self.tokens) + read // _PLANNED_BYTES_PER_TOKEN
 
     def _active_rescuer(self) -> Rescuer | None:
@@ -359,7 +361,7 @@ class Cursor:
     def retreat(self) -> bool:
         """The output is not whole and cannot go on. Go back to where it can, if anywhere."""
         is_out_of_room = self.room <= 0
-        self._mask = self._unsieved = self.course = None
+        self._mask = self._unsieved = self.rewrite = None
         if is_out_of_room and self._rescue():
             return True
         self._retreats += 1
@@ -372,19 +374,19 @@ class Cursor:
 
     def _rescue(self) -> bool:
         rescuer = self._active_rescuer()
-        if not rescuer or not (found := rescuer.course(self._parse, self.room, self.settled)):
+        if not rescuer or not (found := rescuer.rewrite(self._parse, self.room, self.settled)):
             return False
-        self.course, self.settled = found
+        self.rewrite, self.settled = found
         self._rescues += 1
         self._bans, self._last_roomy, self._next_settling = {}, self.settled, 0
-        self.was_cut_short |= self.course.cut is not None
-        self.rollback(len(self.tokens) - self.course.length)
-        self.remember(self.course.plan)
-        if self.course.parse:
-            self._parse, self._follower = self.course.parse, None
+        self.was_cut_short |= self.rewrite.cut is not None
+        self.rollback(len(self.tokens) - self.rewrite.length)
+        self.remember(self.rewrite.plan)
+        if self.rewrite.parse:
+            self._parse, self._follower = self.rewrite.parse, None
             self._recognizer = self._parse.recognizer
             self._planner = Planner(self._recognizer, self._vocabulary)
-            self._rescuer = Rescuer(self._brief, self._planner, self._vocabulary)
+            self._rescuer = Rescuer(self._options, self._planner, self._vocabulary)
         return True
 
     def _go_back_to_plan(self) -> bool:

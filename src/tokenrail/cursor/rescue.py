@@ -1,9 +1,9 @@
 """What to give up when JSON meets its budget, so that the model can still write what remains.
 
 In this order: a value that repeats itself, the whitespace, and the end of a value that is far
-longer than the rest. Each is a *course*: a text that the output is to have in place of its own.
+longer than the rest. Each is a *rewrite*: a text that the output is to have in place of its own.
 
-A stream must never take anything back, and must end as an unstreamed output would. So no course
+A stream must never take anything back, and must end as an unstreamed output would. So no rewrite
 changes what lies before the *floor*, which depends on the tokens alone, and a stream sends only
 what lies before it.
 """
@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tokenrail.cursor import budget
-from tokenrail.cursor.brief import Brief
 from tokenrail.cursor.budget import Planner
+from tokenrail.cursor.options import CursorOptions
 from tokenrail.cursor.outline import Outline, Value
 from tokenrail.cursor.parse import Parse
 from tokenrail.grammar.core.completion import Effort
@@ -35,7 +35,7 @@ _MOST_LATER_CUTS = 64
 _STRINGS_AND_GAPS = re.compile(rb'("(?:[^"\\]+|\\.?)*+"?)|[ \n]+')
 
 
-class Course(NamedTuple):
+class Rewrite(NamedTuple):
     # How many tokens stay, and the whole text that the output is to have.
     length: int
     text: bytes
@@ -50,14 +50,14 @@ class Course(NamedTuple):
 class Rescuer:
     """For one output. `room` is always the tokens that fit after the end of `parse`."""
 
-    def __init__(self, brief: Brief, planner: Planner, vocabulary: Vocabulary) -> None:
-        self._brief, self._planner, self._vocabulary = brief, planner, vocabulary
+    def __init__(self, options: CursorOptions, planner: Planner, vocabulary: Vocabulary) -> None:
+        self._options, self._planner, self._vocabulary = options, planner, vocabulary
         # The token from which on the text is a copy of some earlier part. It only grows.
         self._onset = 0
 
     def floor(self, parse: Parse, roomy: int) -> int:
         """`roomy` is the last number of tokens at which the output was so."""
-        text, lengths, start = parse.text, parse.lengths, self._brief.json_start(parse.text)
+        text, lengths, start = parse.text, parse.lengths, self._options.json_start(parse.text)
         if start is None:
             return roomy
         while self._onset < len(lengths) - 1:
@@ -74,12 +74,12 @@ class Rescuer:
 
     def is_roomy(self, parse: Parse, room: int) -> bool:
         """Whether whatever may have to be given up can still lie ahead."""
-        start, kept = self._brief.json_start(parse.text), 0
+        start, kept = self._options.json_start(parse.text), 0
         if start is not None and room < 2 * _MOST_KEPT:
             # After the first bracket alone, it is not yet known what the layout will cost.
             if len(parse.text) == start + 1:
                 return False
-            item = min(_ITEM, self._brief.max_tokens // 4)
+            item = min(_ITEM, self._options.max_tokens // 4)
             kept = 2 * _allowance(parse.position) + item
         return self._fits(parse.position, parse.text, room - min(kept, _MOST_KEPT))
 
@@ -89,9 +89,9 @@ class Rescuer:
             return True
         return room >= 0 and self._planner.plan(position, text, room, Effort(0)) is not None
 
-    def course(self, parse: Parse, room: int, settled: int) -> tuple[Course, int] | None:
-        """The course for an output that is out of room, and its floor."""
-        if (start := self._brief.json_start(parse.text)) is None:
+    def rewrite(self, parse: Parse, room: int, settled: int) -> tuple[Rewrite, int] | None:
+        """The rewrite for an output that is out of room, and its floor."""
+        if (start := self._options.json_start(parse.text)) is None:
             return None
         scout, length = parse.fork(), len(parse.lengths) - 1
         roomy = length
@@ -99,11 +99,13 @@ class Rescuer:
             scout.pop(1)
             roomy -= 1
         floor = max(self.floor(parse, roomy), settled)
-        course = next(filter(None, self._courses(parse, room, start, parse.lengths[floor])), None)
+        rewrite = next(filter(None, self._rewrites(parse, room, start, parse.lengths[floor])), None)
         self._onset = floor
-        return course and (course, floor)
+        return rewrite and (rewrite, floor)
 
-    def _courses(self, parse: Parse, room: int, start: int, floor: int) -> Iterator[Course | None]:
+    def _rewrites(
+        self, parse: Parse, room: int, start: int, floor: int
+    ) -> Iterator[Rewrite | None]:
         text, lengths = bytes(parse.text), parse.lengths
         outline, onset = Outline(text, start), lengths[self._onset]
         if len(lengths) - 1 - self._onset >= _SHORTEST_REPEAT:
@@ -116,16 +118,16 @@ class Rescuer:
                     yield from (self._best(parse, room, [cut]) for cut in later)
         if floor <= start:
             yield self._compacted(parse, room, start)
-        least = max(_SHORTEST_RUNAWAY, self._brief.max_tokens // 4)
+        least = max(_SHORTEST_RUNAWAY, self._options.max_tokens // 4)
         for value in _runaways(outline, lengths, floor, least):
             yield self._best(parse, room, _cuts(value, parse, floor, value.end - 2))
 
-    def _compacted(self, parse: Parse, room: int, start: int) -> Course | None:
+    def _compacted(self, parse: Parse, room: int, start: int) -> Rewrite | None:
         """As much of the text, without its whitespace, as leaves room to end."""
         compact = _STRINGS_AND_GAPS.sub(rb"\1", parse.text[start:])
-        if self._brief.compact is None or compact == parse.text[start:]:
+        if self._options.compact is None or compact == parse.text[start:]:
             return None
-        recognizer, length = self._brief.compact(), bisect.bisect(parse.lengths, start) - 1
+        recognizer, length = self._options.compact(), bisect.bisect(parse.lengths, start) - 1
         kept, planner = Parse(recognizer), Planner(recognizer, self._vocabulary)
         for first, last in itertools.pairwise(parse.lengths[: length + 1]):
             kept.push(bytes(parse.text[first:last]))
@@ -137,12 +139,12 @@ class Rescuer:
         while tokens:
             plan = planner.plan(scout.position, scout.text, room - len(tokens), Effort(0))
             if plan is not None:
-                return Course(length, bytes(scout.text), tokens + plan, None, kept)
+                return Rewrite(length, bytes(scout.text), tokens + plan, None, kept)
             scout.pop(1)
             tokens.pop()
         return None
 
-    def _best(self, parse: Parse, room: int, cuts: Iterable[tuple[int, bytes]]) -> Course | None:
+    def _best(self, parse: Parse, room: int, cuts: Iterable[tuple[int, bytes]]) -> Rewrite | None:
         """The first that leaves the fields to come their allowance, or else the last that fits."""
         scout, best = parse.fork(), None
         for offset, written in cuts:
@@ -155,7 +157,7 @@ class Rescuer:
             left = room + len(parse.lengths) - 1 - length - len(tokens)
             if left < 0 or (plan := self._planner.plan(*reached, left, Effort(0))) is None:
                 continue
-            best = Course(length, bytes(reached[1]), tokens + plan, offset)
+            best = Rewrite(length, bytes(reached[1]), tokens + plan, offset)
             if len(plan) + min(_allowance(reached[0]), _MOST_KEPT) <= left:
                 break
         return best

@@ -204,11 +204,11 @@ class Draft:
         sequence, request = self.sequence, self.sequence.request
         cursor, data, logprob = sequence.cursor, request.bytes_of(token), place.logprob
         wished = UNKNOWN_WISH if cursor and cursor.state is State.FOLLOWING else place.wished
-        written = len(request.brief.begun) + len(sequence.data)
-        is_steered = bool(cursor and cursor.course and written < len(cursor.course.text))
+        written = len(request.cursor_options.begun) + len(sequence.data)
+        is_steered = bool(cursor and cursor.rewrite and written < len(cursor.rewrite.text))
         if logprob and (is_steered or wished is not None):
             logprob = replace(logprob, pushed=True)
-        if request.brief.is_json:
+        if request.cursor_options.is_json:
             # Any other blank is only layout.
             decides = not is_steered and (data.strip() or sequence.data.endswith(b":"))
             sequence.trace.add(data, place.chance if decides else None, wished, place.kept)
@@ -244,7 +244,7 @@ class Draft:
         has_room = self._room > 0
         if cursor and cursor.is_whole and (has_room or not cursor.can_go_on):
             return self._finish()
-        may_retreat = has_room or sequence.request.brief.must_finish
+        may_retreat = has_room or sequence.request.cursor_options.must_finish
         if cursor and not cursor.is_whole and may_retreat and cursor.retreat():
             self._follow_retreat(cursor)
         elif has_room:
@@ -255,14 +255,14 @@ class Draft:
             sequence.finish_reason = "length"
 
     def _follow_retreat(self, cursor: Cursor) -> None:
-        sequence, course = self.sequence, cursor.course
-        begun, old = len(sequence.request.brief.begun), bytes(sequence.data)
+        sequence, rewrite = self.sequence, cursor.rewrite
+        begun, old = len(sequence.request.cursor_options.begun), bytes(sequence.data)
         sequence.truncate(len(cursor.tokens))
-        if course is None:
+        if rewrite is None:
             sequence.trace.go_back(sequence.data, sequence.data, b"")
-        elif course.cut is None:
-            sequence.trace.go_back(sequence.data, course.text, b"")
+        elif rewrite.cut is None:
+            sequence.trace.go_back(sequence.data, rewrite.text, b"")
         else:
             sequence.trace.go_back(
-                sequence.data, old[: course.cut - begun], old[course.cut - begun :]
+                sequence.data, old[: rewrite.cut - begun], old[rewrite.cut - begun :]
             )

@@ -14,9 +14,11 @@ from tokenrail.types.results import Output
 
 def output_of(sequence: Sequence) -> Output:
     request, reply = sequence.request, sequence.request.reply
-    begun = request.brief.begun.decode()
+    begun = request.cursor_options.begun.decode()
     whole = begun + sequence.data[: sequence.cut].decode(errors="replace")
-    reasoning, answer, calls, has_calls, start = reply.split(whole[request.brief.healed_size :])
+    reasoning, answer, calls, has_calls, start = reply.split(
+        whole[request.cursor_options.healed_size :]
+    )
     text = answer[len(begun) :]
     output = Output(
         text=text,
@@ -39,13 +41,13 @@ def output_of(sequence: Sequence) -> Output:
         output.removed_probability = -math.expm1(sum(sequence.kept)) + 0.0
         if isinstance(reply.constraint, JsonSchema) and not calls:
             # Where the answer begins in the output's bytes. It is negative if the prompt began it.
-            before = whole[: whole.find(answer, request.brief.healed_size + start)]
-            offset = len(before.encode()) - len(request.brief.begun)
+            before = whole[: whole.find(answer, request.cursor_options.healed_size + start)]
+            offset = len(before.encode()) - len(request.cursor_options.begun)
             outline = Outline(document := answer.encode())
             output.removed_by_field = _removed_by_field(sequence, outline, offset)
             if output.valid and request.compiled:
                 skipped = len(solid(sequence.data[: max(offset, 0)])) - len(
-                    solid(request.brief.begun)
+                    solid(request.cursor_options.begun)
                 )
                 recognizer = request.compiled.recognizer
                 output.fields = field_reports(

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenrail.cursor.brief import Brief
 from tokenrail.cursor.compiler import CompiledConstraint
+from tokenrail.cursor.options import CursorOptions
 from tokenrail.engine.stops import StopStrings
 from tokenrail.grammar.reply import Reply
 from tokenrail.types.results import Logprob
@@ -22,9 +22,9 @@ class Request:
     stop_ids: frozenset[int]
     reply: Reply
     stops: StopStrings = field(default_factory=StopStrings)
-    # None if nothing constrains the output. Otherwise each sample gets a cursor with `brief`.
+    # None if nothing constrains the output. Otherwise each sample gets a cursor.
     compiled: CompiledConstraint | None = None
-    brief: Brief = field(default_factory=Brief)
+    cursor_options: CursorOptions = field(default_factory=CursorOptions)
     # The prompt's last token, if it was taken off for the output to write again. It is ASCII.
     healed: tuple[int, ...] = ()
     # Tokens to score in place of drawing any.

@@ -33,7 +33,7 @@ class Sample:
         """Commit the draft that has had its pass, if any, and go on to one that needs a pass."""
         sequence, request = self.sequence, self.sequence.request
         if request.compiled and not sequence.cursor:
-            sequence.cursor = request.compiled.cursor(request.brief)
+            sequence.cursor = request.compiled.cursor(request.cursor_options)
         draft, self.draft = self.draft, None
         while True:
             if draft:

@@ -52,7 +52,7 @@ class Sequence:
 
     def answer_start(self) -> int | None:
         """Where the bytes after the reasoning begin, or None while that is open."""
-        reply, healed = self.request.reply, self.request.brief.healed_size
+        reply, healed = self.request.reply, self.request.cursor_options.healed_size
         if not reply.may_think:
             return healed
         text = self.data[healed:].decode(errors="surrogateescape")
@@ -69,7 +69,7 @@ class Sequence:
 
     def reported_tokens(self, start: int, end: int) -> list[int]:
         """The output's tokens in that range, spelled without what they repeat of the prompt."""
-        request, size, own = self.request, self.request.brief.healed_size, None
+        request, size, own = self.request, self.request.cursor_options.healed_size, None
         joint = bisect.bisect_left(self.ends, size) if size else -1
         if start <= joint < end and request.compiled:
             own = request.compiled.vocabulary.fewest_tokens(

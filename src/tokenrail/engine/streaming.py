@@ -113,7 +113,7 @@ class Streamer:
         self._sequence, self._index = sequence, index
         # How much has been sent of each.
         self._tokens = self._text = self._reasoning = 0
-        self._read = sequence.request.brief.healed_size
+        self._read = sequence.request.cursor_options.healed_size
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # Text that may yet turn out to be a stop string.
         self._held = ""

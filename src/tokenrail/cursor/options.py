@@ -14,7 +14,7 @@ _HEAD_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Brief:
+class CursorOptions:
     max_tokens: int = UNLIMITED
     # If not, the output is cut off at `max_tokens`.
     must_finish: bool = True
