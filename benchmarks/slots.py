@@ -18,7 +18,7 @@ import tokenrail
 from benchmarks import engines
 from benchmarks.data import SHARED, read_cases
 from benchmarks.report import print_machine, print_table
-from tokenrail.api.extract_prompt import ExtractPrompt
+from tokenrail.tasks.extract_prompt import ExtractPrompt
 
 EXAMPLES = 4
 Case = dict[str, Any]

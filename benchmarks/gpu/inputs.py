@@ -50,5 +50,5 @@ def random_model(device: torch.device, layers: int, tokenizer: Any) -> Any:
 
 def engine_for(model: Any, tokenizer: Any, **settings: Any) -> Any:
     """As if it were loaded by name, without 16 GB going to the disk and back."""
-    with unittest.mock.patch("tokenrail.api.assembly.read_model", return_value=model):
+    with unittest.mock.patch("tokenrail.models.local.assembly.read_model", return_value=model):
         return tokenrail.LLM("random-8B", tokenizer=tokenizer, **settings)

@@ -13,7 +13,7 @@ import tokenrail
 from benchmarks import slots
 from tests.support import SHARED, needs_shared, read_cases, tiny_model
 from tokenrail import LLM, JsonSchema, Quote, RequestError
-from tokenrail.api.extract_prompt import ExtractPrompt
+from tokenrail.tasks.extract_prompt import ExtractPrompt
 
 
 class Booking(pydantic.BaseModel):

@@ -9,8 +9,8 @@ import pytest
 from tests.cursor.walks import draw, uniformly
 from tests.support import SHARED, allowed_tokens, needs_shared
 from tokenrail import RequestError, Tokenizer
-from tokenrail.api.requests import ChatOptions, Requests
 from tokenrail.engine.streaming import _Splitter
+from tokenrail.models.local.requests import ChatOptions, RequestBuilder
 from tokenrail.tokenizer.pieces import is_marker, pieces
 from tokenrail.types.sampling import SamplingParams
 
@@ -62,7 +62,7 @@ class TemplateTokenizer(Tokenizer):
 @functools.cache
 def loaded(path):
     tokenizer = TemplateTokenizer(path.read_text())
-    return tokenizer, Requests(tokenizer, 257, 100_000, "auto", True)
+    return tokenizer, RequestBuilder(tokenizer, 257, 100_000, "auto", True)
 
 
 def request_for(path, messages=QUESTION, choice="auto", **options):
@@ -173,7 +173,7 @@ def test_a_templates_own_calls_walk_in_control_tokens(path):
     markers = {piece for piece in pieces(text) if is_marker(piece) and "find" not in piece}
     tokenizer = ControlTokenizer(path.read_text(), sorted(markers - {"<to>", "</to>"}))
     chat = ChatOptions(TOOLS, "auto", True, {"enable_thinking": True})
-    requests = Requests(tokenizer, len(tokenizer), 100_000, "auto", True)
+    requests = RequestBuilder(tokenizer, len(tokenizer), 100_000, "auto", True)
     request = requests.of_chat(QUESTION, None, SamplingParams(max_tokens=600), chat)
     matcher = request.compiled.matcher()
     for token in [*tokenizer.encode(text), 256]:

@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
-from tokenrail.api import calls
-from tokenrail.api.classify import classify
-from tokenrail.api.extract import extract
 from tokenrail.api.llm import LoadedLLM
-from tokenrail.api.requests import ChatOptions
 from tokenrail.engine.request import Request
+from tokenrail.models.local.requests import ChatOptions
+from tokenrail.tasks import generate as calls
+from tokenrail.tasks.classify import classify
+from tokenrail.tasks.extract import extract
 from tokenrail.types.constraints import Choice
 from tokenrail.types.results import Output, Piece, Result
 

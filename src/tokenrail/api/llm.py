@@ -6,13 +6,13 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from tokenrail.api import calls
-from tokenrail.api.classify import classify
-from tokenrail.api.extract import extract
-from tokenrail.api.requests import ChatOptions
 from tokenrail.api.service import Service
 from tokenrail.config import read_config
 from tokenrail.engine.request import Request
+from tokenrail.models.local.requests import ChatOptions
+from tokenrail.tasks import generate as calls
+from tokenrail.tasks.classify import classify
+from tokenrail.tasks.extract import extract
 from tokenrail.types.constraints import Choice
 from tokenrail.types.results import Output, Piece, Result
 

@@ -13,12 +13,12 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 from tokenrail import pacing
-from tokenrail.api.assembly import assemble
-from tokenrail.api.calls import Finished, Steps, next_step, results_of
 from tokenrail.config import EngineConfig
 from tokenrail.engine.request import Request
 from tokenrail.engine.submission import Submission
 from tokenrail.errors import RequestError
+from tokenrail.models.local.assembly import assemble
+from tokenrail.tasks.generate import Finished, Steps, next_step, results_of
 from tokenrail.types.results import Piece
 
 T = TypeVar("T")

@@ -7,9 +7,6 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from tokenrail.api.calls import Steps
-from tokenrail.api.classify import Scoring, corrected
-from tokenrail.api.extract import Extraction
 from tokenrail.api.service import Service
 from tokenrail.batch.tables import Row
 from tokenrail.batch.task import MOST_MODEL_FAILURES, RESULT_COLUMNS, Task, as_text, model_failure
@@ -18,6 +15,9 @@ from tokenrail.grammar.recognizer import root_of
 from tokenrail.grammar.schema.text_fields import record_shape
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.sampling.draws import seed_for
+from tokenrail.tasks.classify import Scoring, corrected
+from tokenrail.tasks.extract import Extraction
+from tokenrail.tasks.generate import Steps
 from tokenrail.types.constraints import Choice, JsonSchema
 from tokenrail.types.results import Output
 

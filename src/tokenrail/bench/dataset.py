@@ -5,11 +5,11 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from tokenrail.api.requests import Requests
 from tokenrail.batch.readers import read_rows
 from tokenrail.batch.task import constraint_in
 from tokenrail.engine.request import Request
 from tokenrail.errors import ConfigError, TokenrailError
+from tokenrail.models.local.requests import RequestBuilder
 from tokenrail.types.sampling import SamplingParams
 
 _KIND_FIELDS = {
@@ -40,7 +40,7 @@ def read_lines(path: Path, count: int) -> list[dict[str, Any]]:
     return [row.fields for row in rows]
 
 
-def build_requests(lines: list[dict[str, Any]], requests: Requests) -> list[Request]:
+def build_requests(lines: list[dict[str, Any]], requests: RequestBuilder) -> list[Request]:
     built = []
     for number, fields in enumerate(lines, 1):
         try:
@@ -50,7 +50,7 @@ def build_requests(lines: list[dict[str, Any]], requests: Requests) -> list[Requ
     return built
 
 
-def _request(fields: dict[str, Any], requests: Requests) -> Request:
+def _request(fields: dict[str, Any], requests: RequestBuilder) -> Request:
     named = [
         {kind: fields[name]} for name, kind in _KIND_FIELDS.items() if fields.get(name) is not None
     ]

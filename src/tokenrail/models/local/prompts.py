@@ -5,8 +5,8 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from tokenrail.api.tools import as_function, functions_of
 from tokenrail.errors import PromptTooLong, RequestError
+from tokenrail.models.local.tools import as_function, functions_of
 from tokenrail.pacing import checkpoint
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.family import Family

@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenrail.api.continuation import begun_output
-from tokenrail.api.prompts import Prompts
-from tokenrail.api.tools import with_tools
 from tokenrail.bitmask import allow, first_allowed
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.cursor.jump import Jumper
@@ -21,6 +18,9 @@ from tokenrail.engine.stops import StopStrings
 from tokenrail.errors import RequestError
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
+from tokenrail.models.local.continuation import begun_output
+from tokenrail.models.local.prompts import Prompts
+from tokenrail.models.local.tools import with_tools
 from tokenrail.pacing import cached_property, checkpoint
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.tokenizer.base import Tokenizer
@@ -46,7 +46,7 @@ class ChatOptions(NamedTuple):
 _NO_OPTIONS = ChatOptions()
 
 
-class Requests(Prompts):
+class RequestBuilder(Prompts):
     def __init__(
         self,
         tokenizer: Tokenizer,

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tokenrail.api.requests import Requests
 from tokenrail.config import EngineConfig, SpeculativeConfig
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.engine.engine import Engine
 from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.kernels.backends import choose_backend, require_available
+from tokenrail.models.local.requests import RequestBuilder
 from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer, with_template
 from tokenrail.runner.loading import LoadedModel, LoadOptions, device_of, prepare, read_model
@@ -38,7 +38,7 @@ _DEFAULT_LOOKUP = SpeculativeConfig(
 class Assembly(NamedTuple):
     tokenizer: Tokenizer
     backend: BackendType
-    requests: Requests
+    requests: RequestBuilder
     engine: Engine
 
 
@@ -74,7 +74,7 @@ def assemble(config: EngineConfig) -> Assembly:
         )
     context = config.max_seq_len or loaded.context
     tokenizer = tokenizer.for_model(loaded.stop_ids, loaded.width)
-    requests = Requests(
+    requests = RequestBuilder(
         tokenizer, loaded.width, context, config.grammar_backend, config.jump_forward
     )
     engine = Engine(

@@ -5,17 +5,17 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tokenrail.api import probes
-from tokenrail.api.calls import Steps, without_thinking
-from tokenrail.api.extract_prompt import ExtractPrompt
-from tokenrail.api.probes import Verdict
-from tokenrail.api.requests import ChatOptions, Requests
 from tokenrail.engine.request import Request
 from tokenrail.errors import PromptTooLong, RequestError, TokenrailError
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import root_of
 from tokenrail.grammar.schema.text_fields import TextField, record_shape, text_fields
 from tokenrail.grammar.schema.validator import pointer_of
+from tokenrail.models.local.requests import ChatOptions, RequestBuilder
+from tokenrail.tasks import probes
+from tokenrail.tasks.extract_prompt import ExtractPrompt
+from tokenrail.tasks.generate import Steps, without_thinking
+from tokenrail.tasks.probes import Verdict
 from tokenrail.types.constraints import Constraint, JsonSchema
 from tokenrail.types.results import FieldReport, Output, Result
 from tokenrail.types.sampling import SamplingParams
@@ -53,7 +53,7 @@ class Extraction:
             template_options if self.params.thinking_budget else without_thinking(template_options)
         )
 
-    def steps(self, requests: Requests, texts: Any, seeds: list[int] | None = None) -> Steps:
+    def steps(self, requests: RequestBuilder, texts: Any, seeds: list[int] | None = None) -> Steps:
         """With `seeds`, each text is sampled with its own."""
         texts = _as_list(texts)
         outputs: list[Output] = []
@@ -71,7 +71,7 @@ class Extraction:
         return outputs
 
 
-def extract(requests: Requests, texts: Any, *arguments: Any) -> Steps:
+def extract(requests: RequestBuilder, texts: Any, *arguments: Any) -> Steps:
     """`arguments` are those of `Extraction`."""
     return (yield from Extraction(*arguments).steps(requests, texts))
 
@@ -79,7 +79,9 @@ def extract(requests: Requests, texts: Any, *arguments: Any) -> Steps:
 class _Record:
     """One text on its way. Whatever is wrong with it ends it alone, as `_error`."""
 
-    def __init__(self, job: Extraction, requests: Requests, text: str, seed: int | None) -> None:
+    def __init__(
+        self, job: Extraction, requests: RequestBuilder, text: str, seed: int | None
+    ) -> None:
         self._job, self._requests, self._text = job, requests, text
         self._params = job.params.model_copy(update={"seed": seed})
         self._schema = job.schema.quoting(text)

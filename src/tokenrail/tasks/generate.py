@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tokenrail.api.requests import ChatOptions, Requests
 from tokenrail.engine.request import Request
 from tokenrail.errors import RequestError
+from tokenrail.models.local.requests import ChatOptions, RequestBuilder
 from tokenrail.tokenizer.messages import is_batch, is_chat
 from tokenrail.types.constraints import Choice
 from tokenrail.types.results import Piece, Result
@@ -41,7 +41,7 @@ def without_thinking(template_options: Any) -> Any:
 
 
 def to_generate(
-    requests: Requests, prompts: Any, constraint: Any, sampling: dict[str, Any]
+    requests: RequestBuilder, prompts: Any, constraint: Any, sampling: dict[str, Any]
 ) -> list[Request]:
     params = SamplingParams(**sampling)
     if hasattr(prompts, "tolist"):
@@ -54,7 +54,7 @@ def to_generate(
 
 
 def to_chat(
-    requests: Requests,
+    requests: RequestBuilder,
     conversations: Any,
     constraint: Any,
     options: ChatOptions,
@@ -66,7 +66,11 @@ def to_chat(
 
 
 def to_stream(
-    requests: Requests, prompt: Any, constraint: Any, options: ChatOptions, sampling: dict[str, Any]
+    requests: RequestBuilder,
+    prompt: Any,
+    constraint: Any,
+    options: ChatOptions,
+    sampling: dict[str, Any],
 ) -> list[Request]:
     params = SamplingParams(**sampling)
     if is_chat(prompt):
@@ -79,7 +83,7 @@ def to_stream(
 
 
 def to_score(
-    requests: Requests, prompt: Any, labels: Choice, template_options: Any
+    requests: RequestBuilder, prompt: Any, labels: Choice, template_options: Any
 ) -> list[Request]:
     if "" in labels.values:
         raise RequestError("labels has an empty string, which has no tokens to score. Remove it.")

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tokenrail.api.calls import Steps, without_thinking
-from tokenrail.api.requests import Requests
 from tokenrail.engine.request import Request
 from tokenrail.errors import RequestError
+from tokenrail.models.local.requests import RequestBuilder
+from tokenrail.tasks.generate import Steps, without_thinking
 from tokenrail.tokenizer.messages import is_chat
 from tokenrail.types.constraints import Choice
 from tokenrail.types.results import Output, Result
@@ -19,7 +19,7 @@ _LEAST_SHARE = 1e-30
 class Scoring:
     """The requests for one prompt: one for each way to spell each label."""
 
-    def __init__(self, requests: Requests, prompt: Any, labels: Choice, options: Any) -> None:
+    def __init__(self, requests: RequestBuilder, prompt: Any, labels: Choice, options: Any) -> None:
         if "" in labels.values:
             raise RequestError("labels has an empty string, which has no tokens. Remove it.")
         if is_chat(prompt):
@@ -78,7 +78,9 @@ def corrected(shares: dict[str, float], prior: Mapping[str, float]) -> dict[str,
     return _normalised({k: share / max(prior[k], _LEAST_SHARE) for k, share in shares.items()})
 
 
-def classify(requests: Requests, given: Any, labels: Any, calibrate: Any, options: Any) -> Steps:
+def classify(
+    requests: RequestBuilder, given: Any, labels: Any, calibrate: Any, options: Any
+) -> Steps:
     choice, prompts = Choice(labels), _as_list(given)
     if calibrate is True and len(prompts) == 1:
         raise RequestError(

@@ -1,0 +1,1 @@
+"""A model that is loaded in this process, behind its engine."""
