@@ -20,7 +20,7 @@ import torch
 import tokenrail
 from benchmarks.data import SMOL, public_text
 from benchmarks.report import print_machine, print_table
-from tokenrail.gguf_file import GgufFile
+from tokenrail.checkpoint.gguf_file import GgufFile
 
 _READ, _WRITTEN, _ROUNDS = 512, 128, 3
 

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tokenrail import old_pickles  # noqa: F401
+from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
 from tokenrail.errors import (
     ConfigError,
     ConstraintError,
@@ -13,17 +15,17 @@ from tokenrail.errors import (
 from tokenrail.types.backend import BackendType
 from tokenrail.types.constraints import Choice, Grammar, JsonSchema, Regex, StructuralTag
 from tokenrail.types.quote import Quote
-from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
+from tokenrail.types.tools import ToolCall
 
 if TYPE_CHECKING:
     from tokenrail.api.async_llm import AsyncLLM
     from tokenrail.api.llm import LLM
     from tokenrail.api.one_call import generate
     from tokenrail.config import SpeculativeConfig
-    from tokenrail.registry.constraints import compile_constraint
+    from tokenrail.cursor.backends import compile_constraint
     from tokenrail.registry.hooks import hookimpl
-    from tokenrail.registry.loader import load_tokenizer
     from tokenrail.tokenizer.base import Tokenizer
+    from tokenrail.tokenizer.loader import load_tokenizer
     from tokenrail.tokenizer.pretrained import PretrainedTokenizer
 
 # Imported on first use, so that `import tokenrail` loads neither torch nor numba.
@@ -32,9 +34,9 @@ _LAZY = {
     "AsyncLLM": "api.async_llm",
     "generate": "api.one_call",
     "SpeculativeConfig": "config",
-    "compile_constraint": "registry.constraints",
+    "compile_constraint": "cursor.backends",
     "hookimpl": "registry.hooks",
-    "load_tokenizer": "registry.loader",
+    "load_tokenizer": "tokenizer.loader",
     "Tokenizer": "tokenizer.base",
     "PretrainedTokenizer": "tokenizer.pretrained",
 }

@@ -11,11 +11,11 @@ import tokenrail
 from tests.cursor.walks import AWKWARD, draw, every_text, uniformly
 from tests.support import BYTES, GRAMMAR_BACKENDS, walks
 from tokenrail import ConstraintError, JsonSchema, Quote
+from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of
 from tokenrail.integrations.transformers import LogitsProcessor
-from tokenrail.registry.constraints import grammar_backend_named
 
 QUOTE = {"type": "string", "x-quote": True}
 

@@ -9,8 +9,8 @@ import transformers
 
 from tests.support import GPT2, ROOT, SMOL, run_python, walks
 from tokenrail import Regex, TokenizerError, load_tokenizer
-from tokenrail.registry.loader import as_tokenizer
 from tokenrail.testing import check_tokenizer
+from tokenrail.tokenizer.loader import as_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tokenrail
 from tests.support import GPT2, SMOL
-from tokenrail.tokenizer.checkpoint import Checkpoint
+from tokenrail.checkpoint.checkpoint import Checkpoint
 
 PIECES = [*" \n\t\r.,'\"{}:0129aeIs", "  ", "the", " Hello", "'ll", "é", "日本語", "🦙", "न्द"]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=25).map("".join)

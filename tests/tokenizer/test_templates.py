@@ -9,9 +9,9 @@ import pytest
 from tests.cursor.walks import draw, uniformly
 from tests.support import SHARED, allowed_tokens, needs_shared
 from tokenrail import RequestError, Tokenizer
+from tokenrail.chat.pieces import is_marker, pieces
 from tokenrail.engine.streaming import _Splitter
 from tokenrail.models.local.requests import ChatOptions, RequestBuilder
-from tokenrail.tokenizer.pieces import is_marker, pieces
 from tokenrail.types.sampling import SamplingParams
 
 TEMPLATES = sorted((SHARED / "data" / "templates").glob("*.jinja"))

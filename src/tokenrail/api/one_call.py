@@ -6,9 +6,9 @@ import warnings
 from typing import Any
 
 from tokenrail.api.llm import LLM
+from tokenrail.chat.messages import is_chat
 from tokenrail.errors import RequestError
 from tokenrail.tokenizer.base import Tokenizer
-from tokenrail.tokenizer.messages import is_chat
 from tokenrail.types.results import Output, Result
 
 _SETTINGS = set(inspect.signature(LLM).parameters)

@@ -13,11 +13,11 @@ from typing import Any
 from tokenrail.api.one_call import as_asked
 from tokenrail.api.service import Service
 from tokenrail.batch.tables import Row
+from tokenrail.chat.messages import is_chat
 from tokenrail.engine.request import Request
 from tokenrail.engine.submission import Submission
 from tokenrail.errors import ConfigError, RequestError, TokenrailError, describe
 from tokenrail.sampling.draws import seed_for
-from tokenrail.tokenizer.messages import is_chat
 from tokenrail.types.constraints import KINDS, Choice, Constraint, JsonSchema
 from tokenrail.types.results import Piece
 from tokenrail.types.sampling import SamplingParams

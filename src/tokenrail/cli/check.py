@@ -24,11 +24,11 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
 
     It loads no weights. With --model it compiles for that model's tokenizer.
     """
+    from tokenrail.cursor.backends import grammar_backend_named
     from tokenrail.cursor.compiler import compiler_for
     from tokenrail.grammar.recognizer import recognizer_of
-    from tokenrail.registry.constraints import grammar_backend_named
-    from tokenrail.registry.loader import load_configured_tokenizer
     from tokenrail.tokenizer.bytewise import ByteTokenizer
+    from tokenrail.tokenizer.loader import load_configured_tokenizer
 
     constraint, settings = (
         options.take_constraint(values),

@@ -37,8 +37,8 @@ def plugins(alias: str | None, **values: Any) -> None:
 
 
 def _check(settings: dict[str, Any]) -> None:
-    from tokenrail.registry.loader import load_configured_tokenizer
     from tokenrail.testing import check_tokenizer
+    from tokenrail.tokenizer.loader import load_configured_tokenizer
 
     tokenizer = load_configured_tokenizer(settings)
     try:

@@ -4,10 +4,10 @@ import bisect
 import secrets
 from dataclasses import dataclass, field
 
+from tokenrail.chat.call_ids import call_id
 from tokenrail.cursor.cursor import Cursor
 from tokenrail.engine.request import Request
 from tokenrail.engine.trace import Trace
-from tokenrail.tokenizer.probing import call_id
 from tokenrail.types.results import Logprob
 
 

@@ -5,6 +5,10 @@ import functools
 import json
 from typing import Any, NamedTuple
 
+from tokenrail.chat.call_ids import ID_FORMS
+from tokenrail.chat.call_reader import calls_so_far, pattern_of
+from tokenrail.chat.pieces import pieces
+from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.backends.escaped import escaped
 from tokenrail.grammar.cfg import rules
@@ -16,13 +20,10 @@ from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, lite
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.containers import Object
 from tokenrail.grammar.structural.arguments import tagged
-from tokenrail.tokenizer.pieces import pieces
-from tokenrail.tokenizer.probing import ID_FORMS
-from tokenrail.types.call_reader import calls_so_far, pattern_of
 from tokenrail.types.constraints import Constraint, JsonSchema
 from tokenrail.types.reply_format import BLANKS, ReplyFormat
 from tokenrail.types.token_names import TokenNames
-from tokenrail.types.tools import ToolCall, ToolSyntax
+from tokenrail.types.tools import ToolCall
 
 
 class Parts(NamedTuple):

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenrail.bitmask import allow, allows, forbid
+from tokenrail.cursor.backends import compile_constraint
 from tokenrail.cursor.compiler import CompiledConstraint
 from tokenrail.cursor.matcher import Matcher
 from tokenrail.errors import RequestError, describe
-from tokenrail.registry.constraints import compile_constraint
-from tokenrail.registry.loader import as_tokenizer
 from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.tokenizer.loader import as_tokenizer
 from tokenrail.types.constraints import Constraint
 
 logger = logging.getLogger("tokenrail")

@@ -6,12 +6,12 @@ import torch
 import transformers
 
 from tokenrail import kernels
+from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.cursor.matcher import Matcher
 from tokenrail.errors import RequestError
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
-from tokenrail.registry.constraints import grammar_backend_named
-from tokenrail.registry.loader import as_tokenizer
+from tokenrail.tokenizer.loader import as_tokenizer
 from tokenrail.types.constraints import as_constraint, require_no_quotes
 
 __all__ = ["LogitsProcessor"]

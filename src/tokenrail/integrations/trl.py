@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from tokenrail.api.llm import LLM
+from tokenrail.cursor.backends import compile_constraint
 from tokenrail.errors import RequestError
 from tokenrail.kernels.pytorch import unpack_bitmask
-from tokenrail.registry.constraints import compile_constraint
-from tokenrail.registry.loader import as_tokenizer
+from tokenrail.tokenizer.loader import as_tokenizer
 from tokenrail.types.constraints import as_constraint
 
 __all__ = ["constrained_logprobs", "rollout_func", "sequence_bitmask"]

@@ -1,1 +1,1 @@
-"""Plugin discovery, and the loaders that use it."""
+"""The hooks, and the plugins that implement them."""

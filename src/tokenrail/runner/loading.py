@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tokenrail.checkpoint.checkpoint import Checkpoint, as_ids
 from tokenrail.errors import ConfigError, Unsuited
 from tokenrail.runner.base import Runner, RunnerOptions, announce
 from tokenrail.runner.fused.runner import FusedRunner
 from tokenrail.runner.stock.loading import from_pretrained
-from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
 from tokenrail.types.backend import BackendType
 from tokenrail.weights.decoder import Decoder, Malformed
 from tokenrail.weights.from_gguf import read_gguf

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tokenrail.chat.messages import is_chat
 from tokenrail.engine.request import Request
 from tokenrail.errors import RequestError
 from tokenrail.models.local.requests import RequestBuilder
 from tokenrail.tasks.generate import Steps, without_thinking
-from tokenrail.tokenizer.messages import is_chat
 from tokenrail.types.constraints import Choice
 from tokenrail.types.results import Output, Result
 

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from tokenrail.chat.messages import is_batch, is_chat
 from tokenrail.engine.request import Request
 from tokenrail.errors import RequestError
 from tokenrail.models.local.requests import ChatOptions, RequestBuilder
-from tokenrail.tokenizer.messages import is_batch, is_chat
 from tokenrail.types.constraints import Choice
 from tokenrail.types.results import Piece, Result
 from tokenrail.types.sampling import SamplingParams

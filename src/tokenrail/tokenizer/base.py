@@ -8,18 +8,18 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tokenrail.errors import RequestError, TokenizerError, TokenrailError
-from tokenrail.tokenizer import messages
-from tokenrail.tokenizer.family import (
+from tokenrail.chat import messages
+from tokenrail.chat.family import (
     THINK_MARKERS,
     Family,
     declared_family,
     derive_family,
     with_response_template,
 )
+from tokenrail.chat.tool_syntax import ToolSyntax
+from tokenrail.errors import RequestError, TokenizerError, TokenrailError
 from tokenrail.tokenizer.marker_escaping import MarkerEscaper
 from tokenrail.types.token_names import TokenNames
-from tokenrail.types.tools import ToolSyntax
 
 Message = Mapping[str, Any]
 _ROLE_MARKER = re.compile(r"<[|｜].*[|｜]>")

@@ -4,19 +4,14 @@ import enum
 import logging
 from typing import Any
 
+from tokenrail.checkpoint.gguf_file import GgufFile
+from tokenrail.checkpoint.gguf_tokens import named_id, setting, stop_ids
 from tokenrail.errors import ConfigError
-from tokenrail.gguf_file import GgufFile
 from tokenrail.tokenizer.gguf_words import WORDS
 
 logger = logging.getLogger("tokenrail")
 
 _SPACE = "▁"
-# A file names one stop token, and often not the one that ends a turn.
-_STOP_NAMES = {
-    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
-    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|endoftext|>", "<|end_of_text|>"),
-    "<｜end▁of▁sentence｜>",
-}
 _UNSTRIPPED_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -28,47 +23,15 @@ class _Type(enum.IntEnum):
     UNUSED = 5
 
 
-def _setting(file: GgufFile, key: str, kind: Any, *default: Any) -> Any:
-    return file.get(f"tokenizer.ggml.{key}", kind, *default)
-
-
-def _named_id(file: GgufFile, role: str) -> int | None:
-    usual = (
-        {"unknown": 0, "bos": 1, "eos": 2} if _setting(file, "model", str, "") == "llama" else {}
-    )
-    token = _setting(file, f"{role}_token_id", int, usual.get(role, -1))
-    return token if 0 <= token < len(_setting(file, "tokens", list, ())) else None
-
-
-def stop_ids(file: GgufFile) -> list[int]:
-    tokens = _setting(file, "tokens", list, ())
-    found = {name: token for token, name in enumerate(tokens) if name in _STOP_NAMES}
-    if "<|return|>" in found:
-        # In gpt-oss it ends a message, of which a turn has several.
-        found.pop("<|end|>", None)
-    named = [_named_id(file, role) for role in ("eos", "eot", "eom")]
-    return list(dict.fromkeys(each for each in (*named, *found.values()) if each is not None))
-
-
-def chat_templates(file: GgufFile) -> dict[str, str]:
-    """By name."""
-    key = "tokenizer.chat_template"
-    return {
-        name.removeprefix(key)[1:] or "default": file.get(name, str)
-        for name in file.settings
-        if name == key or name.startswith(f"{key}.")
-    }
-
-
 def read_tokenizer(file: GgufFile) -> tuple[Any, dict[str, str]]:
     """One of the `tokenizers` package, and the tokens that a chat template knows by their roles."""
     import tokenizers
 
-    model = _setting(file, "model", str, "none")
+    model = setting(file, "model", str, "none")
     if model not in ("gpt2", "llama", "gemma4"):
         raise _unsupported(file, f"a tokenizer of the kind {model!r}")
-    tokens = _setting(file, "tokens", list)
-    kinds = _setting(file, "token_type", list, [_Type.NORMAL] * len(tokens))
+    tokens = setting(file, "tokens", list)
+    kinds = setting(file, "token_type", list, [_Type.NORMAL] * len(tokens))
     if len(kinds) < len(tokens):
         raise file.corrupt("it has fewer token types than tokens")
     # Tokens that fill a vocabulary up have no text.
@@ -99,9 +62,9 @@ def read_tokenizer(file: GgufFile) -> tuple[Any, dict[str, str]]:
         ]
     )
     roles = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
-    ids = {role: _named_id(file, key) for role, key in roles.items()}
+    ids = {role: named_id(file, key) for role, key in roles.items()}
     if ids["bos"] is not None and (
-        _setting(file, "add_bos_token", int, adds_bos) or model == "gemma4"
+        setting(file, "add_bos_token", int, adds_bos) or model == "gemma4"
     ):
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             ["bos", "$A"], special_tokens=[{"id": "bos", "ids": [ids["bos"]], "tokens": ["bos"]}]
@@ -117,7 +80,7 @@ def _unsupported(file: GgufFile, what: str) -> ConfigError:
 
 
 def _listed_merges(file: GgufFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    pairs = (merge.partition(" ") for merge in _setting(file, "merges", list))
+    pairs = (merge.partition(" ") for merge in setting(file, "merges", list))
     return [
         (left, right)
         for left, _, right in pairs
@@ -127,7 +90,7 @@ def _listed_merges(file: GgufFile, vocabulary: dict[str, int]) -> list[tuple[str
 
 def _scored_merges(file: GgufFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece merges whichever two neighbours make the token with the highest score."""
-    scores = _setting(file, "scores", list)
+    scores = setting(file, "scores", list)
     return [
         (name[:cut], name[cut:])
         for name in sorted(vocabulary, key=lambda name: -scores[vocabulary[name]])
@@ -139,7 +102,7 @@ def _scored_merges(file: GgufFile, vocabulary: dict[str, int]) -> list[tuple[str
 def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Any, bool]:
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-    name = _setting(file, "pre", str, None)
+    name = setting(file, "pre", str, None)
     if name is None:
         logger.warning(
             "%s does not say how to cut text into words, so its answers may be worse. Convert it "
@@ -160,12 +123,12 @@ def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Any, bool]:
 def _with_byte_fallback(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Any, bool]:
     from tokenizers import Tokenizer, decoders, models, normalizers
 
-    is_scored = _setting(file, "model", str) == "llama"
+    is_scored = setting(file, "model", str) == "llama"
     merges = (_scored_merges if is_scored else _listed_merges)(file, vocabulary)
     backend = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     before: list[Any] = [normalizers.Replace(" ", _SPACE)]
     after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if _setting(file, "add_space_prefix", int, is_scored):
+    if setting(file, "add_space_prefix", int, is_scored):
         before.append(normalizers.Prepend(_SPACE))
         after.append(decoders.Strip(" ", left=1))
     backend.normalizer, backend.decoder = normalizers.Sequence(before), decoders.Sequence(after)

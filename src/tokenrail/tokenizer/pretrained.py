@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable
 from typing import Any, Self
 
+from tokenrail.checkpoint.checkpoint import Checkpoint, as_ids
 from tokenrail.errors import TokenizerError
 from tokenrail.tokenizer import gguf_vocabulary
 from tokenrail.tokenizer.base import Message, Tokenizer
-from tokenrail.tokenizer.checkpoint import Checkpoint, as_ids
 from tokenrail.tokenizer.token_bytes import read_token_bytes
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")

@@ -10,11 +10,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
 
+from tokenrail.convert import sql
+from tokenrail.convert.decimals import with_decimals_as_text
+from tokenrail.convert.keywords import QUOTE_KEYWORD
 from tokenrail.errors import ConstraintError, unknown_name
 from tokenrail.files import read_text
-from tokenrail.types import sql
-from tokenrail.types.decimals import with_decimals_as_text
-from tokenrail.types.keywords import QUOTE_KEYWORD
 from tokenrail.types.token_names import TokenNames
 
 WHITESPACE_MODES = ("default", "spaced", "compact", "flexible", "indented")
@@ -140,7 +140,7 @@ class JsonSchema(Constraint):
     def _describe(self, python_type: Any) -> dict[str, Any]:
         import pydantic
 
-        from tokenrail.types.pydantic_schema import schema_of
+        from tokenrail.convert.pydantic_schema import schema_of
 
         try:
             self._adapter = pydantic.TypeAdapter(python_type)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenrail.types.keywords import QUOTE_KEYWORD
+from tokenrail.convert.keywords import QUOTE_KEYWORD
 
 
 class Quote(str):

@@ -1,18 +1,10 @@
-"""Tool calls, and the syntax in which a model family writes them."""
+"""A call of a tool."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tokenrail.errors import RequestError
-from tokenrail.types.call_reader import read_calls
-from tokenrail.types.notations import Notation
-
-_SHORTEST_CLOSER = 3
-_JSON = Notation()
-_TYPES = {int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_TYPES |= {type(None): "null"}
 
 
 @dataclass(frozen=True)
@@ -39,119 +31,3 @@ class ToolCall:
         """The call as it stands in an assistant message."""
         function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
         return {"id": self.id, "type": "function", "function": function}
-
-
-@dataclass(frozen=True)
-class TaggedArguments:
-    """Arguments written one by one: strings as they are, and other values as JSON."""
-
-    before_key: str
-    before_string: str
-    before_json: str
-    after_value: str
-    separator: str = ""
-    # If it is not `after_value`.
-    after_json: str | None = None
-    # Where the text before a value names its type: that text for each JSON type but strings.
-    before_type: tuple[tuple[str, str], ...] = ()
-    # A second pair of texts around a string, such as CDATA's.
-    wrapped_string: tuple[str, ...] = ()
-    # If not, a string is written as any other value is.
-    has_bare_strings: bool = True
-
-    @property
-    def after_other(self) -> str:
-        return self.after_value if self.after_json is None else self.after_json
-
-    @property
-    def strings(self) -> list[tuple[str, ...]]:
-        """Each pair of texts around a bare string, the longer first."""
-        pairs = [self.wrapped_string, (self.before_string, self.after_value)]
-        return list(filter(None, pairs)) if self.has_bare_strings else []
-
-    @property
-    def others(self) -> tuple[tuple[str, str], ...]:
-        """Each type, or "" for all, and the text before a value of it."""
-        return self.before_type or (("", self.before_json),)
-
-
-@dataclass(frozen=True)
-class ToolSyntax:
-    """The fixed texts around tool calls. Without `arguments`, they are one JSON object.
-
-    `trigger` is the start of the first call's text, which ordinary content never holds. `lead`
-    stands between content and the calls. In the other texts, {name} is the tool's name again, {id}
-    any id, and {index} any number.
-    """
-
-    trigger: str = "<tool_call>"
-    before_name: str = '<tool_call>\n{"name": "'
-    after_name: str = '", "arguments": '
-    after_call: str = "}\n</tool_call>"
-    separator: str = "\n"
-    lead: str = ""
-    before_calls: str = ""
-    after_calls: str = ""
-    arguments: TaggedArguments | None = None
-    # Whether calls can only begin a reply, so that content may hold the trigger further on.
-    is_at_start: bool = False
-    is_parallel: bool = True
-    # What stands between the name and `after_call` if there are no arguments, where that differs.
-    without_arguments: str | None = None
-    whitespace: str = "spaced"
-    # Whether the model writes the keys of JSON in an order of its own.
-    is_sorted: bool = False
-    notation: Notation = _JSON
-
-    def string_stops(self, closer: str) -> list[str]:
-        """What a bare string cannot hold. A mere quote ends it only before what follows a value."""
-        tags = self.arguments
-        if tags is None or len(closer) >= _SHORTEST_CLOSER:
-            return [closer]
-        return [closer + tags.separator + tags.before_key, closer + self.after_call]
-
-    def render(self, calls: Iterable[ToolCall]) -> str:
-        written = []
-        for index, call in enumerate(calls):
-            before, after = (self.before_name + "{name}" + self.after_name), self.after_call
-            for word, text in {
-                "{id}": call.id or index,
-                "{index}": index,
-                "{name}": call.name,
-            }.items():
-                before, after = before.replace(word, str(text)), after.replace(word, str(text))
-            written.append(before + self._render_arguments(call) + after)
-        return self.lead + self.before_calls + self.separator.join(written) + self.after_calls
-
-    def _render_arguments(self, call: ToolCall) -> str:
-        tags = self.arguments
-        if tags is None:
-            return self.notation.write(call.arguments)
-        written = []
-        for key, value in call.arguments.items():
-            if isinstance(value, str) and tags.has_bare_strings:
-                text = tags.before_string + value + tags.after_value
-            else:
-                opening = dict(tags.before_type).get(_TYPES.get(type(value), ""), tags.before_json)
-                text = opening + self.notation.write(value) + tags.after_other
-            written.append(tags.before_key + key + text)
-        return tags.separator.join(written)
-
-    def calls_start(self, text: str) -> int:
-        """Where the trigger is, or -1."""
-        return text.find(self.trigger, 0, len(self.trigger) if self.is_at_start else None)
-
-    def parse(
-        self, text: str, tools: Mapping[str, Callable[[dict[str, Any]], bool]]
-    ) -> tuple[str, list[ToolCall]]:
-        """The content and the whole calls of a reply.
-
-        `tools` maps each name to a test of its arguments, which also tells the string "42" from
-        the number where the syntax writes both alike.
-        """
-        if (start := self.calls_start(text)) < 0:
-            return text, []
-        calls = [
-            ToolCall(each.name, each.arguments) for each in read_calls(self, text[start:], tools)
-        ]
-        return text[:start].removesuffix(self.lead), calls

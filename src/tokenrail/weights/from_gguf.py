@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from tokenrail.checkpoint.gguf_file import GgufFile, TensorPlace
 from tokenrail.errors import ConfigError, Unsuited
-from tokenrail.gguf_file import GgufFile, TensorPlace
 from tokenrail.weights import from_transformers
 from tokenrail.weights.decoder import (
     Decoder,

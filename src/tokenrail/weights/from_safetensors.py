@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from tokenrail.checkpoint.checkpoint import Checkpoint
 from tokenrail.errors import TokenizerError, Unsuited
-from tokenrail.tokenizer.checkpoint import Checkpoint
 from tokenrail.weights import from_transformers
 from tokenrail.weights.decoder import Decoder
 from tokenrail.weights.stored import FLOAT_TYPES, Stored, in_file

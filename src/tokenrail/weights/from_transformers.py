@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.errors import Unsuited
-from tokenrail.tokenizer.checkpoint import as_ids
 from tokenrail.weights.decoder import (
     Decoder,
     Layer,

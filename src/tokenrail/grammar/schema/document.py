@@ -8,13 +8,13 @@ from urllib.parse import quote, unquote, urldefrag, urljoin
 
 import jsonschema_rs
 
+from tokenrail.convert.keywords import QUOTE_KEYWORD, TYPE_KEYWORD
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.schema import pydantic_types
 from tokenrail.grammar.schema.validator import Keywords, Schema, Validator, pointer_of
 from tokenrail.pacing import cached_property
-from tokenrail.types.keywords import QUOTE_KEYWORD, TYPE_KEYWORD
 
 _DATA_KEYWORDS = frozenset(["enum", "const", "default", "examples", "example", TYPE_KEYWORD])
 _MAP_KEYWORDS = frozenset(

@@ -1,4 +1,4 @@
-"""Masks for the facts that types/pydantic_schema.py records about a string or a number.
+"""Masks for the facts that convert/pydantic_schema.py records about a string or a number.
 
 A term may leave out an odd spelling that pydantic would take. It never allows one that pydantic
 refuses, unless `problem` follows it as a run-time check.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
+from tokenrail.convert.keywords import TYPE_KEYWORD
 from tokenrail.grammar import limits
 from tokenrail.grammar.core import encodings, lexemes
 from tokenrail.grammar.core.lexemes import Lexeme
@@ -19,7 +20,6 @@ from tokenrail.grammar.schema import formats, multiples, numbers, pydantic_types
 from tokenrail.grammar.schema.atoms import BOOLEAN, FRACTION, INTEGER, NULL, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
 from tokenrail.pacing import cached_property
-from tokenrail.types.keywords import TYPE_KEYWORD
 
 if TYPE_CHECKING:
     from tokenrail.grammar.schema.nodes import Normaliser

@@ -7,6 +7,8 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
 
+from tokenrail.chat.notations import Notation
+from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
@@ -20,8 +22,6 @@ from tokenrail.grammar.schema.layout import layout
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
 from tokenrail.pacing import cached_property
-from tokenrail.types.notations import Notation
-from tokenrail.types.tools import TaggedArguments, ToolSyntax
 
 # Where no quotes stand around a key, it can only be a word.
 _BARE_KEY = python.parse(r"[\w.$@-]{1,64}")

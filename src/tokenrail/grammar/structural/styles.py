@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenrail.types.notations import Notation
+from tokenrail.chat.notations import Notation
 
 JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _TYPE_OF = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}

@@ -14,10 +14,10 @@ from sglang.srt.constrained.base_grammar_backend import (
 
 from tokenrail import kernels
 from tokenrail.bitmask import allow, forbid
+from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.errors import ConfigError, RequestError, TokenrailError
 from tokenrail.integrations.hosted import HostedOutput, compile_for_host, stopping_at
-from tokenrail.tokenizer.checkpoint import as_ids
 from tokenrail.types.constraints import Constraint, Grammar, JsonSchema, Regex, StructuralTag
 
 # How many tokens a draft may have, for the masks to hold exactly after it is rolled back.

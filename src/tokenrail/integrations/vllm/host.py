@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
+from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.errors import ConstraintError, RequestError
 from tokenrail.integrations.hosted import HostedOutput, Reasoning, compile_for_host, stopping_at
-from tokenrail.tokenizer.checkpoint import as_ids
 from tokenrail.types.constraints import KINDS, JsonSchema
 
 

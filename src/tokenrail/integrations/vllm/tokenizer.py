@@ -6,8 +6,8 @@ import types
 from typing import Any
 
 from tokenrail.errors import ConfigError, TokenrailError
-from tokenrail.registry.loader import load_tokenizer
 from tokenrail.registry.plugins import installed
+from tokenrail.tokenizer.loader import load_tokenizer
 from tokenrail.tokenizer.pretrained import PretrainedTokenizer
 
 _LOADER = "loader_"

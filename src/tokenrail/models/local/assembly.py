@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenrail.config import EngineConfig, SpeculativeConfig
+from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.engine.engine import Engine
 from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.models.local.requests import RequestBuilder
-from tokenrail.registry.constraints import grammar_backend_named
-from tokenrail.registry.loader import as_tokenizer, load_configured_tokenizer, with_template
 from tokenrail.runner.loading import LoadedModel, LoadOptions, device_of, prepare, read_model
 from tokenrail.runner.stock.model import unwrapped
 from tokenrail.speculation.draft_model import ModelDrafter
 from tokenrail.speculation.drafter import Drafter
 from tokenrail.speculation.lookup import LookupDrafter
 from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.tokenizer.loader import as_tokenizer, load_configured_tokenizer, with_template
 from tokenrail.types.backend import BackendType
 
 logger = logging.getLogger("tokenrail")

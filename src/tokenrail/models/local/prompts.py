@@ -5,13 +5,13 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from tokenrail.chat.family import Family
+from tokenrail.chat.history import fitted
+from tokenrail.chat.messages import normalised, text_of
 from tokenrail.errors import PromptTooLong, RequestError
 from tokenrail.models.local.tools import as_function, functions_of
 from tokenrail.pacing import checkpoint
 from tokenrail.tokenizer.base import Tokenizer
-from tokenrail.tokenizer.family import Family
-from tokenrail.tokenizer.history import fitted
-from tokenrail.tokenizer.messages import normalised, text_of
 
 # A prompt ends with the think marker if its last few tokens do.
 _TAIL_TOKENS = 64

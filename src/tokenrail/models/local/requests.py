@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenrail.bitmask import allow, first_allowed
+from tokenrail.chat.family import Family
+from tokenrail.chat.messages import is_chat, last_user_text
+from tokenrail.chat.pieces import is_marker, pieces
+from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.cursor.jump import Jumper
 from tokenrail.cursor.options import HEALING_SURCHARGE, CursorOptions
@@ -22,11 +26,7 @@ from tokenrail.models.local.continuation import begun_output
 from tokenrail.models.local.prompts import Prompts
 from tokenrail.models.local.tools import with_tools
 from tokenrail.pacing import cached_property, checkpoint
-from tokenrail.registry.constraints import grammar_backend_named
 from tokenrail.tokenizer.base import Tokenizer
-from tokenrail.tokenizer.family import Family
-from tokenrail.tokenizer.messages import is_chat, last_user_text
-from tokenrail.tokenizer.pieces import is_marker, pieces
 from tokenrail.types.constraints import JsonSchema, as_constraint
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, THINKING_MAX_TOKENS, SamplingParams

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tokenrail.chat.family import Family
+from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import RequestError, unknown_name
 from tokenrail.grammar.reply import Reply
-from tokenrail.tokenizer.family import Family
 from tokenrail.types.constraints import Constraint, Grammar, JsonSchema, Regex
-from tokenrail.types.tools import ToolSyntax
 
 _NAME = re.compile(r"[^\s\"<>\\\x00-\x1f]+")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from tokenrail.checkpoint.checkpoint import Checkpoint
 from tokenrail.errors import ConfigError
-from tokenrail.tokenizer.checkpoint import Checkpoint
 
 
 def from_pretrained(

@@ -11,10 +11,11 @@ from collections.abc import Iterator, Mapping
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from tokenrail.tokenizer.pieces import is_marker, pieces
-from tokenrail.tokenizer.probing import FIRST, KEYS, SECOND, THOUGHT_FIELDS
-from tokenrail.types.notations import Notation
-from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
+from tokenrail.chat.dummy_chats import FIRST, KEYS, SECOND, THOUGHT_FIELDS
+from tokenrail.chat.notations import Notation
+from tokenrail.chat.pieces import is_marker, pieces
+from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
+from tokenrail.types.tools import ToolCall
 
 Spec = Mapping[str, Any]
 _CALLS = [ToolCall(FIRST, {KEYS[0]: "Two words", KEYS[1]: "é"}), ToolCall(SECOND, {KEYS[2]: "b"})]

@@ -6,11 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tokenrail import hub
+from tokenrail.checkpoint import gguf_tokens, hub
+from tokenrail.checkpoint.gguf_file import GgufFile, open_gguf
 from tokenrail.errors import TokenizerError
 from tokenrail.files import read_text
-from tokenrail.gguf_file import GgufFile, open_gguf
-from tokenrail.tokenizer import gguf_vocabulary
 
 _NAMED_TEMPLATES = "additional_chat_templates"
 _WEIGHTS = "model.safetensors"
@@ -114,7 +113,7 @@ class Checkpoint:
 
     def stop_ids(self) -> list[int]:
         if self.gguf:
-            return gguf_vocabulary.stop_ids(self.gguf)
+            return gguf_tokens.stop_ids(self.gguf)
         configs = [self.read_json(name) for name in ("generation_config.json", "config.json")]
         return [token for config in configs for token in as_ids(config.get("eos_token_id"))]
 
@@ -126,7 +125,7 @@ class Checkpoint:
     def chat_templates(self) -> dict[str, str]:
         """The templates in files, by name."""
         if self.gguf:
-            return gguf_vocabulary.chat_templates(self.gguf)
+            return gguf_tokens.chat_templates(self.gguf)
         paths = {path.stem: path for path in Path(self.name, _NAMED_TEMPLATES).glob("*.jinja")}
         if default := self._template_file():
             paths["default"] = default

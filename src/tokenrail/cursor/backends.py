@@ -5,8 +5,8 @@ from typing import Any
 from tokenrail.cursor.compiler import CompiledConstraint, GrammarBackend, compiler_for
 from tokenrail.grammar.backends.native import NativeBackend
 from tokenrail.grammar.recognizer import recognizer_of
-from tokenrail.registry.loader import as_tokenizer
 from tokenrail.registry.plugins import installed
+from tokenrail.tokenizer.loader import as_tokenizer
 from tokenrail.types.constraints import as_constraint, require_no_quotes
 
 

@@ -6,22 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenrail.tokenizer import response_template
-from tokenrail.tokenizer.derive_calls import derive_calls
-from tokenrail.tokenizer.derive_format import derive_format
-from tokenrail.tokenizer.probing import (
-    ANSWER,
-    FIRST,
-    ID_FORMS,
-    KEYS,
-    RESULT,
-    SECOND,
-    USER,
-    Prober,
-    Render,
-)
+from tokenrail.chat import response_template
+from tokenrail.chat.call_ids import ID_FORMS
+from tokenrail.chat.derive_calls import derive_calls
+from tokenrail.chat.derive_format import derive_format
+from tokenrail.chat.dummy_chats import ANSWER, FIRST, KEYS, RESULT, SECOND, USER, DummyChats, Render
+from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.types.reply_format import LONGEST_GAP, ReplyFormat
-from tokenrail.types.tools import ToolSyntax
 
 THINK_MARKERS = ("<think>", "</think>")
 _INSTRUCTION = "Qxinstruction"
@@ -53,26 +44,26 @@ def derive_family(
     render: Render, source: str | None, stops: Iterable[str], think_markers: tuple[str, str] | None
 ) -> Family:
     """`source` is the template's text, or None where code writes the prompt."""
-    prober = Prober(render, stops)
+    dummies = DummyChats(render, stops)
     if think_markers is None and source and THINK_MARKERS[1] in source:
         think_markers = THINK_MARKERS
     is_used = think_markers is not None and (source is None or think_markers[1] in source)
-    if (prompt := prober.whole([USER], True)) is None:
+    if (prompt := dummies.whole([USER], True)) is None:
         return Family(None, ReplyFormat(*think_markers) if think_markers else ReplyFormat())
     shows_tools, syntax, shows_calls = SECOND in prompt, None, False
-    own = derive_format(prober, think_markers if is_used else None, is_used)
-    for prober.id_form, prober.arguments_as_text in itertools.product(ID_FORMS, (False, True)):
-        reply = prober.reply("", "", {KEYS[0]: ANSWER}) or prober.reply(
+    own = derive_format(dummies, think_markers if is_used else None, is_used)
+    for dummies.id_form, dummies.arguments_as_text in itertools.product(ID_FORMS, (False, True)):
+        reply = dummies.reply("", "", {KEYS[0]: ANSWER}) or dummies.reply(
             "", ANSWER, {KEYS[0]: ANSWER}
         )
         shows_calls |= KEYS[0] in (reply or "")
         if KEYS[0] in (reply or ""):
-            own = derive_format(prober, think_markers if is_used else None, is_used)
-            if derived := derive_calls(prober, own):
+            own = derive_format(dummies, think_markers if is_used else None, is_used)
+            if derived := derive_calls(dummies, own):
                 syntax, own = derived
                 break
     else:
-        prober.id_form, prober.arguments_as_text = ID_FORMS[0], False
+        dummies.id_form, dummies.arguments_as_text = ID_FORMS[0], False
     if think_markers and not own.think_close:
         own = dataclasses.replace(own, think_open=think_markers[0], think_close=think_markers[1])
     # A template that shows tools and no calls leaves the syntax to what the model has learnt.
@@ -80,12 +71,12 @@ def derive_family(
     return Family(
         syntax or (None if has_own_calls else ToolSyntax()),
         own,
-        prober.id_form,
-        prober.arguments_as_text,
+        dummies.id_form,
+        dummies.arguments_as_text,
         shows_tools,
         shows_calls,
-        _shows_results(prober, shows_calls),
-        *_shown_roles(prober, source),
+        _shows_results(dummies, shows_calls),
+        *_shown_roles(dummies, source),
     )
 
 
@@ -104,20 +95,20 @@ def _asks_for_default(prompt: str) -> bool:
     return all(text in prompt for text in ("<tool_call>", '"name"', '"arguments"'))
 
 
-def _shows_results(prober: Prober, shows_calls: bool) -> bool:
+def _shows_results(dummies: DummyChats, shows_calls: bool) -> bool:
     """A template that knows no calls would at best show a role that its model has never seen."""
-    result = {"role": "tool", "content": RESULT, "tool_call_id": prober.ids()[0], "name": FIRST}
-    calls = [prober.message("", thought, {KEYS[0]: ANSWER}) for thought in ("", ANSWER)]
-    texts = (prober.whole([USER, call, result], True) or "" for call in calls)
+    result = {"role": "tool", "content": RESULT, "tool_call_id": dummies.ids()[0], "name": FIRST}
+    calls = [dummies.message("", thought, {KEYS[0]: ANSWER}) for thought in ("", ANSWER)]
+    texts = (dummies.whole([USER, call, result], True) or "" for call in calls)
     return shows_calls and any(RESULT in text for text in texts)
 
 
-def _shown_roles(prober: Prober, source: str | None) -> tuple[bool, bool, bool]:
+def _shown_roles(dummies: DummyChats, source: str | None) -> tuple[bool, bool, bool]:
     def shows(role: str, *before: dict) -> bool:
         messages = [*before, {"role": role, "content": _INSTRUCTION}, USER]
-        return _INSTRUCTION in (prober.whole(messages, True) or "")
+        return _INSTRUCTION in (dummies.whole(messages, True) or "")
 
-    earlier = [{"role": "system", "content": "Be brief."}, USER, prober.message(ANSWER, ANSWER)]
+    earlier = [{"role": "system", "content": "Be brief."}, USER, dummies.message(ANSWER, ANSWER)]
     knows_developer = (source is None or "developer" in source) and shows("developer")
     return (
         shows("system"),

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenrail import hub
+from tokenrail.checkpoint import hub
 from tokenrail.errors import ConfigError
 
 _ON_THE_HUB = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenrail.checkpoint.checkpoint import Checkpoint
 from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.files import read_text
 from tokenrail.registry.plugins import installed
 from tokenrail.tokenizer.base import Tokenizer
-from tokenrail.tokenizer.checkpoint import Checkpoint
 from tokenrail.tokenizer.mistral import MistralTokenizer, is_mistral_backend
 from tokenrail.tokenizer.pretrained import PretrainedTokenizer
 

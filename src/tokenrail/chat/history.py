@@ -4,10 +4,12 @@ import hashlib
 import json
 from typing import Any
 
-from tokenrail.tokenizer.family import Family
-from tokenrail.tokenizer.messages import text_of
-from tokenrail.tokenizer.probing import ID_FORMS, THOUGHT_FIELDS, call_id
-from tokenrail.types.tools import ToolCall, ToolSyntax
+from tokenrail.chat.call_ids import ID_FORMS, call_id
+from tokenrail.chat.dummy_chats import THOUGHT_FIELDS
+from tokenrail.chat.family import Family
+from tokenrail.chat.messages import text_of
+from tokenrail.chat.tool_syntax import ToolSyntax
+from tokenrail.types.tools import ToolCall
 
 Message = dict[str, Any]
 

@@ -16,7 +16,7 @@ import pydantic
 import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
-from tokenrail.types.keywords import TYPE_KEYWORD
+from tokenrail.convert.keywords import TYPE_KEYWORD
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _LIMITS = (*_BOUNDS, "multiple_of", "max_digits", "decimal_places")

@@ -9,11 +9,12 @@ import json
 import re
 from typing import Any
 
-from tokenrail.tokenizer.pieces import common_end, common_start, is_marker, pieces, split_gap
-from tokenrail.tokenizer.probing import ANSWER, FIRST, KEYS, SECOND, THOUGHT, Prober
-from tokenrail.types.notations import Notation
+from tokenrail.chat.dummy_chats import ANSWER, FIRST, KEYS, SECOND, THOUGHT, DummyChats
+from tokenrail.chat.notations import Notation
+from tokenrail.chat.pieces import common_end, common_start, is_marker, pieces, split_gap
+from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
 from tokenrail.types.reply_format import BLANKS, LONGEST_GAP, ReplyFormat
-from tokenrail.types.tools import TaggedArguments, ToolCall, ToolSyntax
+from tokenrail.types.tools import ToolCall
 
 _TEXTS, _NUMBERS = ("Qxone", "Qxtwo"), (73191, 73192)
 _AWKWARD = 'Qx"<\n&é'
@@ -27,9 +28,9 @@ class _Unknown(Exception):
     """The template's calls do not look as this module expects."""
 
 
-def derive_calls(prober: Prober, own: ReplyFormat) -> tuple[ToolSyntax, ReplyFormat] | None:
+def derive_calls(dummies: DummyChats, own: ReplyFormat) -> tuple[ToolSyntax, ReplyFormat] | None:
     try:
-        return _Derivation(prober, own).result()
+        return _Derivation(dummies, own).result()
     except _Unknown:
         return None
 
@@ -46,14 +47,14 @@ def _split(text: str, *words: object) -> list[str]:
 
 
 class _Derivation:
-    def __init__(self, prober: Prober, own: ReplyFormat) -> None:
-        self._prober, self._format = prober, own
+    def __init__(self, dummies: DummyChats, own: ReplyFormat) -> None:
+        self._dummies, self._format = dummies, own
         self._first = {KEYS[0]: _TEXTS[0]}
 
     def _calls(self, *arguments: dict, content: str = "") -> str:
         """The reply after its reasoning."""
-        prober, close = self._prober, self._format.think_close
-        text = prober.reply(content, "", *arguments) or prober.reply(content, THOUGHT, *arguments)
+        dummies, close = self._dummies, self._format.think_close
+        text = dummies.reply(content, "", *arguments) or dummies.reply(content, THOUGHT, *arguments)
         head, name, rest = (text or "").partition(FIRST)
         if not name:
             raise _Unknown
@@ -61,7 +62,7 @@ class _Derivation:
 
     def _general(self, text: str) -> str:
         """With a placeholder for whatever changes from call to call."""
-        for own_id in self._prober.ids():
+        for own_id in self._dummies.ids():
             text = text if FIRST in own_id or SECOND in own_id else text.replace(own_id, "{id}")
         parts = pieces(re.sub(f"{FIRST}|{SECOND}", "{name}", text))
         return "".join("{index}" if part in ("0", "1", "2") else part for part in parts)
@@ -73,7 +74,7 @@ class _Derivation:
             written, after_name, tail = as_json[0], rest[: as_json.start()], rest[as_json.end() :]
             layout = "flexible" if as_json[1] else "spaced" if as_json[2] else "compact"
             syntax = ToolSyntax(whitespace=layout, is_sorted=self._is_sorted())
-        elif f"'{KEYS[0]}'" in rest or "\\" in rest or self._prober.arguments_as_text:
+        elif f"'{KEYS[0]}'" in rest or "\\" in rest or self._dummies.arguments_as_text:
             raise _Unknown
         else:
             syntax, after_name, tail = self._tagged()
@@ -122,7 +123,7 @@ class _Derivation:
         return syntax, dataclasses.replace(self._format, call_gap=gap, after_calls=ending)
 
     def _has_gap_after_content(self, trigger: str) -> bool:
-        text = self._prober.reply(ANSWER, "", self._first) or ""
+        text = self._dummies.reply(ANSWER, "", self._first) or ""
         return bool(re.search(f"{ANSWER}[{BLANKS}]+{re.escape(trigger)}", text))
 
     def _trigger(self, head: str) -> tuple[str, bool]:
@@ -136,10 +137,12 @@ class _Derivation:
 
     def _without_ending(self, tail: str) -> tuple[str, tuple[str, ...]]:
         """What closes the calls, and what may follow them as it follows an answer."""
-        prober = self._prober
-        answer = (prober.reply(ANSWER) or prober.reply(ANSWER, THOUGHT) or "").partition(ANSWER)[2]
-        if (own := prober.before_stop(tail)) is not None:
-            tail, answer = own, prober.before_stop(answer) or ""
+        dummies = self._dummies
+        answer = (dummies.reply(ANSWER) or dummies.reply(ANSWER, THOUGHT) or "").partition(ANSWER)[
+            2
+        ]
+        if (own := dummies.before_stop(tail)) is not None:
+            tail, answer = own, dummies.before_stop(answer) or ""
         elif not common_end(tail.rstrip(), answer.rstrip()) and answer.strip():
             # A turn of calls has an end of its own, which is no stop token here.
             answer = "".join(filter(is_marker, pieces(tail.rstrip())[-1:]))

@@ -1,21 +1,21 @@
 """The markers of reasoning and of the answer, read from a chat template."""
 
-from tokenrail.tokenizer.pieces import common_end, is_marker, pieces, split_gap
-from tokenrail.tokenizer.probing import ANSWER, FIRST, KEYS, THOUGHT, Prober
+from tokenrail.chat.dummy_chats import ANSWER, FIRST, KEYS, THOUGHT, DummyChats
+from tokenrail.chat.pieces import common_end, is_marker, pieces, split_gap
 from tokenrail.types.reply_format import LONGEST_GAP, ReplyFormat
 
 
-def derive_format(prober: Prober, known: tuple[str, str] | None, is_used: bool) -> ReplyFormat:
+def derive_format(dummies: DummyChats, known: tuple[str, str] | None, is_used: bool) -> ReplyFormat:
     """`known` are markers of reasoning from elsewhere, and `is_used` says the template has them."""
-    plain, thinking = prober.reply(ANSWER) or "", prober.reply(ANSWER, THOUGHT) or ""
+    plain, thinking = dummies.reply(ANSWER) or "", dummies.reply(ANSWER, THOUGHT) or ""
     before, _, after = (plain if ANSWER in plain else thinking).partition(ANSWER)
-    opening, closing = _around_thought(prober, thinking, before if ANSWER in plain else "")
+    opening, closing = _around_thought(dummies, thinking, before if ANSWER in plain else "")
     think_open, think_close = known or (
         split_gap(opening)[1].rstrip(),
         split_gap(closing)[1].rstrip(),
     )
     if think_close and not think_open:
-        think_open = _opened_by(prober.prompt, think_close)
+        think_open = _opened_by(dummies.prompt, think_close)
     if not (think_open and think_close):
         think_open = think_close = ""
     # Some templates write empty reasoning before each answer, or only open it.
@@ -31,20 +31,20 @@ def derive_format(prober: Prober, known: tuple[str, str] | None, is_used: bool) 
         may_open=bool(think_open) and (bool(closing) or is_used),
         think_gap=LONGEST_GAP * (has_gaps or (is_used and not closing)),
         before_answer=before_answer,
-        after_answer=_ending(prober, after) if is_enclosed else (),
+        after_answer=_ending(dummies, after) if is_enclosed else (),
     )
 
 
-def _around_thought(prober: Prober, thinking: str, before_answer: str) -> tuple[str, str]:
+def _around_thought(dummies: DummyChats, thinking: str, before_answer: str) -> tuple[str, str]:
     """`before_answer` is what stands there in a reply with no reasoning."""
     opening, thought, rest = thinking.partition(THOUGHT)
     closing, plain = rest.partition(ANSWER)[0], before_answer
     if not thought:
         # Some keep only the reasoning that led to a call.
         arguments = {KEYS[0]: ANSWER}
-        opening, thought, rest = (prober.reply("", THOUGHT, arguments) or "").partition(THOUGHT)
+        opening, thought, rest = (dummies.reply("", THOUGHT, arguments) or "").partition(THOUGHT)
         closing = rest.partition(FIRST)[0]
-        plain = (prober.reply("", "", arguments) or "").partition(FIRST)[0]
+        plain = (dummies.reply("", "", arguments) or "").partition(FIRST)[0]
         if thought and plain.startswith(opening):
             return opening, next(filter(is_marker, pieces(closing)), "")
     if not thought:
@@ -66,8 +66,8 @@ def _opened_by(prompt: str, think_close: str) -> str:
     return ""
 
 
-def _ending(prober: Prober, after: str) -> tuple[str, ...]:
-    own = prober.before_stop(after)
+def _ending(dummies: DummyChats, after: str) -> tuple[str, ...]:
+    own = dummies.before_stop(after)
     if own is None:
         # The last marker must be what ends the turn, although it is no stop token here.
         own = "".join(pieces(after.rstrip())[:-1])

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tokenrail.types.keywords import TYPE_KEYWORD
+from tokenrail.convert.keywords import TYPE_KEYWORD
 
 _EXACT_TYPES = ("decimal", "fraction")
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tokenrail.tokenizer.pieces import common_start, is_marker, pieces
+from tokenrail.chat.call_ids import ID_FORMS, call_id
+from tokenrail.chat.pieces import common_start, is_marker, pieces
 
 Render = Callable[..., str]
 # No template holds these words.
@@ -25,20 +26,13 @@ def _tool(name: str) -> dict[str, Any]:
 
 
 TOOLS = [_tool(FIRST), _tool(SECOND)]
-# The forms of a call's id that templates ask for: OpenAI's, Mistral's, and Kimi's.
-ID_FORMS = ("call_{hex}", "{nine}", "functions.{name}:{index}")
-
-
-def call_id(form: str, name: str, index: int, digits: str) -> str:
-    """`digits` are 24 hexadecimal ones."""
-    return form.format(hex=digits, nine=digits[:9], name=name, index=index)
 
 
 def _markers(text: str) -> list[str]:
     return list(filter(is_marker, pieces(text)))
 
 
-class Prober:
+class DummyChats:
     """Each method gives None where the template refuses."""
 
     def __init__(self, render: Render, stops: Iterable[str]) -> None:

@@ -1,0 +1,1 @@
+"""How a model converses: its family, what its template shows, and its syntax of tool calls."""

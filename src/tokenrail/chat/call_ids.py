@@ -1,0 +1,9 @@
+"""The ids of tool calls."""
+
+# The forms of a call's id that templates ask for: OpenAI's, Mistral's, and Kimi's.
+ID_FORMS = ("call_{hex}", "{nine}", "functions.{name}:{index}")
+
+
+def call_id(form: str, name: str, index: int, digits: str) -> str:
+    """`digits` are 24 hexadecimal ones."""
+    return form.format(hex=digits, nine=digits[:9], name=name, index=index)

@@ -1,0 +1,1 @@
+"""A model's files: in a folder, on the hub, or as one GGUF file."""
