@@ -1,42 +1,87 @@
 """What each release offered and stored still works.
 
-`data/released/COMMIT` has that commit's examples from the docs, and batches that it wrote:
-`whole.*` from an unbroken run, and `out.*` cut off in the middle of a row. Never edit them.
+`data/released/COMMIT` has that commit's examples from the docs, and batches that it wrote. Never
+edit them. In 52a1e60, `whole.*` is from an unbroken run, and `out.*` is cut off in the middle of a
+row. Later releases list each cut-off output with its command in `batches.json`, and keep the
+unbroken runs in `whole/`.
 """
 
+import csv
 import json
+import shlex
 import shutil
 
+import openpyxl
+import pyarrow.parquet
 import pytest
 
 from tests.support import ROOT, SMOL
-from tests.test_docs import run_python_example, run_shell_example
+from tests.test_docs import PAGES, blocks, run_python_example, run_shell_example
 
-RELEASES = sorted((ROOT / "tests" / "data" / "released").iterdir())
+RELEASED = ROOT / "tests" / "data" / "released"
 
 
 def examples(language):
+    """Each text once, and none that today's docs have, as `test_docs.py` runs those."""
+    seen = {"".join(blocks(page, language)).strip() for page in PAGES}
+    for path in sorted(RELEASED.glob("*/examples.json")):
+        for page, lines in json.loads(path.read_text())[language].items():
+            if (code := "\n".join(lines).strip()) not in seen:
+                seen.add(code)
+                yield pytest.param(code, id=f"{path.parent.name}-{page}")
+
+
+def batches(classifies):
     return [
-        pytest.param("\n".join(lines), id=f"{release.name}-{page}")
-        for release in RELEASES
-        for page, lines in json.loads((release / "examples.json").read_text())[language].items()
+        pytest.param(path.parent, name, shlex.split(command)[1:], id=f"{path.parent.name}-{name}")
+        for path in sorted(RELEASED.glob("*/batches.json"))
+        for name, command in json.loads(path.read_text()).items()
+        if ("--classify" in command) == classifies
     ]
 
 
-@pytest.mark.parametrize("code", examples("python"))
+def read_table(path):
+    """Each row as a dict, by readers that are not tokenrail's."""
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    if path.suffix == ".xlsx":
+        header, *rows = openpyxl.load_workbook(path).active.values
+        return [dict(zip(header, row, strict=True)) for row in rows]
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
+
+
+@pytest.fixture
+def resume(cli, tmp_path, monkeypatch):
+    def run(release, name, arguments):
+        """Finish the batch in a copy of the release's folder, and return the output's rows."""
+        shutil.copytree(release, tmp_path, dirs_exist_ok=True)
+        monkeypatch.chdir(tmp_path)
+        result = cli(*arguments)
+        assert result.exit_code == 0 and "3 were done before" in result.stderr, result.stderr
+        if (release / name).exists():
+            whole_lines = (release / name).read_bytes().rpartition(b"\n")[0]
+            assert (tmp_path / name).read_bytes().startswith(whole_lines)
+        assert not list(tmp_path.glob(f"{name}.partial"))
+        return read_table(tmp_path / name)
+
+    return run
+
+
+@pytest.mark.parametrize("code", list(examples("python")))
 def test_python_examples(code):
     run_python_example(code)
 
 
-@pytest.mark.parametrize("code", examples("sh"))
+@pytest.mark.parametrize("code", list(examples("sh")))
 def test_shell_examples(code, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_shell_example(code, cli)
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
-def test_a_half_done_batch_resumes(release, suffix, cli, tmp_path):
+def test_a_half_done_batch_of_the_first_release_resumes(suffix, cli, tmp_path):
+    release = RELEASED / "52a1e60"
     shutil.copytree(release, tmp_path, dirs_exist_ok=True)
     target = tmp_path / f"out.{suffix}"
     result = cli(
@@ -46,3 +91,33 @@ def test_a_half_done_batch_resumes(release, suffix, cli, tmp_path):
     )
     assert result.exit_code == 0 and "were done before" in result.stderr
     assert target.read_bytes() == (release / f"whole.{suffix}").read_bytes()
+
+
+@pytest.mark.parametrize(("release", "name", "arguments"), batches(classifies=False))
+def test_a_resumed_batch_equals_an_unbroken_run(release, name, arguments, resume):
+    rows, unbroken = resume(release, name, arguments), read_table(release / "whole" / name)
+    assert rows[:3] == unbroken[:3]
+    for row, expected in zip(rows, unbroken, strict=True):
+        assert list(row) == list(expected)
+        for column, cell in expected.items():
+            if column.endswith("_confidence") and cell:
+                # Its last digit depends on the processor's rounding.
+                assert float(row[column]) == pytest.approx(float(cell), abs=1e-3)
+            else:
+                assert row[column] == cell
+
+
+@pytest.mark.parametrize(("release", "name", "arguments"), batches(classifies=True))
+def test_a_resumed_classification_keeps_its_rows_and_labels_the_rest(
+    release, name, arguments, resume
+):
+    """The prompt of `--classify` may improve, so new rows may get other labels."""
+    rows, unbroken = resume(release, name, arguments), read_table(release / "whole" / name)
+    assert rows[:3] == unbroken[:3]
+    for row, expected in zip(rows[3:], unbroken[3:], strict=True):
+        assert list(row) == list(expected)
+        assert row["label"] in ("booking", "complaint")
+        # It is the likelier of two.
+        assert 0.5 <= float(row["label_confidence"]) <= 1
+        answer = dict.fromkeys(["label", "text", "value"], row["label"])
+        assert row == expected | answer | {"label_confidence": row["label_confidence"]}
