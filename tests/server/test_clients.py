@@ -109,8 +109,9 @@ def test_completions(client):
 
 
 def test_langchain(server):
-    chat_class = pytest.importorskip("langchain_openai").ChatOpenAI
-    chat = chat_class(model=SMOL, base_url=f"{server.url}/v1", api_key="unused", temperature=0)
+    from langchain_openai import ChatOpenAI
+
+    chat = ChatOpenAI(model=SMOL, base_url=f"{server.url}/v1", api_key="unused", temperature=0)
     for method in ("json_schema", "function_calling"):
         assert isinstance(
             chat.with_structured_output(Person, method=method).invoke(MESSAGES), Person
@@ -118,7 +119,9 @@ def test_langchain(server):
 
 
 def test_instructor(client):
-    patched = pytest.importorskip("instructor").from_openai(client)
+    import instructor
+
+    patched = instructor.from_openai(client)
     options = {"model": SMOL, "messages": MESSAGES, "temperature": 0}
     assert isinstance(patched.chat.completions.create(response_model=Person, **options), Person)
 
