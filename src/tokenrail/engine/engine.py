@@ -4,6 +4,7 @@ The steps run on a thread of the engine's own. Other threads only put calls into
 nothing that happens to a caller, such as Ctrl-C, can harm another's request.
 """
 
+import collections
 import contextlib
 import functools
 import logging
@@ -15,7 +16,8 @@ from collections.abc import Callable
 import torch
 
 from tokenrail import pacing
-from tokenrail.engine.helpers import Helpers, Work
+from tokenrail.engine.callers import Caller, Item
+from tokenrail.engine.helpers import Helpers, Waiting, Work
 from tokenrail.engine.request import Request
 from tokenrail.engine.sample import Sample
 from tokenrail.engine.scheduler import Scheduler, is_ready, queue_pass
@@ -29,6 +31,8 @@ from tokenrail.speculation.drafter import Drafter
 from tokenrail.types.backend import BackendType
 
 logger = logging.getLogger("tokenrail")
+
+_CANCELLED = "the request was cancelled"
 
 
 class Engine:
@@ -55,7 +59,13 @@ class Engine:
         self._process = os.getpid()
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._wake = functools.partial(self._inbox.put, None)
-        self._submissions: list[Submission] = []
+        # Whether the inbox may hold a call that should not wait for a slow mask.
+        self._is_wanted = False
+        # The open callers that have submitted anything. With none, the engine is idle.
+        self._callers: set[Caller] = set()
+        self._submissions: set[Submission] = set()
+        # Those that are over, and not yet retired. Any thread adds to it.
+        self._over: collections.deque[Submission] = collections.deque()
         self._scheduler = Scheduler(self.max_batch_size, self._vocab_size)
         # The samples of a pass that failed. Each then has a pass alone, to find the one at fault.
         self._suspects: list[Sample] = []
@@ -66,25 +76,41 @@ class Engine:
     def running(self) -> list[Sample]:
         return self._scheduler.running
 
-    def submit(
-        self, requests: list[Request], listener: Listener, is_streamed: bool = False
-    ) -> Submission:
-        """The one way in. `listener` gets exactly one piece with an `output` for each sample.
-
-        With `is_streamed` it also gets the pieces before that one.
-        """
-        self._restart_if_forked()
+    def open_caller(self) -> Caller:
+        """Begin a call of a user's, with this thread's torch threads and autocast."""
         release_workers()
-        submission = Submission(requests, listener, is_streamed, self._wake)
-        # torch keeps these for each thread.
-        threads, device = torch.get_num_threads(), self.runner.device.type
+        device = self.runner.device.type
         has_autocast = (
             self.has_shared_weights
             and torch.amp.is_autocast_available(device)
             and torch.is_autocast_enabled(device)
         )
-        autocast = torch.get_autocast_dtype(device) if has_autocast else None
-        self._inbox.put(functools.partial(self._receive, submission, threads, autocast))
+        return Caller(
+            torch.get_num_threads(),
+            torch.get_autocast_dtype(device) if has_autocast else None,
+            lambda caller: self._post(functools.partial(self._end_caller, caller)),
+            lambda item: self._inbox.put(functools.partial(self._end_item, item)),
+        )
+
+    def submit(
+        self,
+        requests: list[Request],
+        listener: Listener,
+        is_streamed: bool = False,
+        item: Item | None = None,
+    ) -> Submission:
+        """Start the requests. `listener` gets exactly one piece with an `output` for each sample.
+
+        With `is_streamed` it also gets the pieces before that one. Without an `item`, the
+        submission is a caller of its own.
+        """
+        self._restart_if_forked()
+        is_whole_call, item = item is None, item or self.open_caller().open_item()
+        submission = Submission(
+            requests, listener, is_streamed, item, is_whole_call, self._note_over
+        )
+        post = self._inbox.put if item.caller in self._callers else self._post
+        post(functools.partial(self._receive, submission))
         if self._is_closed:
             submission.fail_rest("the engine is closed")
         return submission
@@ -93,21 +119,31 @@ class Engine:
         self._call(self._forget_prefixes)
 
     def wait_for_step(self) -> None:
-        """Afterwards the model is no longer in use for any submission that was cancelled."""
+        """Wait until the model is no longer in use for any submission that was cancelled."""
         self._call(lambda: None)
 
     def close(self) -> None:
         self._is_closed = True
-        self._wake()
+        self._post(None)
         if self._process == os.getpid() and threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _post(self, call: Callable[[], object] | None) -> None:
+        """Have the engine's thread make the call soon, even if that leaves a slow mask behind."""
+        self._inbox.put(call)
+        self._is_wanted = True
+
+    def _note_over(self, submission: Submission) -> None:
+        self._over.append(submission)
+        if submission.job.is_cancelled:
+            self._post(None)
 
     def _call(self, function: Callable[[], object]) -> None:
         """Run it between two steps, and wait for that."""
         self._restart_if_forked()
         done = threading.Event()
         for call in (self._retire, function, done.set):
-            self._inbox.put(call)
+            self._post(call)
         # The collector may close an abandoned stream on the engine's own thread.
         while threading.current_thread() is not self._thread and self._thread.is_alive():
             if done.wait(1):
@@ -142,32 +178,56 @@ class Engine:
             submission.fail_rest("the engine is closed")
         helpers.close()
 
-    def _is_anyone_waiting(self) -> bool:
-        return len(self._submissions) > 1 or not self._inbox.empty()
+    def _who_waits(self) -> Waiting:
+        has_mail = not self._inbox.empty()
+        if len(self._callers) > 1 or (has_mail and self._is_wanted):
+            return Waiting.OTHERS
+        return Waiting.SAME_CALLER if has_mail or len(self._submissions) > 1 else Waiting.NOBODY
 
     def _read_inbox(self, may_wait: bool) -> None:
         if may_wait and self._inbox.empty():
             release_workers()
         while may_wait or not self._inbox.empty():
             call, may_wait = self._inbox.get(), False
+            self._is_wanted = False
             if call:
                 call()
         self._retire()
 
-    def _receive(self, submission: Submission, threads: int, autocast: torch.dtype | None) -> None:
-        if is_alone := all(other.is_over for other in self._submissions):
+    def _receive(self, submission: Submission) -> None:
+        item, caller = submission.item, submission.item.caller
+        if item.is_closed or submission.is_over:
+            submission.fail_rest(_CANCELLED)
+            return
+        if caller not in self._callers and (self._over or not self._callers):
             self._retire()
-        self._submissions.append(submission)
-        if submission.samples:
-            self._scheduler.waiting.append(submission)
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
-        if is_alone:
-            self._autocast = autocast
+        was_idle = not self._callers
+        self._callers.add(caller)
+        caller.items.add(item)
+        item.submissions.add(submission)
+        self._submissions.add(submission)
+        self._scheduler.waiting.add(submission)
+        # It may have been cancelled since the check above, and passed over by `_retire`.
+        if submission.is_over:
+            self._over.append(submission)
+        if caller.threads != torch.get_num_threads():
+            torch.set_num_threads(caller.threads)
+        if was_idle:
+            self._autocast = caller.autocast
             self._catch_up_with_models()
 
+    def _end_caller(self, caller: Caller) -> None:
+        for item in list(caller.items):
+            self._end_item(item)
+        self._callers.discard(caller)
+
+    def _end_item(self, item: Item) -> None:
+        item.caller.items.discard(item)
+        for submission in item.submissions:
+            submission.cancel()
+
     def _catch_up_with_models(self) -> None:
-        """Their owner may have trained or changed them since the last call."""
+        """Take in what the models' owner has trained or changed since the last call."""
         if self.has_shared_weights:
             self._forget_prefixes()
         with self._casting():
@@ -177,17 +237,21 @@ class Engine:
                 self._drafter.catch_up_with_model()
 
     def _retire(self) -> None:
-        over = [submission for submission in self._submissions if submission.is_over]
+        """Free what the ended samples and submissions hold."""
+        over = [self._over.popleft() for _ in range(len(self._over))]
         for sample in self._scheduler.take_ended():
             if sample.slot:
                 self.runner.close(sample.slot)
             if self._drafter:
                 self._drafter.forget(sample.sequence)
         for submission in over:
-            self._submissions.remove(submission)
-            if submission.started < len(submission.samples):
-                self._scheduler.waiting.remove(submission)
-            submission.fail_rest("the request was cancelled")
+            if submission in self._submissions:
+                self._submissions.remove(submission)
+                submission.item.submissions.remove(submission)
+                self._scheduler.waiting.discard(submission)
+                submission.fail_rest(_CANCELLED)
+                if submission.is_whole_call:
+                    self._end_caller(submission.item.caller)
 
     def _next_batch(self) -> list[Sample]:
         if self._suspects:
@@ -198,7 +262,7 @@ class Engine:
         """`batch` loses the samples that end, or whose helper is left behind, as it goes."""
 
         def run_on_helpers(samples: list[Sample], work: Work) -> None:
-            helpers.run(samples, work, self._is_anyone_waiting)
+            helpers.run(samples, work, self._who_waits)
             batch[:] = filter(is_ready, batch)
 
         with pacing.foreground():

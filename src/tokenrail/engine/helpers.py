@@ -6,6 +6,7 @@ over the rest.
 """
 
 import collections
+import enum
 import functools
 import logging
 import math
@@ -21,14 +22,27 @@ from tokenrail.errors import describe
 
 logger = logging.getLogger("tokenrail")
 
-_PATIENCE_SECONDS = 0.01
+# How long one submission's work may hold up another caller, and the rest of its own call. To leave
+# it behind costs a thread and a smaller batch, which its own call gains little from.
+_PATIENCE_SECONDS, _PATIENCE_WITHIN_A_CALL = 0.01, 0.2
 _MOST_IDLE_THREADS = 2
 Work = Callable[[Sample], None]
 _Turns = collections.deque[tuple[Submission, list[Sample]]]
 
 
+class Waiting(enum.Enum):
+    """Who is held up by the submission that a helper is working on."""
+
+    NOBODY = enum.auto()
+    SAME_CALLER = enum.auto()
+    OTHERS = enum.auto()
+
+
 class Helpers:
-    """`wake_engine` is called when a submission that was left behind is ready again."""
+    """A pool of helper threads.
+
+    `wake_engine` is called when a submission that was left behind is ready again.
+    """
 
     def __init__(self, wake_engine: Callable[[], object]) -> None:
         self._wake_engine = wake_engine
@@ -36,31 +50,36 @@ class Helpers:
         self._idle: list[queue.SimpleQueue] = []
         self._most_idle = _MOST_IDLE_THREADS
 
-    def run(self, samples: list[Sample], work: Work, is_anyone_waiting: Callable[[], bool]) -> None:
-        """Afterwards `work` is done for each sample, unless its submission still `is_busy`."""
+    def run(self, samples: list[Sample], work: Work, who_waits: Callable[[], Waiting]) -> None:
+        """Do `work` for each sample. A submission that was left behind still `is_busy`."""
         by_submission = collections.defaultdict(list)
         for sample in samples:
             by_submission[sample.submission].append(sample)
             sample.submission.is_busy, sample.submission.job.background_from = True, math.inf
         turns = collections.deque(by_submission.items())
         while turns:
-            self._wait_while_quick(turns, work, is_anyone_waiting)
+            self._wait_while_quick(turns, work, who_waits)
         for submission in by_submission:
             if submission.is_busy:
                 submission.job.background_from = time.monotonic()
 
     def _wait_while_quick(
-        self, turns: _Turns, work: Work, is_anyone_waiting: Callable[[], bool]
+        self, turns: _Turns, work: Work, who_waits: Callable[[], Waiting]
     ) -> None:
         done: queue.SimpleQueue = queue.SimpleQueue()
         self._start(functools.partial(self._take_turns, turns, work), done)
-        left = None
-        while len(turns) != left or not is_anyone_waiting():
-            left = len(turns)
+        left, stalled_seconds = None, 0.0
+        while True:
+            if len(turns) != left:
+                left, stalled_seconds = len(turns), 0.0
+            elif (waiting := who_waits()) is Waiting.OTHERS or (
+                waiting is Waiting.SAME_CALLER and stalled_seconds >= _PATIENCE_WITHIN_A_CALL
+            ):
+                return
             try:
                 return done.get(timeout=_PATIENCE_SECONDS)
             except queue.Empty:
-                pass
+                stalled_seconds += _PATIENCE_SECONDS
 
     def _take_turns(self, turns: _Turns, work: Work) -> None:
         while True:

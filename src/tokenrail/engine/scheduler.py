@@ -1,11 +1,10 @@
 """Which samples have a place in the batch, and which of their tokens go into the next pass."""
 
-import collections
-
 import numpy as np
 
 from tokenrail.engine.sample import Sample
 from tokenrail.engine.submission import Submission
+from tokenrail.engine.waiting import WaitingLine
 from tokenrail.runner.base import Runner
 
 
@@ -16,23 +15,18 @@ class Scheduler:
         self._max_batch_size = max_batch_size
         is_token = np.arange((vocab_size + 31) // 32 * 32) < vocab_size
         self._free_mask = np.packbits(is_token, bitorder="little").view(np.int32)
-        # Those with samples that have not started. They take turns, so a large one blocks no other.
-        self.waiting: collections.deque[Submission] = collections.deque()
+        self.waiting = WaitingLine()
         self.running: list[Sample] = []
 
     def next_batch(self, runner: Runner) -> list[Sample]:
         """A sample whose helper was left behind keeps its cache, and gives up its place."""
         batch = [sample for sample in self.running if is_ready(sample)]
         while self.waiting and len(batch) < self._max_batch_size:
-            submission = next((each for each in self.waiting if not each.is_busy), None)
+            submission = next(self.waiting.heads(), None)
             if submission is None or not self._has_room(submission, runner):
                 break
-            batch.append(Sample(submission, submission.started, self._free_mask))
+            batch.append(Sample(submission, self.waiting.take_turn(submission), self._free_mask))
             self.running.append(batch[-1])
-            submission.started += 1
-            self.waiting.remove(submission)
-            if submission.started < len(submission.samples):
-                self.waiting.append(submission)
         return batch[: self._max_batch_size]
 
     def _has_room(self, submission: Submission, runner: Runner) -> bool:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from tokenrail import pacing
+from tokenrail.engine.callers import Item
 from tokenrail.engine.request import Request
 from tokenrail.sampling.draws import seed_for
 from tokenrail.types.results import Output, Piece
@@ -15,17 +16,25 @@ Listener = Callable[[Piece], object]
 
 
 class Submission:
-    """A piece's `index` counts over all its samples, those of the first request first."""
+    """Some requests, and the listener for their pieces.
+
+    A piece's `index` counts over all the samples, those of the first request first. `on_over` is
+    called when the last sample ends or the submission is cancelled, and may be called again.
+    """
 
     def __init__(
         self,
         requests: list[Request],
         listener: Listener,
         is_streamed: bool,
-        wake_engine: Callable[[], object],
+        item: Item,
+        is_whole_call: bool,
+        on_over: Callable[["Submission"], object],
     ) -> None:
-        self._listener, self.is_streamed, self._wake_engine = listener, is_streamed, wake_engine
-        # Drawn now, on the caller's thread, so that `torch.manual_seed` decides them.
+        self._listener, self.is_streamed, self._on_over = listener, is_streamed, on_over
+        # A submission that is a whole call has a caller and an item that end with it.
+        self.item, self.is_whole_call = item, is_whole_call
+        # Drawn now, on the submitting thread, so that `torch.manual_seed` decides them.
         self.samples = [
             (request, seed_for(request.params.seed, index))
             for request in requests
@@ -46,17 +55,20 @@ class Submission:
         return self.job.is_cancelled or not self._unfinished
 
     def cancel(self) -> None:
-        """Any thread may call it at any time, even from the collector. It never waits."""
+        """End the unfinished samples. Any thread may call it, or the collector. It never waits."""
         if not self.is_over:
             self.job.is_cancelled = True
-            self._wake_engine()
+            self._on_over(self)
 
     def send(self, piece: Piece) -> None:
-        """Each sample's piece with an `output` is sent exactly once."""
+        """Hand a piece to the listener, unless its sample has had its piece with an `output`."""
         # `pop` is atomic, so of two threads that end a sample only one goes on.
         take = self._unfinished.pop if piece.output else self._unfinished.get
         if not take(piece.index, False):
             return
+        # Before the listener hears of it, so that its next call finds the engine idle.
+        if not self._unfinished:
+            self._on_over(self)
         try:
             self._listener(piece)
         except BaseException:
