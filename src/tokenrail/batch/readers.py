@@ -1,31 +1,19 @@
-"""Rows of JSON, CSV, Excel and Parquet files, as people save them."""
+"""Read a file's rows, with the reader that is registered for its suffix."""
 
 import csv
-import itertools
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from tokenrail.batch.csv_records import read_records
-from tokenrail.batch.tables import Header, Row, fields_of, find_header, require_usable
-from tokenrail.errors import ConfigError
-from tokenrail.files import open_text
-
-_FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".xlsx": "xlsx",
-}
-_SEPARATORS = ",;\t|"
-_LONGEST_CELL = 2**31 - 1
+from tokenrail.batch.tables import Row
+from tokenrail.errors import ConfigError, TokenrailError, describe
+from tokenrail.registry.hooks import call_with_accepted
+from tokenrail.registry.plugins import installed
 
 
 class Reading(NamedTuple):
+    """How to read a file. A reader gets each of these that it has a parameter for."""
+
     encoding: str | None = None
     sheet: str | None = None
     # Whether `""` in a CSV file of one column is a row. A job that began without such rows must
@@ -36,29 +24,20 @@ class Reading(NamedTuple):
 _AS_FOUND = Reading()
 
 
-def format_of(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise ConfigError(f"{path} has an unknown extension. Use one of: {', '.join(_FORMATS)}.")
-    return _FORMATS[path.suffix.lower()]
-
-
-def parquet() -> Any:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise ConfigError(
-            "Parquet files need pyarrow. Install it with: pip install pyarrow"
-        ) from None
-    return pyarrow.parquet
-
-
 def read_rows(
     path: Path, needed: list[str], file_format: str | None = None, reading: Reading = _AS_FOUND
 ) -> Iterator[Row]:
-    """`needed` are columns by which a table's header and separator are known."""
-    readers = {"jsonl": _json_rows, "csv": _csv_rows, "parquet": _parquet_rows, "xlsx": _excel_rows}
+    """The file's rows. One that cannot be read has an error, and harms no other.
+
+    `needed` are the columns by which a table's header and separator are known. `file_format` is a
+    suffix to use in place of the file's own.
+    """
+    reader = _reader_for(path, file_format)
     try:
-        yield from readers[file_format or format_of(path)](path, needed, reading)
+        content = call_with_accepted(reader, path, columns=needed, **reading._asdict())
+        yield from _as_rows(content, needed)
+    except TokenrailError:
+        raise
     except UnicodeError as error:
         raise ConfigError(
             f"Cannot read {path}: it is not {reading.encoding or 'UTF-8 or UTF-16'} ({error}). "
@@ -66,87 +45,35 @@ def read_rows(
         ) from None
     except (OSError, ValueError, RecursionError, csv.Error) as error:
         raise ConfigError(f"Cannot read {path}: {error}. Check the file.") from None
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot read {path}: its reader raised {describe(error)}. Check the file."
+        ) from error
 
 
-def _json_rows(path: Path, needed: list[str], reading: Reading) -> Iterator[Row]:
-    with open_text(path, encoding=reading.encoding) as file:
-        if _is_array(file):
-            yield from _array_rows(json.load(file), needed)
-            return
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            try:
-                fields = json.loads(line)
-                if not isinstance(fields, dict):
-                    raise ValueError("it is not an object")
-            except (ValueError, RecursionError) as error:
-                yield Row(
-                    {"line": line.rstrip("\n")}, f"Line {number} is not a JSON object: {error}."
-                )
-            else:
-                yield Row(fields)
+def _reader_for(path: Path, file_format: str | None) -> Any:
+    plugins = installed()
+    suffix = file_format or plugins.readers.suffix_of(path.name)
+    if suffix is None:
+        known = ", ".join(plugins.readers.claims)
+        message = f"{path} has an unknown extension. Use one of: {known}."
+        raise ConfigError(" ".join([message, *plugins.failures]))
+    return plugins.readers.resolve(suffix)
 
 
-def _is_array(file: TextIO) -> bool:
-    """A file that begins with a bracket may also be JSON Lines with one bad row."""
-    first, second, *_ = *itertools.islice(filter(str.strip, iter(file.readline, "")), 2), "", ""
-    file.seek(0)
-    return first.lstrip().startswith("[") and not (
-        first.rstrip().endswith("]") and second[:1] == "{"
-    )
-
-
-def _array_rows(items: list[Any], needed: list[str]) -> Iterator[Row]:
+def _as_rows(content: Any, needed: list[str]) -> Iterator[Row]:
+    """What a reader returned, as rows. A text is a row of one column."""
+    items = [content] if isinstance(content, str | Mapping) else content
+    if not isinstance(items, Iterable) or isinstance(items, bytes):
+        raise ValueError(f"its reader returned {type(content).__name__}, and not rows or a text")
     for number, item in enumerate(items, 1):
-        if isinstance(item, str) and len(needed) == 1:
-            item = {needed[0]: item}
-        is_object = isinstance(item, dict)
-        yield (
-            Row(item) if is_object else Row({"item": item}, f"Item {number} is not a JSON object.")
-        )
-
-
-def _find_header(path: Path, needed: list[str], encoding: str | None) -> tuple[Header, str]:
-    """With its separator."""
-    found = []
-    for separator in _SEPARATORS:
-        with open_text(path, "", encoding) as file:
-            table = (record.cells for record in read_records(file, separator))
-            found.append((find_header(table, needed), separator))
-    return min(found, key=lambda pair: pair[0].rank)
-
-
-def _csv_rows(path: Path, needed: list[str], reading: Reading) -> Iterator[Row]:
-    csv.field_size_limit(_LONGEST_CELL)
-    header, separator = _find_header(path, needed, reading.encoding)
-    require_usable(header)
-    with open_text(path, "", reading.encoding) as file:
-        records = itertools.islice(read_records(file, separator), header.above + 1, None)
-        for number, cells, has_open_quote in records:
-            is_one_cell = reading.keeps_empty_cell and len(cells) == len(header.names) == 1
-            if not (has_open_quote or is_one_cell or any(cell.strip() for cell in cells)):
-                continue
-            problem = None
-            if has_open_quote:
-                problem = (
-                    f"Line {number} opens a quote that is not closed. Close it, and write each "
-                    'quote inside a quoted cell as "".'
-                )
-            elif any(cells[len(header.names) :]):
-                problem = (
-                    f"Line {number} has more cells than the header. Quote cells that hold "
-                    f"{separator!r}."
-                )
-            yield Row(fields_of(header, [cell.replace("\r\n", "\n") for cell in cells]), problem)
-
-
-def _excel_rows(path: Path, needed: list[str], reading: Reading) -> Iterator[Row]:
-    from tokenrail.batch.workbooks import read_workbook
-
-    return read_workbook(path, needed, reading.sheet)
-
-
-def _parquet_rows(path: Path, needed: list[str], reading: Reading) -> Iterator[Row]:
-    for batch in parquet().ParquetFile(path).iter_batches(1024):
-        yield from map(Row, batch.to_pylist())
+        if isinstance(item, Row):
+            yield item
+        elif isinstance(item, Mapping):
+            yield Row({str(name): cell for name, cell in item.items()})
+        elif isinstance(item, str):
+            yield Row({needed[0] if len(needed) == 1 else "text": item})
+        elif isinstance(item, Exception):
+            yield Row({}, f"Row {number} cannot be read: {str(item).rstrip('.')}.")
+        else:
+            yield Row({"item": repr(item)}, f"Row {number} is not a mapping.")

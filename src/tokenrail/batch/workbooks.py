@@ -18,17 +18,18 @@ _LONGEST_CELL = 32_767
 _CUT_MARK = " [cut to fit the cell]"
 
 
-def read_workbook(path: Path, needed: list[str], sheet_name: str | None) -> Iterator[Row]:
+def read_workbook(path: Path, columns: list[str], sheet: str | None) -> Iterator[Row]:
+    """The rows of `sheet`, or else of the one sheet that has the `columns`."""
     try:
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError):
         raise ValueError("it is not an .xlsx workbook, or it has a password") from None
     with contextlib.closing(book):
-        sheets = {sheet.title: sheet for sheet in book.worksheets}
-        if sheet_name is not None and sheet_name not in sheets:
-            raise ValueError(unknown_name("sheet", sheet_name, sheets).rstrip("."))
-        names = list(sheets) if sheet_name is None else [sheet_name]
-        headers = {name: find_header(_cells(sheets[name]), needed) for name in names}
+        sheets = {each.title: each for each in book.worksheets}
+        if sheet is not None and sheet not in sheets:
+            raise ValueError(unknown_name("sheet", sheet, sheets).rstrip("."))
+        names = list(sheets) if sheet is None else [sheet]
+        headers = {name: find_header(_cells(sheets[name]), columns) for name in names}
         if len(usable := [name for name in names if not headers[name].lacking]) > 1:
             raise ValueError(f"the sheets {usable} all have that column; choose one with --sheet")
         name = min(names, key=lambda name: headers[name].rank)

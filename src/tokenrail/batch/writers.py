@@ -1,16 +1,19 @@
 """Result files that can be cut off at any byte and go on from their last whole row."""
 
 import csv
+import functools
 import io
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenrail.batch.readers import format_of, parquet, read_rows
+from tokenrail.batch.parquet import parquet
+from tokenrail.batch.readers import read_rows
+from tokenrail.errors import ConfigError
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NUMBER = re.compile(r" *[-+](?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)? ?%? *")
@@ -150,7 +153,7 @@ class _ParquetWriter(_ConvertingWriter):
 
     def _source_fields(self) -> dict[str, Any]:
         """A Parquet input's columns, by their names in the output, in which they come first."""
-        is_parquet = format_of(self._source) == "parquet"
+        is_parquet = self._source.suffix.lower() == ".parquet"
         return dict(
             zip(
                 self.columns,
@@ -206,7 +209,13 @@ class _ParquetWriter(_ConvertingWriter):
 
 
 def writer_for(path: Path, columns: list[str], source: Path) -> Writer:
-    if format_of(path) == "parquet":
-        return _ParquetWriter(path, columns, source)
-    writers = {"csv": _CsvWriter, "xlsx": _ExcelWriter, "jsonl": Writer}
-    return writers[format_of(path)](path, columns)
+    """The writer for the path's suffix. `source` is the file that the rows came from."""
+    writers: dict[str, Callable[[Path, list[str]], Writer]] = {
+        **dict.fromkeys([".jsonl", ".ndjson", ".json"], Writer),
+        **dict.fromkeys([".csv", ".tsv"], _CsvWriter),
+        ".parquet": functools.partial(_ParquetWriter, source=source),
+        ".xlsx": _ExcelWriter,
+    }
+    if path.suffix.lower() not in writers:
+        raise ConfigError(f"{path} has an unknown extension. Use one of: {', '.join(writers)}.")
+    return writers[path.suffix.lower()](path, columns)

@@ -16,7 +16,7 @@ from tokenrail.types.tools import ToolCall
 )
 @options.tokenizer_options
 def plugins(alias: str | None, **values: Any) -> None:
-    """List the aliases, their packages and any plugin that failed, or check a tokenizer."""
+    """List what each plugin has registered and any that failed, or check a tokenizer."""
     from tokenrail.registry.plugins import installed
 
     if alias or values["model"] or values["config"]:
@@ -27,11 +27,14 @@ def plugins(alias: str | None, **values: Any) -> None:
     for title, aliases in (
         ("Tokenizers", found.tokenizers),
         ("Grammar back ends", found.grammar_backends),
+        ("Models", found.models),
+        ("Readers", found.readers),
+        ("Formats", found.formats),
     ):
         click.echo(f"{title}:")
         for name, claims in sorted(aliases.claims.items()):
-            clash = " (claimed more than once, so it cannot be used)" * (len(claims) > 1)
-            click.echo(f"  {name:<16} {', '.join(claim.package for claim in claims)}{clash}")
+            clash = " (claimed more than once, so it cannot be used)" if len(claims) > 1 else ""
+            click.echo(f"  {name:<22} {', '.join(claim.package for claim in claims)}{clash}")
     if found.failures:
         click.echo("\n  ".join(["Failures:", *found.failures]))
 

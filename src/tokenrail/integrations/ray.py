@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenrail.api.service import Service
 from tokenrail.batch.job import output_names
-from tokenrail.batch.readers import Row
+from tokenrail.batch.tables import Row
 from tokenrail.batch.task import RESULT_COLUMNS, Task
 from tokenrail.config import read_config
 from tokenrail.types.constraints import as_constraint

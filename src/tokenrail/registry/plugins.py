@@ -3,87 +3,85 @@
 import functools
 import importlib.metadata
 import logging
-import pkgutil
-from typing import Any, NamedTuple
 
 import pluggy
 
-from tokenrail.errors import ConfigError, TokenizerError, TokenrailError, unknown_name
+from tokenrail.errors import TokenizerError, describe, unknown_name
 from tokenrail.registry import hooks
+from tokenrail.registry.aliases import Aliases, Claim, Formats, Readers
 
 logger = logging.getLogger("tokenrail")
 
 
-class Claim(NamedTuple):
-    package: str
-    target: type | str
-
-
-class Aliases:
-    """The classes that one hook has registered."""
-
-    def __init__(self, setting: str, error_type: type[TokenrailError], failures: list[str]) -> None:
-        self.claims: dict[str, list[Claim]] = {}
-        self._setting, self._error_type, self._failures = setting, error_type, failures
-
-    def resolve(self, identifier: str) -> Any:
-        """The class of an alias, of `module.Class` or of `module:Class`."""
-        claims = self.claims.get(identifier.lower(), [])
-        if len(claims) > 1:
-            raise self._error_type(
-                f"{self._setting} {identifier!r} is claimed by "
-                f"{' and by '.join(claim.package for claim in claims)}. "
-                "Uninstall one, or give the class as module:Class."
-            )
-        if not claims and "." not in identifier and ":" not in identifier:
-            failed = "".join(f" {failure}" for failure in self._failures)
-            message = unknown_name(self._setting, identifier, self.claims)
-            raise self._error_type(f"{message} Or give a class as module:Class.{failed}")
-        target = claims[0].target if claims else identifier
-        try:
-            return pkgutil.resolve_name(target) if isinstance(target, str) else target
-        except Exception as error:
-            raise self._error_type(
-                f"{self._setting} {identifier!r} cannot be imported from {target}: "
-                f"{type(error).__name__}: {error}. Check the path, and install its package."
-            ) from error
-
-
 class Plugins:
+    """What the installed plugins have registered, and a sentence for each one's failure."""
+
     def __init__(self) -> None:
         self.failures: list[str] = []
-        self.tokenizers = Aliases("custom_tokenizer", TokenizerError, self.failures)
-        self.grammar_backends = Aliases("grammar_backend", ConfigError, self.failures)
+        self.tokenizers = Aliases("custom_tokenizer", self.failures, TokenizerError)
+        self.grammar_backends = Aliases("grammar_backend", self.failures)
+        self.models = Aliases("kind of model", self.failures)
+        self.readers = Readers(self.failures)
+        self.formats = Formats(self.failures)
+        self._by_hook = {
+            hooks.register_tokenizers.__name__: self.tokenizers,
+            hooks.register_grammar_backends.__name__: self.grammar_backends,
+            hooks.register_models.__name__: self.models,
+            hooks.register_readers.__name__: self.readers,
+            hooks.register_formats.__name__: self.formats,
+        }
         # pluggy's own loader stops at the first failure, and skips a repeated name in silence.
         for entry_point in importlib.metadata.entry_points(group="tokenrail"):
             package = entry_point.dist.name if entry_point.dist else entry_point.module
             try:
-                self._add(entry_point.load(), package)
+                problems = self._add(entry_point.load(), package)
             except (Exception, SystemExit) as error:
-                self.failures.append(
-                    f"Plugin {entry_point.name!r} of {package} failed to load: "
-                    f"{type(error).__name__}: {error}."
-                )
+                problems = [f"failed to load: {describe(error).rstrip('.')}."]
+            for problem in problems:
+                self.failures.append(f"Plugin {entry_point.name!r} of {package} {problem}")
                 logger.warning("%s", self.failures[-1])
 
-    def _add(self, plugin: object, package: str) -> None:
+    def _add(self, plugin: object, package: str) -> list[str]:
+        """Take what a plugin registers, unless a hook raises. Return its mistakes."""
+        # With no specifications pluggy refuses nothing, so each mistake gets a message of ours.
         manager = pluggy.PluginManager("tokenrail")
-        manager.add_hookspecs(hooks)
         manager.register(plugin)
+        callers = manager.get_hookcallers(plugin)
+        if not callers:
+            return ["has no hook. Mark each with @tokenrail.hookimpl."]
         found: list[tuple[Aliases, str, Claim]] = []
+        mistakes = []
 
-        def register(aliases: Aliases, alias: str, cls_or_dotted_path: type | str) -> None:
-            found.append((aliases, alias.lower(), Claim(package, cls_or_dotted_path)))
+        def register(aliases: Aliases, alias: str, cls_or_dotted_path: object) -> None:
+            if not isinstance(alias, str) or not alias:
+                raise TypeError(f"register takes a name first, and got {alias!r}")
+            found.append((aliases, alias, Claim(package, cls_or_dotted_path)))
 
-        manager.hook.register_tokenizers(register=functools.partial(register, self.tokenizers))
-        manager.hook.register_grammar_backends(
-            register=functools.partial(register, self.grammar_backends)
-        )
+        for caller in callers:
+            functions = caller.get_hookimpls()
+            if caller.name not in self._by_hook:
+                if not all(function.optionalhook for function in functions):
+                    message = unknown_name("hook", caller.name, self._by_hook)
+                    mistakes.append(f"has a function that is never called. {message}")
+            elif wrong := list(filter(None, map(_wrong_arguments, functions))):
+                mistakes += [f"has a {caller.name} that cannot be called. {each}" for each in wrong]
+            else:
+                caller(register=functools.partial(register, self._by_hook[caller.name]))
         for aliases, alias, claim in found:
-            if claim not in aliases.claims.setdefault(alias, []):
-                aliases.claims[alias].append(claim)
+            aliases.add(alias, claim)
+        return mistakes
+
+
+def _wrong_arguments(function: pluggy.HookImpl) -> str | None:
+    for name in function.argnames:
+        if name != "register":
+            return unknown_name("argument", name, ["register"])
+    if not (function.argnames or function.wrapper or function.hookwrapper):
+        return "Give it one argument, register, with no default."
+    return None
 
 
 @functools.cache
 def installed() -> Plugins:
+    """The plugins of this process, which are looked for once."""
     return Plugins()

@@ -1,6 +1,5 @@
 """The one way that a tokenizer gets loaded."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from tokenrail.checkpoint.checkpoint import Checkpoint
 from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.files import read_text
+from tokenrail.registry.hooks import call_with_accepted
 from tokenrail.registry.plugins import installed
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.mistral import MistralTokenizer, is_mistral_backend
@@ -51,8 +51,7 @@ def load_tokenizer(
         if identifier is None and (folder := checkpoint.tokenizer_folder()):
             loaded = _from_folder(checkpoint, folder)
         else:
-            accepted = _accepted(loader.from_pretrained, options)
-            loaded = loader.from_pretrained(checkpoint.name, **accepted)
+            loaded = call_with_accepted(loader.from_pretrained, checkpoint.name, **options)
         tokenizer = as_tokenizer(loaded)
         if not any(tokenizer.token_bytes):
             raise TokenizerError(f"{checkpoint.name} has no tokenizer.json or other vocabulary.")
@@ -118,12 +117,6 @@ def with_template(tokenizer: Tokenizer, template: str | os.PathLike[str] | None)
             f"chat_template is malformed at line {error.lineno}: {error}. Correct it."
         ) from None
     return tokenizer.with_chat_template(template)
-
-
-def _accepted(function: Any, options: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
 def _cause(error: Exception, checkpoint: Checkpoint) -> str:

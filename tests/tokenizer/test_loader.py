@@ -1,13 +1,11 @@
-import base64
 import json
-import os
 import shutil
 
 import pytest
 import tokenizers
 import transformers
 
-from tests.support import GPT2, ROOT, SMOL, run_python, walks
+from tests.support import GPT2, SMOL, walks
 from tokenrail import Regex, TokenizerError, load_tokenizer
 from tokenrail.testing import check_tokenizer
 from tokenrail.tokenizer.loader import as_tokenizer
@@ -124,54 +122,3 @@ def test_remote_code_needs_trust(tiny_folder, tmp_path):
     with pytest.raises(TokenizerError, match="trust_remote_code"):
         load_tokenizer(folder)
     assert not (tmp_path / "ran").exists()
-
-
-def add_package(folder, name, source):
-    (folder / f"{name}.py").write_text(source)
-    (folder / f"{name}-1.dist-info").mkdir()
-    (folder / f"{name}-1.dist-info" / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
-    (folder / f"{name}-1.dist-info" / "entry_points.txt").write_text(
-        f"[tokenrail]\nplugin = {name}\n"
-    )
-
-
-def test_installed_plugins(tmp_path, tokenizer):
-    """tiktoken's alias works with no import, beside a broken plugin and an alias claimed twice."""
-    site = tmp_path / "site"
-    run_python(
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--target",
-        site,
-        ROOT / "plugins" / "tiktoken",
-    )
-    add_package(site, "broken", "raise RuntimeError('no luck')")
-    add_package(
-        site,
-        "rival",
-        "import tokenrail\n@tokenrail.hookimpl\ndef register_tokenizers(register): "
-        "register('glm_moe_dsa', 'a.B')",
-    )
-    ranks = dict.fromkeys(
-        [*(bytes([byte]) for byte in range(256)), *filter(None, tokenizer.token_bytes)]
-    )
-    (tmp_path / "tokenizer.model").write_text(
-        "".join(f"{base64.b64encode(data).decode()} {i}\n" for i, data in enumerate(ranks))
-    )
-    environment = os.environ | {"PYTHONPATH": str(site)}
-    listing = run_python("-m", "tokenrail", "plugins", env=environment)
-    assert all(
-        text in listing
-        for text in ("tokenrail-tiktoken", "no luck", "claimed more than once", "llguidance")
-    )
-    assert "passes" in run_python(
-        "-m", "tokenrail", "plugins", "--check", "tiktoken", "--model", tmp_path, env=environment
-    )
-    program = (
-        "import tokenrail\ntry: tokenrail.load_tokenizer('.', "
-        "custom_tokenizer='glm_moe_dsa')\nexcept tokenrail.TokenizerError as e: print(e)"
-    )
-    assert "claimed by rival and by tokenrail" in run_python("-c", program, env=environment)

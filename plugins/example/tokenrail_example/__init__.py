@@ -1,0 +1,12 @@
+"""A plugin to copy from. Each thing that it adds has a module of its own."""
+
+from collections.abc import Callable
+
+import tokenrail
+
+Register = Callable[[str, str], None]
+
+
+@tokenrail.hookimpl
+def register_readers(register: Register) -> None:
+    register(".mbox", "tokenrail_example.mailboxes:read_mailbox")
