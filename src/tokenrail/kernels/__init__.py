@@ -1,6 +1,6 @@
-"""Tensors in, tokens out.
+"""Sample tokens from logits, under a bitmask of the allowed ones.
 
-A bitmask is an int32 tensor `[rows, ceil(vocabulary / 32)]` in which bit `t % 32` of word
+A bitmask is an int32 tensor `[rows, ceil(vocab_size / 32)]` in which bit `t % 32` of word
 `t // 32` allows token `t`. Logit columns past the end of the mask are forbidden.
 """
 

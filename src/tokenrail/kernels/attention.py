@@ -26,12 +26,14 @@ class Span(NamedTuple):
 
 
 class Scoring(NamedTuple):
+    """How a layer turns the products of queries and keys into attention scores."""
+
     scale: float
-    # A query sees this many keys at most, its own included.
+    # The sliding window: a query sees this many keys at most, its own included.
     window: int | None = None
-    # Scores are squeezed into plus or minus this.
+    # The soft cap: tanh squeezes the scores into plus or minus this.
     cap: float | None = None
-    # For each head, the score of a key that has no value.
+    # Attention sinks: for each head, the score of a key that has no value.
     sinks: torch.Tensor | None = None
 
 
@@ -63,7 +65,7 @@ class _Group(NamedTuple):
 
 
 def by_similar_length(lengths: dict[int, int], slack: int = 256) -> Iterator[list[int]]:
-    """The keys in groups, so that padding to a group's longest at most doubles a length."""
+    """Group the keys of `lengths`, so that padding within a group at most doubles a length."""
     group: list[int] = []
     for key in sorted(lengths, key=lengths.__getitem__):
         if group and lengths[key] > 2 * lengths[group[0]] + slack:
@@ -75,7 +77,7 @@ def by_similar_length(lengths: dict[int, int], slack: int = 256) -> Iterator[lis
 
 
 def _padded(rows: list[np.ndarray]) -> np.ndarray:
-    """Each row goes on with its last item."""
+    """Stack the rows, padding each with its own last item."""
     table = np.empty((len(rows), max(map(len, rows))), np.int64)
     for index, row in enumerate(rows):
         table[index, : len(row)], table[index, len(row) :] = row, row[-1]
@@ -83,7 +85,7 @@ def _padded(rows: list[np.ndarray]) -> np.ndarray:
 
 
 def _in_pieces(span: Span) -> Iterator[Span]:
-    """A long prompt as several sequences, so that no mask or matrix of scores is huge."""
+    """Cut a long prefill into several spans, so that no mask or matrix of scores is huge."""
     step, first = max(_MOST_SCORES // len(span.cells), _FEW_TOKENS), len(span.cells) - span.new
     for start in range(first, len(span.cells), step):
         cells = span.cells[: start + step]
@@ -99,19 +101,19 @@ class PlainAttention:
             [np.arange(len(cells) - new, len(cells)) for cells, new in spans]
         )
         ends = np.cumsum([span.new for span in spans])
-        own_rows = [np.arange(end - span.new, end) for end, span in zip(ends, spans, strict=True)]
+        query_rows = [np.arange(end - span.new, end) for end, span in zip(ends, spans, strict=True)]
         few = {i: len(span.cells) for i, span in enumerate(spans) if span.new <= _FEW_TOKENS}
         alone = [[index] for index in range(len(spans)) if index not in few]
         self._groups: list[_Group] = []
         # Each token's place among the groups' padded queries.
         order, padded_rows = np.empty(len(positions), np.int64), 0
         for members in [*by_similar_length(few), *alone]:
-            rows = _padded([own_rows[index] for index in members])
+            rows = _padded([query_rows[index] for index in members])
             tables = _padded([spans[index].cells for index in members])
             group = (upload(each, device) for each in (rows, positions[rows], tables))
             self._groups.append(_Group(*group))
             for index in members:
-                order[own_rows[index]] = padded_rows + np.arange(spans[index].new)
+                order[query_rows[index]] = padded_rows + np.arange(spans[index].new)
                 padded_rows += rows.shape[1]
         self._order = upload(order, device)
         self._masks: dict[int | None, list[torch.Tensor]] = {}

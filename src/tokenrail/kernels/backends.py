@@ -64,12 +64,12 @@ def _require_device(backend: BackendType, device_type: str) -> None:
 
 
 def default_backend() -> BackendType:
-    """The back end of a model that tokenrail places itself."""
+    """Choose the back end of a model that tokenrail places itself."""
     return _best_for("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def choose_backend(requested: BackendType | None, device: torch.device) -> BackendType:
-    """The back end for a model on `device`."""
+    """Check the requested back end against `device`, or choose the best for it."""
     if requested is None:
         backend = _best_for(device.type)
         _announce_default(backend)
@@ -82,7 +82,7 @@ def choose_backend(requested: BackendType | None, device: torch.device) -> Backe
 
 @functools.cache
 def kernels_for(requested: str | None, device: torch.device) -> ModuleType:
-    """The module that serves tensors on `device`. It has the functions of `kernels.pytorch`."""
+    """Import the module that serves `device`. It has the functions of `kernels.pytorch`."""
     backend = _best_for(device.type) if requested is None else BackendType(requested)
     choose_backend(backend, device)
     if backend is BackendType.CUDA:

@@ -26,7 +26,7 @@ _NO_TENSORS = (None,) * len(_NAMES)
 
 
 class Options(NamedTuple):
-    """Each option is `per_row[i]` where that is a tensor, and `shared[i]` otherwise."""
+    """A batch's sampling options. Each is `per_row[i]` if that is a tensor, or else `shared[i]`."""
 
     shared: RowOptions
     per_row: tuple[torch.Tensor | None, ...]
@@ -42,7 +42,7 @@ GREEDY = Options((0.0, 0, 1.0, 0.0, 0, 0), _NO_TENSORS)
 
 
 def as_int64(value: int) -> int:
-    """The signed integer with the same low 64 bits."""
+    """Wrap to the signed integer with the same low 64 bits."""
     return (value + 2**63) % 2**64 - 2**63
 
 

@@ -6,7 +6,7 @@ from tokenrail.kernels.options import GOLDEN_GAMMA, MIX_MULTIPLIERS, NO_TOKEN, O
 
 
 def unpack_bitmask(bitmask: torch.Tensor, width: int) -> torch.Tensor:
-    """One bool per token. Columns past the end of the mask are forbidden."""
+    """Expand a bitmask to one bool per token. Columns past its end are forbidden."""
     shifts = torch.arange(32, dtype=torch.int32, device=bitmask.device)
     allowed = (bitmask[:, :, None] >> shifts & 1).bool().flatten(1)[:, :width]
     return torch.nn.functional.pad(allowed, (0, width - allowed.shape[1]))
@@ -17,7 +17,7 @@ def apply_bitmask(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
 
 
 def log_masses(logits: torch.Tensor, bitmask: torch.Tensor) -> torch.Tensor:
-    """Each row's log-sum-exp: over all tokens, and over the allowed ones."""
+    """Compute each row's log-sum-exp: over all tokens, and over the allowed ones."""
     scores = logits.float().masked_fill(logits.isnan(), -torch.inf)
     total = scores.logsumexp(1)
     apply_bitmask(scores, bitmask)
@@ -25,7 +25,7 @@ def log_masses(logits: torch.Tensor, bitmask: torch.Tensor) -> torch.Tensor:
 
 
 def _shift_right(bits: torch.Tensor, count: int) -> torch.Tensor:
-    """A logical shift, as torch has no unsigned 64-bit arithmetic."""
+    """Shift right without the sign, as torch has no unsigned 64-bit arithmetic."""
     return bits >> count & (1 << 64 - count) - 1
 
 

@@ -9,7 +9,7 @@ def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Ten
 
 
 def staged(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The values in memory from which a copy to `device` waits for no earlier work.
+    """Put the values in pinned memory, from which a copy to a GPU waits for no earlier work.
 
     torch does not hand out a pinned block again before the copies from it are done.
     """
@@ -18,7 +18,7 @@ def staged(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Ten
 
 
 def download(tensors: dict[str, torch.Tensor]) -> dict[str, list]:
-    """Each tensor as a list. From a GPU they all come in one copy, so the host waits once."""
+    """Fetch each tensor as a list. From a GPU they all come in one copy, so the host waits once."""
     device = next(iter(tensors.values())).device
     if device.type not in ("cuda", "meta") or len(tensors) == 1:
         return {name: tensor.cpu().tolist() for name, tensor in tensors.items()}

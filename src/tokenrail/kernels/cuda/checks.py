@@ -50,13 +50,13 @@ def _check(name: str) -> Callable[[Callable[..., None]], Callable[..., bool]]:
 
 
 def _random(*shapes: tuple[int, ...], dtype: torch.dtype) -> list[torch.Tensor]:
-    """From a generator of its own, so that the user's seeded draws stay as they were."""
+    """Draw tensors from a private generator, so that the user's seeded draws stay as they were."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator, device="cpu").to(dtype) for shape in shapes]
 
 
 def _require_close(found: torch.Tensor, expected: torch.Tensor) -> None:
-    """Row by row, so that one wrong row is not lost among many right ones."""
+    """Compare row by row, so that one wrong row is not lost among many right ones."""
     difference = (found.cpu().float() - expected.float()).norm(dim=-1)
     error = (difference / expected.float().norm(dim=-1)).max()
     if not error <= _TOLERANCES[found.dtype]:
@@ -128,9 +128,11 @@ def norm_works(device: torch.device, dtype: torch.dtype, size: int) -> None:
 
 @_check("rotary")
 def rotary_works(
-    device: torch.device, dtype: torch.dtype, heads: tuple[int, int], size: int, turned: int
+    device: torch.device, dtype: torch.dtype, heads: tuple[int, int], size: int, rotary_dim: int
 ) -> None:
-    given = _random(*((1, count, 3, size) for count in heads), *[(1, 3, turned)] * 2, dtype=dtype)
+    given = _random(
+        *((1, count, 3, size) for count in heads), *[(1, 3, rotary_dim)] * 2, dtype=dtype
+    )
     found = layers.rotary(*(each.to(device) for each in given))
     _require_close(torch.cat(found, 1), torch.cat(layers.plain_rotary(*given), 1))
 

@@ -32,7 +32,7 @@ def norm_kernel(
 
 
 def norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float, offset: float) -> torch.Tensor:
-    """RMS norm over the last axis, scaled by `weight + offset`."""
+    """Apply RMSNorm over the last axis, scaled by `weight + offset`."""
     hidden, size = hidden.contiguous(), len(weight)
     out, rows, block = torch.empty_like(hidden), hidden.numel() // size, power_of_two(size)
     together = max(_BLOCK // block, 1)
@@ -56,7 +56,7 @@ def plain_norm(
 
 
 @triton.jit
-def _turn_heads(
+def _rotate_heads(
     source: tl.tensor,
     target: tl.tensor,
     cos: tl.tensor,
@@ -65,21 +65,21 @@ def _turn_heads(
     head_stride: tl.tensor,
     ALL_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    half: tl.constexpr = TURNED // 2
+    half: tl.constexpr = ROTARY_DIM // 2
     columns = tl.arange(0, BLOCK)[None, :]
-    is_head, is_turned = heads[:, None] < ALL_HEADS, columns < half
+    is_head, is_rotated = heads[:, None] < ALL_HEADS, columns < half
     source += heads[:, None].to(tl.int64) * head_stride + columns
     target += heads[:, None] * SIZE + columns
-    mask = is_head & is_turned
+    mask = is_head & is_rotated
     left, right = tl.load(source, mask).to(tl.float32), tl.load(source + half, mask).to(tl.float32)
     cos, sin = cos + columns, sin + columns
-    tl.store(target, left * tl.load(cos, is_turned) - right * tl.load(sin, is_turned), mask)
-    later = right * tl.load(cos + half, is_turned) + left * tl.load(sin + half, is_turned)
+    tl.store(target, left * tl.load(cos, is_rotated) - right * tl.load(sin, is_rotated), mask)
+    later = right * tl.load(cos + half, is_rotated) + left * tl.load(sin + half, is_rotated)
     tl.store(target + half, later, mask)
-    for start in tl.static_range(TURNED, SIZE, BLOCK):
+    for start in tl.static_range(ROTARY_DIM, SIZE, BLOCK):
         is_kept = is_head & (start + columns < SIZE)
         tl.store(target + start, tl.load(source + start, is_kept), is_kept)
 
@@ -99,16 +99,16 @@ def rotary_kernel(
     QUERY_HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     query_blocks: tl.constexpr = (QUERY_HEADS + HEADS - 1) // HEADS
     blocks: tl.constexpr = query_blocks + (KEY_HEADS + HEADS - 1) // HEADS
     token, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
-    cos, sin = cos + token * TURNED, sin + token * TURNED
+    cos, sin = cos + token * ROTARY_DIM, sin + token * ROTARY_DIM
     if block < query_blocks:
-        _turn_heads(
+        _rotate_heads(
             query + token * query_token_stride,
             query_out + token * QUERY_HEADS * SIZE,
             cos,
@@ -117,11 +117,11 @@ def rotary_kernel(
             query_head_stride,
             QUERY_HEADS,
             SIZE,
-            TURNED,
+            ROTARY_DIM,
             BLOCK,
         )
     else:
-        _turn_heads(
+        _rotate_heads(
             key + token * key_token_stride,
             key_out + token * KEY_HEADS * SIZE,
             cos,
@@ -130,7 +130,7 @@ def rotary_kernel(
             key_head_stride,
             KEY_HEADS,
             SIZE,
-            TURNED,
+            ROTARY_DIM,
             BLOCK,
         )
 
@@ -138,9 +138,9 @@ def rotary_kernel(
 def rotary(
     query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Turn the start of each head, as two halves. Heads are `[1, heads, tokens, size]`.
+    """Apply RoPE to the start of each head, as two halves. Heads are `[1, heads, tokens, size]`.
 
-    `cos` and `sin` are `[1, tokens, turned]`.
+    `cos` and `sin` are `[1, tokens, rotary_dim]`.
     """
     query, key = (each if each.stride(3) == 1 else each.contiguous() for each in (query, key))
     (_, query_heads, tokens, size), key_heads = query.shape, key.shape[1]
@@ -156,7 +156,7 @@ def rotary(
         QUERY_HEADS=query_heads,
         KEY_HEADS=key_heads,
         SIZE=size,
-        TURNED=cos.shape[2],
+        ROTARY_DIM=cos.shape[2],
         HEADS=heads,
         BLOCK=block,
     )
@@ -166,12 +166,12 @@ def rotary(
 def plain_rotary(
     query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    def turned(heads: torch.Tensor) -> torch.Tensor:
+    def rotated(heads: torch.Tensor) -> torch.Tensor:
         start, rest = heads.float().tensor_split([cos.shape[2]], -1)
         left, right = start.chunk(2, -1)
         return torch.cat([start * cos + torch.cat([-right, left], -1) * sin, rest], -1).to(heads)
 
-    return turned(query), turned(key)
+    return rotated(query), rotated(key)
 
 
 @triton.jit
@@ -199,7 +199,7 @@ def gate_kernel(
 
 
 def gated(gate: torch.Tensor, up: torch.Tensor, activation: str) -> torch.Tensor:
-    """`activation(gate) * up`. It may overwrite `gate`."""
+    """Compute `activation(gate) * up`. It may overwrite `gate`."""
     size = gate.shape[-1]
     rows = [each.reshape(-1, size) for each in (gate, up)]
     rows = [each if each.stride(1) == 1 else each.contiguous() for each in rows]

@@ -41,7 +41,7 @@ def _is_allowed(
 def _load(
     logits: tl.tensor, words: tl.tensor, tokens: tl.tensor, width: tl.tensor, MASKED: tl.constexpr
 ) -> tl.tensor:
-    """The tokens' logits, with -inf for NaN. Forbidden ones are -inf too, and are not fetched."""
+    """Load the tokens' logits, with -inf for NaN. Forbidden ones are -inf, and are not fetched."""
     allowed = _is_allowed(words, tokens, width, MASKED)
     values = tl.load(logits + tokens, mask=allowed, other=0.0).to(tl.float32)
     return tl.where(allowed & (values == values), values, -float("inf"))
@@ -49,7 +49,7 @@ def _load(
 
 @triton.jit
 def _rank_of(value: tl.tensor) -> tl.tensor:
-    """An integer that orders as the float does, with no gaps between neighbours."""
+    """Map a float to an integer of the same order, with no gaps between neighbours."""
     bits = value.to(tl.int32, bitcast=True)
     return tl.where(bits >= 0, bits, -(bits & 0x7FFFFFFF)).to(tl.int64)
 
@@ -67,7 +67,7 @@ def _weights(values: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.ten
 
 @triton.jit
 def _pick(weights: tl.tensor, bits: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """An index drawn by its weight. One without weight never is, whatever the rounding."""
+    """Draw an index by its weight. One without weight is never drawn, whatever the rounding."""
     indices = tl.arange(0, SIZE)
     target = (bits >> 8).to(tl.float32) * (1.0 / 16777216) * tl.sum(weights, 0)
     is_past = (tl.cumsum(weights, 0) > target) & (weights > 0)
@@ -85,14 +85,14 @@ def _log_sum_exp(values: tl.tensor) -> tl.tensor:
 def _option(
     values: tl.tensor, shared: tl.tensor, row: tl.tensor, per_row: tl.tensor, INDEX: tl.constexpr
 ) -> tl.tensor:
-    """A row's own value if bit `INDEX` of `per_row` is set, and otherwise the shared one."""
-    is_own = (per_row >> INDEX & 1) != 0
-    return tl.where(is_own, tl.load(values + row, mask=is_own, other=0), shared)
+    """Read an option: the row's value if bit `INDEX` of `per_row` is set, or the shared one."""
+    is_per_row = (per_row >> INDEX & 1) != 0
+    return tl.where(is_per_row, tl.load(values + row, mask=is_per_row, other=0), shared)
 
 
 @triton.jit
 def _without(values: tl.tensor, best: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """Each column of `values` less one occurrence of its `best`."""
+    """Take one occurrence of its `best` out of each column of `values`."""
     depths = tl.arange(0, DEPTH)[:, None]
     first = tl.min(tl.where(values == best[None, :], depths, DEPTH), 0)
     return tl.where(depths == first[None, :], -float("inf"), values)
@@ -117,6 +117,7 @@ def survey_kernel(
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
+    """Summarise some lanes of one row into `scratch`, for `draw_kernel`."""
     row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     scratch += row * scratch_stride
     findings = scratch + 3 * BLOCK + part * _FINDINGS
@@ -160,7 +161,7 @@ def _weigh_lanes(
     MASKED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Each lane's mass, of the tokens from `floor` up."""
+    """Sum each lane's probability mass, of the tokens from `floor` up."""
     if floor > third:
         masses = _weights(best, floor, peak, scale) + _weights(second, floor, peak, scale)
     else:
@@ -185,7 +186,7 @@ def _top_k_floor(
     MASKED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The k-th largest logit, or `floor` if that is higher, by bisection."""
+    """Find the k-th largest logit, or `floor` if that is higher, by bisection."""
     # The k-th largest of each lane's best two is a lower bound, found without a load.
     low, high = _rank_of(floor), _rank_of(peak)
     while low < high:
@@ -195,15 +196,15 @@ def _top_k_floor(
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
     # Only a token that is not among its lane's best two can raise it, and none is above `third`.
     high = tl.where(third > _value_of(low), _rank_of(peak), low)
-    probe = low + 1
+    candidate = low + 1
     while low < high:
         counts = tl.zeros([BLOCK], tl.int32)
         for start in range(0, width, BLOCK):
             values = _load(logits, words, start + tl.arange(0, BLOCK), width, MASKED)
-            counts += (values >= _value_of(probe)).to(tl.int32)
+            counts += (values >= _value_of(candidate)).to(tl.int32)
         is_low = tl.sum(counts, 0) >= k
-        low, high = tl.where(is_low, probe, low), tl.where(is_low, high, probe - 1)
-        probe = (low + high + 1) >> 1
+        low, high = tl.where(is_low, candidate, low), tl.where(is_low, high, candidate - 1)
+        candidate = (low + high + 1) >> 1
     return _value_of(low)
 
 
@@ -237,6 +238,7 @@ def draw_kernel(
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
+    """Filter one row by min-p, top-k and top-p, and draw its token."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
     words += row * words_stride
@@ -304,6 +306,7 @@ def mask_kernel(
     covered: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Write -inf over the forbidden logits of one block."""
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     tokens = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -314,7 +317,7 @@ def mask_kernel(
 
 @functools.cache
 def _stand_ins(device: torch.device) -> list[torch.Tensor]:
-    """For the options that all rows share. They have the right types, so one build serves all."""
+    """Make unread tensors for the options that all rows share, so that one build serves all."""
     return [torch.empty(1, dtype=dtype, device=device) for dtype in OPTION_DTYPES]
 
 

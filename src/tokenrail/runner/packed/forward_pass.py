@@ -16,7 +16,10 @@ _KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position", "indices", "logits_
 
 
 class CellCache:
-    """Tensors of `[cells, heads, size]`: a few for each time that a pass has something to keep."""
+    """The KV cache's storage: for each layer, a few tensors of `[cells, heads, size]`.
+
+    Layers are numbered in the order in which a pass stores to them.
+    """
 
     def __init__(self) -> None:
         self.cells = 0
@@ -35,7 +38,7 @@ class CellCache:
 
     def layer(self, index: int, entries: list[torch.Tensor]) -> list[torch.Tensor]:
         if index == len(self.layers):
-            # Under autocast a rotation leaves the keys wider than the values.
+            # Under autocast RoPE leaves the keys wider than the values.
             dtype = min((entry.dtype for entry in entries), key=lambda each: each.itemsize)
             self.layers.append(
                 [entry.new_empty(self.cells, *entry.shape[1:], dtype=dtype) for entry in entries]
@@ -44,7 +47,10 @@ class CellCache:
 
 
 class Pass:
-    """`attention` is a `PlainAttention` or a `PagedAttention`. `cells` are the new tokens'."""
+    """What the layers of one forward pass share: the KV cache, and how to attend over it.
+
+    `attention` is a `PlainAttention` or a `PagedAttention`. `cells` are the new tokens'.
+    """
 
     def __init__(
         self, cache: CellCache, attention: Any, cells: torch.Tensor, spans: list[Span]
@@ -83,14 +89,15 @@ CURRENT: contextvars.ContextVar[Pass] = contextvars.ContextVar("pass")
 
 
 def by_tokens(heads: torch.Tensor) -> torch.Tensor:
-    """From transformers' `[1, heads, tokens, size]` to `[tokens, heads, size]`."""
+    """View transformers' `[1, heads, tokens, size]` as `[tokens, heads, size]`."""
     return heads[0].transpose(0, 1)
 
 
 def _mask(mask_function: Any, local_size: int | None = None, **options: Any) -> torch.Tensor:
-    """A mask with no rows, as wide as the window. A layer that tries to use it fails.
+    """Make a stand-in for an attention mask, whose width tells `_attention` the sliding window.
 
-    One of an unknown pattern has no heads either. It does no harm if no layer attends with it.
+    It has no rows, so a layer that tries to use it fails. One of an unknown pattern has no heads
+    either, which does no harm if no layer attends with it.
     """
     device = options["device"]
     is_checked = CURRENT.get().is_trial and torch.device(device).type != "meta"
@@ -100,6 +107,7 @@ def _mask(mask_function: Any, local_size: int | None = None, **options: Any) -> 
 
 
 def _is_causal_window(mask_function: Any, window: int | None, options: dict[str, Any]) -> bool:
+    """Whether the mask is plainly causal, within `window` if there is one."""
     reach = window or 1 << 20
 
     def holds_at(*positions: int) -> bool:
@@ -124,6 +132,7 @@ def _attention(
     attention_mask: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    """Store the new keys and values, and attend over the cache. transformers calls this."""
     this = CURRENT.get()
     if this.is_trial:
         _require_plain(module, attention_mask, options)

@@ -30,6 +30,8 @@ _FIRST_SHARED_CELLS = 16_384
 
 
 class GpuRunner(PackedRunner):
+    """Pads each pass up to one of `SIZES`, and replays that size's graph."""
+
     default_batch_size = 256
 
     def __init__(self, model: PackedModel) -> None:
@@ -70,11 +72,14 @@ class GpuRunner(PackedRunner):
 
 
 class HybridGpuRunner(GpuRunner, HybridRunner):
-    pass
+    """The same for a model with recurrent layers, which gets no graphs."""
 
 
 def _as_array(inputs: list[list[int]], spans: list[Span], size: int, rows: int) -> np.ndarray:
-    """Padding is one more sequence, which lives in cell 0. So it computes no NaN."""
+    """Join a pass's inputs and its attention plan, padded to `size` tokens and `rows` logits.
+
+    The padding is one more sequence, which lives in cell 0. So it computes no NaN.
+    """
     head = np.zeros(3 * size + rows, np.int32)
     for index, values in enumerate(inputs):
         head[index * size : index * size + len(values)] = values

@@ -12,7 +12,10 @@ from tokenrail.runner.paged import PagedRunner, wanted_rows
 
 
 class PackedRunner(PagedRunner):
-    """Its first passes must be a trial, which shows what a cell holds. See `trial.py`."""
+    """Runs a `PackedModel` over the paged KV cache, with attention in stock operations.
+
+    Its first passes must be a trial (see `trial.py`), which shows what a cache cell holds.
+    """
 
     def __init__(self, model: PackedModel) -> None:
         super().__init__(model.device)
@@ -46,7 +49,7 @@ def spans_of(queued: list[Work]) -> list[Span]:
 
 
 def inputs_of(queued: list[Work]) -> list[list[int]]:
-    """The new tokens, their positions, their cells, and the rows whose logits are wanted."""
+    """List a pass's new tokens, their positions, their cells, and the rows that need logits."""
     tokens: list[int] = []
     positions: list[int] = []
     cells: list[int] = []

@@ -1,5 +1,8 @@
-"""Faults of padded batches that a trial's logits do not show: its texts are short, and in 16 bits
-a small fault looks like rounding."""
+"""Check that a model can run in padded batches.
+
+A trial's logits do not show these faults: its texts are short, and in 16 bits a small fault looks
+like rounding.
+"""
 
 import torch
 
@@ -16,9 +19,12 @@ _NOISE = 0.15
 
 
 def require_harmless_padding(runner: PaddedRunner) -> None:
-    """Some models take a token's place from the cache's length, in which padding counts."""
+    """Raise `Unsuited` if padding moves a token's position.
+
+    Some models take the position from the cache's length, in which padding counts.
+    """
     plain, padded = _cache_behind(runner, 0), _cache_behind(runner, 8)
-    # The first layer's keys come from a token and its place alone, so not a bit may differ.
+    # The first layer's keys come from a token and its position alone, so not a bit may differ.
     if stock_caches.has_keys(plain[0]) and not torch.equal(plain[0].keys, padded[0].keys):
         raise Unsuited("padding moves its positions")
     for one, other in zip(plain, padded, strict=True):
@@ -28,7 +34,7 @@ def require_harmless_padding(runner: PaddedRunner) -> None:
 
 
 def require_hidden_padding(runner: PaddedRunner) -> None:
-    """Some models ignore or shift the mask, and attend to the padding."""
+    """Raise `Unsuited` if the model attends to padding. Some ignore or shift the mask."""
     quiet, loud = (_logits_behind(runner, filler) for filler in (0.0, _LOUD_FILLER))
     # A model may forbid some tokens itself.
     is_open = quiet.isfinite()
@@ -37,7 +43,7 @@ def require_hidden_padding(runner: PaddedRunner) -> None:
 
 
 def _logits_behind(runner: PaddedRunner, filler: float) -> torch.Tensor:
-    """The logits of a short sequence whose cache is padded with `filler`."""
+    """Compute the logits of a short sequence whose cache is padded with `filler`."""
     short, long = _slot_with(runner, 2), _slot_with(runner, 10)
     runner.filler = filler
     try:
@@ -47,14 +53,17 @@ def _logits_behind(runner: PaddedRunner, filler: float) -> torch.Tensor:
 
 
 def _cache_behind(runner: PaddedRunner, padding: int) -> list:
-    """The layers of a sequence that has read its last token beside one that is so much longer."""
+    """Return a sequence's cache layers after a step beside one that is `padding` tokens longer."""
     short, long = _slot_with(runner, 2), _slot_with(runner, 2 + padding)
     _read(runner, [short, long], 1)
     return [stock_caches.joined([row]) for row in runner.layer_rows(short)]
 
 
 def takes_several_tokens(runner: PaddedRunner) -> bool:
-    """Given several, some mixers drop their state in silence. A NaN in it then never comes out."""
+    """Whether recurrent layers go on from their state when they get several tokens at once.
+
+    Some drop it in silence. A NaN that is put into the state then never reaches the logits.
+    """
     rows = runner.layer_rows(_slot_with(runner, 2))
     counts = {index: len(stock_caches.states_of(row.layer)) for index, row in enumerate(rows)}
     first = next((index for index, count in counts.items() if count), 0)

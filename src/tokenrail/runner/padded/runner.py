@@ -23,19 +23,24 @@ from tokenrail.runner.stock.model import (
 
 
 class Caching(enum.Enum):
+    """How far the model's own cache can be used. The values are words for the log."""
+
     JOINED = "in padded batches"
     SEPARATE = "one sequence at a time"
     NONE = "one sequence at a time, reading all of it again for each token"
 
 
 class _Past(NamedTuple):
-    """`length` tokens in a row of `cache`, and then `spare` that are not this sequence's."""
+    """Where a sequence's cached tokens are.
+
+    A row of `cache` has `length` of them, and then `spare` tokens that are not this sequence's.
+    """
 
     cache: Any = None
     row: int = 0
     length: int = 0
     spare: int = 0
-    # Whether they were read with LongRoPE's long rotations.
+    # Whether they were read with LongRoPE's long-context frequencies.
     is_long: bool = False
 
     def layer_rows(self) -> list[LayerRow]:
@@ -59,7 +64,10 @@ class _Piece(NamedTuple):
 
 
 class PaddedRunner(Runner):
-    """`sample` is a cache that the model has made, to show what kind it makes."""
+    """Calls the model as `generate` does, on padded batches where its cache allows that.
+
+    `sample` is a cache that the model has made, to show what kind it makes.
+    """
 
     def __init__(self, model: Any, caching: Caching, sample: Any) -> None:
         super().__init__()
@@ -98,7 +106,7 @@ class PaddedRunner(Runner):
         slot.state.past = _Past()
 
     def layer_rows(self, slot: Slot) -> list[LayerRow]:
-        """Where each layer of a joined cache has the slot's tokens."""
+        """Say where each layer of a joined cache has the slot's tokens."""
         return slot.state.past.layer_rows()
 
     def _forward(self, queued: list[Work]) -> torch.Tensor:
@@ -115,10 +123,10 @@ class PaddedRunner(Runner):
                         logits[index].append(rows.to(self.device))
                         if past.length < len(queued[index].slot.tokens):
                             pieces[index] = self._next_piece(queued[index])
-        return torch.cat([rows for own in logits for rows in own])
+        return torch.cat([rows for pieces_logits in logits for rows in pieces_logits])
 
     def _past_before(self, slot: Slot, start: int) -> _Past:
-        """As much of the slot's first `start` tokens as need not be read again."""
+        """Find as much of the slot's first `start` tokens as need not be read again."""
         state, is_long = slot.state, len(slot.tokens) > self._long_after
         past, extra = state.past, state.past.length - start
         if extra > 0 and self.caching is Caching.JOINED and self._can_cut_off:
@@ -162,7 +170,7 @@ class PaddedRunner(Runner):
         return [group for lengths in alike.values() for group in by_similar_length(lengths)]
 
     def _call(self, pieces: list[_Piece]) -> list[tuple[_Past, torch.Tensor]]:
-        """Each piece's new past, and the logits that it wants."""
+        """Run the model once. Returns each piece's new past, and the logits that it wants."""
         width = max(len(piece.tokens) for piece in pieces)
         inputs = self._inputs(pieces, width)
         first = min((each for piece in pieces for each in piece.wanted), default=width - 1)
@@ -179,7 +187,10 @@ class PaddedRunner(Runner):
         ]
 
     def _inputs(self, pieces: list[_Piece], width: int) -> dict[str, Any]:
-        """Pasts are padded in front, and new tokens behind, where no real token sees it."""
+        """Build the model's arguments for one padded batch.
+
+        Pasts are padded in front, and new tokens behind, where no real token sees the padding.
+        """
 
         def table(rows: list[list[int]]) -> torch.Tensor:
             padded = [row + row[-1:] * (width - len(row)) for row in rows]

@@ -43,7 +43,7 @@ class LayerRow(NamedTuple):
 
 
 def name_of_cache(forward: Any) -> str | None:
-    """The argument by which it takes a cache."""
+    """Name the argument by which a model's `forward` takes its cache."""
     parameters = inspect.signature(forward).parameters
     return next((name for name in _CACHE_NAMES if name in parameters), None)
 
@@ -74,7 +74,7 @@ def keeps_every_token(cache: Any) -> bool:
 
 
 def _has_only(cache: Any, kinds: tuple[type, ...]) -> bool:
-    """By exact type, as a subclass may keep something more."""
+    """Whether all layers have exactly one of these types. A subclass may keep something more."""
     return type(cache) is cache_utils.DynamicCache and all(
         type(layer) in kinds for layer in cache.layers
     )
@@ -85,19 +85,22 @@ def has_keys(layer: Any) -> bool:
 
 
 def states_of(layer: Any) -> list[torch.Tensor]:
-    """The tensors of a layer that do not grow with the text."""
+    """List the recurrent states of a layer: the tensors that do not grow with the text."""
     found = (state for name in _STATES for state in getattr(layer, name, {}).values())
     return [state for state in found if state is not None]
 
 
 def streams_by_token(layer: Any) -> dict[str, torch.Tensor]:
-    """A stream of groups has a tail: the tokens that wait for their group to be full."""
+    """Pick the streams of a compressed layer that have one entry for each token.
+
+    The others have one for each group, and a tail of tokens that wait for their group to fill.
+    """
     streams = getattr(layer, "compressed_states", {})
     return {name: each for name, each in streams.items() if name not in layer.compression_tails}
 
 
 def sizes_of(cache: Any) -> tuple[int, int]:
-    """The bytes that grow with the text, and those that do not."""
+    """Count a cache's bytes that grow with the text, and those that do not."""
     layers = getattr(cache, "layers", None)
     if layers is None:
         # Nothing is known of its kind, so all of it may grow.
@@ -111,7 +114,7 @@ def _bytes_in(tree: Any) -> int:
 
 
 def joined(rows: list[LayerRow], filler: float = 0.0) -> Any:
-    """A new layer with these rows. Shorter ones get zero keys in front, and values of `filler`."""
+    """Make a layer of these rows. Shorter ones get zero keys in front, and values of `filler`."""
     layer = copy.copy(rows[0].layer)
     for name, value in vars(layer).items():
         if isinstance(value, dict):
@@ -137,7 +140,7 @@ def joined(rows: list[LayerRow], filler: float = 0.0) -> Any:
 
 
 def _left_aligned(rows: list[LayerRow], name: str) -> torch.Tensor:
-    """A stream leaves out the padding in front, so each row begins with its own first entry."""
+    """Batch the rows of one stream, padded behind. The model counts no padding in front of it."""
     parts = [each.layer.compressed_states[name][each.row] for each in rows]
     if name in streams_by_token(rows[0].layer):
         parts = [part[: each.length] for part, each in zip(parts, rows, strict=True)]
@@ -145,6 +148,7 @@ def _left_aligned(rows: list[LayerRow], name: str) -> torch.Tensor:
 
 
 def _right_aligned(rows: list[LayerRow], name: str, filler: float) -> torch.Tensor:
+    """Batch the rows' keys or values, padded in front with `filler`."""
     parts = []
     for layer, row, length, spare in rows:
         end = getattr(layer, name).shape[2] - spare
