@@ -20,7 +20,7 @@ from tokenrail.engine.callers import Caller, Item
 from tokenrail.engine.helpers import Helpers, Waiting, Work
 from tokenrail.engine.request import Request
 from tokenrail.engine.sample import Sample
-from tokenrail.engine.scheduler import Scheduler, is_ready, queue_pass
+from tokenrail.engine.scheduler import Scheduler, is_ready
 from tokenrail.engine.submission import Listener, Submission
 from tokenrail.errors import describe
 from tokenrail.kernels.openmp import release_workers
@@ -188,7 +188,10 @@ class Engine:
         if may_wait and self._inbox.empty():
             release_workers()
         while may_wait or not self._inbox.empty():
-            call, may_wait = self._inbox.get(), False
+            try:
+                call, may_wait = self._inbox.get(timeout=self._scheduler.longest_sleep), False
+            except queue.Empty:
+                break
             self._is_wanted = False
             if call:
                 call()
@@ -223,6 +226,7 @@ class Engine:
 
     def _end_item(self, item: Item) -> None:
         item.caller.items.discard(item)
+        self._scheduler.room.unpin(item, self.runner)
         for submission in item.submissions:
             submission.cancel()
 
@@ -268,7 +272,7 @@ class Engine:
         with pacing.foreground():
             run_on_helpers([sample for sample in batch if not sample.draft], Sample.advance)
             self._add_guesses(batch, run_on_helpers)
-            drawing = queue_pass(self.runner, batch)
+            drawing = self._scheduler.queue_pass(self.runner, batch)
             if not self.runner.has_work:
                 return
             rows = [sample.draft.rows if sample.draft else [] for sample in drawing]
@@ -277,8 +281,9 @@ class Engine:
             self.passes += 1
             # On a GPU the pass is still under way.
             run_on_helpers(_unfilled(drawing), Sample.fill_mask)
-            self._draw(logits, drawing, rows, set(batch))
-            drawn = [sample for sample in drawing if sample in batch]
+            ready = set(batch)
+            self._draw(logits, drawing, rows, ready)
+            drawn = [sample for sample in drawing if sample in ready]
             # One that fails twice in company stays alone, as the batch itself may be too large.
             self._suspects = [s for s in self._suspects if s not in drawn or s.failed_passes > 1]
             run_on_helpers(drawn, Sample.advance)
@@ -345,14 +350,17 @@ class Engine:
                 submission.fail_rest(reason)
 
     def _empty_caches(self) -> None:
-        """Each sample that goes on reads its prompt and output again."""
+        """Forget all that is cached. Each sample that goes on reads its tokens again."""
         for sample in self.running:
             sample.slot = None
+        self._scheduler.room.take_pinned_slots()
         self.runner.reset()
         if self._drafter:
             self._drafter.reset()
 
     def _forget_prefixes(self) -> None:
+        for slot in self._scheduler.room.take_pinned_slots():
+            self.runner.close(slot)
         self.runner.forget_prefixes()
         if self._drafter:
             self._drafter.forget_prefixes()

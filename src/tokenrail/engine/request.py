@@ -1,5 +1,6 @@
 """A request that has been checked and compiled, and can no longer fail for being malformed."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -33,8 +34,18 @@ class Request:
     last_mask: np.ndarray | None = None
     # Given the output so far and its logprobs, whether to stop there.
     is_over: Callable[[bytearray, list[Logprob]], bool] | None = None
-    # How many of the prompt's first tokens other requests have too, if that is known.
+    # How many of the prompt's first tokens other requests have too, if that is known. They stay
+    # cached while the request's item is open.
     shared_length: int = 0
+
+    @functools.cached_property
+    def prompt_array(self) -> np.ndarray:
+        return np.array(self.prompt, np.int32)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sample can have, with its prompt."""
+        return len(self.prompt) + self.max_tokens
 
     @property
     def given_prompt(self) -> list[int]:

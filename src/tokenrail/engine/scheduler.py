@@ -1,89 +1,123 @@
-"""Which samples have a place in the batch, and which of their tokens go into the next pass."""
+"""Which samples have a place in the batch."""
+
+import time
 
 import numpy as np
 
+from tokenrail.engine import prefill
+from tokenrail.engine.room import CacheRoom
 from tokenrail.engine.sample import Sample
 from tokenrail.engine.submission import Submission
 from tokenrail.engine.waiting import WaitingLine
 from tokenrail.runner.base import Runner
 
+# How long items with nothing to run may keep a request out of the cache. Most are between two
+# rounds, but their caller may also be waiting for that very request.
+_PIN_SECONDS = 2.0
+
 
 class Scheduler:
-    """For the engine's thread alone."""
+    """Starts samples as places and cache room come free. For the engine's thread alone."""
 
     def __init__(self, max_batch_size: int, vocab_size: int) -> None:
         self._max_batch_size = max_batch_size
         is_token = np.arange((vocab_size + 31) // 32 * 32) < vocab_size
         self._free_mask = np.packbits(is_token, bitorder="little").view(np.int32)
-        self.waiting = WaitingLine()
+        self.waiting, self.room = WaitingLine(), CacheRoom()
+        # In the order of their starts.
         self.running: list[Sample] = []
+        self._turn = 0
+        # Since when nothing has run, and only other items' prefixes have kept a request waiting.
+        self._stalled_since: float | None = None
+
+    @property
+    def longest_sleep(self) -> float | None:
+        """The seconds after which `next_batch` has work even if nothing else happens, if any."""
+        if self._stalled_since is None:
+            return None
+        return max(self._stalled_since + _PIN_SECONDS - time.monotonic(), 0)
 
     def next_batch(self, runner: Runner) -> list[Sample]:
-        """A sample whose helper was left behind keeps its cache, and gives up its place."""
+        """The samples for the next step. One whose helper was left behind has no place in it."""
+        self._turn += 1
         batch = [sample for sample in self.running if is_ready(sample)]
-        while self.waiting and len(batch) < self._max_batch_size:
-            submission = next(self.waiting.heads(), None)
-            if submission is None or not self._has_room(submission, runner):
-                break
-            batch.append(Sample(submission, self.waiting.take_turn(submission), self._free_mask))
-            self.running.append(batch[-1])
-        return batch[: self._max_batch_size]
+        if len(batch) > self._max_batch_size:
+            # Some have come back to find their places taken, so all take turns at sitting out.
+            first = self._turn % len(batch)
+            return (batch[first:] + batch[:first])[: self._max_batch_size]
+        while len(batch) < self._max_batch_size and (submission := self._next_to_start(runner)):
+            sample = Sample(submission, self.waiting.take_turn(submission), self._free_mask)
+            self.room.reserve(sample, runner)
+            self.running.append(sample)
+            batch.append(sample)
+        return batch
 
-    def _has_room(self, submission: Submission, runner: Runner) -> bool:
-        requests = [sample.sequence.request for sample in self.running]
-        requests.append(submission.samples[submission.started][0])
-        cells = sum(len(r.prompt) + r.max_tokens + runner.slot_cells for r in requests)
-        return not self.running or cells <= runner.capacity
+    def queue_pass(self, runner: Runner, batch: list[Sample]) -> list[Sample]:
+        """Queue the batch's tokens. Return the samples whose drafts are in the pass, in order."""
+        decoding, prefilling, room = prefill.queue_drafts(runner, batch)
+        if not prefilling:
+            return decoding
+        finished = prefill.queue_prefill(runner, prefilling, room, self._turn)
+        for sample in finished:
+            self.room.pin(sample, runner)
+        return decoding + finished
 
     def take_ended(self) -> list[Sample]:
         ended = [s for s in self.running if s.sequence.finish_reason or s.submission.is_over]
-        if ended:
-            self.running = [sample for sample in self.running if sample not in ended]
+        if gone := set(ended):
+            self.running = [sample for sample in self.running if sample not in gone]
+        for sample in ended:
+            self.room.release(sample)
         return ended
+
+    def _next_to_start(self, runner: Runner) -> Submission | None:
+        stalled_since, self._stalled_since = self._stalled_since, None
+        heads = (each for each in self.waiting.heads() if not self._must_queue(each, runner))
+        head = next(heads, None)
+        if head is None or self.room.fits(head, runner):
+            return head
+        # Nothing new may pass the head, or small requests would keep a large one out for ever.
+        # Items that are under way do, as they free their room only by finishing.
+        under_way = list(filter(None, map(self.waiting.head_of, self.room.pins)))
+        if fitting := next((each for each in under_way if self.room.fits(each, runner)), None):
+            return fitting
+        if self.running:
+            return None
+        if under_way:
+            head = under_way[0]
+        elif self.room.pins:
+            self._stalled_since = stalled_since or time.monotonic()
+            if self.longest_sleep:
+                return None
+            self._stalled_since = None
+        self._make_room(head, runner)
+        return head
+
+    def _must_queue(self, submission: Submission, runner: Runner) -> bool:
+        """Whether the next sample has a long prefill ahead, and so has another of its caller's.
+
+        That one fills the passes by itself, and may be reading the same tokens. To start this
+        one too would only take a place from a short prompt.
+        """
+        request, caller = submission.samples[submission.started][0], submission.item.caller
+        most = runner.step_tokens
+        if len(request.prompt) <= most or prefill.uncached(runner, request) <= most:
+            return False
+        return any(
+            sample.submission.item.caller is caller
+            and is_ready(sample)
+            and prefill.unread(runner, sample) > most
+            for sample in self.running
+        )
+
+    def _make_room(self, submission: Submission, runner: Runner) -> None:
+        """Unpin other items' prefixes, the latest first, until the submission's sample fits."""
+        for item in reversed(list(self.room.pins)):
+            if item is not submission.item and not self.room.fits(submission, runner):
+                self.room.unpin(item, runner)
 
 
 def is_ready(sample: Sample) -> bool:
     return not (
         sample.submission.is_busy or sample.submission.is_over or sample.sequence.finish_reason
     )
-
-
-def queue_pass(runner: Runner, batch: list[Sample]) -> list[Sample]:
-    """Returns the samples whose drafts are in the pass, in its order.
-
-    Those that are under way go first. Prompts fill it up, and a long one waits for the short.
-    """
-    drawing = [sample for sample in batch if _unread(sample) <= 0]
-    used = sum(_queue_draft(runner, sample) for sample in drawing)
-    room = max(runner.step_tokens - used, runner.step_tokens // 4)
-    for sample in sorted((each for each in batch if each not in drawing), key=_unread):
-        if room <= 0:
-            break
-        request = sample.sequence.request
-        shared = len(request.prompt) - 1 if request.params.n > 1 else request.shared_length
-        slot = sample.slot = sample.slot or runner.open(request.prompt, shared)
-        if _unread(sample) > room and runner.splits_prompts:
-            runner.queue(slot, request.prompt[len(slot.tokens) :][:room], [])
-            break
-        room -= _queue_draft(runner, sample)
-        runner.share_prefix(slot, len(request.prompt))
-        drawing.append(sample)
-    return drawing
-
-
-def _unread(sample: Sample) -> int:
-    """How many of the prompt's tokens the cache lacks."""
-    return len(sample.sequence.request.prompt) - (len(sample.slot.tokens) if sample.slot else 0)
-
-
-def _queue_draft(runner: Runner, sample: Sample) -> int:
-    """Returns how many tokens it adds to the pass."""
-    slot, draft, sequence = sample.slot, sample.draft, sample.sequence
-    assert slot and draft
-    wanted = [row.length - 1 for row in draft.rows]
-    runner.rewind(slot, min(sequence.unchanged, len(sequence.tokens) - 1))
-    # Forced tokens after the last draw are needed by no one.
-    fresh = draft.tokens[len(slot.tokens) : wanted[-1] + 1]
-    runner.queue(slot, fresh, wanted)
-    sequence.unchanged = len(sequence.tokens)
-    return len(fresh)

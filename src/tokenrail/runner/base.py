@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tokenrail.runner.memory import free_bytes
@@ -70,12 +71,29 @@ class Runner:
         """Set the capacity, from what one token takes."""
         self.capacity = int(free_bytes(self.device) * _MEMORY_SHARE) // cell_bytes
 
-    def open(self, prompt: list[int], shared: int = 0) -> Slot:
-        """A slot that already holds as much of `prompt` as is cached, but not its last token.
+    def shares_cells(self, length: int) -> bool:
+        """Whether slots that grow to `length` tokens store a common prefix only once."""
+        return False
 
-        Other slots are known to have its first `shared` tokens too.
+    def cached_length(self, prompt: np.ndarray) -> int:
+        """How many of the prompt's tokens `open` would find cached."""
+        raise NotImplementedError
+
+    def open(self, prompt: list[int], *shared_lengths: int) -> Slot:
+        """Open a slot that already holds as much of `prompt` as is cached, but not its last token.
+
+        Other prompts are known to begin with, or to be, its prefixes of `shared_lengths` tokens.
         """
         raise NotImplementedError
+
+    def pin(self, prefix: list[int]) -> Slot | None:
+        """Open a slot that only keeps a shared prefix cached. None if that is not in the cache."""
+        # Any token will do as the last, which is never looked up.
+        slot = self.open([*prefix, 0], len(prefix))
+        if len(slot.tokens) >= len(prefix) - 1:
+            return slot
+        self.close(slot)
+        return None
 
     def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
         """Add `tokens` to the next pass. `wanted` are positions in the whole sequence."""

@@ -3,39 +3,32 @@
 These hold between any two calls:
 
 - A slot's `state[i]` is the cell of its `tokens[i]`, and the two are equally long.
-- `_users[cell]` counts the slots and cached prefixes that list the cell. A cell is in `_free`
-  exactly when that count is 0.
+- `_users[cell]` counts the slots that list the cell, and the prefix tree if that does. A cell is in
+  `_free` exactly when that count is 0.
+- An open slot holds the part of its prompt that it took from the tree or gave to it.
 - Cell 0 is never handed out. It takes what padding writes.
 - A cell is written once, by the first pass after `queue` handed it out, and is then only read. So
   sharing needs no copy. A prefix may be shared before that pass has run, as each layer writes all
   its cells before it reads any. If the pass fails, no slot or prefix can be trusted.
 """
 
+import operator
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tokenrail.runner.base import Runner, Slot, Work
+from tokenrail.runner.prefixes import PrefixTree
 
 _FIRST_CELLS = 1024
-_CACHED_PROMPTS = 32
-
-
-class _Prefix(NamedTuple):
-    tokens: np.ndarray
-    cells: np.ndarray
-
-
-def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = (first[:length] != second[:length]).nonzero()[0]
-    return int(differences[0]) if len(differences) else length
+# How many prompts are kept beyond those in use, and how many of the latest are sure to be.
+_CACHED_PROMPTS, _LATEST_PROMPTS = 32, 8
+_LAST_USED = operator.attrgetter("last_used")
 
 
 class PagedRunner(Runner):
-    # Older prompts are dropped past this, whatever the length of the newest.
+    # With more tokens than this in the prefix tree, old prompts go before the cache grows.
     cached_tokens = 16_384
 
     def __init__(self, device: torch.device) -> None:
@@ -43,7 +36,7 @@ class PagedRunner(Runner):
         self.device = device
         self._users = np.ones(1, np.int32)
         self._free: list[int] = []
-        self._prefixes: list[_Prefix] = []
+        self._prefixes = PrefixTree()
 
     @property
     def cells(self) -> int:
@@ -54,33 +47,38 @@ class PagedRunner(Runner):
     def cells_in_use(self) -> int:
         return self.cells - len(self._free) - 1
 
-    def open(self, prompt: list[int], shared: int = 0) -> Slot:
-        tokens = np.array(prompt[:-1], np.int32)
-        lengths = [_shared_length(prefix.tokens, tokens) for prefix in self._prefixes]
-        length = max(lengths, default=0)
-        cells = self._prefixes[lengths.index(length)].cells[:length] if length else tokens[:0]
-        self._users[cells] += 1
-        return Slot(prompt[:length], cells)
+    def shares_cells(self, length: int) -> bool:
+        return True
+
+    def cached_length(self, prompt: np.ndarray) -> int:
+        return self._prefixes.match(prompt[:-1])[1]
+
+    def open(self, prompt: list[int], *shared_lengths: int) -> Slot:
+        slot = Slot([], None)
+        slot.state = self._prefixes.hold_match(slot, np.array(prompt[:-1], np.int32))
+        slot.tokens = prompt[: len(slot.state)]
+        self._users[slot.state] += 1
+        return slot
 
     def share_prefix(self, slot: Slot, length: int) -> None:
-        fresh = _Prefix(np.array(slot.tokens[:length], np.int32), slot.state[:length])
-        self._users[fresh.cells] += 1
-        kept, room = [fresh], self.cached_tokens - length
-        for prefix in self._prefixes:
-            is_covered = _shared_length(prefix.tokens, fresh.tokens) == len(prefix.tokens)
-            if is_covered or len(kept) == _CACHED_PROMPTS or len(prefix.tokens) > room:
-                self._release(prefix.cells)
-            else:
-                kept.append(prefix)
-                room -= len(prefix.tokens)
-        self._prefixes = kept
+        tokens = np.array(slot.tokens[:length], np.int32)
+        self._users[self._prefixes.add(slot, tokens, slot.state[:length])] += 1
+
+    def close(self, slot: Slot) -> None:
+        super().close(slot)
+        self._prefixes.release(slot)
+        while len(self._prefixes.idle_leaves) > _CACHED_PROMPTS:
+            # The shortest is the cheapest to read again. So the many endings of one document push
+            # out each other, and not other documents.
+            older = sorted(self._prefixes.idle_leaves, key=_LAST_USED)[:-_LATEST_PROMPTS]
+            self._release(self._prefixes.drop(min(older, key=lambda leaf: len(leaf.tokens))))
 
     def forget_prefixes(self) -> None:
-        while self._prefixes:
-            self._release(self._prefixes.pop().cells)
+        self._release(self._prefixes.all_cells())
+        self._prefixes = PrefixTree()
 
     def reset(self) -> None:
-        self._prefixes = []
+        self._prefixes = PrefixTree()
         self._users[1:] = 0
         self._free = list(reversed(range(1, self.cells)))
         super().reset()
@@ -88,8 +86,9 @@ class PagedRunner(Runner):
     def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
         super().queue(slot, tokens, wanted)
         while len(self._free) < len(tokens):
-            if self._prefixes and (self.cells >= self.capacity or self._has_outsized_prefix):
-                self._release(self._prefixes.pop().cells)
+            is_full = self.cells >= self.capacity or self._prefixes.size > self.cached_tokens
+            if is_full and (idle := self._prefixes.idle_leaves):
+                self._release(self._prefixes.drop(min(idle, key=_LAST_USED)))
             else:
                 # Only a request that is too large to share the cache takes it past its capacity.
                 room = max(self.capacity - self.cells, len(tokens) - len(self._free))
@@ -99,12 +98,6 @@ class PagedRunner(Runner):
         cells = np.array([self._free.pop() for _ in tokens], np.int32)
         self._users[cells] = 1
         slot.state = np.concatenate([slot.state, cells])
-
-    @property
-    def _has_outsized_prefix(self) -> bool:
-        """One that is past the limit is the only one. It stays until its room is needed."""
-        cells = self._prefixes[0].cells
-        return len(cells) > self.cached_tokens and self._users[cells[-1]] == 1
 
     def rewind(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens):

@@ -27,7 +27,7 @@ class ModelDrafter(Drafter):
             while slot.tokens[:kept] != row.tokens[:kept]:
                 kept -= 1
             runner.rewind(slot, kept)
-            runner.queue(slot, row.tokens[kept : row.length], [row.length - 1])
+            runner.queue(slot, row.tokens[len(slot.tokens) : row.length], [row.length - 1])
             if is_new:
                 runner.share_prefix(slot, row.prompt_length)
         rows = [question.row for question in questions]

@@ -66,8 +66,11 @@ class FusedRunner(PagedRunner):
     def rewind(self, slot: Slot, length: int) -> None:
         super().rewind(slot, 0 if length <= self._short_up_to < len(slot.tokens) else length)
 
+    def shares_cells(self, length: int) -> bool:
+        return length <= self._short_up_to
+
     def share_prefix(self, slot: Slot, length: int) -> None:
-        if len(slot.tokens) <= self._short_up_to:
+        if self.shares_cells(len(slot.tokens)):
             super().share_prefix(slot, length)
 
     def _make_room(self, tokens: int, rows: int) -> None:

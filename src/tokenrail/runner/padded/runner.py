@@ -4,14 +4,17 @@ import collections
 import copy
 import enum
 import inspect
+import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 
 from tokenrail.kernels.attention import by_similar_length
 from tokenrail.runner.base import FEW_TOKENS, Runner, Slot, Work
+from tokenrail.runner.prefixes import common_length
 from tokenrail.runner.stock import caches as stock_caches
 from tokenrail.runner.stock.caches import LayerRow
 from tokenrail.runner.stock.model import (
@@ -20,6 +23,9 @@ from tokenrail.runner.stock.model import (
     is_causal,
     length_that_changes_rotation,
 )
+
+# A prefix that two prompts happen to share is worth a snapshot from this many tokens on.
+_WORTH_A_SNAPSHOT = 64
 
 
 class Caching(enum.Enum):
@@ -47,11 +53,19 @@ class _Past(NamedTuple):
         return [LayerRow(layer, self.row, self.length, self.spare) for layer in self.cache.layers]
 
 
+@dataclass(eq=False)
+class _Snapshot:
+    """A prefix that slots begin from. The first pass that needs it reads it, on top of `base`."""
+
+    tokens: np.ndarray
+    base: "_Snapshot | None"
+    past: _Past | None = None
+
+
 @dataclass
 class _State:
     prompt_length: int
-    # How many of the prompt's tokens other slots have too.
-    shared: int
+    snapshot: _Snapshot | None
     past: _Past
 
 
@@ -61,6 +75,10 @@ class _Piece(NamedTuple):
     past: _Past
     tokens: list[int]
     wanted: list[int]
+
+
+def _length_of(snapshot: _Snapshot | None) -> int:
+    return len(snapshot.tokens) if snapshot else 0
 
 
 class PaddedRunner(Runner):
@@ -88,22 +106,59 @@ class PaddedRunner(Runner):
         # The value in the padding of a cache. A check changes it, to see that it has no effect.
         self.filler = 0.0
         self.step_tokens = 512 if self.device.type == "cpu" else 4096
-        self._snapshot: tuple[list[int], _Past] = [], _Past()
-
-    def open(self, prompt: list[int], shared: int = 0) -> Slot:
-        is_quick = self.splits_prompts or len(prompt) - shared <= FEW_TOKENS
-        may_share = self._is_causal and is_quick and len(prompt) <= self._long_after
-        shared = (
-            min(shared, len(prompt) - 1) if may_share and self.caching is not Caching.NONE else 0
-        )
-        return Slot(prompt[:shared], _State(len(prompt), shared, _Past()))
+        self.forget_prefixes()
 
     def forget_prefixes(self) -> None:
-        self._snapshot = [], _Past()
+        # A snapshot lasts while a slot has it, or while it is the latest of its kind.
+        self._snapshots: weakref.WeakSet[_Snapshot] = weakref.WeakSet()
+        self._latest_used: _Snapshot | None = None
+        self._latest_common: _Snapshot | None = None
+        self._last_prompt = np.empty(0, np.int32)
+
+    def cached_length(self, prompt: np.ndarray) -> int:
+        return _length_of(self._longest_snapshot(prompt))
+
+    def open(self, prompt: list[int], *shared_lengths: int) -> Slot:
+        tokens = np.array(prompt, np.int32)
+        snapshot = self._longest_snapshot(tokens)
+        common, self._last_prompt = common_length(tokens[:-1], self._last_prompt), tokens
+        # A prompt that ends with a shared prefix has to read that one's last token itself.
+        cuts = sorted(min(length, len(prompt)) - 1 for length in shared_lengths if length > 1)
+        is_worth_it = (
+            _length_of(snapshot) + _WORTH_A_SNAPSHOT <= common < min(cuts, default=len(prompt))
+        )
+        if is_worth_it and self._can_begin_at(common, len(prompt)):
+            snapshot = self._latest_common = self._new_snapshot(tokens[:common], snapshot)
+        for cut in cuts:
+            if cut > _length_of(snapshot) and self._can_begin_at(cut, len(prompt)):
+                snapshot = self._new_snapshot(tokens[:cut], snapshot)
+        self._latest_used = snapshot or self._latest_used
+        return Slot(prompt[: _length_of(snapshot)], _State(len(prompt), snapshot, _Past()))
+
+    def _can_begin_at(self, length: int, prompt_length: int) -> bool:
+        return (
+            self._is_causal
+            and self.caching is not Caching.NONE
+            and prompt_length <= self._long_after
+            and (self.splits_prompts or prompt_length - length <= FEW_TOKENS)
+        )
+
+    def _longest_snapshot(self, prompt: np.ndarray) -> _Snapshot | None:
+        usable = [
+            each
+            for each in self._snapshots
+            if common_length(each.tokens, prompt[:-1]) == len(each.tokens)
+            and self._can_begin_at(len(each.tokens), len(prompt))
+        ]
+        return max(usable, key=_length_of, default=None)
+
+    def _new_snapshot(self, tokens: np.ndarray, base: _Snapshot | None) -> _Snapshot:
+        self._snapshots.add(snapshot := _Snapshot(tokens, base if self.splits_prompts else None))
+        return snapshot
 
     def close(self, slot: Slot) -> None:
         super().close(slot)
-        slot.state.past = _Past()
+        slot.state.past, slot.state.snapshot = _Past(), None
 
     def layer_rows(self, slot: Slot) -> list[LayerRow]:
         """Say where each layer of a joined cache has the slot's tokens."""
@@ -135,17 +190,18 @@ class PaddedRunner(Runner):
             past = _Past()
         if past.length and past.is_long == is_long and self.caching is not Caching.NONE:
             return past
-        if 0 < state.shared <= start and not is_long:
-            return self._shared_past(slot.tokens[: state.shared])
+        if state.snapshot and len(state.snapshot.tokens) <= start and not is_long:
+            return self._past_of(state.snapshot)
         return _Past(is_long=is_long)
 
-    def _shared_past(self, tokens: list[int]) -> _Past:
-        if self._snapshot[0] != tokens:
-            past, step = _Past(), self.step_tokens if self.splits_prompts else len(tokens)
-            for start in range(0, len(tokens), step):
+    def _past_of(self, snapshot: _Snapshot) -> _Past:
+        if (past := snapshot.past) is None:
+            tokens = snapshot.tokens.tolist()
+            past = self._past_of(snapshot.base) if snapshot.base else _Past()
+            step = self.step_tokens if self.splits_prompts else len(tokens)
+            for start in range(past.length, len(tokens), step):
                 past = self._call([_Piece(past, tokens[start : start + step], [])])[0][0]
-            self._snapshot = tokens, past
-        past = self._snapshot[1]
+            snapshot.past, snapshot.base = past, None
         return past if self.caching is Caching.JOINED else copy.deepcopy(past)
 
     def _next_piece(self, work: Work) -> _Piece:

@@ -1,0 +1,96 @@
+"""Which tokens go into the next pass: the drafts of the samples under way, and then prefill."""
+
+from tokenrail.engine.callers import Caller
+from tokenrail.engine.request import Request
+from tokenrail.engine.sample import Sample
+from tokenrail.runner.base import Runner, Slot
+
+# So many callers, those whose prompts have waited longest, take turns at the favoured share.
+_FAVOURED_CALLERS = 4
+
+
+def queue_drafts(runner: Runner, batch: list[Sample]) -> tuple[list[Sample], list[Sample], int]:
+    """Queue the drafts of the samples whose prompts have been read.
+
+    Return those samples, the others, and how many tokens of prefill the pass has room for.
+    """
+    decoding, prefilling, used = [], [], 0
+    for sample in batch:
+        if sample.slot and len(sample.slot.tokens) >= len(sample.sequence.request.prompt):
+            decoding.append(sample)
+            used += _queue_draft(runner, sample)
+        else:
+            prefilling.append(sample)
+    return decoding, prefilling, max(runner.step_tokens - used, runner.step_tokens // 4, 1)
+
+
+def queue_prefill(runner: Runner, samples: list[Sample], room: int, turn: int) -> list[Sample]:
+    """Queue about `room` tokens of the prompts. Return the samples that reach their drafts.
+
+    The shortest prompts go first. So that none waits for ever, one that has waited long is sure
+    of half the room. `samples` are in the order of their starts, and `turn` counts the passes.
+    """
+    favoured, finished = _favoured(samples, turn), []
+    promised = min(unread(runner, favoured), (room + 1) // 2)
+    for sample in sorted(samples, key=lambda each: unread(runner, each)):
+        if sample is favoured:
+            allowance, promised = max(room, promised), 0
+        elif (allowance := room - promised) <= 0:
+            continue
+        slot, prompt = _slot_for(runner, sample), sample.sequence.request.prompt
+        start = len(slot.tokens)
+        if len(prompt) - start > allowance and runner.splits_prompts:
+            runner.queue(slot, prompt[start : start + allowance], [])
+            room -= allowance
+        else:
+            room -= _queue_draft(runner, sample)
+            finished.append(sample)
+        runner.share_prefix(slot, min(len(slot.tokens), len(prompt)))
+    return finished
+
+
+def uncached(runner: Runner, request: Request) -> int:
+    """How many of the prompt's tokens a new slot would have to read."""
+    return len(request.prompt) - runner.cached_length(request.prompt_array)
+
+
+def unread(runner: Runner, sample: Sample) -> int:
+    """How many of its prompt's tokens the sample has yet to read."""
+    request = sample.sequence.request
+    left = len(request.prompt) - (len(sample.slot.tokens) if sample.slot else 0)
+    return min(left, uncached(runner, request)) if left > 0 else 0
+
+
+def _favoured(samples: list[Sample], turn: int) -> Sample:
+    oldest: dict[Caller, Sample] = {}
+    for sample in samples:
+        oldest.setdefault(sample.submission.item.caller, sample)
+    candidates = list(oldest.values())[:_FAVOURED_CALLERS]
+    return candidates[turn % len(candidates)]
+
+
+def _slot_for(runner: Runner, sample: Sample) -> Slot:
+    """The sample's slot, or a new one if others have read further into its prompt meanwhile."""
+    request, old = sample.sequence.request, sample.slot
+    if old and len(old.tokens) >= runner.cached_length(request.prompt_array):
+        return old
+    shared_lengths = [request.shared_length]
+    if request.params.n > 1:
+        shared_lengths.append(len(request.prompt))
+    sample.slot = runner.open(request.prompt, *shared_lengths)
+    if old:
+        runner.close(old)
+    return sample.slot
+
+
+def _queue_draft(runner: Runner, sample: Sample) -> int:
+    """Queue all that the slot lacks up to the draft's last draw, and return how many tokens."""
+    slot, draft, sequence = sample.slot, sample.draft, sample.sequence
+    assert slot and draft
+    wanted = [row.length - 1 for row in draft.rows]
+    runner.rewind(slot, min(sequence.unchanged, len(sequence.tokens) - 1))
+    # Forced tokens after the last draw are needed by no one.
+    fresh = draft.tokens[len(slot.tokens) : wanted[-1] + 1]
+    runner.queue(slot, fresh, wanted)
+    sequence.unchanged = len(sequence.tokens)
+    return len(fresh)
