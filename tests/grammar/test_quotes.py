@@ -21,7 +21,7 @@ QUOTE = {"type": "string", "x-quote": True}
 
 
 def compiled(schema, source, tokenizer=BYTES, backend="auto"):
-    recognizer = recognizer_of(JsonSchema(schema, whitespace="spaced").quoting(source))
+    recognizer = recognizer_of(JsonSchema(schema, whitespace="spaced"), Source.of(source))
     return compiler_for(tokenizer).compile(recognizer, *grammar_backend_named(backend))
 
 
@@ -134,5 +134,5 @@ def test_a_quote_is_never_a_plain_string_in_silence(tiny, cli):
     with pytest.raises(ConstraintError, match="#/x-quote. Make it true or false"):
         walks({"x-quote": "yes"}, '"a"')
     assert "Not checked" in cli("check", "--schema", json.dumps(QUOTE)).output
-    judge = recognizer_of(JsonSchema(QUOTE).quoting("Newark")).problem
+    judge = recognizer_of(JsonSchema(QUOTE), Source.of("Newark")).problem
     assert judge('"Newark"') is None and "does not stand in the source" in judge('"New"')

@@ -9,7 +9,7 @@ from tokenrail.cursor.sieve import Sieve
 from tokenrail.grammar.core import completion
 from tokenrail.grammar.core.completion import Effort
 from tokenrail.grammar.core.lexemes import ENDLESS, UNFINISHED
-from tokenrail.grammar.core.machine import DEAD_END, Continuation, unchecked_closure
+from tokenrail.grammar.core.machine import DEAD_END, Continuation
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch, Group
 
@@ -31,7 +31,7 @@ def forbid_failing(
             continue
         if len(branch.thens) == 1 and branch.thens[0].first_bytes() is not None:
             continue
-        begun = unchecked_closure(branch.thens, branch.lexeme.some_label)
+        begun = scanner.closures.unchecked(branch.thens, branch.lexeme.some_label)
         if needs_proof and begun.is_final:
             closing.add(branch)
             suspects.update(_ending_the_lexeme(branch, scanner))
@@ -123,7 +123,7 @@ class _DeadEndSieve(Sieve):
         if not branch.lexeme.is_in_string or self._scanner.variety(branch) < self._enough(branch):
             return False
         # Those that close the string have passed its checks, and then only what follows counts.
-        begun = unchecked_closure(branch.thens, branch.lexeme.some_label)
+        begun = self._scanner.closures.unchecked(branch.thens, branch.lexeme.some_label)
         return begun.is_final or not all(map(may_be_dead_end, begun.threads.values()))
 
     def judge_state(self, branch: Branch, group: Group) -> bytes | bool:

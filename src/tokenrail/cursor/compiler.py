@@ -14,7 +14,7 @@ from tokenrail.cursor.options import CursorOptions
 from tokenrail.errors import ConstraintError, RequestError
 from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.grammar.core.recognizer import Recognizer
-from tokenrail.grammar.masks.scanner import Scanner
+from tokenrail.grammar.masks.scanner import Scanner, ScopedScanner
 from tokenrail.grammar.masks.vocabulary import Vocabulary
 from tokenrail.pacing import cached_property
 from tokenrail.tokenizer.base import Tokenizer
@@ -115,15 +115,26 @@ class Compiler:
         self._tokenizer = weakref.proxy(tokenizer)
         self._scanner = Scanner(self.vocabulary)
         self._backend = functools.cache(self._make_backend)
-        self.compile = functools.lru_cache(_CACHED_CONSTRAINTS)(self.compile_once)
+        self._compile_shared = functools.lru_cache(_CACHED_CONSTRAINTS)(self.compile_once)
 
     def _make_backend(self, backend_class: type[GrammarBackend]) -> GrammarBackend:
         return backend_class(self.vocabulary.token_bytes, self._tokenizer)
 
+    def compile(
+        self, recognizer: Recognizer, name: str, backend_class: type[GrammarBackend]
+    ) -> CompiledConstraint:
+        """`compile_once`, cached for all requests, or else in the recognizer's scope."""
+        if recognizer.scope:
+            return recognizer.scope.cached(self.compile_once, recognizer, name, backend_class)
+        return self._compile_shared(recognizer, name, backend_class)
+
     def compile_once(
         self, recognizer: Recognizer, name: str, backend_class: type[GrammarBackend]
     ) -> CompiledConstraint:
-        return CompiledConstraint(recognizer, self._scanner, name, self._backend(backend_class))
+        scanner, scope = self._scanner, recognizer.scope
+        if scope:
+            scanner = scope.cached(ScopedScanner, scanner, scope.closures)
+        return CompiledConstraint(recognizer, scanner, name, self._backend(backend_class))
 
 
 _compilers: weakref.WeakKeyDictionary[Tokenizer, dict[bool, Compiler]] = weakref.WeakKeyDictionary()

@@ -316,7 +316,9 @@ class Cursor:
             return NO_JUMP
         forced, next_bytes = parse.forced_bytes(self._rewrite_ahead())
         previous = self._spell(self.tokens[-1:]) or options.previous
-        return options.jumper.jump(previous, forced, next_bytes) if forced else NO_JUMP
+        # The shared cache must not keep the words of a source.
+        jump = options.jumper.jump_once if self._recognizer.scope else options.jumper.jump
+        return jump(previous, forced, next_bytes) if forced else NO_JUMP
 
     def _tokens_through(self, marker: bytes) -> tuple[int, ...]:
         """The fewest tokens after which the output ends with `marker`."""

@@ -20,10 +20,10 @@ NO_JUMP = Jump()
 class Jumper:
     def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
         self._vocabulary, self._encode = vocabulary, encode
-        self.jump = functools.lru_cache(maxsize=8192)(self._jump)
+        self.jump = functools.lru_cache(maxsize=8192)(self.jump_once)
 
-    def _jump(self, previous: bytes, forced: bytes, next_bytes: int) -> Jump:
-        """`next_bytes` has a bit for each byte that may follow `forced`."""
+    def jump_once(self, previous: bytes, forced: bytes, next_bytes: int) -> Jump:
+        """The tokens for `forced`. `next_bytes` has a bit for each byte that may follow it."""
         tokens = self.tokens_after(previous, forced)
         room = self._first_unsettled_byte(forced, next_bytes)
         for count, token in enumerate(tokens):

@@ -8,12 +8,16 @@ import bisect
 import collections
 import itertools
 import json
+import threading
+import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
 import regex
 
+from tokenrail.errors import RequestError
 from tokenrail.grammar.core.lexemes import CLOSED, ENDLESS, Ending, Lexeme, Moves
+from tokenrail.grammar.core.scope import Scope
 from tokenrail.pacing import cached_property, checkpoint
 
 # These put no space between words, or none before a particle, so any character may be the first.
@@ -34,10 +38,28 @@ def _escaped(text: str) -> bytes:
 
 
 class Source:
-    """An offset counts the bytes of `data`, which is the text as a JSON string spells it."""
+    """A text that quotes come from. Whatever is compiled for it lives in its `scope`.
+
+    An offset counts the bytes of `data`, which is the text as a JSON string spells it.
+    """
+
+    @staticmethod
+    def of(text: str) -> "Source":
+        """The one source of `text`, for as long as anybody holds it."""
+        if (known := _sources.get(text)) is not None:
+            return known
+        source = Source(text)
+        with _sources_lock:
+            return _sources.setdefault(text, source)
 
     def __init__(self, text: str) -> None:
-        self.text, self.data = text, _escaped(text)
+        try:
+            self.text, self.data = text, _escaped(text)
+        except UnicodeEncodeError:
+            raise RequestError(
+                "The text to quote from holds a lone surrogate. Remove it."
+            ) from None
+        self.scope = Scope()
         self.starts = array("i")
         self._lexemes: dict[Lexeme | None, Lexeme] = {}
         self.is_end = bytearray(len(self.data) + 1)
@@ -85,6 +107,10 @@ class Source:
         for skipped in range(len(ends)):
             for start, end in zip(starts, ends[skipped:], strict=False):
                 yield self.text[start:end]
+
+
+_sources: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
+_sources_lock = threading.Lock()
 
 
 class _Quotes:

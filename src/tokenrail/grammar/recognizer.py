@@ -1,8 +1,11 @@
 """Compiles a constraint of any kind to its recognizer."""
 
+import dataclasses
 import functools
 import itertools
 import re
+from collections.abc import Callable
+from typing import TypeVar
 
 import regex
 
@@ -14,10 +17,12 @@ from tokenrail.grammar.core import machine
 from tokenrail.grammar.core.choices import OneOf
 from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.core.recognizer import Recognizer
+from tokenrail.grammar.core.scope import Scope
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex import python, terms
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.document import Document
-from tokenrail.grammar.schema.nodes import Node, Normaliser
+from tokenrail.grammar.schema.nodes import Node, Normaliser, SourceNormaliser
 from tokenrail.grammar.schema.spans import spans_of
 from tokenrail.grammar.schema.validator import read_json
 from tokenrail.grammar.structural import formats
@@ -32,16 +37,47 @@ from tokenrail.types.constraints import (
 
 _STRINGS = re.compile(r'"(?:[^"\\]+|\\.)*+"')
 _VALIDATOR_SECONDS = 1.0
+_Kind = TypeVar("_Kind", bound=Constraint)
+
+
+def recognizer_of(constraint: Constraint, source: Source | None = None) -> Recognizer:
+    """The recognizer of `constraint`, whose quotes come from `source`, or else are any strings.
+
+    One that rests on the source is cached there, and any other for all requests. A one-off schema
+    with no source is not cached.
+    """
+    if not (isinstance(constraint, JsonSchema) and constraint.needs_source):
+        return _shared_recognizer(constraint)
+    if source is not None:
+        return source.scope.cached(_with_source, constraint, source)
+    if constraint.is_one_off:
+        return dataclasses.replace(_within_limits(_compiled, constraint), scope=Scope())
+    return _shared_recognizer(constraint)
+
+
+def root_of(schema: JsonSchema, source: Source | None = None) -> Node:
+    """The node of a schema's whole value."""
+    symbol = recognizer_of(schema, source).symbol
+    assert isinstance(symbol, frames.Value)
+    return symbol.node
 
 
 @functools.lru_cache(maxsize=128)
-def recognizer_of(constraint: Constraint) -> Recognizer:
+def _shared_recognizer(constraint: Constraint) -> Recognizer:
+    return _within_limits(_compiled, constraint)
+
+
+def _with_source(schema: JsonSchema, source: Source) -> Recognizer:
+    return _within_limits(functools.partial(_of_schema_and_source, source=source), schema)
+
+
+def _within_limits(compile_it: Callable[[_Kind], Recognizer], constraint: _Kind) -> Recognizer:
     terms.forget_old_terms()
     try:
         # Reading a long grammar is work too, which the limit on its length already bounds.
         size = len(constraint.text) if isinstance(constraint, Grammar) else 0
         most = limits.COMPILE_WORK + limits.WORK_PER_CHARACTER * size
-        return limits.within_work("to compile", most, _compiled, constraint)
+        return limits.within_work("to compile", most, compile_it, constraint)
     except RecursionError:
         raise limits.exceeded("nesting", limits.NESTING) from None
     except UnicodeEncodeError:
@@ -50,7 +86,7 @@ def recognizer_of(constraint: Constraint) -> Recognizer:
 
 def _compiled(constraint: Constraint) -> Recognizer:
     if isinstance(constraint, JsonSchema):
-        return _of_schema(constraint)
+        return _of_nodes(_normaliser_of(constraint), constraint.whitespace)
     if isinstance(constraint, Regex):
         return _of_regex(constraint)
     if isinstance(constraint, Choice):
@@ -59,58 +95,65 @@ def _compiled(constraint: Constraint) -> Recognizer:
     return _of_grammar(constraint)
 
 
-def root_of(schema: JsonSchema) -> Node:
-    symbol = recognizer_of(schema).symbol
-    assert isinstance(symbol, frames.Value)
-    return symbol.node
-
-
 def _require_shallow(source: str) -> None:
     if source.count("{") + source.count("[") > limits.NESTING:
         steps = (1 if c in "[{" else -1 for c in re.findall(r"[][{}]", _STRINGS.sub("", source)))
         limits.require(max(itertools.accumulate(steps), default=0), "nesting", limits.NESTING)
 
 
-def _of_schema(constraint: JsonSchema) -> Recognizer:
-    limits.require(len(constraint.source), "characters of a schema", limits.SOURCE_CHARACTERS)
-    _require_shallow(constraint.source)
-    document = Document(constraint.source, constraint.quoted, constraint.is_of_type)
-    is_closed = constraint.undeclared_keys is False
-    normaliser = Normaliser(document, is_closed, constraint.key_order, constraint.excludes)
+def _normaliser_of(schema: JsonSchema) -> Normaliser:
+    """Read a schema, and make sure that some value satisfies it."""
+    limits.require(len(schema.source), "characters of a schema", limits.SOURCE_CHARACTERS)
+    _require_shallow(schema.source)
+    document = Document(schema.source, schema.is_of_type)
+    options = schema.key_order, schema.excludes, not schema.is_one_off
+    is_closed = schema.undeclared_keys is False
+    normaliser = Normaliser(document, is_closed, *options)
     if is_closed and not normaliser.has_valid_example():
         # Perhaps only an undeclared key can satisfy it.
-        opened = Normaliser(document, False, constraint.key_order, constraint.excludes)
-        normaliser = (
-            opened if opened.has_valid_example() or not normaliser.root.example() else normaliser
-        )
+        opened = Normaliser(document, False, *options)
+        if opened.has_valid_example() or not normaliser.root.example():
+            normaliser = opened
     if normaliser.root.example() is None:
-        if constraint.quoted is not None and not normaliser.passed_limit:
-            recognizer_of(constraint.replace(quoted=None))
-            raise ConstraintError(
-                f"The source has no text for the quote at {normaliser.contradiction()}. Give "
-                "another source, or make that field optional."
-            )
         raise ConstraintError(
             normaliser.passed_limit
             or f"No JSON value can satisfy the schema at {normaliser.contradiction()}. "
             "Remove what contradicts itself."
         )
+    return normaliser
+
+
+def _of_schema_and_source(schema: JsonSchema, source: Source) -> Recognizer:
+    normaliser = _normaliser_of(schema) if schema.is_one_off else root_of(schema).normaliser
+    if schema.has_quotes:
+        normaliser = SourceNormaliser(normaliser, source)
+    if normaliser.root.example() is None:
+        raise ConstraintError(
+            normaliser.passed_limit
+            or f"The source has no text for the quote at {normaliser.contradiction()}. Give "
+            "another source, or make that field optional."
+        )
+    return _of_nodes(normaliser, schema.whitespace, source.scope)
+
+
+def _of_nodes(normaliser: Normaliser, whitespace: str, scope: Scope | None = None) -> Recognizer:
     normaliser.start()
 
     def problem(text: str) -> str | None:
         try:
-            return document.validator.problem(read_json(text))
+            return normaliser.document.problem(read_json(text), normaliser.source)
         except ValueError as error:
             return f"the text is not JSON: {error}"
 
     return Recognizer(
-        frames.document(normaliser.root, constraint.whitespace),
+        frames.document(normaliser.root, whitespace),
         problem,
         normaliser.run_time_checks,
         is_judged_at_end=True,
-        needs_proof=lambda: normaliser.has_loose_examples or normaliser.logic.needs_final_judge,
+        needs_proof=normaliser.needs_proof,
         never_written=normaliser.never_written,
-        spans=functools.partial(spans_of, normaliser.root),
+        spans=functools.partial(spans_of, normaliser.root, normaliser.source),
+        scope=scope,
     )
 
 

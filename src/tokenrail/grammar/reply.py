@@ -14,6 +14,8 @@ from tokenrail.grammar.backends.escaped import escaped
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
 from tokenrail.grammar.core.machine import Symbol
+from tokenrail.grammar.core.scope import Scope
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import Recognizer, recognizer_of, root_of
 from tokenrail.grammar.regex import charsets, python, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, literal
@@ -52,6 +54,8 @@ class Reply:
     # Whether the prompt has opened reasoning.
     is_thinking: bool = False
     id_form: str = ID_FORMS[0]
+    # The text that its quotes come from. Until there is one, they are any strings.
+    source: Source | None = None
 
     @property
     def may_think(self) -> bool:
@@ -73,14 +77,21 @@ class Reply:
         return dataclasses.replace(self, constraint=constraint, tools=tools)
 
     @property
-    def has_quotes(self) -> bool:
-        constraints = [self.constraint, *(schema for _, schema in self.tools)]
-        return any(constraint.has_quotes for constraint in constraints if constraint)
+    def constraints(self) -> list[Constraint]:
+        return list(filter(None, [self.constraint, *(schema for _, schema in self.tools)]))
 
-    def quoting(self, text: str) -> "Reply":
-        tools = tuple((name, schema.quoting(text)) for name, schema in self.tools)
-        constraint = self.constraint and self.constraint.quoting(text)
-        return dataclasses.replace(self, constraint=constraint, tools=tools)
+    @property
+    def has_quotes(self) -> bool:
+        return any(constraint.has_quotes for constraint in self.constraints)
+
+    @property
+    def needs_source(self) -> bool:
+        """Whether it has quotes or a one-off schema, and so is compiled for one text."""
+        return any(constraint.needs_source for constraint in self.constraints)
+
+    def quoting(self, source: Source) -> "Reply":
+        """The reply with its quotes from `source`. One that needs no source stays as it is."""
+        return dataclasses.replace(self, source=source) if self.needs_source else self
 
     def after_reasoning(self, text: str) -> tuple[str | None, int | None]:
         """The reasoning, and where the rest begins. That is None while the reasoning is open."""
@@ -124,14 +135,14 @@ class Reply:
 
     @property
     def _tests(self) -> dict[str, Any]:
-        return {name: functools.partial(_satisfies, schema) for name, schema in self.tools}
+        return {name: functools.partial(self.satisfies, schema) for name, schema in self.tools}
 
     def calls_so_far(self, text: str) -> list[tuple[str, str]]:
         """`text` begins with the trigger."""
         return calls_so_far(self.syntax, text, self._tests, self._is_text)
 
     def _is_text(self, tool: str, key: str) -> bool | None:
-        shapes = root_of(dict(self.tools)[tool]).live_shapes
+        shapes = root_of(dict(self.tools)[tool], self.source).live_shapes
         nodes = [n for each in shapes if isinstance(each, Object) for n in each.member_nodes(key)]
         may_be_text = any(node.of_type("string").example() for node in nodes)
         may_be_other = any(node.without_strings().example() for node in nodes)
@@ -145,7 +156,7 @@ class Reply:
         _, content, calls, *_ = self.split(text)
         schemas = dict(self.tools)
         for call in calls:
-            if not _satisfies(schemas[call.name], call.arguments):
+            if not self.satisfies(schemas[call.name], call.arguments):
                 return f"the arguments of {call.name} do not satisfy its schema"
             rules_of_input = dict(self.custom_tools).get(call.name)
             if rules_of_input and recognizer_of(rules_of_input).problem(call.arguments["input"]):
@@ -153,24 +164,35 @@ class Reply:
         if len(calls) < self.least_calls:
             return "the text has no tool call"
         return (
-            recognizer_of(self.constraint).problem(content)
+            recognizer_of(self.constraint, self.source).problem(content)
             if self.constraint and not calls
             else None
         )
 
+    def satisfies(self, schema: JsonSchema, arguments: Any) -> bool:
+        return recognizer_of(schema, self.source).problem(json.dumps(arguments)) is None
 
-def _satisfies(schema: JsonSchema, arguments: Any) -> bool:
-    return recognizer_of(schema).problem(json.dumps(arguments)) is None
+
+def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
+    """The recognizer of a whole reply. `prefix` is text of the prompt that it writes again."""
+    if reply.source is not None:
+        return reply.source.scope.cached(_compiled, reply, prefix, reply.source.scope)
+    if any(each.is_one_off for each in reply.constraints):
+        return _compiled(reply, prefix, Scope())
+    return _shared_recognizer(reply, prefix)
 
 
 @functools.lru_cache(maxsize=128)
-def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
-    """`prefix` is text of the prompt that the output is to write again."""
-    parts = [recognizer_of(reply.constraint)] if reply.constraint else []
+def _shared_recognizer(reply: Reply, prefix: str) -> Recognizer:
+    return _compiled(reply, prefix, None)
+
+
+def _compiled(reply: Reply, prefix: str, scope: Scope | None) -> Recognizer:
+    parts = [recognizer_of(reply.constraint, reply.source)] if reply.constraint else []
     if parts and not reply.has_markers and not prefix:
         return parts[0]
     answer = _reply(reply, parts[0].symbol if parts else None)
-    parts += [recognizer_of(schema) for _, schema in reply.tools]
+    parts += [recognizer_of(schema, reply.source) for _, schema in reply.tools]
 
     def run_time_checks() -> list[str]:
         return [place for part in parts for place in part.run_time_checks()]
@@ -189,6 +211,7 @@ def recognizer_of_reply(reply: Reply, prefix: str = "") -> Recognizer:
         parts[0].spans if reply.constraint else Recognizer.spans,
         bool(reply.constraint) and parts[0].has_tokens,
         parts[0].token_names if reply.constraint else None,
+        scope=scope,
     )
 
 
@@ -204,21 +227,23 @@ def _any_start_of(pieces: tuple[str, ...]) -> Term:
 
 
 def _reply(reply: Reply, constrained: Symbol | None) -> Expression:
-    own = reply.format
+    own, calls = reply.format, _calls(reply) if reply.tools else NOTHING
     if not reply.may_think:
-        return _answer_or_calls(reply, constrained, after_reasoning=False)
-    rest = _answer_or_calls(reply, constrained, after_reasoning=True)
+        return _answer_or_calls(reply, constrained, calls, after_reasoning=False)
+    rest = _answer_or_calls(reply, constrained, calls, after_reasoning=True)
     thought = terms.pair(terms.without(own.think_close), literal(own.think_close))
     if reply.is_thinking:
         return sequence(thought, rest)
-    unthought = _answer_or_calls(reply, constrained, after_reasoning=False)
+    unthought = _answer_or_calls(reply, constrained, calls, after_reasoning=False)
     return options(sequence(_gap(own.think_gap), literal(own.think_open), thought, rest), unthought)
 
 
-def _answer_or_calls(reply: Reply, constrained: Symbol | None, after_reasoning: bool) -> Expression:
+def _answer_or_calls(
+    reply: Reply, constrained: Symbol | None, calls: Expression, after_reasoning: bool
+) -> Expression:
     own, syntax = reply.format, reply.syntax
     gap = _gap(own.think_gap if after_reasoning else 0)
-    ending, calls = _any_start_of(own.after_answer), _calls(reply) if reply.tools else NOTHING
+    ending = _any_start_of(own.after_answer)
     lead = terms.pair(_gap(own.call_gap), literal(syntax.lead))
     alone = sequence(EMPTY if own.call_gap or reply.has_own_blanks else gap, lead, calls)
     if reply.least_calls:
@@ -264,12 +289,11 @@ def _custom_input(symbol: Symbol, syntax: ToolSyntax) -> Expression:
     return sequence(literal(before), symbol if is_bare else escaped(symbol), literal(after))
 
 
-@functools.lru_cache(maxsize=16)
 def _calls(reply: Reply) -> Expression:
     syntax = reply.syntax
     tools = []
     for name, schema in reply.tools:
-        value = recognizer_of(schema).symbol
+        value = recognizer_of(schema, reply.source).symbol
         assert isinstance(value, frames.Value)
         objects = [shape for shape in value.node.live_shapes if isinstance(shape, Object)]
         if not objects:
@@ -285,7 +309,7 @@ def _calls(reply: Reply) -> Expression:
         elif tags := syntax.arguments:
             arguments = options(*[tagged(shape, syntax, tags) for shape in objects])
         body = sequence(_fixed(syntax.after_name, name), arguments)
-        if syntax.without_arguments is not None and _satisfies(schema, {}):
+        if syntax.without_arguments is not None and reply.satisfies(schema, {}):
             body = options(body, _fixed(syntax.without_arguments, name))
         tools.append(
             sequence(

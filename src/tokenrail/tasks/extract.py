@@ -9,6 +9,7 @@ from tokenrail.engine.request import Request
 from tokenrail.errors import PromptTooLong, RequestError, TokenrailError
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.reply import Reply
 from tokenrail.grammar.schema.text_fields import TextField, record_shape, text_fields
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.models.local.requests import ChatOptions, RequestBuilder
@@ -84,7 +85,7 @@ class _Record:
     ) -> None:
         self._job, self._requests, self._text = job, requests, text
         self._params = job.params.model_copy(update={"seed": seed})
-        self._schema = job.schema.quoting(text)
+        self._schema = job.schema
         self._error: str | None = None
         self._source: Source | None = None
         self.probes: dict[TextField, Request] = {}
@@ -117,11 +118,12 @@ class _Record:
         # A model that is about to reason gives its fields after that.
         if not self._job.is_plain_record or requests.opens_reasoning(prompt):
             return
-        root = root_of(self._schema)
+        source = Source.of(self._text)
+        root = root_of(self._schema, source)
         fields = list(text_fields(root))
         if not any(field.is_optional for field in fields):
             return
-        self._source = source = root.normaliser.document.quoted or Source(self._text)
+        self._source = source
         for field in fields:
             key = json.dumps(field.name, ensure_ascii=False)
             if field.value is None:
@@ -130,7 +132,7 @@ class _Record:
             self.probes[field] = requests.of_probe(
                 prompt,
                 f"{{{key}:" if self._messages else f" {{{key}:",
-                probes.recognizer_for(field.value),
+                probes.recognizer_for(field.value, source),
                 self._params,
                 functools.partial(probes.is_over, field, source),
             )
@@ -157,11 +159,12 @@ class _Record:
             return None
 
     def _request(self, schema: JsonSchema) -> Request:
+        reply = Reply(schema).quoting(Source.of(self._text))
         if self._messages:
             options = ChatOptions(template_options=self._job.template_options)
-            return self._requests.of_chat(self._messages, schema, self._params, options)
+            return self._requests.of_chat(self._messages, reply, self._params, options)
         return self._requests.of_prompt(
-            f"{self._job.prompt.about(self._text)} ", schema, self._params
+            f"{self._job.prompt.about(self._text)} ", reply, self._params
         )
 
     def _as_settled(self, has_room: bool) -> JsonSchema:
@@ -188,7 +191,9 @@ class _Record:
         elif whitespace == "default" and len(settled) == len(properties):
             whitespace = "spaced"
         source = json.dumps(root | ({"required": list(required)} if required else {}))
-        return self._schema.replace(source=source, whitespace=whitespace, key_order="schema")
+        return self._schema.replace(
+            source=source, whitespace=whitespace, key_order="schema", is_one_off=bool(settled)
+        )
 
     def output(self, results: Iterator[Result]) -> Output:
         if self._error:

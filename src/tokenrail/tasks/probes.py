@@ -43,8 +43,10 @@ class Verdict(NamedTuple):
     is_open: bool = False
 
 
-def recognizer_for(value: Symbol) -> Recognizer:
-    return Recognizer(rules.build(sequence(value, _AFTER_VALUE)), lambda _: None)
+def recognizer_for(value: Symbol, source: Source) -> Recognizer:
+    return Recognizer(
+        rules.build(sequence(value, _AFTER_VALUE)), lambda _: None, scope=source.scope
+    )
 
 
 def _likelihood(entries: list[Logprob]) -> float:

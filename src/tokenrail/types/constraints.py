@@ -13,6 +13,7 @@ from typing import Any, Self
 from tokenrail.convert import sql
 from tokenrail.convert.decimals import with_decimals_as_text
 from tokenrail.convert.keywords import QUOTE_KEYWORD
+from tokenrail.convert.subschemas import subschemas
 from tokenrail.errors import ConstraintError, unknown_name
 from tokenrail.files import read_text
 from tokenrail.types.token_names import TokenNames
@@ -20,12 +21,18 @@ from tokenrail.types.token_names import TokenNames
 WHITESPACE_MODES = ("default", "spaced", "compact", "flexible", "indented")
 KEY_ORDERS = ("schema", "any")
 _MOVING_BOUND = re.compile(r'"[lg]t": "\d{4}-[^"]*"')
+# Where a structural tag has its schemas.
+_SCHEMA_FIELDS = ("json_schema", "schema")
 _PACKAGE = Path(__file__).parent.parent
 # The wheel has the grammars inside the package, and a checkout has them at its top.
 _GRAMMAR_FOLDERS = (_PACKAGE / "grammars", _PACKAGE.parent.parent / "grammars")
 
 
 class Constraint:
+    # Whether it is a schema that was made for one text, and may hold its words. It is compiled with
+    # that text's `Source`, and no shared cache keeps it.
+    is_one_off = False
+
     def _key(self) -> tuple:
         """All that decides which texts are allowed."""
         raise NotImplementedError
@@ -46,9 +53,10 @@ class Constraint:
     def has_quotes(self) -> bool:
         return False
 
-    def quoting(self, text: str) -> Self:
-        """The constraint with `text` as the source of its quotes, unless it has one."""
-        return self
+    @property
+    def needs_source(self) -> bool:
+        """Whether it is compiled anew for each text."""
+        return self.is_one_off or self.has_quotes
 
     def value_of(self, text: str) -> Any:
         """What a valid `text` means. Raises ValueError if a pydantic validator refuses it."""
@@ -111,8 +119,7 @@ class JsonSchema(Constraint):
         self.whitespace = "default" if whitespace is None else whitespace
         if self.whitespace not in WHITESPACE_MODES:
             raise ConstraintError(unknown_name("whitespace", whitespace, WHITESPACE_MODES))
-        # The text that its quotes come from. Until there is one, they are any strings.
-        self.quoted: str | None = None
+        self._has_quotes: bool | None = None
         # What no free string may hold. Only a structural tag sets it, or the key order "strict".
         self.excludes: tuple[str, ...] = ()
         self._type: Any = None
@@ -155,7 +162,6 @@ class JsonSchema(Constraint):
             "any_order": self.key_order == "any" or None,
             "strict_order": self.key_order == "strict" or None,
             "excludes": self.excludes or None,
-            "quoted": self.quoted,
             "of_type": self.is_of_type or None,
         }
         given = [(name, value) for name, value in options.items() if value is not None]
@@ -169,6 +175,8 @@ class JsonSchema(Constraint):
     def replace(self, **changes: Any) -> Self:
         twin = copy.copy(self)
         vars(twin).update(changes, _adapter=self._adapter)
+        if "source" in changes:
+            twin._has_quotes = None
         return twin
 
     @property
@@ -177,10 +185,11 @@ class JsonSchema(Constraint):
 
     @property
     def has_quotes(self) -> bool:
-        return f'"{QUOTE_KEYWORD}": true' in self.source
-
-    def quoting(self, text: str) -> Self:
-        return self.replace(quoted=text) if self.has_quotes and self.quoted is None else self
+        if self._has_quotes is None:
+            # Most schemas lack the word, and need not be read.
+            schemas = subschemas(json.loads(self.source)) if QUOTE_KEYWORD in self.source else []
+            self._has_quotes = any(schema.get(QUOTE_KEYWORD) is True for schema in schemas)
+        return self._has_quotes
 
     def for_generation(self) -> Self:
         return self.replace(undeclared_keys=False) if self.undeclared_keys is None else self
@@ -287,6 +296,16 @@ class StructuralTag(_WithTokens):
             raise ConstraintError(
                 f"The structural tag cannot be read: {error}. Give a mapping, JSON text or a Path."
             ) from None
+
+    def mentions(self, marker: str) -> bool:
+        pending = [json.loads(self.source)]
+        for part in pending:
+            if isinstance(part, dict):
+                # A schema describes one value, and lays out no reply.
+                pending += [value for key, value in part.items() if key not in _SCHEMA_FIELDS]
+            elif isinstance(part, list):
+                pending += part
+        return any(marker in part for part in pending if isinstance(part, str))
 
 
 # Each kind, by the name that it has in a request or a batch file.

@@ -129,7 +129,7 @@ class Lowering:
         comma = cat(layout.before_separator, literal(","))
 
         def item(index: int) -> Expression:
-            nodes = shape.first[index : index + 1] or [shape.rest, *filter(None, [shape.hit])]
+            nodes = shape.item_nodes(index)
             gap = layout.after_comma if index else layout.after_open
             values = [frames.value(node, layout.inner, gap) for node in nodes if node.example()]
             return _in_order(comma if index else EMPTY, _any_of(map(self._item, values)))

@@ -84,6 +84,11 @@ class Lexeme:
         return False
 
     @property
+    def is_shared(self) -> bool:
+        """Whether it is known to hold nothing of a source, so that shared caches may keep it."""
+        return False
+
+    @property
     def some_label(self) -> int:
         """One that it can end with."""
         return 0
@@ -219,6 +224,10 @@ class Text(ByCharacter):
     def is_in_string(self) -> bool:
         return self.encoding is not UTF8
 
+    @property
+    def is_shared(self) -> bool:
+        return True
+
     def edges(self) -> Edges:
         own, encoding = search.live_edges(self.term), self.encoding
         return tuple([chars for chars, _ in own]), [text(target, encoding) for _, target in own]
@@ -275,6 +284,10 @@ class MidCharacter(Lexeme):
     @property
     def is_in_string(self) -> bool:
         return self._targets[0].is_in_string
+
+    @property
+    def is_shared(self) -> bool:
+        return self._targets[0].is_shared
 
     @property
     def moves(self) -> Moves:
@@ -338,6 +351,10 @@ class Counted(Lexeme):
     @property
     def is_in_string(self) -> bool:
         return self.inner.is_in_string
+
+    @property
+    def is_shared(self) -> bool:
+        return self.inner.is_shared
 
     def _enter(self, target: Lexeme | None) -> Lexeme | None:
         used = self.inner.at_boundary

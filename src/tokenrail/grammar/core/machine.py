@@ -275,13 +275,27 @@ class Closure:
         self.first = _first_bytes(threads)
 
 
-# Kept apart from the continuations, or these would form cycles for the garbage collector to find.
-@functools.lru_cache(maxsize=256)
-def unchecked_closure(thens: tuple[Continuation, ...], label: int) -> Closure:
-    for then in thens:
-        if then.has_twins:
-            return _shared_closure(_essence(thens), label)
-    return Closure([(None, then) for then in thens], label, None)
+class Closures:
+    """A cache of the closures that follow recent continuations.
+
+    They are not kept on the continuations, which would form cycles for the garbage collector.
+    """
+
+    def __init__(self) -> None:
+        # The closure after some continuations and a label, if every check passes.
+        self.unchecked = functools.lru_cache(maxsize=256)(self._unchecked)
+        self._of_steps = functools.lru_cache(maxsize=1024)(_closure_of_steps)
+
+    def _unchecked(self, thens: tuple[Continuation, ...], label: int) -> Closure:
+        for then in thens:
+            if then.has_twins:
+                return self._of_steps(_essence(thens), label)
+        return Closure([(None, then) for then in thens], label, None)
+
+    def checked(self, thens: tuple[Continuation, ...], label: int, text: bytearray) -> Closure:
+        """The closure after `thens`, with their run-time checks applied to `text`."""
+        known = self.unchecked(thens, label)
+        return Closure([(None, then) for then in thens], label, text) if known.checks else known
 
 
 def _essence(thens: tuple[Continuation, ...]) -> "_Steps":
@@ -319,17 +333,16 @@ class _Steps(frozenset[Step]):
         self.in_order = steps
 
 
-@functools.lru_cache(maxsize=1024)
-def _shared_closure(steps: _Steps, label: int) -> Closure:
+def _closure_of_steps(steps: _Steps, label: int) -> Closure:
     return Closure(steps.in_order, label, None)
 
 
-def closure(thens: tuple[Continuation, ...], label: int, text: bytearray) -> Closure:
-    known = unchecked_closure(thens, label)
-    return Closure([(None, then) for then in thens], label, text) if known.checks else known
+SHARED_CLOSURES = Closures()
 
 
-def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, bool]:
+def _advance(
+    threads: Threads, byte: int, text: bytearray, closures: Closures
+) -> tuple[Threads, bool]:
     """The state after `byte`, which `text` already ends with, and whether it may end there."""
     moved: Threads = {}
     ended: dict[int, tuple[Continuation, ...]] | None = None
@@ -347,7 +360,7 @@ def _advance(threads: Threads, byte: int, text: bytearray) -> tuple[Threads, boo
         moved[target] = joined(moved[target], thens) if target in moved else thens
     is_final = False
     for label, thens in ended.items() if ended else ():
-        begun = closure(thens, label, text)
+        begun = closures.checked(thens, label, text)
         is_final |= begun.is_final
         for lexeme, waiting in begun.threads.items():
             moved[lexeme] = joined(moved[lexeme], waiting) if lexeme in moved else waiting
@@ -378,15 +391,16 @@ class Position(NamedTuple):
 
     threads: Threads
     is_final: bool
+    closures: Closures = SHARED_CLOSURES
 
     @staticmethod
-    def start(symbol: Symbol) -> "Position":
+    def start(symbol: Symbol, closures: Closures = SHARED_CLOSURES) -> "Position":
         begun = Closure([(symbol, End())], 0, bytearray())
-        return Position(begun.threads, begun.is_final)
+        return Position(begun.threads, begun.is_final, closures)
 
     def after(self, data: bytes, text: bytearray) -> "Position | None":
         """Read `data` and add it to `text`. If it cannot be read, `text` stays as it was."""
-        threads, is_final = self
+        threads, is_final, closures = self
         length = len(text)
         if 2 < len(data) <= _BYTES_PER_CHECKPOINT and (moved := _skipped(threads, data[:-1])):
             threads = moved
@@ -396,11 +410,11 @@ class Position(NamedTuple):
             text.append(byte)
             if not len(text) % _BYTES_PER_CHECKPOINT:
                 checkpoint()
-            threads, is_final = _advance(threads, byte, text)
+            threads, is_final = _advance(threads, byte, text, closures)
             if not threads and not is_final:
                 del text[length:]
                 return None
-        return Position(threads, is_final)
+        return Position(threads, is_final, closures)
 
     @property
     def next_bytes(self) -> int:

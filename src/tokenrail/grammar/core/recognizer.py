@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenrail.grammar.core import machine
 from tokenrail.grammar.core.machine import Symbol
+from tokenrail.grammar.core.scope import Scope
 from tokenrail.pacing import cached_property
 from tokenrail.types.token_names import TokenNames
 
@@ -33,10 +34,13 @@ class Recognizer:
     token_names: TokenNames | None = None
     # Why some parts of a schema are never written, by their places.
     never_written: Callable[[], dict[str, str]] = dict
+    # Set if it rests on one text. All that is worked out for it is then cached there.
+    scope: Scope | None = None
 
     @cached_property
     def start(self) -> machine.Position:
-        return machine.Position.start(self.symbol)
+        closures = self.scope.closures if self.scope else machine.SHARED_CLOSURES
+        return machine.Position.start(self.symbol, closures)
 
     def is_whole(self, position: machine.Position, text: bytearray) -> bool:
         """Whether `text`, which has led to `position`, is a valid output."""

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tokenrail.grammar.core.lexemes import CLOSED, Ending, Lexeme, Moves
-from tokenrail.grammar.core.machine import Continuation, Position, Step, Symbol, closure, merged
+from tokenrail.grammar.core.machine import Continuation, Position, Step, Symbol, merged
 from tokenrail.grammar.core.words import Words
 
 # No UTF-8 has this byte.
@@ -71,10 +71,12 @@ def after_token(
     length = len(text)
     if as_text is None:
         text += spelling
-    begun = closure(tuple(dict.fromkeys(waiting)), CLOSED.label, text)
+    closures = position.closures
+    begun = closures.checked(tuple(dict.fromkeys(waiting)), CLOSED.label, text)
     if as_text is not None:
-        return Position(merged(as_text.threads, begun.threads), as_text.is_final or begun.is_final)
+        threads = merged(as_text.threads, begun.threads)
+        return Position(threads, as_text.is_final or begun.is_final, closures)
     if begun.threads or begun.is_final:
-        return Position(begun.threads, begun.is_final)
+        return Position(begun.threads, begun.is_final, closures)
     del text[length:]
     return None

@@ -1,6 +1,7 @@
 """Lexemes that offer some of a list of fixed words, such as keys, enums and choices."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -19,7 +20,8 @@ _LAST_BYTE = b"\xff"
 class Words:
     """A list of fixed byte strings, of which a lexeme may offer any subset."""
 
-    def __init__(self, words: Iterable[Ending]) -> None:
+    def __init__(self, words: Iterable[Ending], is_shared: bool = False) -> None:
+        self.is_shared = is_shared
         ordered = sorted(set(words))
         self.words: Sequence[bytes] = [word for word, _ in ordered]
         self.labels: Sequence[int] = [label for _, label in ordered]
@@ -52,6 +54,12 @@ class Words:
                 self._states.clear()
             state = self._states[key] = WordChoice(self, *key)
         return state
+
+
+@functools.lru_cache(maxsize=256)
+def shared_words(words: tuple[Ending, ...]) -> Words:
+    """One list for equal words, so that all texts share its scans."""
+    return Words(words, is_shared=True)
 
 
 class WordChoice(Lexeme):
@@ -105,6 +113,10 @@ class WordChoice(Lexeme):
         if self.table.are_strings and _QUOTE not in data:
             return self.after(data)
         return super().skip(data)
+
+    @property
+    def is_shared(self) -> bool:
+        return self.table.is_shared
 
     @property
     def some_label(self) -> int:

@@ -20,12 +20,12 @@ from tokenrail.grammar.core.lexemes import (
     Moves,
 )
 from tokenrail.grammar.core.machine import (
+    Closures,
     Continuation,
     End,
     Threads,
     joined,
     merged,
-    unchecked_closure,
 )
 from tokenrail.grammar.core.tokens import OneToken
 from tokenrail.grammar.regex import charsets
@@ -44,7 +44,8 @@ class TooTangled(Exception):
 class Joints:
     """Equal parser states are one lexeme, so that they share their scans."""
 
-    def __init__(self) -> None:
+    def __init__(self, closures: Closures) -> None:
+        self._closures = closures
         self._known: dict[tuple[frozenset, bool], Lexeme] = {}
         self._limit = threading.local()
 
@@ -81,7 +82,7 @@ class Joints:
                 threads[target] = joined(threads.get(target), thens)
         is_final = False
         for label, thens in ended.items():
-            if (begun := unchecked_closure(thens, label)).checks:
+            if (begun := self._closures.unchecked(thens, label)).checks:
                 raise TooTangled
             threads, is_final = merged(threads, begun.threads), is_final or begun.is_final
         checkpoint()

@@ -14,7 +14,7 @@ import numpy as np
 from tokenrail.grammar import limits
 from tokenrail.grammar.core import lexemes
 from tokenrail.grammar.core.lexemes import CLOSED, ENDLESS, ByCharacter, Counted, Lexeme
-from tokenrail.grammar.core.machine import Threads, unchecked_closure
+from tokenrail.grammar.core.machine import SHARED_CLOSURES, Closures, Threads
 from tokenrail.grammar.core.tokens import OneToken
 from tokenrail.grammar.core.words import WordChoice, Words
 from tokenrail.grammar.masks import walk
@@ -26,7 +26,7 @@ from tokenrail.grammar.masks.walker import ALL_WANTED, Walker, Walkers
 from tokenrail.grammar.regex import terms
 from tokenrail.pacing import checkpoint
 
-_CACHE_BYTES = 48 << 20
+_CACHE_BYTES, _CACHE_BYTES_OF_SOURCE = 48 << 20, 8 << 20
 # What a scan and the lexeme that it keeps alive take, apart from their arrays.
 _ENTRY_BYTES = 1000
 _GROUP_BYTES, _KEY_BYTES = 400, 150
@@ -50,6 +50,11 @@ class _Scattered(Exception):
 
 
 class Scanner:
+    """Computes the masks of one vocabulary, and caches its scans for all constraints."""
+
+    closures = SHARED_CLOSURES
+    _most_bytes = _CACHE_BYTES
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._walkers = Walkers(vocabulary.longest)
@@ -57,7 +62,7 @@ class Scanner:
         _load_loops()
 
     def _forget_scans(self) -> None:
-        self.vocabulary.trie.scans = {}
+        self._forget_walked_scans()
         self._counted: dict[tuple, Scan] = {}
         self._lengths: dict[tuple[Lexeme, Trie], Lengths] = {}
         self._tries: dict[bytes, Trie] = {}
@@ -65,17 +70,23 @@ class Scanner:
         self._scattering: set[tuple[Lexeme, ...]] = set()
         # And those for which a joint scan was given up.
         self._tangled: set[tuple[Lexeme, ...]] = set()
-        self._joints = Joints()
+        self._joints = Joints(self.closures)
         # Of parser states that had many branches.
         self._masks: dict[tuple, tuple[np.ndarray, tuple[list[Branch], bool]]] = {}
         self._cached_bytes = 0
+
+    def _forget_walked_scans(self) -> None:
+        self.vocabulary.trie.scans = {}
+
+    def _keep_walked_scan(self, lexeme: Lexeme, trie: Trie, scan: Scan) -> None:
+        trie.scans[lexeme] = scan
 
     def allow(self, words: np.ndarray, threads: Threads) -> tuple[list[Branch], bool]:
         """In `words`, which is empty, set each token that `threads` can read if every check passes.
 
         Returns the branches, and whether any of them waits for a check or passes one.
         """
-        if self._cached_bytes > _CACHE_BYTES:
+        if self._cached_bytes > self._most_bytes:
             self._forget_scans()
         if self._masks and (known := self._masks.get(tuple(threads.items()))):
             words[:] = known[0]
@@ -143,13 +154,13 @@ class Scanner:
             for label in scan.labels:
                 # Mostly no token goes on into what follows, whose closure is then not needed.
                 first = thens[0].first_bytes() if len(thens) == 1 else None
-                begun = unchecked_closure(thens, label) if first is None else None
+                begun = self.closures.unchecked(thens, label) if first is None else None
                 key = (label, begun.first if begun else first or 0)
                 if (rest := scan.remainders.get(key, root)) is root:
                     rest = self._remainders(scan, trie, *key, at_any_cost)
                 if rest is None:
                     continue
-                begun = begun or unchecked_closure(thens, label)
+                begun = begun or self.closures.unchecked(thens, label)
                 is_past = is_past_check
                 if begun.checks:
                     branch.past_check, is_past = rest, True
@@ -260,7 +271,7 @@ class Scanner:
             if count or exits.shape[1]:
                 scan = WalkedScan(walker.found[0, :count], exits, trie, self.vocabulary.words)
             self._walkers.give_back(walker)
-        trie.scans[lexeme] = scan
+        self._keep_walked_scan(lexeme, trie, scan)
         self._cached_bytes += _ENTRY_BYTES + scan.size if scan is not _NOTHING_READ else _KEY_BYTES
         return scan
 
@@ -284,6 +295,39 @@ class Scanner:
             scan = self._counted[key] = CountedScan(*key)
             self._cached_bytes += _ENTRY_BYTES + 4 * self.vocabulary.words
         return scan
+
+
+class ScopedScanner(Scanner):
+    """The scanner of one `Scope`. It keeps what rests on that text, and `shared` the rest."""
+
+    _most_bytes = _CACHE_BYTES_OF_SOURCE
+
+    def __init__(self, shared: Scanner, closures: Closures) -> None:
+        self._shared, self.closures = shared, closures
+        super().__init__(shared.vocabulary)
+        self._walkers = Walkers(self.vocabulary.longest, is_for_source=True)
+
+    def _forget_walked_scans(self) -> None:
+        self._scans: dict[tuple[Lexeme, Trie], Scan] = {}
+
+    def _keep_walked_scan(self, lexeme: Lexeme, trie: Trie, scan: Scan) -> None:
+        self._scans[lexeme, trie] = scan
+
+    def allow(self, words: np.ndarray, threads: Threads) -> tuple[list[Branch], bool]:
+        if self._shared._cached_bytes > _CACHE_BYTES:
+            self._shared._forget_scans()
+        return super().allow(words, threads)
+
+    def groups(self, branch: Branch) -> list[Group]:
+        return self._shared.groups(branch) if branch.lexeme.is_shared else super().groups(branch)
+
+    def _trie_of(self, entries: np.ndarray, may_repeat: bool) -> Trie | None:
+        return self._shared._trie_of(entries, may_repeat)
+
+    def _scan(self, lexeme: Lexeme, trie: Trie) -> Scan:
+        if lexeme.is_shared:
+            return self._shared._scan(lexeme, trie)
+        return self._scans.get((lexeme, trie)) or super()._scan(lexeme, trie)
 
 
 def _stays_endless(lexeme: Lexeme) -> bool:

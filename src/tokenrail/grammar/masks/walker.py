@@ -1,6 +1,7 @@
 """Run a lexeme down a trie, building its transition table as far as the walk needs it."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.vocabulary import Trie
 from tokenrail.pacing import checkpoint
 
-_MOST_STATES = 8192
+# A row of the table takes a kilobyte. Each source that is under way has a table of its own.
+_MOST_STATES, _MOST_STATES_OF_SOURCE = 8192, 1024
+_FIRST_ROWS_OF_SOURCE = 64
 _MOST_IDLE_WALKERS = 2
 _NODES_PER_UNIT = 2000
 ALL_WANTED = np.empty(0, np.int32)
@@ -24,25 +27,32 @@ def _whole_kinds(own: bytes) -> int:
     return sum(1 << at for at, kind in enumerate(walk.KINDS) if not kind.translate(None, own))
 
 
+class _Buffers(threading.local):
+    """Where a walk writes its results. They are large, so a thread's walkers share them."""
+
+    def __init__(self) -> None:
+        self.found = self.exits = np.empty((4, 0), np.int32)
+
+
+_buffers = _Buffers()
+
+
 class Walker:
-    """For one thread at a time. What a walk gives holds until the next.
+    """Runs lexemes down tries, for one thread at a time. A result holds until its next walk.
 
     A state is a lexeme, or else a place within a character, which all lexemes that read the same
     classes share. Such a place leads to a target of its *owner*: the lexeme before the character.
     """
 
-    def __init__(self, longest_token: int) -> None:
+    def __init__(self, longest_token: int, rows: int = 2 * _MOST_STATES) -> None:
         self._path = np.zeros((longest_token + 1, 3), np.int32)
         self._progress = np.zeros(3, np.int64)
         self.found = self._exits = np.empty((4, 0), np.int32)
-        self._forget_states()
-
-    def _forget_states(self) -> None:
         self.states: list[Any] = [None]
         self._numbers: dict[Lexeme | CharacterState, int] = {}
-        self._table = np.zeros((2 * _MOST_STATES, walk.ROW_WIDTH), np.int32)
+        self._table = np.zeros((rows, walk.ROW_WIDTH), np.int32)
         self._cells = memoryview(self._table.reshape(-1))  # type: ignore[arg-type]
-        self._targets, self._target_count = np.zeros(8 * _MOST_STATES, np.int32), 1
+        self._targets, self._target_count = np.zeros(4 * rows, np.int32), 1
 
     def walk(
         self,
@@ -55,11 +65,10 @@ class Walker:
 
         Only with `counts` are the characters of each token counted.
         """
-        if len(self.states) > _MOST_STATES:
-            self._forget_states()
         size = max(len(trie.nodes), len(trie.tokens))
-        if size > self.found.shape[1]:
-            self.found, self._exits = np.empty((2, 4, size), np.int32)
+        if size > _buffers.found.shape[1]:
+            _buffers.found, _buffers.exits = np.empty((2, 4, size), np.int32)
+        self.found, self._exits = _buffers.found, _buffers.exits
         state = self._path[0, 0] = self._number(lexeme)
         self._progress.fill(0)
         while state:
@@ -147,17 +156,19 @@ class Walker:
 class Walkers:
     """Each thread borrows a walker of its own, so that a slow scan makes no other wait."""
 
-    def __init__(self, longest_token: int) -> None:
+    def __init__(self, longest_token: int, is_for_source: bool = False) -> None:
         self._longest_token = longest_token
+        self._most_states = _MOST_STATES_OF_SOURCE if is_for_source else _MOST_STATES
+        self._rows = _FIRST_ROWS_OF_SOURCE if is_for_source else 2 * _MOST_STATES
         self._idle: list[Walker] = []
 
     def borrow(self) -> Walker:
         try:
             return self._idle.pop()
         except IndexError:
-            return Walker(self._longest_token)
+            return Walker(self._longest_token, self._rows)
 
     def give_back(self, walker: Walker) -> None:
-        """One whose walk raised need not be given back."""
-        if len(self._idle) < _MOST_IDLE_WALKERS:
+        """Keep it for a later walk, unless it is full. After an error it need not come back."""
+        if len(self._idle) < _MOST_IDLE_WALKERS and len(walker.states) <= self._most_states:
             self._idle.append(walker)

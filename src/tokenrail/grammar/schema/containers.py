@@ -3,11 +3,11 @@
 import itertools
 import json
 from collections.abc import Container, Hashable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tokenrail.grammar import limits
 from tokenrail.grammar.core.lexemes import Lexeme
-from tokenrail.grammar.core.words import Words
+from tokenrail.grammar.core.words import Words, shared_words
 from tokenrail.grammar.regex import derivatives, ecma, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, Term
 from tokenrail.grammar.schema import atoms as keywords
@@ -44,6 +44,7 @@ class Array(Shape):
     """With `contains`, an item is a `hit` or else is `rest`, and the hits are counted."""
 
     def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
+        self.memo: dict[Hashable, Any] = {}
         self.low, self.high = keywords.counts(atoms, "Items")
         rules = [keywords.item_schemas(atom) for atom in atoms]
         self.first = [
@@ -110,6 +111,10 @@ class Array(Shape):
             most = self.least_hits if self.most_hits is None else self.most_hits
             candidates += [(self.hit, hits + 1)] if self.hit and hits < most else []
         yield from (candidate for candidate in candidates if candidate[0].example() is not None)
+
+    def item_nodes(self, index: int) -> list["Node"]:
+        """The nodes that the item at `index` may have."""
+        return self.first[index : index + 1] or [self.rest, *filter(None, [self.hit])]
 
     def may_close(self, count: int, hits: int) -> bool:
         return count >= self.low and hits >= self.least_hits
@@ -182,6 +187,7 @@ class Object(Shape):
 
     def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
         self._normaliser = normaliser
+        self.memo: dict[Hashable, Any] = {}
         self.low, self.high = keywords.counts(atoms, "Properties")
         self._rules = list(self._read_rules(atoms))
         self._key_lexemes: dict[Term, Lexeme] = {}
@@ -354,11 +360,14 @@ class Object(Shape):
     @cached_property
     def words(self) -> tuple[Words, dict[int, int]]:
         usable = [self.node(index).example() is not None for index in range(len(self.names))]
-        words = Words(
+        spelled = tuple(
             (word, index)
             for index, name in enumerate(self.names)
             if usable[index]
             for word in spellings(name)
+        )
+        words = (
+            Words(spelled, is_shared=True) if self._normaliser.is_shared else shared_words(spelled)
         )
         return words, words.bits_by_label()
 

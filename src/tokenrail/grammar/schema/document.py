@@ -1,25 +1,24 @@
 """A schema as its author wrote it: its draft, its references, and where each part stands."""
 
+import collections
+import contextvars
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urldefrag, urljoin
 
 import jsonschema_rs
 
 from tokenrail.convert.keywords import QUOTE_KEYWORD, TYPE_KEYWORD
+from tokenrail.convert.subschemas import DATA_KEYWORDS, REFERENCES, Place, subschemas, walk
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.schema import pydantic_types
 from tokenrail.grammar.schema.validator import Keywords, Schema, Validator, pointer_of
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
-_DATA_KEYWORDS = frozenset(["enum", "const", "default", "examples", "example", TYPE_KEYWORD])
-_MAP_KEYWORDS = frozenset(
-    ["properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas"]
-)
 _DRAFT_OF_KEYWORD = {
     **dict.fromkeys(["const", "contains", "propertyNames"], 6),
     **dict.fromkeys(["if", "then", "else"], 7),
@@ -29,21 +28,11 @@ _DRAFT_OF_KEYWORD = {
 }
 # `urljoin` only joins under a scheme that it knows.
 _DEFAULT_BASE = "https://schema.invalid/"
-_Place = tuple[Any, str | int]
-
-
-def _walk(root: Schema) -> Iterator[tuple[Any, _Place | None, bool]]:
-    """Each object and array that is not data, its parent and key, and whether it is a schema."""
-    pending: list[tuple[Any, _Place | None, bool]] = [(root, None, True)]
-    for part, place, is_schema in pending:
-        if isinstance(part, dict):
-            yield part, place, is_schema
-            for key, child in part.items():
-                if isinstance(child, dict | list) and not (is_schema and key in _DATA_KEYWORDS):
-                    pending.append((child, (part, key), not (is_schema and key in _MAP_KEYWORDS)))
-        elif isinstance(part, list):
-            yield part, place, False
-            pending += [(child, (part, index), True) for index, child in enumerate(part)]
+# The validator is shared by all texts, so its check of a quote finds the source here.
+_current_source: contextvars.ContextVar[Source | None] = contextvars.ContextVar("source")
+_Result = TypeVar("_Result")
+# Whether a value is valid, with its quotes from that source.
+Test = Callable[[Any, Source | None], bool]
 
 
 def _expand_nullable(schema: dict) -> None:
@@ -71,7 +60,7 @@ def _require_short_references(root: Schema) -> None:
             path.pop()
         elif id(part) not in seen:
             seen.add(id(part))
-            own = (each.get("$ref") for each, _, is_schema in _walk(part) if is_schema)
+            own = (each.get("$ref") for each, _, is_schema in walk(part) if is_schema)
             path.append(filter(None, (_at_pointer(root, reference) for reference in own)))
 
 
@@ -86,28 +75,46 @@ def _at_pointer(part: Any, reference: Any) -> Any:
     return part
 
 
-def _misquoted(source: Source | None, is_quote: Any, value: Any) -> str | None:
+def _misquoted(is_quote: Any, value: Any) -> str | None:
+    source = _current_source.get()
     if source and is_quote is True and isinstance(value, str) and not source.has(value):
         return f"{value!r} does not stand in the source, as whole words"
     return None
 
 
+def _validated(validate: Callable[[Any], _Result], value: Any, source: Source | None) -> _Result:
+    earlier = _current_source.set(source)
+    try:
+        return validate(value)
+    finally:
+        _current_source.reset(earlier)
+
+
 class Document:
-    def __init__(self, source: str, quoted: str | None = None, is_of_type: bool = False) -> None:
-        self._has_facts = is_of_type and f'"{TYPE_KEYWORD}"' in source
-        self.root = json.loads(source)
-        self.quoted = None if quoted is None else Source(quoted)
-        self.has_unevaluated = '"unevaluated' in source
-        if '"nullable"' in source:
-            for schema in self._schemas():
-                if schema.get("nullable") is True:
-                    _expand_nullable(schema)
-        if source.count('"$ref"') > limits.REFERENCE_DEPTH:
+    """A schema that has been read and checked, with its validator. It holds nothing of a source.
+
+    Where a method takes a `source`, None lets a quote be any string.
+    """
+
+    def __init__(self, text: str, is_of_type: bool = False) -> None:
+        self.root = json.loads(text)
+
+        def users_of(keyword: str) -> list[dict]:
+            # Most schemas lack the word, and need no walk.
+            schemas = subschemas(self.root) if f'"{keyword}"' in text else []
+            return [schema for schema in schemas if keyword in schema]
+
+        self._has_facts = is_of_type and bool(users_of(TYPE_KEYWORD))
+        self.has_unevaluated = any(map(users_of, ("unevaluatedItems", "unevaluatedProperties")))
+        for schema in users_of("nullable"):
+            if schema["nullable"] is True:
+                _expand_nullable(schema)
+        if text.count('"$ref"') > limits.REFERENCE_DEPTH:
             _require_short_references(self.root)
         keywords: Keywords = {}
-        if f'"{QUOTE_KEYWORD}"' in source:
-            self._require_boolean(QUOTE_KEYWORD)
-            keywords[QUOTE_KEYWORD] = functools.partial(_misquoted, self.quoted)
+        for schema in users_of(QUOTE_KEYWORD):
+            self._require_boolean(schema, QUOTE_KEYWORD)
+            keywords[QUOTE_KEYWORD] = _misquoted
         if self._has_facts:
             keywords[TYPE_KEYWORD] = pydantic_types.problem
         self.validator = Validator(self.root, keywords)
@@ -118,19 +125,46 @@ class Document:
         }
 
     def _schemas(self) -> list[dict]:
-        return [part for part, _, is_schema in _walk(self.root) if is_schema]
+        return [part for part, _, is_schema in walk(self.root) if is_schema]
 
-    def _require_boolean(self, keyword: str) -> None:
-        for schema in self._schemas():
-            if not isinstance(schema.get(keyword, False), bool):
-                raise ConstraintError(
-                    f"The schema is malformed at {self.pointer(schema)}/{keyword}. Make it true "
-                    "or false."
-                )
+    def _require_boolean(self, schema: dict, keyword: str) -> None:
+        if not isinstance(schema[keyword], bool):
+            raise ConstraintError(
+                f"The schema is malformed at {self.pointer(schema)}/{keyword}. Make it true or "
+                "false."
+            )
 
-    def source_for(self, atoms: Iterable[dict]) -> Source | None:
-        """The text that a string must stand in, if one of these makes it a quote."""
-        return self.quoted if any(atom.get(QUOTE_KEYWORD) for atom in atoms) else None
+    def problem(self, value: Any, source: Source | None) -> str | None:
+        """What the validator has against `value`, if anything."""
+        return _validated(self.validator.problem, value, source)
+
+    def is_free_of_quotes(self, schema: Schema) -> bool:
+        """Whether `schema` is a part of this document from which no quote can be reached."""
+        return isinstance(schema, bool) or (self.has(schema) and id(schema) not in self._quoting)
+
+    @cached_property
+    def _quoting(self) -> set[int]:
+        """The ids of the parts that hold a quote, or may refer to one."""
+        users: dict[int, list[Any]] = collections.defaultdict(list)
+        pending = []
+        for part, place, is_schema in walk(self.root):
+            checkpoint()
+            if place:
+                users[id(part)].append(place[0])
+            if not is_schema:
+                continue
+            names = [name for name in REFERENCES if isinstance(part.get(name), str)]
+            targets = [self.target(part, name) for name in names]
+            for target in targets:
+                users[id(target)].append(part)
+            if part.get(QUOTE_KEYWORD) or not all(map(self.has, targets)):
+                pending.append(part)
+        found = set()
+        while pending:
+            if (key := id(pending.pop())) not in found:
+                found.add(key)
+                pending += users[key]
+        return found
 
     def facts_of(self, atom: dict) -> dict[str, Any] | None:
         """What pydantic asks of the value, beyond the standard's keywords."""
@@ -143,10 +177,10 @@ class Document:
                 del schema[key]
 
     @cached_property
-    def _places(self) -> dict[int, _Place | None]:
-        return {id(part): place for part, place, _ in _walk(self.root)}
+    def _places(self) -> dict[int, Place | None]:
+        return {id(part): place for part, place, _ in walk(self.root)}
 
-    def _ancestry(self, part: Any) -> list[_Place]:
+    def _ancestry(self, part: Any) -> list[Place]:
         places = []
         while place := self._places.get(id(part)):
             places.append(place)
@@ -212,9 +246,9 @@ class Document:
         )
         return sum(schema.get(mark[0]) == mark[1] for schema in self._schemas()) < 2
 
-    def test_for(self, schema: Schema) -> Callable[[Any], bool]:
+    def test_for(self, schema: Schema) -> Test:
         """A validator for a part of this document, or for a schema built from such parts."""
-        return self.validator.test_for(self._by_reference(schema))
+        return functools.partial(_validated, self.validator.test_for(self._by_reference(schema)))
 
     def _by_reference(self, part: Any) -> Any:
         if isinstance(part, list):
@@ -224,7 +258,7 @@ class Document:
         if id(part) in self._places:
             return self.validator.reference("#" + quote(self.pointer(part)[1:]))
         return {
-            key: child if key in _DATA_KEYWORDS else self._by_reference(child)
+            key: child if key in DATA_KEYWORDS else self._by_reference(child)
             for key, child in part.items()
         }
 
@@ -241,11 +275,11 @@ class Check:
         return f"{self._document.pointer(self._origin)}/{self.keyword}".rstrip("/")
 
     @cached_property
-    def _test(self) -> Callable[[Any], bool]:
+    def _test(self) -> Test:
         return self._document.test_for(self._schema)
 
-    def passes(self, written: bytes | bytearray) -> bool:
+    def passes(self, written: bytes | bytearray, source: Source | None) -> bool:
         try:
-            return self._test(json.loads(written))
+            return self._test(json.loads(written), source)
         except (ValueError, RecursionError, jsonschema_rs.ReferencingError):
             return False

@@ -3,11 +3,10 @@
 While such a part is still to come, no run-time check can leave the masks empty.
 """
 
-import functools
-
 from tokenrail.grammar.core import lexemes
 from tokenrail.grammar.regex.terms import EVERYTHING
 from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.memo import memoised
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Shape, String
 
@@ -15,7 +14,7 @@ from tokenrail.grammar.schema.scalars import Bare, Shape, String
 _DEEPEST = 2
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def endless_keys(shape: Object, depth: int = 0) -> int:
     """The bits of the named keys that have an endless value, or all bits if keys are endless."""
     if shape.high is not None:
@@ -30,7 +29,7 @@ def endless_keys(shape: Object, depth: int = 0) -> int:
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@memoised
 def has_endless_values(node: Node, depth: int = 0) -> bool:
     return any(_is_endless(shape, depth) for shape in node.live_shapes)
 

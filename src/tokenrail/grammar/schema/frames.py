@@ -18,12 +18,14 @@ from tokenrail.grammar.core.machine import (
     Then,
 )
 from tokenrail.grammar.limits import LimitError
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term
 from tokenrail.grammar.schema.allowances import member_allowance
 from tokenrail.grammar.schema.atoms import identity
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.endless import endless_keys, has_endless_items, has_endless_values
 from tokenrail.grammar.schema.layout import Layout, layout, shortest, token
+from tokenrail.grammar.schema.memo import memoised
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.patterned_keys import PatternedKeys
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
@@ -69,7 +71,7 @@ class Value(Symbol):
     def begin(self, shape: Shape, then: Continuation) -> Step:
         opener = self._openers.get(shape) or self._opener(shape)
         if shape.checks or (type(shape) is Array and shape.has_rival_items):
-            then = _Checked(shape, then)
+            then = _Checked(shape, self.node.normaliser.source, then)
         if type(shape) is Object:
             return opener, Members(shape, self.layout, then)
         if type(shape) is Array:
@@ -119,17 +121,18 @@ def value(node: Node, layout: Layout, gap: Term = EMPTY) -> Value:
 class _Checked(Then):
     """After a value that has run-time checks."""
 
-    __slots__ = ("_shape",)
+    __slots__ = ("_shape", "_source")
     is_check = True
 
-    def __init__(self, shape: Shape, then: Continuation) -> None:
+    def __init__(self, shape: Shape, source: Source | None, then: Continuation) -> None:
         super().__init__(None, then)
-        self._shape = shape
+        self._shape, self._source = shape, source
         self.pending |= OPAQUE | DEAD_END
 
     def settle(self, text: bytearray) -> Continuation | None:
         written = last_value(text)
-        return self if all(check.passes(written) for check in self._shape.checks) else None
+        passes = all(check.passes(written, self._source) for check in self._shape.checks)
+        return self if passes else None
 
     @property
     def has_solutions(self) -> bool:
@@ -240,7 +243,7 @@ class Items(_Container):
         return size, self.then
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def _item_size(shape: Array, layout: Layout) -> int:
     """Bytes that are enough for any item that `minItems` asks for."""
     others = itertools.islice(shape.rest.supply.besides(()), shape.low) if shape.is_unique else ()
@@ -386,7 +389,7 @@ class Members(_Container):
         return layout.mark_size + sum(map(sizes.__getitem__, self.required_left)), self.then
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def _member_sizes(shape: Object, layout: Layout) -> tuple[dict[int, int], int]:
     """Bytes that are enough for each required member, and for a colon and any named key's value."""
     values = [_value_size(shape.node(index), layout) for index in range(len(shape.names))]
@@ -474,7 +477,7 @@ class _Patterned(_Undeclared):
         return self._members.shape.member_nodes(name)[0]
 
 
-@functools.lru_cache(maxsize=1024)
+@memoised
 def _patterned_size(shape: Object, layout: Layout) -> int:
     """A value under several patterns is taken to need no more than all their values together."""
     return CHECK_MARGIN + sum(_value_size(node, layout) for _, node in shape.undeclared())

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from tokenrail.convert.subschemas import REFERENCES
 from tokenrail.grammar import limits
 from tokenrail.grammar.schema import atoms
 from tokenrail.grammar.schema.atoms import ALL_TYPES, OBJECT, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
-from tokenrail.grammar.schema.negation import REFERENCES, ways_to_break
+from tokenrail.grammar.schema.negation import ways_to_break
 from tokenrail.grammar.schema.validator import Schema
 from tokenrail.pacing import Cancelled, checkpoint
 

@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
+from tokenrail.convert.subschemas import REFERENCES
 from tokenrail.grammar.regex import ecma
 from tokenrail.grammar.schema import atoms, formats
 from tokenrail.grammar.schema.atoms import Extra
 from tokenrail.grammar.schema.document import Check, Document
 from tokenrail.grammar.schema.validator import Schema
 
-REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
 _CHECKED = {
     "object": (

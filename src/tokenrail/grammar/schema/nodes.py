@@ -20,17 +20,18 @@ import itertools
 import json
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from tokenrail.grammar import limits
 from tokenrail.grammar.limits import LimitError
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema import pydantic_types, scalars
 from tokenrail.grammar.schema.atoms import ALL_TYPES, ARRAY, NUMBER, OBJECT, STRING, Atoms, Extra
 from tokenrail.grammar.schema.containers import Array, Object
-from tokenrail.grammar.schema.document import Document
+from tokenrail.grammar.schema.document import Document, Test
 from tokenrail.grammar.schema.logic import Logic
 from tokenrail.grammar.schema.pydantic_types import StringRule
 from tokenrail.grammar.schema.scalars import Listed, NumberRules, Shape, String
@@ -48,18 +49,32 @@ _NOT_STRINGS = {"type": ["null", "boolean", "number", "array", "object"]}
 
 
 class Normaliser:
-    """With `is_closed`, an object that lists its keys gets no others, unless it says so.
+    """Makes and keeps the nodes of one schema.
 
-    `key_order` and `excludes` are those of `JsonSchema`.
+    With `is_closed`, an object that lists its keys gets no others, unless it says so. `key_order`
+    and `excludes` are those of `JsonSchema`. A quote is any string here: see `SourceNormaliser`.
     """
 
+    source: Source | None = None
+
     def __init__(
-        self, document: Document, is_closed: bool, key_order: str, excludes: tuple[str, ...]
+        self,
+        document: Document,
+        is_closed: bool,
+        key_order: str,
+        excludes: tuple[str, ...],
+        is_shared: bool,
     ) -> None:
         self.document, self.is_closed, self.key_order = document, is_closed, key_order
+        # Whether its nodes hold nothing of any one text, so that shared caches may keep them.
+        self.is_shared = is_shared
         self.any_text = terms.without(*excludes)
         self.logic = Logic(document)
         self.lock = threading.RLock()
+        self._negated: dict[int, Schema] = {}
+        self._make_root()
+
+    def _make_root(self) -> None:
         # Why some part of the schema, being too large, is never written.
         self.passed_limit: str | None = None
         # The nodes that had no example while that of one of their ancestors was being sought.
@@ -69,19 +84,25 @@ class Normaliser:
         self._given_up: dict[Node, str] = {}
         self._has_started = False
         self._nodes: dict[tuple[int, ...], Node] = {}
-        self._negated: dict[int, Schema] = {}
         self._work = self._began = 0
         self._depth = 0
-        self.root = self.node([document.root])
+        self.root = self.node([self.document.root])
 
     def node(self, schemas: Iterable[Schema | None]) -> "Node":
+        """The node for a value that satisfies all of `schemas`."""
         parts = {
             id(schema): schema
             for schema in schemas
             if schema is False or (schema and schema is not True)
         }
-        node = self._nodes.get(key := tuple(parts))
-        return node or self._nodes.setdefault(key, Node(self, list(parts.values())))
+        return self._nodes.get(tuple(parts)) or self._new_node(parts)
+
+    def _new_node(self, parts: dict[int, Schema]) -> "Node":
+        return self._nodes.setdefault(tuple(parts), Node(self, list(parts.values())))
+
+    def needs_proof(self) -> bool:
+        """Whether a text that is made of examples might be invalid."""
+        return self.has_loose_examples or self.logic.needs_final_judge
 
     @contextlib.contextmanager
     def metered(self) -> Iterator[None]:
@@ -133,7 +154,7 @@ class Normaliser:
         example = self.root.example()
         if example is None or not self.has_loose_examples:
             return example is not None
-        return self.document.validator.problem(json.loads(example)) is None
+        return self.document.problem(json.loads(example), self.source) is None
 
     def string_rule(self, atom: dict, facts: dict[str, Any]) -> StringRule:
         if facts["type"] not in ("numeral", "json"):
@@ -211,12 +232,15 @@ class Normaliser:
             written = {text: scalars.spellings(text, not free.source) for text in admitted}
             if free.checks:
                 passing = [
-                    t for t in written if all(c.passes(json.dumps(t).encode()) for c in free.checks)
+                    t
+                    for t in written
+                    if all(c.passes(json.dumps(t).encode(), self.source) for c in free.checks)
                 ]
                 written = {text: written[text] for text in passing}
             words = [word for each in written.values() for word in sorted(each)]
             listed = Listed([text for text, each in written.items() if each], words, True)
-            listed.source = free.source
+            listed.source, listed.is_quote = free.source, free.is_quote
+            listed.is_shared = self.is_shared
             yield listed
         if amounts := [value for value in values if type(value) in (int, float)]:
             rules = NumberRules(atoms, types, self.document)
@@ -235,6 +259,31 @@ class Normaliser:
                 )
 
 
+class SourceNormaliser(Normaliser):
+    """The nodes of a schema whose quotes come from `source`.
+
+    It makes only those from which a quote can be reached. All else is that of `base`.
+    """
+
+    def __init__(self, base: Normaliser, source: Source) -> None:
+        self._base, self.source, self.is_shared = base, source, False
+        self.document, self.logic, self.lock = base.document, base.logic, base.lock
+        self.is_closed, self.key_order = base.is_closed, base.key_order
+        self.any_text, self._negated = base.any_text, base._negated
+        self._make_root()
+
+    def _new_node(self, parts: dict[int, Schema]) -> "Node":
+        if all(map(self.document.is_free_of_quotes, parts.values())):
+            return self._base.node(parts.values())
+        return super()._new_node(parts)
+
+    def needs_proof(self) -> bool:
+        return self.has_loose_examples or self._base.needs_proof()
+
+    def never_written(self) -> dict[str, str]:
+        return super().never_written() | self._base.never_written()
+
+
 class Node:
     def __init__(self, normaliser: Normaliser, schemas: list[Schema]) -> None:
         self.normaliser, self.schemas = normaliser, schemas
@@ -245,6 +294,7 @@ class Node:
         self._live_shapes: list[Shape] | None = None
         # The parser's symbols for this node.
         self.symbols: dict[Hashable, Any] = {}
+        self.memo: dict[Hashable, Any] = {}
 
     @property
     def shapes(self) -> list[Shape]:
@@ -259,11 +309,12 @@ class Node:
     def of_type(self, name: str) -> "Node":
         return self.normaliser.node([*self.schemas, _OF_TYPE[name]])
 
-    def admits(self, value: Any) -> bool:
-        return all(test(value) for test in self._tests)
+    def admits(self, value: Any, source: Source | None = None) -> bool:
+        """Whether the validator takes `value`, with its quotes from `source` if there is one."""
+        return all(test(value, source) for test in self._tests)
 
     @cached_property
-    def _tests(self) -> list[Callable[[Any], bool]]:
+    def _tests(self) -> list[Test]:
         return list(map(self.normaliser.document.test_for, self.schemas))
 
     def reachable(self) -> Iterator["Node"]:
@@ -348,7 +399,7 @@ class Node:
         found = [(text, shape) for shape in self.shapes if (text := self._example_of(shape))]
         found.sort(key=lambda pair: len(pair[0]))
         for text, shape in found:
-            if all(check.passes(text) for check in shape.checks):
+            if all(check.passes(text, self.normaliser.source) for check in shape.checks):
                 return text
         if not found:
             return None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from tokenrail.convert.keywords import TYPE_KEYWORD
+from tokenrail.convert.keywords import QUOTE_KEYWORD, TYPE_KEYWORD
 from tokenrail.grammar import limits
 from tokenrail.grammar.core import encodings, lexemes
 from tokenrail.grammar.core.lexemes import Lexeme
@@ -34,6 +34,8 @@ class Shape:
     """One kind of value that a schema allows, with all its keywords merged."""
 
     checks: tuple[Check, ...] = ()
+    # Whether it is a string that the schema marks as a quote, with a source or without.
+    is_quote = False
     # The text that it is a quote from, or that an object's keys are.
     source: Source | None = None
     # With `multipleOf` in a check: the ways to end a numeral that has begun.
@@ -90,12 +92,14 @@ class Bare(Shape):
 class Listed(Shape):
     """The strings, or else the numbers, of an enum."""
 
+    is_shared = False
+
     def __init__(self, values: list[Any], written: Iterable[bytes], is_quoted: bool) -> None:
         self.values, self.is_quoted, self.written = values, is_quoted, list(written)
 
     @cached_property
     def lexeme(self) -> Lexeme:
-        return Words((word, 0) for word in self.written).offering()
+        return Words(((word, 0) for word in self.written), self.is_shared).offering()
 
     def example(self) -> bytes | None:
         return b'"' * self.is_quoted + min(self.written, key=len) if self.written else None
@@ -105,7 +109,9 @@ class String(Shape):
     def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
         document = normaliser.document
         self.low, self.high = keywords.counts(atoms, "Length")
-        self.encoding, self.source = encodings.JSON, document.source_for(atoms)
+        self.is_quote = any(atom.get(QUOTE_KEYWORD) is True for atom in atoms)
+        self.source = normaliser.source if self.is_quote else None
+        self.encoding = encodings.JSON
         parts = []
         for atom in atoms:
             if "pattern" in atom:

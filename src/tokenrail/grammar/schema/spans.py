@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenrail.grammar.core.recognizer import Path, Span
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
-from tokenrail.grammar.schema.scalars import Listed, String
 
 _MOST_OCCURRENCES = 256
 
 
-def spans_of(root: Node, value: Any) -> dict[Path, Span]:
-    """Of a text that stands there several times, the first place that no longer quote has."""
-    source = root.normaliser.document.quoted
+def spans_of(root: Node, source: Source | None, value: Any) -> dict[Path, Span]:
+    """The span of each quote in `value`, by its path.
+
+    One that stands in several places gets the first that no longer quote has.
+    """
     spans: dict[Path, Span] = {}
     if source is None:
         return spans
@@ -29,7 +31,7 @@ def spans_of(root: Node, value: Any) -> dict[Path, Span]:
 def _quotes(nodes: list[Node], value: Any, path: Path) -> Iterator[tuple[Path, str]]:
     shapes = [shape for node in dict.fromkeys(nodes) for shape in node.live_shapes]
     if isinstance(value, str):
-        if any(isinstance(shape, String | Listed) and shape.source for shape in shapes):
+        if any(shape.is_quote for shape in shapes):
             yield path, value
     elif isinstance(value, dict):
         objects = [shape for shape in shapes if isinstance(shape, Object)]

@@ -36,7 +36,7 @@ class Supply:
         # False once some values may have been passed over. Running out then proves nothing.
         self.is_whole = True
         self._found: list[Found] = []
-        self._source: Iterator[Found] | None = None
+        self._search: Iterator[Found] | None = None
         self._is_searching = False
 
     def get(self, index: int) -> Found | None:
@@ -61,11 +61,11 @@ class Supply:
         self._is_searching = True
         try:
             # The order is fixed, so a search that was cancelled can begin again.
-            source = self._source or itertools.islice(self._distinct(), len(self._found), None)
-            self._source = None
-            while index >= len(self._found) and (value := next(source, None)):
+            values = self._search or itertools.islice(self._distinct(), len(self._found), None)
+            self._search = None
+            while index >= len(self._found) and (value := next(values, None)):
                 self._found.append(value)
-            self._source = source
+            self._search = values
         finally:
             self._is_searching = False
 
@@ -83,11 +83,11 @@ class Supply:
                 yield Found(value, text)
 
     def _passing(self, shape: Shape) -> Iterator[bytes]:
-        misses = 0
+        misses, source = 0, self._node.normaliser.source
         try:
             for text in self._candidates(shape):
                 checkpoint()
-                if text and all(check.passes(text) for check in shape.checks):
+                if text and all(check.passes(text, source) for check in shape.checks):
                     misses = 0
                     yield text
                 elif (misses := misses + 1 + len(text or b"") // _BYTES_PER_MISS) > _MOST_MISSES:

@@ -44,7 +44,7 @@ def text_fields(root: Node) -> Iterator[TextField]:
             value = frames.value(strings, layout("spaced"), terms.literal(" "))
             yield TextField(
                 name,
-                is_quote=all(shape.source for shape in texts),
+                is_quote=all(shape.is_quote for shape in texts),
                 is_optional=bool(others) or index not in record.required,
                 value=value if strings.example() else None,
             )

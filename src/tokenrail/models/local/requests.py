@@ -20,6 +20,7 @@ from tokenrail.cursor.parse import Parse
 from tokenrail.engine.request import Request
 from tokenrail.engine.stops import StopStrings
 from tokenrail.errors import RequestError
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.models.local.continuation import begun_output
@@ -195,13 +196,13 @@ class RequestBuilder(Prompts):
         tokenizer, room = self._tokenizer, self.room_after(prompt)
         self._require_known_tokens(params)
         reply = reply.for_generation(tokenizer.token_names)
-        if reply.has_quotes:
-            reply = reply.quoting(self._source_in(given, prompt))
+        if reply.needs_source and reply.source is None:
+            reply = reply.quoting(Source.of(self._source_in(given, prompt)))
         begins_turn, begun = is_chat(given) and not continued, ""
         reply = self._framed(reply, prompt, family or tokenizer.family, begins_turn)
         default_tokens = THINKING_MAX_TOKENS if reply.may_think else DEFAULT_MAX_TOKENS
         if continued and reply.constraint and not reply.is_thinking:
-            constraint, begun = begun_output(reply.constraint, continued)
+            constraint, begun = begun_output(reply.constraint, continued, reply.source)
             reply = dataclasses.replace(reply, constraint=constraint)
         request = Request(
             prompt,
@@ -318,4 +319,6 @@ def _compact(reply: Reply, prefix: str) -> Callable[[], Recognizer] | None:
 
 
 def _reply(constraint: Any) -> Reply:
+    if isinstance(constraint, Reply):
+        return constraint
     return Reply(None if constraint is None else as_constraint(constraint))
