@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,10 @@ from tokenrail import (
     LLM,
     Regex,
 )
+from tokenrail.sampling.draws import DrawRow, Draws
+from tokenrail.sampling.masks import MaskBuffer
+from tokenrail.types.backend import BackendType
+from tokenrail.types.sampling import SamplingParams
 
 
 def first(results):
@@ -79,3 +84,14 @@ def test_frequency_and_presence_penalties(tiny):
 
     assert text() == text(presence_penalty=2) == "0" * 30
     assert 5 < text(frequency_penalty=2).count("1") < 15
+
+
+def test_watched_tokens_are_reported_for_each_row_alone():
+    logits, mask = torch.randn(2, 64), np.full(2, -1, np.int32)
+    params = SamplingParams(logprobs=0, temperature=0)
+    rows = [DrawRow(params, 0, [1], 1, 1, mask, watched=each) for each in [(7, 3, 60), ()]]
+    draws = Draws(logits, rows, MaskBuffer(logits.device), BackendType.CPU)
+    found = {entry.token_id: entry.logprob for entry in draws.logprob(0, 0).top}
+    expected = {token: logits[0].log_softmax(0)[token].item() for token in (7, 3, 60)}
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert draws.logprob(1, 0).top == ()

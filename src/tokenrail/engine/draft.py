@@ -76,9 +76,11 @@ class Draft:
         self.is_filled = sequence.cursor is None
         lengths = len(self.tokens), len(request.prompt)
         is_constrained = bool(sequence.cursor) or request.last_mask is not None
-        return DrawRow(
+        row = DrawRow(
             request.params, sequence.seed, self.tokens, *lengths, mask, is_constrained, forced
         )
+        row.watched = request.watched_tokens
+        return row
 
     def fill_last_mask(self) -> None:
         if not self.is_filled and self.sequence.cursor and (row := self._places[-1].row):

@@ -32,6 +32,8 @@ class Request:
     scored_tokens: tuple[int, ...] = ()
     # The mask for the last of them.
     last_mask: np.ndarray | None = None
+    # The tokens that each logprob lists as its `top`, in place of the likeliest.
+    watched_tokens: tuple[int, ...] = ()
     # Given the output so far and its logprobs, whether to stop there.
     is_over: Callable[[bytearray, list[Logprob]], bool] | None = None
     # How many of the prompt's first tokens other requests have too, if that is known. They stay

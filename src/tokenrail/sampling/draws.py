@@ -41,6 +41,8 @@ class DrawRow:
     forced: int | None = None
     # A second mask, to learn what the row would have drawn under it.
     wider_mask: np.ndarray | None = None
+    # Tokens to report on in place of the likeliest.
+    watched: tuple[int, ...] = ()
 
 
 class Draws:
@@ -76,7 +78,7 @@ class Draws:
                 tokens = self._kernels.sample(adjusted, bitmask, options)
                 masses = self._kernels.log_masses(logits, bitmask)
             found = {"tokens": tokens, "masses": masses, "logits": self._logits_of(tokens, logits)}
-            found |= self._likeliest(logits, bitmask)
+            found |= self._likeliest(logits, bitmask) | self._watched(logits)
         if wider:
             again = adjusted[upload(np.array(list(wider)), logits.device)]
             options = _options(again, [rows[index] for index in wider])
@@ -105,6 +107,15 @@ class Draws:
             "top tokens": torch.stack([top.indices, allowed.indices], 1),
         }
 
+    def _watched(self, logits: torch.Tensor) -> dict[str, torch.Tensor]:
+        count = max(len(row.watched) for row in self._rows)
+        if not count:
+            return {}
+        tokens = np.zeros((len(self._rows), count), np.int64)
+        for padded, row in zip(tokens, self._rows, strict=True):
+            padded[: len(row.watched)] = row.watched
+        return {"watched logits": logits.gather(1, upload(tokens, logits.device))}
+
     def log_masses(self, index: int) -> list[float]:
         """A row's log-sum-exp over all tokens, and over those that its mask allowed."""
         return self._found["masses"][index]
@@ -130,7 +141,10 @@ class Draws:
 
         top: tuple[Logprob, ...] = ()
         top_allowed = top
-        if count:
+        if row.watched:
+            count = len(row.watched)
+            top = entries(self._found["watched logits"][index], list(row.watched))
+        elif count:
             values, tokens = self._found["top logits"][index], self._found["top tokens"][index]
             top, top_allowed = map(entries, values, tokens)
         token, value = self.tokens[index] if row.forced is None else row.forced, self.logit(index)
