@@ -153,6 +153,16 @@ class Draft:
             if not self._has_ended():
                 self._add_places()
 
+    def rests_on(self, rows: set[int], draws: Draws, first_row: int) -> bool:
+        """Whether `read` would use any of `rows`, which it does not after a wrong guess."""
+        places = (place for place in self._places if place.row)
+        for index, place in enumerate(places, first_row):
+            if index in rows:
+                return True
+            if not place.is_forced and place.token != draws.tokens[index]:
+                break
+        return False
+
     def read(self, draws: Draws, first_row: int) -> None:
         """Keep the places that the draws bear out, and the first that they do not."""
         sequence, index = self.sequence, first_row
@@ -167,8 +177,7 @@ class Draft:
                 total, allowed = draws.log_masses(index)
                 place.kept = min(allowed - total, 0.0) if math.isfinite(allowed - total) else 0.0
                 if not place.is_forced and token != NO_TOKEN:
-                    chance = draws.logit(index) - allowed
-                    place.chance = 0.0 if math.isnan(chance) else min(chance, 0.0)
+                    place.chance = min(draws.logit(index) - allowed, 0.0)
                     place.wished = self._wish(place.row, draws.wishes.get(index))
             if count is not None and token != NO_TOKEN:
                 place.logprob = draws.logprob(index, count)
@@ -197,9 +206,7 @@ class Draft:
         self.tokens, last = sequence.tokens, self._places[-1]
         if sequence.finish_reason:
             return
-        if last.token == NO_TOKEN and last.row and last.row.mask.any():
-            sequence.fail("every allowed token has a logit of NaN or -inf")
-        elif last.token == NO_TOKEN or self._room <= 0:
+        if last.token == NO_TOKEN or self._room <= 0:
             self._end_or_retreat()
 
     def _write(self, token: int, place: _Place) -> None:

@@ -33,6 +33,10 @@ from tokenrail.types.backend import BackendType
 logger = logging.getLogger("tokenrail")
 
 _CANCELLED = "the request was cancelled"
+_NOT_A_NUMBER = (
+    "the model's logits are NaN or infinite for the tokens that may come next; check its weights, "
+    "its dtype and logit_bias"
+)
 
 
 class Engine:
@@ -281,9 +285,7 @@ class Engine:
             self.passes += 1
             # On a GPU the pass is still under way.
             run_on_helpers(_unfilled(drawing), Sample.fill_mask)
-            ready = set(batch)
-            self._draw(logits, drawing, rows, ready)
-            drawn = [sample for sample in drawing if sample in ready]
+            drawn = self._draw(logits, drawing, rows, set(batch))
             # One that fails twice in company stays alone, as the batch itself may be too large.
             self._suspects = [s for s in self._suspects if s not in drawn or s.failed_passes > 1]
             run_on_helpers(drawn, Sample.advance)
@@ -318,20 +320,45 @@ class Engine:
 
     def _draw(
         self, logits: torch.Tensor, drawing: list[Sample], rows: list[list], ready: set[Sample]
-    ) -> None:
-        """`logits` has each sample's `rows`. One that is not ready gets another pass later."""
-        owners = [sample for sample, own in zip(drawing, rows, strict=True) for _ in own]
+    ) -> list[Sample]:
+        """Draw from `logits`, which has each sample's `rows`, and return the samples to commit.
+
+        One that is not ready gets another pass later.
+        """
+        owners = [sample for sample, its_rows in zip(drawing, rows, strict=True) for _ in its_rows]
         kept = [index for index, sample in enumerate(owners) if sample in ready]
         if not kept:
-            return
-        every_row = [row for own in rows for row in own]
+            return []
+        every_row = [row for its_rows in rows for row in its_rows]
         logits = logits if len(kept) == len(owners) else logits[kept]
         draws = Draws(logits, [every_row[index] for index in kept], self._masks, self._backend)
-        first = 0
-        for sample, own in zip(drawing, rows, strict=True):
-            if sample in ready and sample.draft:
+        nan_rows, drawn, first = draws.nan_rows(), [], 0
+        for sample, its_rows in zip(drawing, rows, strict=True):
+            if sample not in ready or not sample.draft:
+                continue
+            if nan_rows and sample.draft.rests_on(nan_rows, draws, first):
+                self._retry_or_fail(sample)
+            else:
                 sample.draft.read(draws, first)
-                first += len(own)
+                drawn.append(sample)
+                if sample.shuns_cache:
+                    # The NaN was not its own, so it is in a cached prefix.
+                    sample.shuns_cache = False
+                    self._forget_prefixes()
+            first += len(its_rows)
+        return drawn
+
+    def _retry_or_fail(self, sample: Sample) -> None:
+        """Deal with a sample whose logits are NaN.
+
+        They may be another's fault. Attention weighs a later token by 0, and 0 times NaN is NaN,
+        so a bad token spoils the cells before it, which others share.
+        """
+        if sample.shuns_cache:
+            sample.fail(_NOT_A_NUMBER)
+        elif sample.slot:
+            self.runner.close(sample.slot)
+            sample.slot, sample.shuns_cache = None, True
 
     def _recover(self, batch: list[Sample], error: BaseException) -> None:
         logger.error("A step of the model failed.", exc_info=error)

@@ -45,7 +45,8 @@ def queue_prefill(runner: Runner, samples: list[Sample], room: int, turn: int) -
         else:
             room -= _queue_draft(runner, sample)
             finished.append(sample)
-        runner.share_prefix(slot, min(len(slot.tokens), len(prompt)))
+        if not sample.shuns_cache:
+            runner.share_prefix(slot, min(len(slot.tokens), len(prompt)))
     return finished
 
 
@@ -58,7 +59,7 @@ def unread(runner: Runner, sample: Sample) -> int:
     """How many of its prompt's tokens the sample has yet to read."""
     request = sample.sequence.request
     left = len(request.prompt) - (len(sample.slot.tokens) if sample.slot else 0)
-    return min(left, uncached(runner, request)) if left > 0 else 0
+    return left if left <= 0 or sample.shuns_cache else min(left, uncached(runner, request))
 
 
 def _favoured(samples: list[Sample], turn: int) -> Sample:
@@ -72,12 +73,16 @@ def _favoured(samples: list[Sample], turn: int) -> Sample:
 def _slot_for(runner: Runner, sample: Sample) -> Slot:
     """The sample's slot, or a new one if others have read further into its prompt meanwhile."""
     request, old = sample.sequence.request, sample.slot
-    if old and len(old.tokens) >= runner.cached_length(request.prompt_array):
+    if old and (
+        sample.shuns_cache or len(old.tokens) >= runner.cached_length(request.prompt_array)
+    ):
         return old
     shared_lengths = [request.shared_length]
     if request.params.n > 1:
         shared_lengths.append(len(request.prompt))
     sample.slot = runner.open(request.prompt, *shared_lengths)
+    if sample.shuns_cache:
+        runner.rewind(sample.slot, 0)
     if old:
         runner.close(old)
     return sample.slot

@@ -16,7 +16,10 @@ logger = logging.getLogger("tokenrail")
 
 
 class Sample:
-    """Its methods run on a helper thread. `slot` and `failed_passes` are the engine's alone."""
+    """One output under way. Its methods run on a helper thread.
+
+    `slot`, `failed_passes` and `shuns_cache` are for the engine's thread alone.
+    """
 
     def __init__(self, submission: Submission, index: int, free_mask: np.ndarray) -> None:
         self.submission, self.index, self._free_mask = submission, index, free_mask
@@ -28,12 +31,18 @@ class Sample:
         self.guess: int | None = None
         self.slot: Slot | None = None
         self.failed_passes = 0
+        # After a NaN it reads all its tokens itself, to learn whether that came from shared cells.
+        self.shuns_cache = False
 
     def advance(self) -> None:
         """Commit the draft that has had its pass, if any, and go on to one that needs a pass."""
         sequence, request = self.sequence, self.sequence.request
         if request.compiled and not sequence.cursor:
             sequence.cursor = request.compiled.cursor(request.cursor_options)
+        if not request.prompt:
+            sequence.fail("the prompt is empty, and the model needs a token to go on from")
+        elif request.max_tokens <= 0 and not sequence.cursor:
+            sequence.finish_reason = "length"
         draft, self.draft = self.draft, None
         while True:
             if draft:

@@ -116,6 +116,32 @@ class Draws:
             padded[: len(row.watched)] = row.watched
         return {"watched logits": logits.gather(1, upload(tokens, logits.device))}
 
+    def nan_rows(self) -> set[int]:
+        """The rows whose token, logprob or confidence is not a number.
+
+        The kernels take a NaN logit for -inf, so a row of them has no token to draw and no mass.
+        """
+        total = sum(self._found.get("logits", ()))
+        for name in ("masses", "watched logits"):
+            total += sum(map(sum, self._found.get(name, ())))
+        if NO_TOKEN not in self.tokens and math.isfinite(total):
+            return set()
+        return set(filter(self._is_nan, range(len(self._rows))))
+
+    def _is_nan(self, index: int) -> bool:
+        row = self._rows[index]
+        if row.forced is None and self.tokens[index] == NO_TOKEN:
+            return bool(row.mask.any())
+        if "masses" not in self._found or not _wants_report(row):
+            return False
+        (total, allowed), logit = self.log_masses(index), self.logit(index)
+        if row.params.logprobs is not None:
+            watched = self._found["watched logits"][index] if row.watched else []
+            reported = [logit, *watched[: len(row.watched)]]
+            if not math.isfinite(total) or any(map(math.isnan, reported)):
+                return True
+        return row.is_constrained and row.forced is None and math.isnan(logit - allowed)
+
     def log_masses(self, index: int) -> list[float]:
         """A row's log-sum-exp over all tokens, and over those that its mask allowed."""
         return self._found["masses"][index]
@@ -148,7 +174,9 @@ class Draws:
             values, tokens = self._found["top logits"][index], self._found["top tokens"][index]
             top, top_allowed = map(entries, values, tokens)
         token, value = self.tokens[index] if row.forced is None else row.forced, self.logit(index)
-        logprobs = min(value - total, 0.0), min(value - allowed, 0.0)
+        # The model may rule out all that the mask allows, which leaves no mass to divide by.
+        constrained = min(value - allowed, 0.0) if value > -math.inf else value
+        logprobs = min(value - total, 0.0), constrained
         return Logprob(token, *logprobs, top, top_allowed, row.forced is not None)
 
 
