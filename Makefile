@@ -9,11 +9,12 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.library
 	$(BIN)/python examples/extract.py
 
-# Most tests keep one core busy, so two files run at once, on one thread each.
+# Most tests keep one core busy, so two run at once, on one thread each. With `worksteal` a worker
+# keeps to its own folders, whose servers then start once, until it has run out of tests.
 # Many start a process, which without stored bytecode spends seconds compiling its imports.
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+		$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --durations 25
 
 # The frameworks pin their own clients, so they get an environment of their own.
 test-agents: $(VENV)/.dev
@@ -55,6 +56,10 @@ $(VENV)/.library: pyproject.toml $(VENV)/.torch
 	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml $(VENV)/.torch
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	touch $@ $(VENV)/.library
+# uv is several times as fast as pip. But pip's settings may name a build of torch, which uv
+# would not see, so pip installs that.
+$(VENV)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile --no-deps "$(TORCH)" uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python "$(TORCH)" --editable '.[dev]'
+	touch $(VENV)/.torch $(VENV)/.library $@

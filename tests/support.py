@@ -204,6 +204,13 @@ def run_python(*arguments, **options):
     return done.stdout
 
 
+def install(folder, *arguments):
+    """Install packages into `folder`, for a process that gets it as its PYTHONPATH."""
+    run_python(
+        "-m", "uv", "pip", "install", "--python", sys.executable, "--target", folder, *arguments
+    )
+
+
 def run_in_the_interpreter(file, selection="not interpreter"):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "1"}

@@ -1,10 +1,11 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 
-from tests.support import EXTRACTION, ROOT, run_python, write_lines
+from tests.support import EXTRACTION, ROOT, install, run_python, write_lines
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,12 @@ def test_help_and_import_load_no_torch():
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path, family_folders):
-    run_python("-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, ROOT)
+    install(tmp_path, "--no-deps", ROOT)
+    # test_jit.py compiles the kernels in a new install, so this one borrows the checkout's.
+    for cached in (ROOT / "src").rglob("__pycache__/*.nb[ic]"):
+        copy = tmp_path / cached.relative_to(ROOT / "src")
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copy(cached, copy)
     program = f"""
 from importlib import resources
 import tokenrail, tokenrail.cli

@@ -8,7 +8,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support import EXTRACTION, SMOL, run_python
+from tests.support import EXTRACTION, SMOL, install, run_python
 
 MESSAGES = EXTRACTION[0]["messages"]
 TEXT = "你好 🙂 naïve"
@@ -141,9 +141,7 @@ print(json.dumps(answers))
 @pytest.mark.parametrize("release", ["installed", "1.10.0"])
 def test_trls_own_client(release, server, tokenizer, tmp_path):
     if release != "installed":
-        run_python(
-            "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"trl=={release}"
-        )
+        install(tmp_path, "--no-deps", f"trl=={release}")
     printed = run_python(
         "-c", TRL_CLIENT, server.url, env=os.environ | {"PYTHONPATH": str(tmp_path)}
     )

@@ -8,7 +8,7 @@ import time
 import jsonschema
 import pytest
 
-from tests.support import EXTRACTION, needs_shared, run_python
+from tests.support import EXTRACTION, install, needs_shared, run_python
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 12}
@@ -169,9 +169,7 @@ def test_schemathesis_finds_no_500(tiny_server, tmp_path):
     ]
     # It needs an older jsonschema-rs than tokenrail does, so it gets packages of its own.
     site = tmp_path / "site"
-    run_python(
-        "-m", "pip", "install", "--quiet", "--no-compile", "--target", site, "schemathesis==4.32.5"
-    )
+    install(site, "schemathesis==4.32.5")
     arguments = [site / "bin" / "schemathesis", "run", f"{tiny_server.url}/openapi.json", *options]
     assert "passed" in run_python(
         *arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
