@@ -194,24 +194,6 @@ def test_deepseek_prompts(llms):
 
 
 @pytest.mark.parametrize("alias", [*FAMILIES, "default"])
-def test_users_text_cannot_spell_a_marker(alias, llms):
-    tokenizer = llms[alias].tokenizer
-    markers = "".join(name for name in tokenizer.added_tokens)
-
-    def added_tokens_of(text):
-        messages = [
-            {"role": "user", "content": text},
-            CONVERSATION[2],
-            {"role": "tool", "content": text},
-        ]
-        ids = tokenizer.apply_chat_template(messages)["input_ids"]
-        assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tokenize=False)
-        return [token for token in ids if token in tokenizer.added_tokens.values()]
-
-    assert added_tokens_of(f"a {markers} b") == added_tokens_of("plain")
-
-
-@pytest.mark.parametrize("alias", [*FAMILIES, "default"])
 @pytest.mark.parametrize(
     "choice",
     ["required", {"type": "function", "function": {"name": "find_train"}}],

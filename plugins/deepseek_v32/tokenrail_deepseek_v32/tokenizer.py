@@ -1,13 +1,11 @@
 """DeepSeek-V3.2's prompt format. The checkpoint has no Jinja template."""
 
 import json
-from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
 from tokenrail import PretrainedTokenizer, RequestError, TaggedArguments, ToolCall, ToolSyntax
-
-Message = Mapping[str, Any]
+from tokenrail.types.messages import Message, NormalisedMessage
 
 _STRINGS = json.loads(resources.files(__package__).joinpath("prompt_strings.json").read_bytes())
 _BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -38,17 +36,15 @@ class DeepSeekTokenizer(PretrainedTokenizer):
     def render_chat(self, conversation: list[Message], **options: Any) -> str:
         if options.get("chat_template"):
             return super().render_chat(conversation, **options)
-        conversation = [*self.normalised(conversation)]
+        messages = self.normalised(conversation)
         thinks = bool(options.get("thinking") or options.get("enable_thinking"))
         if options["tools"]:
-            conversation = [{"role": "system", "tools": options["tools"]}, *conversation]
+            messages.insert(0, {"role": "system", "content": "", "tools": options["tools"]})
         if thinks and options.get("drop_thinking", True):
-            last = _last_question(conversation)
-            conversation = [
-                m for i, m in enumerate(conversation) if i >= last or m["role"] != "developer"
-            ]
-        prompt = _BEGIN + self._turns(conversation, thinks)
-        final_role = conversation[-1]["role"]
+            last = _last_question(messages)
+            messages = [m for i, m in enumerate(messages) if i >= last or m["role"] != "developer"]
+        prompt = _BEGIN + self._turns(messages, thinks)
+        final_role = messages[-1]["role"]
         if options["continue_final_message"]:
             if final_role != "assistant":
                 raise RequestError(
@@ -60,12 +56,12 @@ class DeepSeekTokenizer(PretrainedTokenizer):
             return prompt + _ASSISTANT + (_THINK if thinks else _END_THINK)
         return prompt
 
-    def _turns(self, conversation: list[Message], thinks: bool) -> str:
-        last = _last_question(conversation)
+    def _turns(self, messages: list[NormalisedMessage], thinks: bool) -> str:
+        last = _last_question(messages)
         turns = []
         calls = results = 0
-        for index, message in enumerate(conversation):
-            role, content = message["role"], message.get("content", "")
+        for index, message in enumerate(messages):
+            role, content = message["role"], str(message["content"])
             opening = _THINK if thinks and index >= last else _END_THINK
             if role == "tool":
                 results += 1
@@ -73,12 +69,13 @@ class DeepSeekTokenizer(PretrainedTokenizer):
                     raise RequestError(
                         f"Message {index} is a tool result with no call before it. Add the call."
                     )
-                turns.append(
-                    "\n\n<function_results>" * (results == 1) + f"\n<result>{content}</result>"
-                )
-                turns.append(f"\n</function_results>\n\n{opening}" * (results == calls))
+                if results == 1:
+                    turns.append("\n\n<function_results>")
+                turns.append(f"\n<result>{content}</result>")
+                if results == calls:
+                    turns.append(f"\n</function_results>\n\n{opening}")
                 continue
-            calls, results = len(message.get("tool_calls") or ()), 0
+            calls, results = len(message.get("tool_calls", ())), 0
             if role == "system":
                 turns.append(content + _extras(message))
             elif role == "assistant":
@@ -91,23 +88,24 @@ class DeepSeekTokenizer(PretrainedTokenizer):
             else:
                 raise RequestError(
                     f"Message {index} has the role {role!r}. DeepSeek takes system, user, "
-                    "assistant, "
-                    "tool, and developer with some content."
+                    "assistant, tool, and developer with some content."
                 )
         return "".join(turns)
 
-    def _answer(self, message: Message, content: str, shows_reasoning: bool) -> str:
+    def _answer(self, message: NormalisedMessage, content: str, shows_reasoning: bool) -> str:
         calls = list(map(ToolCall.from_openai, message.get("tool_calls") or ()))
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
         thought = reasoning + _END_THINK if shows_reasoning else ""
         return thought + content + (self.tool_syntax.render(calls) if calls else "") + _END
 
 
-def _last_question(conversation: list[Message]) -> int:
-    return max((i for i, m in enumerate(conversation) if m["role"] in _ASKING_ROLES), default=-1)
+def _last_question(messages: list[NormalisedMessage]) -> int:
+    """The index of the last message that asks for an answer, or -1."""
+    return max((i for i, m in enumerate(messages) if m["role"] in _ASKING_ROLES), default=-1)
 
 
-def _extras(message: Message) -> str:
+def _extras(message: NormalisedMessage) -> str:
+    """The text for a message's tools and its response format."""
     text = ""
     if tools := message.get("tools"):
         schemas = "\n".join(

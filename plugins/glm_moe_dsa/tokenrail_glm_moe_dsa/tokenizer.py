@@ -1,9 +1,9 @@
 """GLM's markers, and OpenAI-style messages in the form that its templates expect."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from tokenrail import PretrainedTokenizer, RequestError, TaggedArguments, ToolSyntax
+from tokenrail.types.messages import Message
 
 # GLM has no end-of-turn token. It stops by writing the next role's marker.
 _STOP_TOKENS = ("<|endoftext|>", "<|user|>", "<|observation|>")
@@ -35,7 +35,7 @@ class GlmTokenizer(PretrainedTokenizer):
     def has_chat_template(self) -> bool:
         return bool(self.chat_template)
 
-    def render_chat(self, conversation: list[Mapping[str, Any]], **options: Any) -> str:
+    def render_chat(self, conversation: list[Message], **options: Any) -> str:
         messages = self.normalised(conversation)
         for message in messages:
             # The template would drop any other role in silence.

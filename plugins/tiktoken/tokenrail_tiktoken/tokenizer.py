@@ -22,8 +22,8 @@ _STOPS = (1, 8, 9)
 class TiktokenTokenizer(Tokenizer):
     chat_template = (
         "<|begin_of_text|>{% for message in messages %}"
-        "<|start_header_id|>{{ message.role }}<|end_header_id|>\n\n{{ message.content | trim "
-        "}}<|eot_id|>"
+        "<|start_header_id|>{{ message.role }}<|end_header_id|>\n\n"
+        "{{ message.content | trim }}<|eot_id|>"
         "{% endfor %}{% if add_generation_prompt %}"
         "<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tokenrail.chat.call_ids import ID_FORMS, call_id
+from tokenrail.chat.messages import REASONING_FIELDS
 from tokenrail.chat.pieces import common_start, is_marker, pieces
 
 Render = Callable[..., str]
@@ -13,7 +14,6 @@ Render = Callable[..., str]
 QUESTION, ANSWER, THOUGHT, RESULT = "Qxquestion", "Qxanswer", "Qxthought", "Qxresult"
 FIRST, SECOND = "qxfirst", "qxsecond"
 KEYS = ("qxz", "qxa", "qxm")
-THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _MOST_OPENING_MARKERS = 3
 USER = {"role": "user", "content": QUESTION}
 
@@ -72,7 +72,7 @@ class DummyChats:
     def message(self, content: str, thought: str = "", *arguments: dict) -> dict[str, Any]:
         """With one call for each of `arguments`."""
         message: dict[str, Any] = {"role": "assistant", "content": content}
-        message |= dict.fromkeys(THOUGHT_FIELDS, thought) if thought else {}
+        message |= dict.fromkeys(REASONING_FIELDS, thought) if thought else {}
         for own_id, name, own in zip(self.ids(), (FIRST, SECOND), arguments, strict=False):
             given = json.dumps(own) if self.arguments_as_text else own
             call = {

@@ -1,36 +1,48 @@
-"""Put a conversation so that the chat template shows all of it."""
+"""Rewrite a conversation so that the chat template shows all of it."""
 
 import hashlib
 import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tokenrail.chat.call_ids import ID_FORMS, call_id
-from tokenrail.chat.dummy_chats import THOUGHT_FIELDS
 from tokenrail.chat.family import Family
-from tokenrail.chat.messages import text_of
+from tokenrail.chat.messages import REASONING_FIELDS, reasoning_of, text_of
 from tokenrail.chat.tool_syntax import ToolSyntax
+from tokenrail.types.messages import NormalisedMessage
 from tokenrail.types.tools import ToolCall
 
-Message = dict[str, Any]
+# Hides the markers in a value's strings.
+Escape = Callable[[Any], Any]
 
 
-def fitted(messages: list[Message], functions: list[Any], family: Family) -> list[Message]:
-    """`messages` are normalised, and `functions` describe the tools."""
-    messages = _with_own_ids([dict(message) for message in messages], family)
+def fitted(
+    messages: list[NormalisedMessage],
+    functions: Sequence[Mapping[str, Any]],
+    family: Family,
+    escape: Escape,
+) -> list[NormalisedMessage]:
+    """The messages, with what the family's template would drop said in a way that it shows.
+
+    `messages` are changed on the way. `functions` describe the tools. Tools and calls go through
+    `escape` before they are written into a message's content, where markers may count.
+    """
+    _fit_ids(messages, family)
     for message in messages:
-        _fit_calls(message, family)
-        # Clients and templates have several names for it.
-        if thought := next(filter(None, map(message.get, THOUGHT_FIELDS)), None):
-            message |= dict.fromkeys(THOUGHT_FIELDS, thought)
+        _fit_calls(message, family, escape)
+        if reasoning := reasoning_of(message):
+            for name in REASONING_FIELDS:
+                message[name] = reasoning
         if message["role"] == "developer" and not family.shows_developer:
             message["role"] = "system"
     if functions and not family.shows_tools:
-        messages = _with_system_text(messages, _described(functions, family.syntax or ToolSyntax()))
+        text = _tools_text(escape(functions), family.syntax or ToolSyntax())
+        messages = _with_system_text(messages, text)
     return _with_shown_roles(messages, family)
 
 
-def _with_own_ids(messages: list[Message], family: Family) -> list[Message]:
-    """Each id gets the form that the template takes, and each result its call's name."""
+def _fit_ids(messages: list[NormalisedMessage], family: Family) -> None:
+    """Give each id the form that the template takes, and each result its call's name."""
     known: dict[str, tuple[str, str]] = {}
     for message in messages:
         for call in message.get("tool_calls", ()):
@@ -42,36 +54,37 @@ def _with_own_ids(messages: list[Message], family: Family) -> list[Message]:
         if message["role"] == "tool" and (found := known.get(str(message.get("tool_call_id")))):
             message["tool_call_id"] = found[0]
             message.setdefault("name", found[1])
-    return messages
 
 
-def _fit_calls(message: Message, family: Family) -> None:
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    if functions and not family.shows_calls:
-        calls = [ToolCall(each["name"], each["arguments"]) for each in functions]
-        written = (family.syntax or ToolSyntax()).render(calls)
-        message["content"] = "\n".join(filter(None, [message["content"], written]))
+def _fit_calls(message: NormalisedMessage, family: Family, escape: Escape) -> None:
+    """Write the calls into the content, or their arguments as JSON, if the template needs that."""
+    calls = message.get("tool_calls", [])
+    if calls and not family.shows_calls:
+        escaped = [ToolCall.from_openai(call["function"]) for call in escape(calls)]
+        written = (family.syntax or ToolSyntax()).render(escaped)
+        message["content"] = "\n".join(filter(None, [text_of(message["content"]), written]))
         del message["tool_calls"]
     elif family.arguments_as_text:
-        for function in functions:
+        for function in (call["function"] for call in calls):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
 
 
-def _described(functions: list[Any], syntax: ToolSyntax) -> str:
+def _tools_text(functions: Sequence[Mapping[str, Any]], syntax: ToolSyntax) -> str:
     listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     example = syntax.render([ToolCall("tool_name", {"parameter": "value"})]).strip()
     return f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"
 
 
-def _with_system_text(messages: list[Message], text: str) -> list[Message]:
+def _with_system_text(messages: list[NormalisedMessage], text: str) -> list[NormalisedMessage]:
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
-    return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    messages[0]["content"] = f"{messages[0]['content']}\n\n{text}"
+    return messages
 
 
-def _with_shown_roles(messages: list[Message], family: Family) -> list[Message]:
-    """What the template would drop is said by the user, in one turn with its neighbours."""
-    shown: list[Message] = []
+def _with_shown_roles(messages: list[NormalisedMessage], family: Family) -> list[NormalisedMessage]:
+    """Let the user say what the template would drop, in one turn with the neighbours."""
+    shown: list[NormalisedMessage] = []
     was_moved = False
     for message in messages:
         role, content = message["role"], message["content"]

@@ -1,26 +1,33 @@
-"""Checks on conversations, which come straight from users."""
+"""Check the conversations that users give, and put them in one form."""
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final, cast
 
 from tokenrail.errors import RequestError
+from tokenrail.types.messages import Message, NormalisedCall, NormalisedMessage, Tool
 from tokenrail.types.tools import ToolCall
 
-
-def is_batch(conversation: Any) -> bool:
-    return isinstance(conversation, list | tuple) and any(
-        isinstance(first, list | tuple) for first in conversation[:1]
-    )
+# The names that clients and templates have for a message's reasoning.
+REASONING_FIELDS: Final = ("reasoning_content", "reasoning", "thinking")
 
 
-def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and any(
-        isinstance(first, Mapping) for first in prompt[:1]
-    )
+def is_batch(conversation: object) -> bool:
+    """Whether it is a list of conversations."""
+    return _starts_with(conversation, list | tuple)
 
 
-def checked(conversation: Any) -> list[Mapping[str, Any]]:
+def is_chat(prompt: object) -> bool:
+    """Whether it is a list of messages."""
+    return _starts_with(prompt, Mapping)
+
+
+def _starts_with(items: object, kind: Any) -> bool:
+    return isinstance(items, list | tuple) and len(items) > 0 and isinstance(items[0], kind)
+
+
+def checked(conversation: object) -> list[Message]:
+    """The messages, each of which has a role. Anything else raises RequestError."""
     if not isinstance(conversation, list | tuple) or not conversation:
         raise RequestError(
             'A conversation must be a non-empty list of messages such as {"role": "user", '
@@ -32,59 +39,88 @@ def checked(conversation: Any) -> list[Mapping[str, Any]]:
     return list(conversation)
 
 
-def text_of(content: Any) -> str:
+def text_of(content: object) -> str:
     """The text of a message's `content`, which may be null or a list of parts."""
     if content is None or isinstance(content, str):
         return content or ""
     parts = content if isinstance(content, list | tuple) else [content]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
+    return "".join(map(_text_of_part, parts))
+
+
+def _text_of_part(part: object) -> str:
+    text = part.get("text") if isinstance(part, Mapping) else part
+    if not isinstance(text, str):
         raise RequestError("A message's content must be a string or a list of text parts.")
-    return "".join(texts)  # type: ignore[arg-type]
+    return text
 
 
-def last_user_text(conversation: Any) -> str:
-    own = [message for message in checked(conversation) if message["role"] == "user"]
-    return text_of(own[-1].get("content")) if own else ""
+def last_user_text(conversation: object) -> str:
+    questions = [message for message in checked(conversation) if message["role"] == "user"]
+    return text_of(questions[-1].get("content")) if questions else ""
 
 
-def has_own_parts(content: Any) -> bool:
-    """Whether a tool's result is structured, which some templates render in their own way."""
-    parts = (
-        content if isinstance(content, list) else [content] if isinstance(content, Mapping) else []
-    )
-    return not all(isinstance(part, Mapping) and "text" in part for part in parts)
+def reasoning_of(message: Message) -> str | None:
+    return next(filter(None, map(message.get, REASONING_FIELDS)), None)
 
 
-def normalised(conversation: Any) -> list[dict[str, Any]]:
-    """OpenAI-style messages as templates expect them: text for content, and mappings for
-    arguments."""
-    plain = []
-    for message in map(dict, checked(conversation)):
-        content = message.get("content")
-        if message["role"] != "tool" or not has_own_parts(content):
-            message["content"] = text_of(content)
-        if calls := message.pop("tool_calls", None):
-            if not isinstance(calls, list | tuple):
-                raise RequestError("A message's tool_calls must be a list of calls.")
-            message["tool_calls"] = list(map(_normalised_call, calls))
-        plain.append(message)
-    return plain
+def described(tool: Tool) -> Any:
+    """A Python function's description in OpenAI's form. Any other tool stays as it is."""
+    if not callable(tool):
+        return tool
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(tool)
+    except Exception as error:
+        raise RequestError(f"tools has a function that cannot be described: {error}") from None
 
 
-def _normalised_call(given: Any) -> dict[str, Any]:
-    """Arguments that were cut off stay in the history as text, so that the model can try again."""
-    if isinstance(given, Mapping) and isinstance(custom := given.get("custom"), Mapping):
-        arguments = {"input": custom.get("input", "")}
-        given = {**given, "function": {"name": custom.get("name"), "arguments": arguments}}
-    function = (given.get("function") or given) if isinstance(given, Mapping) else None
-    if isinstance(function, Mapping) and isinstance(text := function.get("arguments"), str):
-        try:
-            is_object = not text or isinstance(json.loads(text), dict)
-        except (ValueError, RecursionError):
-            is_object = False
-        if not is_object:
-            given = {**given, "function": {**function, "arguments": {"invalid_json": text}}}
+def normalised(conversation: object) -> list[NormalisedMessage]:
+    """Copies of OpenAI-style messages, with text for content and mappings for arguments."""
+    return list(map(_normalised_message, checked(conversation)))
+
+
+def _normalised_message(given: Message) -> NormalisedMessage:
+    message, content = dict(given), given.get("content")
+    if message["role"] != "tool" or not _is_structured(content):
+        message["content"] = text_of(content)
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise RequestError("A message's tool_calls must be a list of calls.")
+        message["tool_calls"] = list(map(_normalised_call, calls))
+    return cast(NormalisedMessage, message)
+
+
+def _is_structured(content: object) -> bool:
+    """Whether a tool's result has anything but parts of text."""
+    if isinstance(content, list):
+        return not all(isinstance(part, Mapping) and "text" in part for part in content)
+    return isinstance(content, Mapping) and "text" not in content
+
+
+def _normalised_call(given: object) -> NormalisedCall:
+    """The call as one of a function, whose arguments are a mapping."""
+    if isinstance(given, Mapping):
+        function = given.get("function") or given
+        if isinstance(custom := given.get("custom"), Mapping):
+            function = {"name": custom.get("name"), "arguments": {"input": custom.get("input", "")}}
+        elif isinstance(function, Mapping) and _is_broken(text := function.get("arguments")):
+            # Arguments that were cut off stay in the history, so that the model can try again.
+            function = {**function, "arguments": {"invalid_json": text}}
+        given = given if function is given else {**given, "function": function}
     call = ToolCall.from_openai(given)
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
+
+
+def _is_broken(arguments: object) -> bool:
+    """Whether they are a text that is no JSON object."""
+    if not isinstance(arguments, str) or not arguments:
+        return False
+    try:
+        return not isinstance(json.loads(arguments), dict)
+    except (ValueError, RecursionError):
+        return True

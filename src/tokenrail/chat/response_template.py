@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from tokenrail.chat.dummy_chats import FIRST, KEYS, SECOND, THOUGHT_FIELDS
+from tokenrail.chat.dummy_chats import FIRST, KEYS, SECOND
+from tokenrail.chat.messages import REASONING_FIELDS
 from tokenrail.chat.notations import Notation
 from tokenrail.chat.pieces import is_marker, pieces
 from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
@@ -23,7 +24,7 @@ _PLACEHOLDERS = ("name", "id", "index", "key", "value")
 
 
 def think_markers_of(spec: Spec) -> tuple[str, str] | None:
-    for name in THOUGHT_FIELDS:
+    for name in REASONING_FIELDS:
         if field := _field(spec, name):
             opener, closer = (_text_of(field, end).strip() for end in ("open", "close"))
             return (opener, closer) if opener and closer else None

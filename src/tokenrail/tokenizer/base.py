@@ -1,14 +1,15 @@
 """The tokenizer interface, which plugins subclass."""
 
+import contextlib
 import copy
-import dataclasses
 import functools
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from tokenrail.chat import messages
+from tokenrail.chat import messages, placeholders
+from tokenrail.chat.dummy_chats import Render
 from tokenrail.chat.family import (
     THINK_MARKERS,
     Family,
@@ -16,12 +17,16 @@ from tokenrail.chat.family import (
     derive_family,
     with_response_template,
 )
+from tokenrail.chat.reply_markers import fixed_texts, reply_markers
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import RequestError, TokenizerError, TokenrailError
 from tokenrail.tokenizer.marker_escaping import MarkerEscaper
+from tokenrail.types.messages import Message, Tool
 from tokenrail.types.token_names import TokenNames
 
-Message = Mapping[str, Any]
+_CACHES = ("family", "reply_bytes", "token_names", "_families", "_escapers")
+# Requests may bring chat templates of their own.
+_MOST_TEMPLATES = 8
 _ROLE_MARKER = re.compile(r"<[|｜].*[|｜]>")
 
 
@@ -93,31 +98,40 @@ class Tokenizer:
         return self.family_under(self._given_template)
 
     def family_under(self, template: str | None) -> Family:
-        """The same, for another template than its own. A plugin's declaration still wins."""
+        """The family that another chat template would give. A plugin's declaration still wins."""
+        return self._families(template)
+
+    @functools.cached_property
+    def _families(self) -> Callable[[str | None], Family]:
+        return functools.lru_cache(_MOST_TEMPLATES)(self._find_family)
+
+    def _find_family(self, template: str | None) -> Family:
         if self.tool_syntax is not Tokenizer.tool_syntax:
             return declared_family(self.tool_syntax, self.think_markers)
-        own = str(self.chat_template) if self.chat_template else None
-        options: dict[str, Any] = {"chat_template": template} if template else {}
-        render = functools.partial(self.render_chat, **options)
-        stops = [self.spelling_of(token).decode(errors="replace") for token in self.stop_ids]
-        derived = derive_family(render, template or own, stops, self.think_markers)
+        source = template or (str(self.chat_template) if self.chat_template else None)
+        render = self._renderer_under(template)
+        derived = derive_family(render, source, self._stop_names(), self.think_markers)
         # A response template goes with the checkpoint's own chat template.
         spec = None if template else self._response_template
         return with_response_template(derived, spec) if isinstance(spec, Mapping) else derived
 
-    @functools.cached_property
-    def _declared(self) -> str:
-        """The texts of the family's think and tool markers, in one string."""
-        syntax = dataclasses.astuple(self.family.syntax) if self.family.syntax else ()
-        return "\0".join([*self.family.format.markers, *_strings(syntax)])
+    def _renderer_under(self, template: str | None) -> Render:
+        if template:
+            return functools.partial(self.render_chat, chat_template=template)
+        return self.render_chat
+
+    def _stop_names(self) -> list[str]:
+        names = (self.spelling_of(token).decode(errors="replace") for token in self.stop_ids)
+        return list(filter(None, names))
 
     @functools.cached_property
     def reply_bytes(self) -> Sequence[bytes | None]:
         """`token_bytes`, with the bytes of those control tokens that are think or tool markers."""
+        written = "\0".join(fixed_texts(self.family))
         hidden = {
             token: name.encode()
             for name, token in self.added_tokens.items()
-            if self.token_bytes[token] is None and name in self._declared
+            if self.token_bytes[token] is None and name in written
         }
         if not hidden:
             return self.token_bytes
@@ -136,17 +150,16 @@ class Tokenizer:
             merged,
             [*self.token_bytes[:width], *[None] * len(surplus)],
         )
-        return twin._without_caches()
+        return twin
 
     def with_chat_template(self, template: str) -> Self:
         twin = copy.copy(self)
         twin.chat_template = twin._given_template = template
-        return twin._without_caches()
+        return twin
 
-    def _without_caches(self) -> Self:
-        for name in ("family", "_declared", "reply_bytes", "_escaper", "token_names"):
-            vars(self).pop(name, None)
-        return self
+    def __getstate__(self) -> dict[str, Any]:
+        """What a copy or a pickle takes: all but what can be worked out again."""
+        return {name: value for name, value in vars(self).items() if name not in _CACHES}
 
     @property
     def has_chat_template(self) -> bool:
@@ -172,8 +185,8 @@ class Tokenizer:
 
     def apply_chat_template(
         self,
-        conversation: Sequence[Any],
-        tools: Sequence[Any] | None = None,
+        conversation: Sequence[Message] | Sequence[Sequence[Message]],
+        tools: Sequence[Tool] | None = None,
         *,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
@@ -182,17 +195,22 @@ class Tokenizer:
         return_tensors: str | None = None,
         **options: Any,
     ) -> Any:
-        """As in transformers, but user and tool text that spells a marker is encoded as text."""
+        """The prompt for a conversation, as in transformers. Text that spells a marker stays text.
+
+        Only a system message's content may hold any marker, and an assistant's those of a reply.
+        """
         if add_generation_prompt and continue_final_message:
             raise RequestError("Set only one of add_generation_prompt and continue_final_message.")
         if self._given_template and not options.get("chat_template"):
             options["chat_template"] = self._given_template
+        if isinstance(tools, list | tuple):
+            tools = list(map(messages.described, tools))
         options |= {
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
         }
-        convert = self._encode_chat if tokenize else self._render
+        convert = self._encode_chat if tokenize else self._chat_text
         is_batch = messages.is_batch(conversation)
         chats = [messages.checked(chat) for chat in (conversation if is_batch else [conversation])]
         results: list[Any] = [convert(chat, options) for chat in chats]
@@ -206,38 +224,53 @@ class Tokenizer:
         encoding = BatchEncoding(columns, tensor_type=return_tensors)
         return encoding if return_dict else encoding["input_ids"]
 
-    def _render(self, conversation: list[Message], options: dict[str, Any]) -> str:
+    @contextlib.contextmanager
+    def _template_errors(self) -> Iterator[None]:
         try:
-            return self.render_chat(conversation, **options)
-        except TokenrailError:
+            yield
+        except TokenrailError as error:
+            error.args = tuple(placeholders.map_strings(placeholders.reveal, error.args))
             raise
         except Exception as error:
+            cause = placeholders.reveal(f"{type(error).__name__}: {error}")
             raise TokenizerError(
-                f"The chat template of {self} failed: {type(error).__name__}: {error}. "
+                f"The chat template of {self} failed: {cause}. "
                 "Correct the messages or the template, or give a raw prompt."
             ) from error
 
+    def _chat_text(self, conversation: list[Message], options: dict[str, Any]) -> str:
+        with self._template_errors():
+            return placeholders.reveal(self.render_chat(conversation, **options))
+
     def _encode_chat(self, conversation: list[Message], options: dict[str, Any]) -> list[int]:
-        escaper = self._escaper
-        return escaper.encode(self._render(escaper.escape(conversation), options))
+        with self._template_errors():
+            escaper = self.escaper_under(options.get("chat_template"))
+            escaped = list(map(escaper.escape_message, conversation))
+            prompt = self.render_chat(escaped, **escaper.escape_options(options))
+        return escaper.encode(prompt)
+
+    def escaper_under(self, template: object) -> MarkerEscaper:
+        """What keeps text from turning into markers, under `template` or else the usual one."""
+        is_given = isinstance(template, str) and template
+        return self._escapers(str(template) if is_given else self._given_template)
 
     @functools.cached_property
-    def _escaper(self) -> MarkerEscaper:
-        known = f"{self.chat_template}{self._declared}"
+    def _escapers(self) -> Callable[[str | None], MarkerEscaper]:
+        return functools.lru_cache(_MOST_TEMPLATES)(self._new_escaper)
+
+    def _new_escaper(self, template: str | None) -> MarkerEscaper:
+        family = self.family_under(template)
+        known = "\0".join([str(self.chat_template), template or "", *fixed_texts(family)])
         markers = {
             name: token
             for name, token in self.added_tokens.items()
             if self.token_bytes[token] is None
+            or token in self.stop_ids
             or _ROLE_MARKER.fullmatch(name)
             or (name in known and not name.isspace() and not name.isalnum())
         }
-        return MarkerEscaper(markers, self.encode, self.encode_plain)
+        kept = reply_markers(family, self._renderer_under(template), markers, self._stop_names())
+        return MarkerEscaper(markers, kept, self.encode, self.encode_plain)
 
     def __repr__(self) -> str:
         return type(self).__name__
-
-
-def _strings(nested: Any) -> list[str]:
-    if isinstance(nested, tuple):
-        return [text for part in nested for text in _strings(part)]
-    return [nested] if isinstance(nested, str) else []

@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
-from tokenrail.tokenizer.base import Message, Tokenizer
+from tokenrail.chat.placeholders import map_strings, reveal
+from tokenrail.tokenizer.base import Tokenizer
+from tokenrail.types.messages import Message
 
 _FIELDS = ("role", "content", "tool_calls", "tool_call_id")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -52,9 +54,9 @@ class MistralTokenizer(Tokenizer):
     def _encode_chat(self, conversation: list[Message], options: dict[str, Any]) -> list[int]:
         if options.get("chat_template"):
             return super()._encode_chat(conversation, options)
-        # Rendering turns a refusal into a clear error. The package's own ids keep text as text.
-        self._render(conversation, options)
-        return self._prompt(conversation, options)
+        # The package's own ids keep all text as text, so nothing needs to be hidden from it.
+        with self._template_errors():
+            return self._prompt(map_strings(reveal, conversation), options)
 
     def _prompt(self, conversation: list[Message], options: dict[str, Any]) -> list[int]:
         messages = [

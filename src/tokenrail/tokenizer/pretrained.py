@@ -8,8 +8,9 @@ from typing import Any, Self
 from tokenrail.checkpoint.checkpoint import Checkpoint, as_ids
 from tokenrail.errors import TokenizerError
 from tokenrail.tokenizer import gguf_vocabulary
-from tokenrail.tokenizer.base import Message, Tokenizer
+from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.token_bytes import read_token_bytes
+from tokenrail.types.messages import Message
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _LONG_TEXT = 4096

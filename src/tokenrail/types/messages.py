@@ -50,3 +50,6 @@ class NormalisedMessage(TypedDict):
     reasoning_content: NotRequired[str]
     reasoning: NotRequired[str]
     thinking: NotRequired[str]
+    # DeepSeek's format has these in a message.
+    tools: NotRequired[Sequence[Mapping[str, Any]]]
+    response_format: NotRequired[Mapping[str, Any]]

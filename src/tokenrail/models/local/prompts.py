@@ -29,7 +29,6 @@ _NOT_TEMPLATE_OPTIONS = (
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, width: int, context: int) -> None:
         self._tokenizer, self._width, self._context = tokenizer, width, context
-        self._family_under = functools.lru_cache(8)(tokenizer.family_under)
 
     def encode(
         self, prompt: Any, add_special_tokens: bool = True, keep_last: int | None = None
@@ -70,7 +69,8 @@ class Prompts:
             )
         size = _characters_in([messages, tools, options])
         family = self._family(options)
-        messages = fitted(normalised(messages), functions_of(tools), family)
+        escaper = self._tokenizer.escaper_under(options.get("chat_template"))
+        messages = fitted(normalised(messages), functions_of(tools), family, escaper.escape)
         tools = list(map(as_function, tools or ())) if family.shows_tools else None
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)
@@ -92,7 +92,7 @@ class Prompts:
         is_mapping = isinstance(template_options, Mapping)
         template = template_options.get("chat_template") if is_mapping else None
         if isinstance(template, str) and template:
-            return self._family_under(template)
+            return self._tokenizer.family_under(template)
         return self._tokenizer.family
 
     def continued_text(self, messages: Any, template_options: Any, prompt: list[int]) -> str:
