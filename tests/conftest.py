@@ -1,3 +1,9 @@
+import os
+
+# OpenMP's threads spin while they wait for each other. Beside another worker's tests, that makes
+# a test on two threads many times slower. It must be set before torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from click.testing import CliRunner
