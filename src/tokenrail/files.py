@@ -16,6 +16,7 @@ _MARKS = (
 
 
 def encoding_of(head: bytes) -> str:
+    """The encoding of a file that begins with these bytes. By default it is UTF-8."""
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
@@ -25,7 +26,7 @@ def encoding_of(head: bytes) -> str:
 
 
 def open_text(path: Path, newline: str | None = None, encoding: str | None = None) -> TextIO:
-    """A byte-order mark wins over `encoding`, as it cannot be there by chance."""
+    """Open a text file. A byte-order mark wins over `encoding`, as it is never there by chance."""
     with path.open("rb") as file:
         head = file.read(4)
     is_marked = head.startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
@@ -34,11 +35,16 @@ def open_text(path: Path, newline: str | None = None, encoding: str | None = Non
     )
 
 
+def decode(data: bytes, encoding: str | None = None) -> str:
+    """A file's bytes as text, in which every line ends with a line feed."""
+    return data.decode(encoding or encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def read_text(path: str | os.PathLike[str], what: str, error_type: type[TokenrailError]) -> str:
+    """A whole text file. A failure raises `error_type`, which calls the file `what`."""
     try:
         # Read once, as the path may be a pipe.
-        data = Path(path).read_bytes()
-        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+        return decode(Path(path).read_bytes())
     except OSError as error:
         raise error_type(
             f"Cannot read the {what} {path}: {error.strerror}. Check the path."

@@ -7,10 +7,15 @@ from typing import Any
 import click
 
 from tokenrail.cli import batch, bench, check, generate, plugins, serve
+from tokenrail.cli.streams import write_any_character
 from tokenrail.errors import TokenrailError
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        write_any_character()
+        return super().main(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

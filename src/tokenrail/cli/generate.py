@@ -13,6 +13,7 @@ import click
 import pydantic_core
 
 from tokenrail.cli import options
+from tokenrail.cli.streams import read_input
 from tokenrail.errors import RequestError
 
 
@@ -46,7 +47,7 @@ def generate(
     settings = options.take_settings(values)
     prompt = text if prompt is None else prompt
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        prompt = sys.stdin.read()
+        prompt = read_input()
     if not prompt:
         raise RequestError("The prompt is empty. Give it as the argument, or on standard input.")
 
