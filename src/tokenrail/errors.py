@@ -24,6 +24,10 @@ class RequestError(TokenrailError):
     """A prompt or a sampling option cannot be used."""
 
 
+class HubError(ConfigError, TokenizerError):
+    """A file cannot be fetched from the hub, whether for a model or for its tokenizer."""
+
+
 class Unsuited(Exception):
     """A runner cannot serve a model. The message is a clause that says why."""
 

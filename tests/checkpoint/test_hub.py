@@ -8,9 +8,12 @@ import threading
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 from tests.support import run_python, tiny_model
 from tests.weights.gguf_files import write_gguf
+from tokenrail import ConfigError, TokenizerError, load_tokenizer
+from tokenrail.checkpoint.checkpoint import Checkpoint
 
 COMMIT = "1" * 40
 LOAD = """
@@ -34,6 +37,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body = json.dumps(listed).encode() if len(parts) == 6 else None
         else:
             body = files.get("/".join(parts[4:]))
+        if parts[-1] in self.server.failing:
+            self.send_error(self.server.failing[parts[-1]])
+            return
         self.send_response(404 if body is None else 200)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
@@ -53,7 +59,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.repos = [], {}
+        server.asked, server.repos, server.failing = [], {}, {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -78,3 +84,51 @@ def test_quants_are_found_and_a_cached_model_needs_no_network(hub, tiny_folder, 
     hub.asked.clear()
     assert run_python("-c", LOAD, *names, env=environment).count("answers") == 2
     assert hub.asked == []
+
+
+@pytest.fixture
+def local_hub(hub, tmp_path, monkeypatch):
+    """The hub of this process, with an empty cache."""
+    address = f"http://127.0.0.1:{hub.server_port}"
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    hub.repos["me/model"] = {"config.json": b"{}", "chat_template.jinja": b"Hi"}
+    return hub
+
+
+def test_a_missing_file_is_asked_for_once(local_hub):
+    checkpoint = Checkpoint("me/model")
+    assert checkpoint.find("absent.json") is None and local_hub.asked
+    local_hub.asked.clear()
+    assert Checkpoint.of(checkpoint).find("absent.json") is None and not local_hub.asked
+
+
+def test_a_mirrors_bare_404_is_a_missing_file(local_hub, caplog):
+    local_hub.failing["absent.json"] = 404
+    assert Checkpoint("me/model").find("absent.json") is None
+    assert Checkpoint("me/model").find("config.json")
+    assert Checkpoint("me/model").find("absent.json") is None and not caplog.text
+
+
+def test_a_failed_download_is_not_taken_for_a_missing_file(local_hub):
+    local_hub.failing["config.json"] = 403
+    with pytest.raises(ConfigError, match="me/model.*config.json.*403"):
+        Checkpoint("me/model").find("config.json")
+    with pytest.raises(TokenizerError, match="me/model.*config.json.*403"):
+        load_tokenizer("me/model")
+
+
+def test_a_cached_model_is_used_with_a_warning_when_the_hub_fails(local_hub, caplog):
+    assert Checkpoint("me/model").find("config.json").read_text() == "{}"
+    local_hub.failing["chat_template.jinja"] = 403
+    assert Checkpoint("me/model").find("chat_template.jinja") is None
+    assert "whether me/model has a chat_template.jinja" in caplog.text
+
+
+def test_a_bug_is_not_taken_for_a_missing_file(local_hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda: None)
+    with pytest.raises(TypeError):
+        Checkpoint("me/model").find("config.json")

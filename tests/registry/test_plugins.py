@@ -26,6 +26,8 @@ def test_an_installed_tokenizer_works_beside_a_broken_plugin(
         assert re.search(line, listing)
     assert all(text in listing for text in ("no luck", "llguidance", "Models:", "Formats:"))
     assert "passes" in cli("plugins", "--check", "tiktoken", "--model", tmp_path).stdout
+    from_file = load_tokenizer(tmp_path / "tokenizer.model", custom_tokenizer="tiktoken")
+    assert len(from_file) == len(ranks) + 256
 
 
 def test_an_alias_that_is_claimed_twice_cannot_be_used(add_plugin, cli):

@@ -1,6 +1,7 @@
 """GGUF files as users bring them: whole, in parts, broken, and of other architectures."""
 
 import random
+import shutil
 from pathlib import Path
 
 import gguf
@@ -11,6 +12,7 @@ from tests.runner.oracle import assert_logprobs_agree, ragged_prompts
 from tests.support import BYTES, tiny_model
 from tests.weights.gguf_files import write_gguf
 from tokenrail import LLM, Choice, ConfigError, TokenrailError
+from tokenrail.checkpoint import gguf_file
 
 QUESTION = [{"role": "user", "content": "Yes or no?"}]
 
@@ -38,6 +40,14 @@ def test_a_file_brings_its_tokenizer_template_and_stop_ids(whole, cli):
     assert llm.tokenizer.stop_ids == [2, 0] and result.outputs[0].value in ("yes", "no")
     done = cli("generate", "-m", whole, "Hi", "--choice", "one", "--quantization", "int4")
     assert done.stdout.strip() == "one"
+
+
+@pytest.mark.parametrize("custom_tokenizer", [None, "glm_moe_dsa"])
+def test_the_header_is_parsed_once(custom_tokenizer, whole, tmp_path, monkeypatch):
+    read, parsed = gguf_file._read, []
+    monkeypatch.setattr(gguf_file, "_read", lambda path: parsed.append(path) or read(path))
+    LLM(shutil.copy(whole, tmp_path), backend="cpu", custom_tokenizer=custom_tokenizer)
+    assert len(parsed) == 1
 
 
 def test_custom_tokenizer_applies(whole):

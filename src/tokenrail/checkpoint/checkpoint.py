@@ -16,7 +16,7 @@ _WEIGHTS = "model.safetensors"
 
 
 def as_ids(value: Any) -> list[int]:
-    """A config's `eos_token_id`, which is null, an id or a list."""
+    """The ids in a config's `eos_token_id`, which is null, an id or a list."""
     return [
         token
         for token in (value if isinstance(value, list | tuple) else [value])
@@ -25,31 +25,53 @@ def as_ids(value: Any) -> list[int]:
 
 
 class Checkpoint:
+    """A model's name, and what has been found out about its files.
+
+    It can stand wherever the name can. So one that is given to the loaders of the tokenizer and of
+    the weights looks the name up once.
+    """
+
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name, self.revision = os.fspath(name), revision
+        # Unlike pathlib, this takes an empty or overlong name for no path.
+        self._is_local = os.path.exists(self.name)  # noqa: PTH110
         self._was_cached = self.has_cached("tokenizer_config.json")
+        self._not_on_the_hub: set[str] = set()
+
+    @classmethod
+    def of(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
+        """The checkpoint of a name, or `name` itself if it is that checkpoint already."""
+        if isinstance(name, cls) and revision in (None, name.revision):
+            return name
+        return cls(name, revision)
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    __str__ = __fspath__
 
     @functools.cached_property
     def gguf(self) -> GgufFile | None:
-        """A GGUF file is a whole checkpoint, which has none of the other files."""
+        """The GGUF file, if the checkpoint is one. It then has none of the other files."""
         return open_gguf(self.name, self.revision)
 
-    @property
-    def _is_local(self) -> bool:
-        return os.path.exists(self.name)  # noqa: PTH110
-
     def find(self, filename: str) -> Path | None:
+        """The file, fetched if need be, or None if the checkpoint has none of that name."""
         if self._is_local or self.gguf:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        return hub.find(self.name, filename, self.revision)
+        if filename in self._not_on_the_hub and not self.has_cached(filename):
+            return None
+        if (found := hub.find(self.name, filename, self.revision)) is None:
+            self._not_on_the_hub.add(filename)
+        return found
 
     def find_at_hand(self, filename: str) -> Path | None:
-        """Without asking the hub."""
+        """The file, if it can be had without asking the hub."""
         return self.find(filename) if self._is_local or self.has_cached(filename) else None
 
     def download(self, filename: str) -> Path:
-        """For a file that must be there, and is worth waiting for."""
+        """A file that must be there, however long the hub takes to answer."""
         if self._is_local:
             return self.require(filename)
         return hub.download(self.name, filename, self.revision)
@@ -74,7 +96,7 @@ class Checkpoint:
         return hub.snapshot(self.name, self.revision)
 
     def tokenizer_folder(self) -> Path | None:
-        """Its own or the cache's, if that has a whole tokenizer with no code of its own."""
+        """The local folder, if it holds a whole tokenizer that needs no remote code."""
         if not all(
             map(self.find_at_hand, ("config.json", "tokenizer.json", "tokenizer_config.json"))
         ):
@@ -105,6 +127,10 @@ class Checkpoint:
 
     def base(self) -> "Checkpoint | None":
         """The model that it adapts, if it is a PEFT adapter."""
+        return self._base
+
+    @functools.cached_property
+    def _base(self) -> "Checkpoint | None":
         if self.find("config.json"):
             return None
         adapter = self.read_json("adapter_config.json")
@@ -118,7 +144,8 @@ class Checkpoint:
         return [token for config in configs for token in as_ids(config.get("eos_token_id"))]
 
     def _template_file(self) -> Path | None:
-        """A config that an earlier run fetched, with a template in it, saves asking the hub."""
+        """The file of the default chat template, if there is one."""
+        # A config that an earlier run fetched, with a template in it, saves asking the hub.
         is_settled = self._was_cached and "chat_template" in self.read_json("tokenizer_config.json")
         return (self.find_at_hand if is_settled else self.find)("chat_template.jinja")
 

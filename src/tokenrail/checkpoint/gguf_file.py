@@ -15,7 +15,7 @@ from tokenrail.errors import ConfigError
 _ON_THE_HUB = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _REQUIRED = object()
-# The tokenizer's loader and a plugin's class both open a file, which takes a while.
+# A plugin's class is given a name, and opens the file again while the loader still holds it.
 _open_files: "weakref.WeakValueDictionary[tuple, GgufFile]" = weakref.WeakValueDictionary()
 
 
@@ -29,7 +29,7 @@ class TensorPlace(NamedTuple):
 
 
 class GgufFile:
-    """`path` may be the first of several parts."""
+    """A GGUF file's settings, and where its tensors lie. It may be the first of several parts."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,7 +59,7 @@ class GgufFile:
 
 
 def open_gguf(name: str | os.PathLike[str], revision: str | None = None) -> GgufFile | None:
-    """None if `name` is neither a file nor `repo:QUANT`."""
+    """The GGUF file of a path or of `repo:QUANT`. None for a name of any other kind."""
     name, path = os.fspath(name), Path(name)
     if not os.path.exists(name) and (match := _ON_THE_HUB.fullmatch(name)):  # noqa: PTH110
         path = _from_the_hub(match[1], match[2], revision)
@@ -76,7 +76,17 @@ def open_gguf(name: str | os.PathLike[str], revision: str | None = None) -> Gguf
     return file
 
 
+def is_other_than_gguf(name: str) -> bool:
+    """Whether it names a file that is not GGUF, by both its suffix and its first bytes."""
+    try:
+        with Path(name).open("rb") as file:
+            return file.read(4) != b"GGUF" and not name.lower().endswith(".gguf")
+    except (OSError, ValueError):
+        return False
+
+
 def _parts_of(name: str) -> list[str]:
+    """The names of all the parts of a split model, from that of any."""
     if not (match := _PART.search(name)):
         return [name]
     stem, count = name[: match.start()], match[2]
@@ -93,7 +103,7 @@ def _models_among(names: Iterable[str]) -> list[str]:
 
 
 def _named(quant: str, models: list[str]) -> list[str]:
-    """Q4_K must not find Q4_K_M, nor F16 find BF16."""
+    """The files of that quantisation. Q4_K must not find Q4_K_M, nor F16 find BF16."""
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
     return [quant] if quant in models else list(filter(pattern.search, models))
 
@@ -103,6 +113,7 @@ def _from_the_hub(repo: str, quant: str, revision: str | None) -> Path:
 
     folder = hub.snapshot(repo, revision)
     cached = [each.relative_to(folder).as_posix() for each in folder.rglob("*")] if folder else []
+    failures = (*hub.transfer_errors(), huggingface_hub.errors.HFValidationError)
     try:
         if len(found := _named(quant, models := _models_among(cached))) != 1:
             commit = folder.name if folder else revision
@@ -111,7 +122,7 @@ def _from_the_hub(repo: str, quant: str, revision: str | None) -> Path:
         if len(found) == 1:
             first, *_ = [hub.download(repo, name, revision) for name in _parts_of(found[0])]
             return first
-    except Exception as error:
+    except failures as error:
         raise ConfigError(
             f"Cannot get {repo}:{quant} from the hub: {' '.join(str(error).split())[:400]} Check "
             "the name and the network, or give a file's path."
@@ -175,7 +186,7 @@ def _reader_class() -> Any:
     import numpy as np
 
     class Reader(gguf.GGUFReader):
-        """The package's own reads on past the end, and takes seconds over a vocabulary."""
+        """The gguf package's reader, made to stop at the end and to read a vocabulary quickly."""
 
         def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
             if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):

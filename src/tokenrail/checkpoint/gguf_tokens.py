@@ -17,6 +17,7 @@ def setting(file: GgufFile, key: str, kind: Any, *default: Any) -> Any:
 
 
 def named_id(file: GgufFile, role: str) -> int | None:
+    """The id of the token with a role such as "eos", if the file has one."""
     usual = {"unknown": 0, "bos": 1, "eos": 2} if setting(file, "model", str, "") == "llama" else {}
     token = setting(file, f"{role}_token_id", int, usual.get(role, -1))
     return token if 0 <= token < len(setting(file, "tokens", list, ())) else None
@@ -33,7 +34,7 @@ def stop_ids(file: GgufFile) -> list[int]:
 
 
 def chat_templates(file: GgufFile) -> dict[str, str]:
-    """By name."""
+    """The file's chat templates, by name."""
     key = "tokenizer.chat_template"
     return {
         name.removeprefix(key)[1:] or "default": file.get(name, str)

@@ -1,6 +1,11 @@
 """Files of the Hugging Face hub. What is in its cache is used without asking the network."""
 
+import logging
 from pathlib import Path
+
+from tokenrail.errors import HubError, describe
+
+logger = logging.getLogger("tokenrail")
 
 _ASKING_SECONDS = 2
 # Once the hub has failed to answer about a cached model, this process does not wait for it again.
@@ -26,6 +31,7 @@ def is_cached(repo: str, filename: str, revision: str | None) -> bool:
 
 
 def download(repo: str, filename: str, revision: str | None) -> Path:
+    """The file in the cache, which is fetched if need be. The hub's own errors pass."""
     import huggingface_hub
 
     if folder := snapshot(repo, revision):
@@ -37,31 +43,79 @@ def download(repo: str, filename: str, revision: str | None) -> Path:
 
 
 def find(repo: str, filename: str, revision: str | None) -> Path | None:
-    """None whatever keeps the file away. The caller reports that if it cannot do without."""
+    """The file in the cache, which is fetched if need be, or None if there is no such file.
+
+    It is None too if the hub knows no such model, which is for the caller to report, and if it may
+    not be asked. A download that fails raises HubError.
+    """
+    from huggingface_hub import constants, errors
+
+    if is_cached(repo, filename, revision):
+        return download(repo, filename, revision)
+    if constants.HF_HUB_OFFLINE:
+        return None
+    folder = snapshot(repo, revision)
     try:
-        folder = snapshot(repo, revision)
-        if folder and not (folder / filename).is_file() and not _may_have(repo, filename, folder):
+        if folder and not _may_have(repo, filename, folder.name):
             return None
         return download(repo, filename, revision)
-    except Exception:
+    except (
+        errors.RemoteEntryNotFoundError,
+        errors.RepositoryNotFoundError,
+        errors.RevisionNotFoundError,
+        errors.HFValidationError,
+    ):
         return None
+    except transfer_errors() as error:
+        if _is_not_found(error) or _is_not_found(error.__cause__):
+            return None
+        cause = describe(error.__cause__ or error)[:400].rstrip(".")
+        raise HubError(
+            f"Cannot load model {repo!r}, as the hub did not give its {filename}: {cause}. Check "
+            "the name, the network and the cache's folder, or give a local path."
+        ) from error
 
 
-def _may_have(repo: str, filename: str, folder: Path) -> bool:
-    """A download retries for half a minute, which is too long for a file that may not exist."""
+def transfer_errors() -> tuple[type[Exception], ...]:
+    """What the network, the hub and the disk may raise."""
+    from huggingface_hub import errors
+
+    # Versions of the hub's client use different HTTP libraries, and Xet raises RuntimeError.
+    http_error = errors.HfHubHTTPError.__bases__[0]
+    return OSError, http_error, errors.XetDownloadError, RuntimeError
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    """Whether it is a bare 404, as a mirror gives in place of the hub's own codes."""
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
+
+
+def _may_have(repo: str, filename: str, commit: str) -> bool:
+    """Whether it is worth trying to download another file of a model that is in the cache.
+
+    A download retries for half a minute, which is too long for a file that may not exist.
+    """
     global _is_unreachable
     import huggingface_hub as hub
 
-    known = hub.try_to_load_from_cache(repo, filename, revision=folder.name)
+    known = hub.try_to_load_from_cache(repo, filename, revision=commit)
     if known is hub._CACHED_NO_EXIST or _is_unreachable:
         return False
     try:
-        url = hub.hf_hub_url(repo, filename, revision=folder.name)
+        url = hub.hf_hub_url(repo, filename, revision=commit)
         hub.get_hf_file_metadata(url, timeout=_ASKING_SECONDS)
     except hub.errors.EntryNotFoundError:
         # Trying to download it makes the cache remember that.
         return True
-    except Exception as error:
+    except transfer_errors() as error:
+        if _is_not_found(error):
+            return False
         _is_unreachable = not isinstance(error, hub.errors.HfHubHTTPError)
+        logger.warning(
+            "The hub did not say whether %s has a %s (%.200s), so only what is cached is used.",
+            repo,
+            filename,
+            describe(error),
+        )
         return False
     return True

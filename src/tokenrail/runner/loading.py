@@ -43,7 +43,7 @@ class LoadedModel(NamedTuple):
 
 def read_model(name: str | os.PathLike[str], options: LoadOptions) -> Any:
     """A `Decoder` if the fused kernels can serve the model, and else a model of transformers."""
-    checkpoint, model = Checkpoint(name, options.model_kwargs.get("revision")), None
+    checkpoint, model = Checkpoint.of(name, options.model_kwargs.get("revision")), None
     if not options.may_fuse:
         return from_pretrained(checkpoint, options.device, options.dtype, options.model_kwargs)
     try:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenrail.checkpoint.checkpoint import Checkpoint
-from tokenrail.errors import ConfigError, TokenizerError
+from tokenrail.checkpoint.gguf_file import is_other_than_gguf
+from tokenrail.errors import ConfigError, HubError, TokenizerError
 from tokenrail.files import read_text
 from tokenrail.registry.hooks import call_with_accepted
 from tokenrail.registry.plugins import installed
@@ -33,7 +34,7 @@ def load_tokenizer(
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(custom_tokenizer, str | None):
         raise TokenizerError("Give the tokenizer's path, and custom_tokenizer, as strings.")
-    checkpoint = Checkpoint(path, revision)
+    checkpoint = Checkpoint.of(path, revision)
     model = checkpoint.base() or checkpoint
     if model is not checkpoint and not checkpoint.find("tokenizer_config.json"):
         checkpoint, revision = model, model.revision
@@ -42,31 +43,44 @@ def load_tokenizer(
     if identifier is None:
         model_type = str(model.read_json("config.json").get("model_type"))
         identifier = model_type if model_type in aliases.claims else None
-    usual = "tokenrail:PretrainedTokenizer" if checkpoint.gguf else "transformers:AutoTokenizer"
-    loader = aliases.resolve(usual if identifier is None else identifier)
-    options: dict[str, Any] = {"trust_remote_code": trust_remote_code} | (
-        {"revision": revision} if revision else {}
-    )
+    plugin = None if identifier is None else aliases.resolve(identifier)
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    if revision:
+        options["revision"] = revision
+    # A plugin may read a file of its own kind, such as tiktoken's, which has no stop ids.
+    is_other_file = plugin is not None and is_other_than_gguf(checkpoint.name)
+    stop_ids = [] if is_other_file else model.stop_ids()
     try:
-        if identifier is None and (folder := checkpoint.tokenizer_folder()):
-            loaded = _from_folder(checkpoint, folder)
+        if plugin is None:
+            loaded = _without_plugin(checkpoint, options)
         else:
-            loaded = call_with_accepted(loader.from_pretrained, checkpoint.name, **options)
+            loaded = call_with_accepted(plugin.from_pretrained, checkpoint.name, **options)
         tokenizer = as_tokenizer(loaded)
         if not any(tokenizer.token_bytes):
             raise TokenizerError(f"{checkpoint.name} has no tokenizer.json or other vocabulary.")
     except Exception as error:
-        if checkpoint.gguf and isinstance(error, ConfigError):
+        is_gguf = not is_other_file and checkpoint.gguf
+        if isinstance(error, HubError) or (is_gguf and isinstance(error, ConfigError)):
             raise
         how = f" with custom_tokenizer {identifier!r}" if identifier else ""
         raise TokenizerError(
             f"Cannot load the tokenizer of {checkpoint.name}{how}: {_cause(error, checkpoint)}"
         ) from error
-    return tokenizer.for_model(model.stop_ids())
+    return tokenizer.for_model(stop_ids)
+
+
+def _without_plugin(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    if checkpoint.gguf:
+        return PretrainedTokenizer.from_pretrained(checkpoint)
+    if folder := checkpoint.tokenizer_folder():
+        return _from_folder(checkpoint, folder)
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(checkpoint.name, **options)
 
 
 def _from_folder(checkpoint: Checkpoint, folder: Path) -> Any:
-    """Given a name, transformers would call the hub, even with `local_files_only`."""
+    """Load a tokenizer offline. Given a name, transformers would always call the hub."""
     import transformers
 
     if checkpoint.read_json("tokenizer_config.json").get("tokenizer_class"):
@@ -90,18 +104,18 @@ def _from_folder(checkpoint: Checkpoint, folder: Path) -> Any:
 
 def load_configured_tokenizer(settings: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer that the arguments of `LLM` name."""
-    own = settings.get("tokenizer")
+    separate = settings.get("tokenizer")
     tokenizer = load_tokenizer(
-        own or settings["model"],
+        separate or settings["model"],
         custom_tokenizer=settings.get("custom_tokenizer"),
         trust_remote_code=bool(settings.get("trust_remote_code")),
-        revision=None if own else (settings.get("model_kwargs") or {}).get("revision"),
+        revision=None if separate else (settings.get("model_kwargs") or {}).get("revision"),
     )
     return with_template(tokenizer, settings.get("chat_template"))
 
 
 def with_template(tokenizer: Tokenizer, template: str | os.PathLike[str] | None) -> Tokenizer:
-    """`template` is Jinja text, or a file."""
+    """The tokenizer with another chat template, which is Jinja text or a file."""
     if template is None:
         return tokenizer
     import jinja2
@@ -133,7 +147,7 @@ def _cause(error: Exception, checkpoint: Checkpoint) -> str:
 
 
 def as_tokenizer(given: Any) -> Tokenizer:
-    """`given` itself, or one wrapper for each transformers tokenizer, so that caches are shared."""
+    """`given` as a Tokenizer. One of transformers keeps its wrapper, so that caches are shared."""
     if isinstance(given, Tokenizer):
         return given
     if is_mistral_backend(given):

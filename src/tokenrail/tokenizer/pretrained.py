@@ -59,7 +59,7 @@ class PretrainedTokenizer(Tokenizer):
         """Read `tokenizer.json` as it stands, whatever class the config names; or a GGUF file."""
         import transformers
 
-        checkpoint = Checkpoint(path, revision)
+        checkpoint = Checkpoint.of(path, revision)
         backend, config = _backend_and_config(checkpoint)
         extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
 

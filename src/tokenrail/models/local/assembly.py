@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tokenrail.checkpoint.checkpoint import Checkpoint
 from tokenrail.config import EngineConfig, SpeculativeConfig
 from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import compiler_for
@@ -51,6 +52,10 @@ def assemble(config: EngineConfig) -> Assembly:
     if config.backend:
         require_available(config.backend)
     is_shared = not _is_name(config.model)
+    if not is_shared:
+        # The tokenizer and the weights share one look-up of the name.
+        checkpoint = Checkpoint(config.model, config.model_kwargs.get("revision"))
+        config = config.model_copy(update={"model": checkpoint})
     device = _device(config)
     tokenizer, failure = None, None
     try:
