@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from tests.support import BYTES, GRAMMAR_BACKENDS, allowed_tokens, sample_text, walks
 from tokenrail import ConstraintError, JsonSchema, compile_constraint
-from tokenrail.grammar.schema.formats import FORMATS
+from tokenrail.grammar.schema.formats import format_named
+from tokenrail.registry.plugins import installed
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
@@ -163,7 +164,9 @@ def test_numeric_bounds(first, second, is_exclusive, kind, others):
             assert (compiled is not None and walks(schema, json.dumps(value))) == is_valid, value
 
 
-@pytest.mark.parametrize("name", [name for name, known in FORMATS.items() if not known.is_loose])
+@pytest.mark.parametrize(
+    "name", [name for name in installed().formats.claims if not format_named(name).is_loose]
+)
 def test_a_format_is_in_the_masks_and_never_leads_to_a_dead_end(name):
     compiled = compile_constraint(DRAFT_4 | {"type": "string", "format": name}, BYTES)
     assert compiled.run_time_checks == []

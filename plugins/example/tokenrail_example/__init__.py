@@ -10,3 +10,8 @@ Register = Callable[[str, str], None]
 @tokenrail.hookimpl
 def register_readers(register: Register) -> None:
     register(".mbox", "tokenrail_example.mailboxes:read_mailbox")
+
+
+@tokenrail.hookimpl
+def register_formats(register: Register) -> None:
+    register("hex-colour", "#(?:[0-9a-f]{3}){1,2}")

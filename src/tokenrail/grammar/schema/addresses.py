@@ -6,7 +6,7 @@ Its parsers take much that no pattern could, so each of these is the part of it 
 import re
 from typing import Any
 
-from tokenrail.grammar.schema.formats import HEX, IPV4, IPV6, OCTET
+from tokenrail.grammar.schema.standard_formats import HEX, IPV4, IPV6, OCTET
 
 # No two hyphens stand together, as "xn--" would have to be followed by valid Punycode.
 _LABEL = "[0-9a-zA-Z]+(?:-[0-9a-zA-Z]+)*"

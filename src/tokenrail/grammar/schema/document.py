@@ -15,7 +15,7 @@ from tokenrail.convert.subschemas import DATA_KEYWORDS, REFERENCES, Place, subsc
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.schema import pydantic_types
+from tokenrail.grammar.schema import formats, pydantic_types
 from tokenrail.grammar.schema.validator import Keywords, Schema, Validator, pointer_of
 from tokenrail.pacing import cached_property, checkpoint
 
@@ -117,7 +117,11 @@ class Document:
             keywords[QUOTE_KEYWORD] = _misquoted
         if self._has_facts:
             keywords[TYPE_KEYWORD] = pydantic_types.problem
-        self.validator = Validator(self.root, keywords)
+        names = formats.added_formats() if '"format"' in text else []
+        added = [name for name in names if json.dumps(name) in text]
+        used = [schema["format"] for schema in users_of("format")] if added else []
+        checks = {name: formats.check_for(name) for name in added if name in used}
+        self.validator = Validator(self.root, keywords, checks)
         self.draft = self.validator.draft
         self._id_keyword = "id" if self.draft == 4 else "$id"
         self._later_keywords = {

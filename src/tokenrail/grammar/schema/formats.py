@@ -1,105 +1,81 @@
-"""The string formats. Each pattern matches only valid strings, unless the format is `is_loose`."""
+"""What the values of `format` mean. Each is registered by the hook `register_formats`."""
 
 import functools
+import re
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jsonschema_rs
+
+from tokenrail.errors import ConstraintError
+from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex import python
 from tokenrail.grammar.regex.terms import Term
+from tokenrail.registry.plugins import installed
+
+# The validator has checks of its own for these.
+_STANDARD = frozenset(jsonschema_rs.known_formats(jsonschema_rs.Draft202012))
 
 
 class Format(NamedTuple):
+    """The strings of a format: those that `pattern` matches whole, up to `longest` characters."""
+
     pattern: str
     longest: int | None = None
     # The pattern admits invalid strings too, so a run-time check follows it.
     is_loose: bool = False
+    flags: int = re.ASCII
+
+    @property
+    def term(self) -> Term:
+        return _term(self.pattern, self.flags)
 
 
-HEX = "[0-9a-fA-F]"
-_YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
-_DAY = (
-    r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])"
-    r"|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
-)
-_DATE = rf"(?:{_YEAR}-{_DAY}|(?:\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{CLOCK}:[0-5]\d(?:\.\d+)?(?:[Zz]|[+-]{CLOCK})"
-_HOURS = r"T(?:\d+H(?:\d+M(?:\d+S)?)?|\d+M(?:\d+S)?|\d+S)"
-_DURATION = rf"P(?:(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)(?:{_HOURS})?|{_HOURS}|\d+W)"
-
-OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-IPV4 = rf"{OCTET}(?:\.{OCTET}){{3}}"
+def format_named(name: object) -> Format | None:
+    """None if nothing has registered `name`, which is then only an annotation."""
+    formats = installed().formats
+    if not isinstance(name, str) or name not in formats.claims:
+        return None
+    match formats.resolve(name):
+        case Format() as known:
+            return known
+        case str() as pattern:
+            return Format(pattern)
+        case re.Pattern(pattern=str() as pattern, flags=flags):
+            return Format(pattern, flags=flags)
+    raise _unusable(name, "It must be a regex, as a string or compiled.")
 
 
-def _ipv6() -> str:
-    group = f"{HEX}{{1,4}}"
-    last_two = f"(?:{group}:{group}|{IPV4})"
-    tails = [f"(?:{group}:){{{count}}}{last_two}" for count in range(5, -1, -1)] + [group, ""]
-    heads = ["", *(f"(?:(?:{group}:){{0,{count}}}{group})?" for count in range(7))]
-    shortened = [f"{head}::{tail}" for head, tail in zip(heads, tails, strict=True)]
-    return f"(?:(?:{group}:){{6}}{last_two}|{'|'.join(shortened)})"
+def added_formats() -> list[str]:
+    """The names that plugins have registered, as against those that only the standard has."""
+    claims = installed().formats.claims
+    return [name for name in claims if name not in _STANDARD or len(claims[name]) > 1]
 
 
-IPV6 = _ipv6()
-# At most 63 characters, with no hyphen at an end and none in both the third and fourth place.
-_LABEL = "A(?:X?A|XAX{0,59}A|X-A(?:X{0,58}A)?)?".replace("A", "[0-9a-zA-Z]").replace(
-    "X", "[-0-9a-zA-Z]"
-)
-_HOST = rf"{_LABEL}(?:\.{_LABEL})*"
-_ATOM = "[-0-9a-zA-Z!#$%&'*+/=?^_`{|}~]+"
-_POINTER = "(?:/(?:[^/~]|~[01])*)*"
-_INTERNATIONAL = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U00010000-\U0001fffd\U00020000-\U0002fffd"
-_VARIABLE = rf"(?:\w|%{HEX}{{2}})(?:\.?(?:\w|%{HEX}{{2}}))*(?::[1-9]\d{{0,3}}|\*)?"
-_TEMPLATE = rf"(?:[!#$&(-;=?-\[\]_a-z~]|%{HEX}{{2}}|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*"
+def check_for(name: str) -> Callable[[str], bool]:
+    """The validator's check of an added format. Raises ConstraintError if masks cannot have it."""
+    known = format_named(name)
+    assert known is not None
+    try:
+        _term(known.pattern, known.flags)
+    except LimitError:
+        raise
+    except ConstraintError as error:
+        raise _unusable(name, str(error)) from None
+    pattern = re.compile(python.portable(known.pattern), known.flags)
+    return lambda text: pattern.fullmatch(text) is not None
 
 
-def _uri(also: str = "", *, may_be_relative: bool = False) -> str:
-    """RFC 3986, with the characters of `also` unreserved."""
-
-    def one_of(others: str) -> str:
-        return rf"(?:[-0-9a-zA-Z._~!$&'()*+,;={others}{also}]|%{HEX}{{2}})"
-
-    authority = rf"//(?:{one_of(':')}*@)?(?:\[{IPV6}\]|{one_of('')}*)(?::\d*)?"
-    path = f"(?:/{one_of(':@/')}*)?"
-    rooted = f"{authority}{path}|/(?:{one_of(':@')}{one_of(':@/')}*)?"
-    start = f"[a-zA-Z][-+.0-9a-zA-Z]*:(?:{rooted}|{one_of(':@')}{one_of(':@/')}*)?"
-    if may_be_relative:
-        start = f"(?:{start}|{rooted}|{one_of('@')}+{path})?"
-    return rf"{start}(?:\?{one_of(':@/?')}*)?(?:#{one_of(':@/?')}*)?"
+def _unusable(name: str, reason: str) -> ConstraintError:
+    package = installed().formats.claims[name][0].package
+    return ConstraintError(f"The format {name!r} of {package} cannot be used. {reason}")
 
 
-FORMATS = {
-    "date": Format(_DATE),
-    "time": Format(_TIME),
-    "date-time": Format(f"{_DATE}[Tt]{_TIME}"),
-    "duration": Format(_DURATION),
-    "email": Format(rf"(?=[^@]{{1,64}}@){_ATOM}(?:\.{_ATOM})*@{_HOST}", 254),
-    "hostname": Format(_HOST, 253),
-    "ipv4": Format(IPV4),
-    "ipv6": Format(IPV6),
-    "uuid": Format(f"{HEX}{{8}}(?:-{HEX}{{4}}){{3}}-{HEX}{{12}}"),
-    "uri": Format(_uri()),
-    "uri-reference": Format(_uri(may_be_relative=True)),
-    "iri": Format(_uri(_INTERNATIONAL)),
-    "iri-reference": Format(_uri(_INTERNATIONAL, may_be_relative=True)),
-    "uri-template": Format(_TEMPLATE),
-    "json-pointer": Format(_POINTER),
-    "relative-json-pointer": Format(rf"(?:0|[1-9]\d*)(?:#|{_POINTER})"),
-    "idn-email": Format(r"[^\x00-\x20@]+@[^\x00-\x20@]+", 254, is_loose=True),
-    "idn-hostname": Format(r"[-.0-9a-zA-Z\xa0-\U0010ffff]+", 253, is_loose=True),
-    "regex": Format("(?s:.*)", is_loose=True),
-}
-
-
-def is_known(name: object) -> bool:
-    return isinstance(name, str) and name in FORMATS
-
-
-@functools.cache
-def term_of(name: str) -> Term:
-    return ascii_term(FORMATS[name].pattern)
+def ascii_term(pattern: str) -> Term:
+    """The term of a pattern in which `\\d`, `\\w` and `\\s` are ASCII."""
+    return _term(pattern, re.ASCII)
 
 
 @functools.lru_cache(maxsize=256)
-def ascii_term(pattern: str) -> Term:
-    return python.parse(f"(?a){pattern}")
+def _term(pattern: str, flags: int) -> Term:
+    return python.parse(pattern, flags)

@@ -19,8 +19,9 @@ from tokenrail.grammar.regex.terms import (
     either,
     literal,
 )
-from tokenrail.grammar.schema import formats, numbers
-from tokenrail.grammar.schema.formats import CLOCK, ascii_term
+from tokenrail.grammar.schema import numbers
+from tokenrail.grammar.schema.formats import ascii_term
+from tokenrail.grammar.schema.standard_formats import CLOCK, DATE
 
 _SECOND, _DAY = datetime.timedelta(seconds=1), datetime.timedelta(days=1)
 _SOME_DAY = datetime.date(2000, 1, 1)
@@ -58,7 +59,7 @@ def _beyond(text: str, is_later: bool) -> Term:
 
 
 def date_term(facts: dict[str, Any]) -> Term:
-    parts = [formats.term_of("date")]
+    parts = [DATE.term]
     for name, day in _bounds(facts, datetime.date).items():
         same = literal(day.isoformat()) if name[1] == "e" else NOTHING
         parts.append(either(_beyond(day.isoformat(), name[0] == "g"), same))
@@ -79,7 +80,7 @@ def _offsets(wanted: str | int | None, zone: datetime.tzinfo | None = None) -> T
 def moment_term(facts: dict[str, Any]) -> Term:
     """A datetime or a time. With bounds it is written in full, so that it sorts as it compares."""
     has_day, wanted = facts["type"] == "datetime", facts.get("tz_constraint")
-    day = formats.term_of("date") if has_day else EMPTY
+    day = DATE.term if has_day else EMPTY
     bounds = _bounds(facts, datetime.datetime if has_day else datetime.time)
     if not bounds:
         clock = ascii_term(rf"{'[T ]' * has_day}{CLOCK}(?::[0-5]\d{_FRACTION})?")

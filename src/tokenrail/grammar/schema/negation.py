@@ -55,7 +55,7 @@ def ways_to_break(schema: dict, document: Document) -> Iterator[Schema]:
     if "pattern" in schema:
         term = ecma.parse(schema["pattern"])
         yield {"type": "string", Extra.NOT_PATTERN: term} if term else checked("string", "pattern")
-    if formats.is_known(schema.get("format")):
+    if formats.format_named(schema.get("format")):
         yield checked("string", "format")
     first, rest = atoms.item_schemas(schema)
     if first and rest is not None:

@@ -16,7 +16,8 @@ from tokenrail.errors import ConstraintError
 from tokenrail.grammar.regex import python, rust, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, Term
 from tokenrail.grammar.schema import addresses, moments
-from tokenrail.grammar.schema.formats import HEX, ascii_term
+from tokenrail.grammar.schema.formats import ascii_term
+from tokenrail.grammar.schema.standard_formats import HEX
 
 Facts = dict[str, Any]
 

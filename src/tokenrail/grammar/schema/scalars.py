@@ -119,9 +119,8 @@ class String(Shape):
                 if parts[-1] is None:
                     parts.append(ecma.parse(atom["pattern"], loose=True))
                     self.checks += (check_of(document, atom, "pattern"),)
-            if formats.is_known(name := atom.get("format", "")):
-                known = formats.FORMATS[name]
-                parts.append(formats.term_of(name))
+            if "format" in atom and (known := formats.format_named(atom["format"])):
+                parts.append(known.term)
                 self._shorten_to(known.longest)
                 self.encoding = encodings.MINIMAL_JSON
                 self.checks += (check_of(document, atom, "format"),) * known.is_loose

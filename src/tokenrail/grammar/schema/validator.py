@@ -15,6 +15,8 @@ from tokenrail.pacing import cached_property
 Schema = Any
 # For each of tokenrail's own keywords: what is wrong with a value, given the keyword's own.
 Keywords = dict[str, Callable[[Any, Any], str | None]]
+# For each format that a plugin has added: whether a string has it.
+Formats = dict[str, Callable[[str], bool]]
 
 _CLASSES = {
     2020: jsonschema_rs.Draft202012Validator,
@@ -62,12 +64,12 @@ class _Keyword:
             raise ValueError(problem)
 
 
-def _build(schema: Schema, draft: int, keywords: Keywords, **options: Any) -> Any:
+def _build(schema: Schema, draft: int, keywords: Keywords, formats: Formats, **options: Any) -> Any:
     own: dict[str, Any] = {k: functools.partial(_Keyword, each) for k, each in keywords.items()}
     return _CLASSES[draft](
         schema,
         keywords=own,
-        formats=_later_formats(draft) or None,
+        formats=_later_formats(draft) | formats or None,
         validate_formats=True,
         pattern_options=_PATTERNS,
         offline=True,
@@ -87,14 +89,14 @@ def _shorten(message: str) -> str:
 class Validator:
     """Checks `schema` itself, and then values. It may respell patterns of `schema` in place."""
 
-    def __init__(self, schema: Schema, keywords: Keywords) -> None:
+    def __init__(self, schema: Schema, keywords: Keywords, formats: Formats) -> None:
         declared = schema.get("$schema") if isinstance(schema, dict) else None
         named = [draft for mark, draft in _MARKS.items() if mark in str(declared)]
         if "draft-03" in str(declared):
             raise ConstraintError("#/$schema names draft 3. Use a draft from 4 to 2020-12.")
         if isinstance(declared, str) and not named:
             del schema["$schema"]
-        self._schema, self._keywords = schema, keywords
+        self._schema, self._keywords, self._formats = schema, keywords, formats
         errors = []
         # A schema that names no draft gets the latest one whose syntax it has.
         for self.draft in named or (2020, 7, 4):
@@ -108,11 +110,11 @@ class Validator:
     def _compile(self) -> Any:
         for _ in range(_MOST_REWRITTEN_PATTERNS):
             try:
-                return _build(self._schema, self.draft, self._keywords)
+                return _build(self._schema, self.draft, self._keywords, self._formats)
             except jsonschema_rs.ValidationError as error:
                 if not self._mend(error):
                     raise
-        return _build(self._schema, self.draft, self._keywords)
+        return _build(self._schema, self.draft, self._keywords, self._formats)
 
     def _mend(self, error: Any) -> bool:
         """Rewrite what the meta-schema refuses although its meaning is plain."""
@@ -152,7 +154,7 @@ class Validator:
 
     def test_for(self, part: Schema) -> Callable[[Any], bool]:
         """`part` is of draft 2020-12, and reaches into the schema through `reference`."""
-        return _build(part, 2020, self._keywords, registry=self._registry).is_valid
+        return _build(part, 2020, self._keywords, self._formats, registry=self._registry).is_valid
 
     def problem(self, value: Any) -> str | None:
         """What is wrong with `value`, if anything."""
