@@ -109,15 +109,15 @@ def _named(quant: str, models: list[str]) -> list[str]:
 
 
 def _from_the_hub(repo: str, quant: str, revision: str | None) -> Path:
-    import huggingface_hub
+    from huggingface_hub import errors, list_repo_files
 
     folder = hub.snapshot(repo, revision)
     cached = [each.relative_to(folder).as_posix() for each in folder.rglob("*")] if folder else []
-    failures = (*hub.transfer_errors(), huggingface_hub.errors.HFValidationError)
+    failures: tuple[type[Exception], ...] = (*hub.transfer_errors(), errors.HFValidationError)
     try:
         if len(found := _named(quant, models := _models_among(cached))) != 1:
             commit = folder.name if folder else revision
-            models = _models_among(huggingface_hub.list_repo_files(repo, revision=commit))
+            models = _models_among(list_repo_files(repo, revision=commit))
             found = _named(quant, models)
         if len(found) == 1:
             first, *_ = [hub.download(repo, name, revision) for name in _parts_of(found[0])]
