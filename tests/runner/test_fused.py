@@ -122,7 +122,7 @@ def test_quantization(quantization, error, bits, tmp_path):
     for name in (saved(model, tmp_path), write_gguf(model, tmp_path / "model.gguf", "Q8_0")):
         runner = fused(name, quantization=quantization)
         assert error / 5 < error_of(runner, model) < error
-        assert 8 * runner._records.weight_bytes / model.num_parameters() < bits
+        assert 8 * runner._weights.weight_bytes / model.num_parameters() < bits
 
 
 def test_quantization_that_cannot_apply_is_refused(tmp_path):

@@ -12,7 +12,7 @@ from tokenrail.bitmask import allows, forbid
 from tokenrail.cursor.cursor import Cursor, State
 from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.sequence import Sequence
-from tokenrail.engine.trace import UNKNOWN_WISH
+from tokenrail.engine.trace import UNKNOWN_PREFERENCE
 from tokenrail.kernels.options import NO_TOKEN
 from tokenrail.sampling.draws import DrawRow, Draws
 from tokenrail.speculation.drafter import Question
@@ -36,7 +36,7 @@ class _Place:
     # Of a drawn token, among those that the mask left.
     chance: float | None = None
     # Near the limit: what the model would have written without the budget.
-    wished: bytes | None = None
+    preferred: bytes | None = None
 
 
 class Draft:
@@ -178,7 +178,7 @@ class Draft:
                 place.kept = min(allowed - total, 0.0) if math.isfinite(allowed - total) else 0.0
                 if not place.is_forced and token != NO_TOKEN:
                     place.chance = min(draws.logit(index) - allowed, 0.0)
-                    place.wished = self._wish(place.row, draws.wishes.get(index))
+                    place.preferred = self._preference(place.row, draws.preferred_tokens.get(index))
             if count is not None and token != NO_TOKEN:
                 place.logprob = draws.logprob(index, count)
             if token != drafted:
@@ -186,7 +186,7 @@ class Draft:
                 return
             index += 1
 
-    def _wish(self, row: DrawRow, token: int | None) -> bytes | None:
+    def _preference(self, row: DrawRow, token: int | None) -> bytes | None:
         if token is None or allows(row.mask, token):
             return None
         return self.sequence.request.bytes_of(token)
@@ -212,15 +212,17 @@ class Draft:
     def _write(self, token: int, place: _Place) -> None:
         sequence, request = self.sequence, self.sequence.request
         cursor, data, logprob = sequence.cursor, request.bytes_of(token), place.logprob
-        wished = UNKNOWN_WISH if cursor and cursor.state is State.FOLLOWING else place.wished
+        preferred = (
+            UNKNOWN_PREFERENCE if cursor and cursor.state is State.FOLLOWING else place.preferred
+        )
         written = len(request.cursor_options.begun) + len(sequence.data)
         is_steered = bool(cursor and cursor.rewrite and written < len(cursor.rewrite.text))
-        if logprob and (is_steered or wished is not None):
+        if logprob and (is_steered or preferred is not None):
             logprob = replace(logprob, pushed=True)
         if request.cursor_options.is_json:
             # Any other blank is only layout.
             decides = not is_steered and (data.strip() or sequence.data.endswith(b":"))
-            sequence.trace.add(data, place.chance if decides else None, wished, place.kept)
+            sequence.trace.add(data, place.chance if decides else None, preferred, place.kept)
         sequence.append(token, logprob, 0.0 if is_steered else place.kept)
         may_stop = request.params.stop and sequence.length > request.params.min_tokens
         if may_stop and (first := sequence.answer_start()) is not None:

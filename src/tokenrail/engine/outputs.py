@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenrail.cursor.outline import Outline
 from tokenrail.engine.reports import field_reports
 from tokenrail.engine.sequence import Sequence
-from tokenrail.engine.trace import solid
+from tokenrail.engine.trace import without_blanks
 from tokenrail.errors import describe
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
@@ -46,8 +46,8 @@ def output_of(sequence: Sequence) -> Output:
             outline = Outline(document := answer.encode())
             output.removed_by_field = _removed_by_field(sequence, outline, offset)
             if output.valid and request.compiled:
-                skipped = len(solid(sequence.data[: max(offset, 0)])) - len(
-                    solid(request.cursor_options.begun)
+                skipped = len(without_blanks(sequence.data[: max(offset, 0)])) - len(
+                    without_blanks(request.cursor_options.begun)
                 )
                 recognizer = request.compiled.recognizer
                 output.fields = field_reports(

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator
 
 from tokenrail.cursor.outline import Outline, Value
-from tokenrail.engine.trace import Push, Trace, solid
+from tokenrail.engine.trace import Override, Trace, without_blanks
 from tokenrail.grammar.core.lexemes import BLANKS
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.types.results import FieldReport, Origin
@@ -32,8 +32,10 @@ def field_reports(
     for value in reversed(outline.values):
         logprobs[value] += sum(logprobs[child] for child in value.children)
     origins: dict[Value, Origin] = {}
-    pushes = [push._replace(offset=push.offset - skipped) for push in trace.pushes]
-    for value, origin in _pushed(pushes, outline, solid(document), places):
+    overrides = [
+        override._replace(offset=override.offset - skipped) for override in trace.overrides
+    ]
+    for value, origin in _overridden(overrides, outline, without_blanks(document), places):
         origins.setdefault(value, origin)
     spans = recognizer.spans(json.loads(document))
     return {
@@ -46,15 +48,15 @@ def field_reports(
     }
 
 
-def _pushed(
-    pushes: list[Push], outline: Outline, text: bytes, places: list[int]
+def _overridden(
+    overrides: list[Override], outline: Outline, text: bytes, places: list[int]
 ) -> Iterator[tuple[Value, Origin]]:
-    """The value in which the text first differs from each wish."""
-    for offset, wished, written in pushes:
+    """The value in which the text first differs from what the model preferred."""
+    for offset, preferred, written in overrides:
         if offset < 0:
             continue
-        same = sum(itertools.takewhile(bool, map(operator.eq, wished, text[offset:])))
-        place, instead = places[offset + same], wished[same : same + 1]
+        same = sum(itertools.takewhile(bool, map(operator.eq, preferred, text[offset:])))
+        place, instead = places[offset + same], preferred[same : same + 1]
         if not instead and written <= same:
             continue
         before = list(outline.around(place - 1))[-1:]
@@ -68,5 +70,5 @@ def _pushed(
             if instead:
                 yield value, "filled" if is_first else "cut"
             elif is_first and not (has_opener and place == value.start):
-                # The token only went further than the wish, but so far that it chose this value.
+                # The token only went further than the preferred one, but so far that it chose a value.
                 yield value, "filled"

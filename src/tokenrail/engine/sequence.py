@@ -69,11 +69,11 @@ class Sequence:
 
     def reported_tokens(self, start: int, end: int) -> list[int]:
         """The output's tokens in that range, spelled without what they repeat of the prompt."""
-        request, size, own = self.request, self.request.cursor_options.healed_size, None
+        request, size, respelled = self.request, self.request.cursor_options.healed_size, None
         joint = bisect.bisect_left(self.ends, size) if size else -1
         if start <= joint < end and request.compiled:
-            own = request.compiled.vocabulary.fewest_tokens(
+            respelled = request.compiled.vocabulary.fewest_tokens(
                 bytes(self.data[size : self.ends[joint]])
             )
         first = len(request.prompt)
-        return [*(own or ()), *self.tokens[first + max(start, joint + 1) : first + end]]
+        return [*(respelled or ()), *self.tokens[first + max(start, joint + 1) : first + end]]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from tokenrail.grammar.core.lexemes import BLANKS
 
 # No JSON has this byte, so it differs from whatever was written.
-UNKNOWN_WISH = b"\xff"
+UNKNOWN_PREFERENCE = b"\xff"
 
 
-def solid(data: bytes | bytearray) -> bytes:
+def without_blanks(data: bytes | bytearray) -> bytes:
     return bytes(data.translate(None, BLANKS))
 
 
@@ -23,35 +23,35 @@ class Draw(NamedTuple):
     kept: float
 
 
-class Push(NamedTuple):
-    """The model wished for these bytes, and got `written` others."""
+class Override(NamedTuple):
+    """The model preferred for these bytes, and got `written` others."""
 
     offset: int
-    wished: bytes
+    preferred: bytes
     written: int
 
 
 class Trace:
     def __init__(self) -> None:
         self.draws: list[Draw] = []
-        self.pushes: list[Push] = []
+        self.overrides: list[Override] = []
         self._size = 0
         # What lies before this is being written again, and has its entries already.
         self._known = 0
 
-    def add(self, data: bytes, logprob: float | None, wished: bytes | None, kept: float) -> None:
-        size = len(solid(data))
+    def add(self, data: bytes, logprob: float | None, preferred: bytes | None, kept: float) -> None:
+        size = len(without_blanks(data))
         if self._size >= self._known:
             if logprob is not None:
                 self.draws.append(Draw(self._size, logprob, kept))
-            if wished is not None:
-                self.pushes.append(Push(self._size, solid(wished), size))
+            if preferred is not None:
+                self.overrides.append(Override(self._size, without_blanks(preferred), size))
         self._size += size
 
     def go_back(self, written: bytearray, kept: bytes | bytearray, dropped: bytes) -> None:
         """The output is now `written`, and is to grow into `kept`. `dropped` was cut off there."""
-        self._size, self._known = len(solid(written)), len(solid(kept))
+        self._size, self._known = len(without_blanks(written)), len(without_blanks(kept))
         self.draws = [draw for draw in self.draws if draw.offset < self._known]
-        self.pushes = [push for push in self.pushes if push.offset < self._known]
+        self.overrides = [override for override in self.overrides if override.offset < self._known]
         if dropped:
-            self.pushes.append(Push(self._known, solid(dropped), 0))
+            self.overrides.append(Override(self._known, without_blanks(dropped), 0))

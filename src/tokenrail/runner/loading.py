@@ -34,8 +34,8 @@ class LoadOptions(NamedTuple):
 
 class LoadedModel(NamedTuple):
     runner: Runner
-    # The logits of one position.
-    width: int
+    # How many logits a position has, which may be more than the tokenizer has tokens.
+    vocab_size: int
     context: int
     stop_ids: list[int]
     n_predict: int | None
@@ -101,8 +101,8 @@ def prepare(
     if isinstance(model, Decoder):
         runner = FusedRunner(model, quantization)
         announce(model.name, f"on the fused CPU kernels, with {runner.arithmetic}")
-        width = model.head.weight.shape[0]
-        return LoadedModel(runner, width, model.context, model.stop_ids, model.n_predict)
+        vocab_size = model.head.weight.shape[0]
+        return LoadedModel(runner, vocab_size, model.context, model.stop_ids, model.n_predict)
     # This imports the models of transformers, which takes seconds.
     from tokenrail.runner.choice import runner_for
 
@@ -112,7 +112,7 @@ def prepare(
             f"model is a {type(model).__name__}, not a causal language model. For an "
             "encoder-decoder, use tokenrail.integrations.transformers.LogitsProcessor."
         )
-    width = getattr(model.get_output_embeddings(), "out_features", config.vocab_size)
+    vocab_size = getattr(model.get_output_embeddings(), "out_features", config.vocab_size)
     context = getattr(config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
     sources = (getattr(model, "generation_config", None), config)
     stop_ids = [
@@ -120,4 +120,4 @@ def prepare(
     ]
     options = RunnerOptions(backend, is_shared, min(longest or context, context), most_sequences)
     predicted = getattr(config, "n_predict", None)
-    return LoadedModel(runner_for(model, options), width, context, stop_ids, predicted)
+    return LoadedModel(runner_for(model, options), vocab_size, context, stop_ids, predicted)

@@ -82,11 +82,11 @@ class Draws:
         if wider:
             again = adjusted[upload(np.array(list(wider)), logits.device)]
             options = _options(again, [rows[index] for index in wider])
-            found["wishes"] = self._kernels.sample(again, both[len(rows) :], options)
+            found["preferred"] = self._kernels.sample(again, both[len(rows) :], options)
         self._found = download(found)
         self.tokens: list[int] = self._found["tokens"]
         # By row: the token that was drawn under its wider mask.
-        self.wishes = dict(zip(wider, self._found.get("wishes", ()), strict=True))
+        self.preferred_tokens = dict(zip(wider, self._found.get("preferred", ()), strict=True))
 
     def _logits_of(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         if any(row.forced is not None for row in self._rows):

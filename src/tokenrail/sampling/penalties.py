@@ -27,7 +27,11 @@ def adjusted(logits: torch.Tensor, histories: list[History | None]) -> torch.Ten
         return logits
     scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     flat = scores.view(-1)
-    for amounts_of, change in ((_bias, torch.add), (_repetition, _weaken), (_use, torch.sub)):
+    for amounts_of, change in (
+        (_bias, torch.add),
+        (_repetition, _weaken),
+        (_frequency_and_presence, torch.sub),
+    ):
         if found := _gathered(amounts_of, histories, scores.shape[1]):
             places, amounts = (upload(each, scores.device) for each in found)
             # A place that is listed twice is given the same value twice.
@@ -41,9 +45,9 @@ def _gathered(
     """The amounts of all rows, by their places in the flattened logits."""
     places, amounts = [], []
     for row, history in enumerate(histories):
-        if history and (own := amounts_of(history)):
-            places.append(own[0] + row * width)
-            amounts.append(own[1])
+        if history and (found := amounts_of(history)):
+            places.append(found[0] + row * width)
+            amounts.append(found[1])
     return (np.concatenate(places), np.concatenate(amounts).astype(np.float32)) if places else None
 
 
@@ -62,7 +66,7 @@ def _weaken(scores: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
     return torch.where(scores > 0, scores / penalties, scores * penalties)
 
 
-def _use(history: History) -> _Amounts | None:
+def _frequency_and_presence(history: History) -> _Amounts | None:
     params, output = history.params, history.tokens[history.prompt_length :]
     if not (params.frequency_penalty or params.presence_penalty):
         return None

@@ -35,7 +35,7 @@ class Linear(NamedTuple):
 
 
 @dataclass(eq=False)
-class Rotation:
+class Rope:
     """Number `i` of a head turns with number `i + len(frequencies)`. Any after those stay."""
 
     frequencies: np.ndarray
@@ -45,8 +45,8 @@ class Rotation:
     long_frequencies: np.ndarray | None = None
 
 
-def plain_frequencies(base: float, turned: int) -> np.ndarray:
-    return (base ** -(np.arange(0, turned, 2) / turned)).astype(np.float32)
+def plain_frequencies(base: float, rotary_dim: int) -> np.ndarray:
+    return (base ** -(np.arange(0, rotary_dim, 2) / rotary_dim)).astype(np.float32)
 
 
 @dataclass(kw_only=True)
@@ -59,7 +59,7 @@ class Layer:
     value: Linear
     query_norm: np.ndarray | None
     key_norm: np.ndarray | None
-    rotation: Rotation | None
+    rope: Rope | None
     # How many tokens a token sees, itself included.
     window: int | None
     output: Linear

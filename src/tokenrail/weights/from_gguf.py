@@ -11,7 +11,7 @@ from tokenrail.weights.decoder import (
     Decoder,
     Layer,
     Linear,
-    Rotation,
+    Rope,
     Sizes,
     Tensors,
     plain_frequencies,
@@ -20,7 +20,7 @@ from tokenrail.weights.stored import Stored, in_file
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "phi3", "smollm3")
 # These turn neighbouring numbers of a head together, where the kernels turn its two halves.
-_TURN_NEIGHBOURS = ("llama", "smollm3")
+_INTERLEAVED_ROPE = ("llama", "smollm3")
 _GEMMA_27B_LAYERS = 62
 _NUMBER = int | float
 
@@ -59,13 +59,13 @@ class _Reader:
             self._size("attention.key_length", hidden // heads),
         )
         self._sizes.require_fit()
-        self._turned = self._size("rope.dimension_count", self._sizes.head)
-        if self._turned % 2 or self._turned > self._sizes.head:
-            raise file.corrupt(f"it turns {self._turned} numbers of a head")
-        self._rotation = self._read_rotation()
-        # Gemma's layers with a window have a rotation of their own.
+        self._rotary_dim = self._size("rope.dimension_count", self._sizes.head)
+        if self._rotary_dim % 2 or self._rotary_dim > self._sizes.head:
+            raise file.corrupt(f"its rope.dimension_count is {self._rotary_dim}")
+        self._rope = self._read_rope()
+        # Gemma's layers with a window have a RoPE of their own.
         local_base = self._number("rope.freq_base_swa", 10_000)
-        self._local_rotation = Rotation(plain_frequencies(local_base, self._turned))
+        self._local_rope = Rope(plain_frequencies(local_base, self._rotary_dim))
 
     def _get(self, key: str, kind: Any, *default: Any) -> Any:
         return self._file.get(f"{self._kind}.{key}", kind, *default)
@@ -103,29 +103,29 @@ class _Reader:
         tensors.require_all_taken()
         return decoder
 
-    def _read_rotation(self) -> Rotation:
-        base, half = self._number("rope.freq_base", 10_000), self._turned // 2
+    def _read_rope(self) -> Rope:
+        base, half = self._number("rope.freq_base", 10_000), self._rotary_dim // 2
         kind = self._get("rope.scaling.type", str, "linear")
         factor = self._number("rope.scaling.factor", self._number("rope.scale_linear", 1))
         original = self._size("rope.scaling.original_context_length", self._size("context_length"))
-        rotation = Rotation(plain_frequencies(base, self._turned))
+        rope = Rope(plain_frequencies(base, self._rotary_dim))
         if kind == "yarn":
-            rotation = self._yarn(base, factor, original)
+            rope = self._yarn(base, factor, original)
         elif kind == "linear":
-            rotation.frequencies /= factor
+            rope.frequencies /= factor
         elif kind not in ("none", "longrope"):
-            raise Unsuited(f"its rotation is of the type {kind}")
-        rotation.scale *= self._number("rope.scaling.attn_factor", 1)
+            raise Unsuited(f"its RoPE is of the type {kind}")
+        rope.scale *= self._number("rope.scaling.attn_factor", 1)
         if "rope_factors_long.weight" in self._tensors:
             long_factors = self._tensors.vector("rope_factors_long.weight", half)
-            rotation.short_up_to = original
-            rotation.long_frequencies = rotation.frequencies / long_factors
+            rope.short_up_to = original
+            rope.long_frequencies = rope.frequencies / long_factors
         for name in ("rope_freqs.weight", "rope_factors_short.weight"):
             if name in self._tensors:
-                rotation.frequencies /= self._tensors.vector(name, half)
-        return rotation
+                rope.frequencies /= self._tensors.vector(name, half)
+        return rope
 
-    def _yarn(self, base: float, factor: float, original: int) -> Rotation:
+    def _yarn(self, base: float, factor: float, original: int) -> Rope:
         from transformers import LlamaConfig
 
         rope = {"rope_type": "yarn", "rope_theta": base, "factor": float(factor)}
@@ -134,9 +134,9 @@ class _Reader:
         rope["beta_slow"] = self._number("rope.scaling.yarn_beta_slow", 1.0)
         context = int(original * factor)
         config = LlamaConfig(
-            head_dim=self._turned, max_position_embeddings=context, rope_parameters=rope
+            head_dim=self._rotary_dim, max_position_embeddings=context, rope_parameters=rope
         )
-        return from_transformers.rotation(config, self._turned)
+        return from_transformers.read_rope(config, self._rotary_dim)
 
     def _window(self, index: int) -> int | None:
         """Phi-3's files have one too, which llama.cpp ignores as many have a wrong one."""
@@ -150,8 +150,8 @@ class _Reader:
         return (is_local and self._get("attention.sliding_window", int, 0)) or None
 
     def _in_halves(self, linear: Linear) -> Linear:
-        turned, size = self._turned, self._sizes.head
-        order = np.r_[0:turned:2, 1:turned:2, turned:size]
+        rotary_dim, size = self._rotary_dim, self._sizes.head
+        order = np.r_[0:rotary_dim:2, 1:rotary_dim:2, rotary_dim:size]
         bias = None if linear.bias is None else linear.bias.reshape(-1, size)[:, order].ravel()
         return Linear(linear.weight.reordered(order), bias)
 
@@ -169,14 +169,14 @@ class _Reader:
             query, key, value = linear("attn_qkv", sum(widths)).split(*widths)
         else:
             query, key, value = map(linear, ("attn_q", "attn_k", "attn_v"), widths)
-        if self._kind in _TURN_NEIGHBOURS:
+        if self._kind in _INTERLEAVED_ROPE:
             query, key = self._in_halves(query), self._in_halves(key)
         if self._kind == "phi3":
             gate, up = linear("ffn_up", 2 * sizes.inner).split(sizes.inner, sizes.inner)
         else:
             gate, up = linear("ffn_gate", sizes.inner), linear("ffn_up", sizes.inner)
         has_head_norms, window = self._kind in ("qwen3", "gemma3"), self._window(index)
-        turns = self._kind != "smollm3" or (index + 1) % 4
+        has_rope = self._kind != "smollm3" or (index + 1) % 4
         return Layer(
             attention_norm=norm("attn_norm"),
             query=query,
@@ -184,7 +184,7 @@ class _Reader:
             value=value,
             query_norm=norm("attn_q_norm", sizes.head) if has_head_norms else None,
             key_norm=norm("attn_k_norm", sizes.head) if has_head_norms else None,
-            rotation=(self._local_rotation if window else self._rotation) if turns else None,
+            rope=(self._local_rope if window else self._rope) if has_rope else None,
             window=window,
             output=linear("attn_output", sizes.hidden, sizes.queries),
             after_attention_norm=norm("post_attention_norm") if self._is_gemma else None,

@@ -12,7 +12,7 @@ from tokenrail.weights.decoder import (
     Decoder,
     Layer,
     Linear,
-    Rotation,
+    Rope,
     Sizes,
     Tensors,
     plain_frequencies,
@@ -66,7 +66,7 @@ def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
         config.hidden_size, config.intermediate_size, heads, config.num_key_value_heads, head_size
     )
     sizes.require_fit()
-    rotation_of = functools.cache(functools.partial(rotation, config, head_size))
+    rope_of = functools.cache(functools.partial(read_rope, config, head_size))
     head = tensors.linear("lm_head", config.vocab_size, sizes.hidden)
     decoder = Decoder(
         name=config.model_type,
@@ -74,7 +74,7 @@ def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
         embedding=tensors.take(EMBEDDING, config.vocab_size, sizes.hidden),
         embedding_scale=sizes.hidden**0.5 if is_gemma else 1.0,
         layers=[
-            _layer(config, index, sizes, tensors, rotation_of)
+            _layer(config, index, sizes, tensors, rope_of)
             for index in range(config.num_hidden_layers)
         ],
         final_norm=tensors.vector("model.norm.weight", sizes.hidden) + is_gemma,
@@ -108,26 +108,26 @@ def describe_loaded(model: Any) -> Decoder:
     return decoder
 
 
-def rotation(config: Any, head_size: int, layer_type: str | None = None) -> Rotation:
+def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, share = rope.get("rope_type", "default"), rope.get("partial_rotary_factor", 1.0)
     if share != 1.0 and config.model_type != "phi3":
-        raise Unsuited("it turns only a part of each head")
-    # A dynamic rotation changes only past the context.
+        raise Unsuited("its RoPE covers only a part of each head")
+    # Dynamic RoPE changes only past the context.
     if kind in ("default", "dynamic"):
-        return Rotation(plain_frequencies(rope["rope_theta"], int(head_size * share)))
+        return Rope(plain_frequencies(rope["rope_theta"], int(head_size * share)))
     if kind not in ("linear", "llama3", "yarn", "longrope"):
-        raise Unsuited(f"its rotation is of the type {kind}")
+        raise Unsuited(f"its RoPE is of the type {kind}")
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     compute = functools.partial(ROPE_INIT_FUNCTIONS[kind], config, layer_type=layer_type)
     frequencies, scale = compute()
-    found = Rotation(frequencies.numpy(), scale)
+    found = Rope(frequencies.numpy(), scale)
     if kind == "longrope":
         found.short_up_to = rope["original_max_position_embeddings"]
         found.long_frequencies = compute(seq_len=found.short_up_to + 1)[0].numpy()
     if 2 * len(frequencies) > head_size:
-        raise Unsuited("its rotation is wider than its heads")
+        raise Unsuited("its RoPE is wider than its heads")
     return found
 
 
@@ -136,7 +136,7 @@ def _layer(
     index: int,
     sizes: Sizes,
     tensors: Tensors,
-    rotation_of: Callable[[str | None], Rotation],
+    rope_of: Callable[[str | None], Rope],
 ) -> Layer:
     kind, prefix, hidden = config.model_type, f"model.layers.{index}.", sizes.hidden
     is_gemma, has_head_norms = kind == "gemma3_text", kind in ("gemma3_text", "qwen3")
@@ -158,7 +158,7 @@ def _layer(
         layer_type = "full_attention" if kind == "llama" else "sliding_attention"
     else:
         layer_type = config.layer_types[index]
-    turns = kind != "smollm3" or config.no_rope_layers[index]
+    has_rope = kind != "smollm3" or config.no_rope_layers[index]
     return Layer(
         attention_norm=norm("input_layernorm"),
         query=query,
@@ -166,7 +166,7 @@ def _layer(
         value=value,
         query_norm=norm("self_attn.q_norm", sizes.head) if has_head_norms else None,
         key_norm=norm("self_attn.k_norm", sizes.head) if has_head_norms else None,
-        rotation=rotation_of(layer_type if is_gemma else None) if turns else None,
+        rope=rope_of(layer_type if is_gemma else None) if has_rope else None,
         window=None if layer_type == "full_attention" else config.sliding_window,
         output=linear("self_attn.o_proj", hidden, sizes.queries),
         after_attention_norm=norm("post_attention_layernorm") if is_gemma else None,

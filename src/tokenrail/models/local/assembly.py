@@ -78,9 +78,9 @@ def assemble(config: EngineConfig) -> Assembly:
             f"{loaded.context}."
         )
     context = config.max_seq_len or loaded.context
-    tokenizer = tokenizer.for_model(loaded.stop_ids, loaded.width)
+    tokenizer = tokenizer.for_model(loaded.stop_ids, loaded.vocab_size)
     requests = RequestBuilder(
-        tokenizer, loaded.width, context, config.grammar_backend, config.jump_forward
+        tokenizer, loaded.vocab_size, context, config.grammar_backend, config.jump_forward
     )
     engine = Engine(
         loaded.runner,
@@ -195,10 +195,10 @@ def _drafter(
 
 
 def _checked_count(count: int | None, draft: LoadedModel, target: LoadedModel) -> int:
-    if draft.width != target.width:
+    if draft.vocab_size != target.vocab_size:
         raise ConfigError(
-            f"The speculative model has a vocabulary of {draft.width} (vocab_size), and the target "
-            f"one of {target.width}. Use a draft of the same family."
+            f"The speculative model has a vocabulary of {draft.vocab_size} (vocab_size), and the "
+            f"target one of {target.vocab_size}. Use a draft of the same family."
         )
     predicted = draft.n_predict
     if not (count or predicted):

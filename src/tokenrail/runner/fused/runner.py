@@ -15,7 +15,7 @@ from tokenrail.kernels.cpu.threads import current_pool
 from tokenrail.runner.base import Slot, Work
 from tokenrail.runner.paged import PagedRunner, wanted_rows
 from tokenrail.weights.decoder import Decoder
-from tokenrail.weights.records import Records
+from tokenrail.weights.kernel_weights import KernelWeights
 
 # Whoever quantises a model is short of memory. Its old prompts get a share of what its weights
 # take, or at least so many bytes.
@@ -30,30 +30,28 @@ class FusedRunner(PagedRunner):
 
     def __init__(self, decoder: Decoder, quantization: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
-        self._records = records = Records(decoder, quantization)
+        self._weights = weights = KernelWeights(decoder, quantization)
         self._sizes = sizes = decoder.sizes
         self._embedding_scale, self._logit_cap = decoder.embedding_scale, decoder.logit_cap
-        self._width = decoder.head.weight.shape[0]
+        self._vocab_size = decoder.head.weight.shape[0]
         self._widest = max(sizes.hidden, sizes.inner, sizes.queries + 2 * sizes.keys)
-        self._short_up_to = min(
-            (each.short_up_to for each in records.rotations), default=sys.maxsize
-        )
+        self._short_up_to = min((each.short_up_to for each in weights.ropes), default=sys.maxsize)
         # Beside integer products, rounding the keys and values costs next to no accuracy.
-        dtype = torch.float16 if records.is_quantised and HAS_FLOAT16 else torch.float32
-        records.model["number_bytes"] = dtype.itemsize
+        dtype = torch.float16 if weights.is_quantised and HAS_FLOAT16 else torch.float32
+        weights.model["number_bytes"] = dtype.itemsize
         self._caches = [
             torch.empty(2, sizes.key_heads, 0, sizes.head, dtype=dtype, device="cpu")
             for _ in decoder.layers
         ]
         self._work = self._logits = torch.empty(0, 0, dtype=torch.float32, device="cpu")
         self.share_memory(cell_bytes := len(decoder.layers) * 2 * sizes.keys * dtype.itemsize)
-        if records.is_quantised:
-            room = max(int(records.weight_bytes * _PREFIX_SHARE), _LEAST_PREFIX_BYTES)
+        if weights.is_quantised:
+            room = max(int(weights.weight_bytes * _PREFIX_SHARE), _LEAST_PREFIX_BYTES)
             self.cached_tokens = min(self.cached_tokens, room // cell_bytes)
 
     @property
     def arithmetic(self) -> str:
-        if self._records.is_quantised:
+        if self._weights.is_quantised:
             return f"integer products ({dots.AVAILABLE[0].name})"
         return "float32 products"
 
@@ -74,29 +72,31 @@ class FusedRunner(PagedRunner):
             super().share_prefix(slot, length)
 
     def _make_room(self, tokens: int, rows: int) -> None:
-        if self._records.model["cells"][0] < self.cells:
-            for index, layer in enumerate(self._records.layers):
+        if self._weights.model["cells"][0] < self.cells:
+            for index, layer in enumerate(self._weights.layers):
                 cache = self._caches[index] = _grown(self._caches[index], self.cells)
                 layer["keys"], layer["values"] = cache[0].data_ptr(), cache[1].data_ptr()
-            self._records.model["cells"] = self.cells
+            self._weights.model["cells"] = self.cells
         if self._work.shape[1] < tokens * self._widest:
             self._work = self._work.new_empty(4, 2 * tokens * self._widest)
         if len(self._logits) < max(rows, 1):
-            self._logits = self._logits.new_empty(2 * rows + 1, -(-self._width // PANEL) * PANEL)
+            self._logits = self._logits.new_empty(
+                2 * rows + 1, -(-self._vocab_size // PANEL) * PANEL
+            )
 
-    def _turns(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Each rotation's cosines and sines for each token. `lengths` are the tokens' slots'."""
-        rotations = self._records.rotations
-        turns = np.empty((len(rotations), len(positions), self._sizes.head), np.float32)
-        for rotation, out in zip(rotations, turns, strict=True):
-            frequencies, half = rotation.frequencies, len(rotation.frequencies)
-            if rotation.long_frequencies is not None:
-                is_long = lengths[:, None] > rotation.short_up_to
-                frequencies = np.where(is_long, rotation.long_frequencies, frequencies)
+    def _rope_tables(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Each RoPE's cosines and sines for each token. `lengths` are the tokens' slots'."""
+        ropes = self._weights.ropes
+        tables = np.empty((len(ropes), len(positions), self._sizes.head), np.float32)
+        for rope, out in zip(ropes, tables, strict=True):
+            frequencies, half = rope.frequencies, len(rope.frequencies)
+            if rope.long_frequencies is not None:
+                is_long = lengths[:, None] > rope.short_up_to
+                frequencies = np.where(is_long, rope.long_frequencies, frequencies)
             angles = positions.astype(np.float32)[:, None] * frequencies
-            out[:, :half] = np.cos(angles) * rotation.scale
-            out[:, half : 2 * half] = np.sin(angles) * rotation.scale
-        return turns
+            out[:, :half] = np.cos(angles) * rope.scale
+            out[:, half : 2 * half] = np.sin(angles) * rope.scale
+        return tables
 
     def _forward(self, queued: list[Work]) -> torch.Tensor:
         tokens = np.array([token for slot, start, _ in queued for token in slot.tokens[start:]])
@@ -107,19 +107,19 @@ class FusedRunner(PagedRunner):
         positions = np.arange(len(tokens)) + (lengths - news.cumsum()).repeat(news)
         tables = np.concatenate([work.slot.state for work in queued])
         table_starts = (lengths.cumsum() - lengths).repeat(news)
-        turns = self._turns(positions, lengths.repeat(news))
-        embedded = self._records.embedding.rows(tokens).ravel()
+        cos_sin = self._rope_tables(positions, lengths.repeat(news))
+        embedded = self._weights.embedding.rows(tokens).ravel()
         np.multiply(embedded, self._embedding_scale, out=self._work.numpy()[0, : len(embedded)])
         first, stride = self._work.data_ptr(), 4 * self._work.shape[1]
         kernel.forward(
             current_pool(),
-            self._records.model,
-            self._records.layers,
-            (positions, tables[table_starts + positions], tables, table_starts, turns, wanted),
+            self._weights.model,
+            self._weights.layers,
+            (positions, tables[table_starts + positions], tables, table_starts, cos_sin, wanted),
             (first, first + stride, first + 2 * stride, first + 3 * stride),
             self._logits.data_ptr(),
         )
-        logits = self._logits[: len(wanted), : self._width]
+        logits = self._logits[: len(wanted), : self._vocab_size]
         if self._logit_cap:
             logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
         return logits

@@ -1,4 +1,4 @@
-"""Put one kernel in place of each norm, rotation and gated activation of a view.
+"""Put one kernel in place of each norm, RoPE and gated activation of a view.
 
 A step is known by what it computes: its stock code runs on a few made-up numbers, on the CPU, and
 must give what the kernel's reference gives.
@@ -48,13 +48,13 @@ def _fuse_norm(module: Any) -> None:
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     if not isinstance(epsilon, float) or getattr(module.weight, "ndim", 0) != 1:
         return
-    probe, weight = twin_of(module), _numbers(len(module.weight))
-    probe._parameters = {"weight": weight}
+    stand_in, weight = twin_of(module), _numbers(len(module.weight))
+    stand_in._parameters = {"weight": weight}
     # The second row is so small that epsilon matters.
     hidden = (_numbers(1, 2, len(weight)) + 0.5) * weight.new_tensor([[1], [epsilon**0.5]])
     for offset in (0.0, 1.0):
         if _gives(
-            lambda: probe.forward(hidden), layers.plain_norm(hidden, weight, epsilon, offset)
+            lambda: stand_in.forward(hidden), layers.plain_norm(hidden, weight, epsilon, offset)
         ):
             override(module, "forward", functools.partial(_norm, epsilon, offset))
 
@@ -69,8 +69,8 @@ def _norm(epsilon: float, offset: float, module: Any, *arguments: Any, **options
 
 
 def _fuse_gate(module: Any) -> None:
-    hidden, probe = 3 * _numbers(1, 4, 8), twin_of(module)
-    probe._modules |= {
+    hidden, stand_in = 3 * _numbers(1, 4, 8), twin_of(module)
+    stand_in._modules |= {
         "gate_proj": lambda x: x + 1,
         "up_proj": lambda x: x - 1,
         "gate_up_proj": lambda x: torch.cat([x + 1, x - 1], -1),
@@ -78,7 +78,7 @@ def _fuse_gate(module: Any) -> None:
     }
     for activation in layers.ACTIVATIONS:
         expected = layers.plain_gated(hidden + 1, hidden - 1, activation) ** 2
-        if _gives(lambda: probe.forward(hidden), expected):
+        if _gives(lambda: stand_in.forward(hidden), expected):
             override(module, "forward", functools.partial(_gate, activation))
 
 
@@ -96,11 +96,11 @@ def _gate(activation: str, module: Any, hidden: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _turns_halves(stock: Callable[..., Any], size: int, turned: int) -> bool:
-    given = _numbers(1, 2, 3, size), _numbers(1, 1, 3, size), *_numbers(2, 1, 3, turned)
+def _rotates_halves(stock: Callable[..., Any], size: int, rotary_dim: int) -> bool:
+    given = _numbers(1, 2, 3, size), _numbers(1, 1, 3, size), *_numbers(2, 1, 3, rotary_dim)
     return (
-        turned % 2 == 0
-        and turned <= size
+        rotary_dim % 2 == 0
+        and rotary_dim <= size
         and _gives(lambda: stock(*given), layers.plain_rotary(*given))
     )
 
@@ -109,7 +109,7 @@ def _rotary(stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if len(arguments) == 4 and not options and _is_usual(*arguments):
         query, key, cos, _ = arguments
         heads, sizes = (query.shape[1], key.shape[1]), (query.shape[3], cos.shape[2])
-        if _turns_halves(stock, *sizes) and checks.rotary_works(
+        if _rotates_halves(stock, *sizes) and checks.rotary_works(
             query.device, query.dtype, heads, *sizes
         ):
             return layers.rotary(*arguments)

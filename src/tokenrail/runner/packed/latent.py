@@ -15,7 +15,7 @@ from tokenrail.kernels.transfer import upload
 from tokenrail.runner.packed.forward_pass import CURRENT
 from tokenrail.runner.stock.view import override, replace_functions, stock_forward
 
-# Each with the rotation that it uses. They go by name, because an indexer shows what it does only
+# Each with the RoPE function that it uses. They go by name, because an indexer shows what it does only
 # on a text that is too long to try out.
 _INDEXERS = {
     "GlmMoeDsaIndexer": "apply_rotary_pos_emb_interleave",
@@ -45,9 +45,9 @@ def adapt(view: Any) -> int:
 
 
 def _keep_latent(
-    module: Any, latent: torch.Tensor, turned: torch.Tensor
+    module: Any, latent: torch.Tensor, rotated: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.cat([latent, turned.to(latent.dtype)], -1), latent
+    return torch.cat([latent, rotated.to(latent.dtype)], -1), latent
 
 
 def _expansion(module: Any, like: torch.Tensor) -> torch.Tensor:
@@ -89,17 +89,17 @@ def _select(
     this, most, size = CURRENT.get(), indexer.index_topk, indexer.qk_rope_head_dim
     rotate = stock_forward(indexer).__globals__[_INDEXERS[type(indexer).__name__]]
 
-    def turned(heads: torch.Tensor) -> torch.Tensor:
+    def rotated(heads: torch.Tensor) -> torch.Tensor:
         start = heads[..., :size]
         start = rotate(start, start[:, :, :0], *position_embeddings, unsqueeze_dim=2)[0]
         return torch.cat([start.to(heads.dtype), heads[..., size:]], -1)
 
     (cache,) = this.keep(
-        turned(indexer.k_norm(indexer.wk(hidden_states))[:, :, None]).transpose(1, 2)
+        rotated(indexer.k_norm(indexer.wk(hidden_states))[:, :, None]).transpose(1, 2)
     )
     this.selection, end = [], 0
     if any(len(span.cells) > most for span in this.spans):
-        queries = turned(indexer.wq_b(q_resid).unflatten(2, (indexer.n_heads, -1)))[0].float()
+        queries = rotated(indexer.wq_b(q_resid).unflatten(2, (indexer.n_heads, -1)))[0].float()
         weights = indexer.weights_proj(hidden_states[0].to(indexer.weights_proj.weight.dtype))
     for cells, new in this.spans:
         end += new

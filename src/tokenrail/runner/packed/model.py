@@ -9,7 +9,7 @@ import torch
 from tokenrail.errors import Unsuited
 from tokenrail.runner.packed import latent, recurrent
 from tokenrail.runner.packed.forward_pass import ATTENTION, CURRENT, Pass
-from tokenrail.runner.stock.model import base_of, length_that_changes_rotation
+from tokenrail.runner.stock.model import base_of, longrope_threshold
 from tokenrail.runner.stock.view import view_of
 
 
@@ -17,9 +17,9 @@ class PackedModel:
     """`longest` is the longest sequence that it will be given."""
 
     def __init__(self, model: Any, longest: int) -> None:
-        if longest > (limit := length_that_changes_rotation(model)):
+        if longest > (limit := longrope_threshold(model)):
             raise Unsuited(
-                f"its rotations change past {limit} tokens (max_seq_len={limit} would avoid that)"
+                f"its RoPE changes past {limit} tokens (max_seq_len={limit} would avoid that)"
             )
         self.device, self.view = model.device, view_of(model, ATTENTION)
         self._can_trim = "logits_to_keep" in inspect.signature(base_of(model).forward).parameters

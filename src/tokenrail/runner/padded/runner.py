@@ -21,7 +21,7 @@ from tokenrail.runner.stock.model import (
     base_of,
     evaluating,
     is_causal,
-    length_that_changes_rotation,
+    longrope_threshold,
 )
 
 # A prefix that two prompts happen to share is worth a snapshot from this many tokens on.
@@ -93,7 +93,7 @@ class PaddedRunner(Runner):
         forward = base_of(model).forward
         self._cache_name = stock_caches.name_of_cache(forward) or "past_key_values"
         self._arguments = inspect.signature(forward).parameters
-        self._is_causal, self._long_after = is_causal(model), length_that_changes_rotation(model)
+        self._is_causal, self._long_after = is_causal(model), longrope_threshold(model)
         self._is_attention_only = stock_caches.is_attention_only(sample)
         self._can_cut_off = self._is_causal and (
             self._is_attention_only or stock_caches.keeps_every_token(sample)

@@ -34,7 +34,7 @@ def is_causal(model: Any) -> bool:
     return getattr(config, "is_causal", True) and not sees_ahead
 
 
-def length_that_changes_rotation(model: Any) -> int:
+def longrope_threshold(model: Any) -> int:
     """With LongRoPE, a longer sequence has other rotations for all its tokens."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     kinds = [rope, *(each for each in rope.values() if isinstance(each, dict))]

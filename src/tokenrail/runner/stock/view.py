@@ -23,13 +23,13 @@ _DEEPEST_WRAPPER = 8
 def view_of(model: Any, attention: str) -> Any:
     configs: dict[int, Any] = {}
 
-    def own_config(config: Any) -> Any:
+    def twin_config(config: Any) -> Any:
         if id(config) not in configs:
-            own = configs[id(config)] = copy.copy(config)
-            own._attn_implementation_internal = attention
+            copied = configs[id(config)] = copy.copy(config)
+            copied._attn_implementation_internal = attention
             for name in getattr(config, "sub_configs", ()):
                 if (inner := getattr(config, name, None)) is not None:
-                    vars(own)[name] = own_config(inner)
+                    vars(copied)[name] = twin_config(inner)
         return configs[id(config)]
 
     def twin_tree(module: torch.nn.Module) -> torch.nn.Module:
@@ -38,7 +38,7 @@ def view_of(model: Any, attention: str) -> Any:
         for name, child in module._modules.items():
             state["_modules"][name] = None if child is None else twin_tree(child)
         if hasattr(state.get("config"), "_attn_implementation"):
-            state["config"] = own_config(state["config"])
+            state["config"] = twin_config(state["config"])
         if "forward" in state:
             _adopt_forward(module, twin)
         return twin
@@ -104,16 +104,16 @@ def _redirected(value: Any, module: torch.nn.Module, twin: weakref.ref, depth: i
     for index, cell in enumerate(cells):
         # A cell is empty if its variable was never set.
         with contextlib.suppress(ValueError):
-            own = _redirected(cell.cell_contents, module, twin, depth + 1)
-            if own is not cell.cell_contents:
-                cells[index], has_changed = types.CellType(own), True
+            contents = _redirected(cell.cell_contents, module, twin, depth + 1)
+            if contents is not cell.cell_contents:
+                cells[index], has_changed = types.CellType(contents), True
     return _copy_of(value, value.__globals__, tuple(cells)) if has_changed else value
 
 
 def _copy_of(function: Any, names: dict[str, Any], closure: Any) -> types.FunctionType:
-    own = types.FunctionType(function.__code__, names, None, function.__defaults__, closure)
-    own.__kwdefaults__ = function.__kwdefaults__
-    return own
+    copied = types.FunctionType(function.__code__, names, None, function.__defaults__, closure)
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied
 
 
 def autocast_of(module: torch.nn.Module) -> tuple[str, torch.dtype] | None:

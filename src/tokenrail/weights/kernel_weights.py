@@ -26,7 +26,7 @@ def _products(layer: Layer) -> dict[str, list[Linear]]:
     }
 
 
-class Records:
+class KernelWeights:
     """`model` and `layers` are valid for as long as this object lives. The cache is not in them."""
 
     def __init__(self, decoder: Decoder, quantization: str | None) -> None:
@@ -35,7 +35,7 @@ class Records:
         self.embedding = self._panels[decoder.embedding]
         self.is_quantised = any(each.is_integer for each in self._panels.values())
         self.weight_bytes = sum(each.data.nbytes for each in self._panels.values())
-        self.rotations = list({each.rotation: 0 for each in decoder.layers if each.rotation})
+        self.ropes = list({each.rope: 0 for each in decoder.layers if each.rope})
         self.layers = np.zeros(len(decoder.layers), kernel.LAYER)
         for record, layer in zip(self.layers, decoder.layers, strict=True):
             self._fill_layer(record, layer)
@@ -72,9 +72,9 @@ class Records:
         for name, linears in _products(layer).items():
             record[name] = self._matrix(linears, alternates=name == "gate_and_up")
         record["window"] = min(layer.window or _NO_WINDOW, _NO_WINDOW)
-        if layer.rotation:
-            record["rotation"] = self.rotations.index(layer.rotation)
-            record["turned"] = 2 * len(layer.rotation.frequencies)
+        if layer.rope:
+            record["rotation"] = self.ropes.index(layer.rope)
+            record["turned"] = 2 * len(layer.rope.frequencies)
 
     def _matrix(self, linears: list[Linear], alternates: bool = False) -> tuple[int, ...]:
         """The layers side by side, or with a panel of each in turn."""
