@@ -7,6 +7,7 @@ import numpy as np
 from tokenrail.checkpoint.gguf_file import GgufFile, TensorPlace
 from tokenrail.errors import ConfigError, Unsuited
 from tokenrail.weights import from_transformers
+from tokenrail.weights.architectures import Architecture, by_gguf_name
 from tokenrail.weights.decoder import (
     Decoder,
     Layer,
@@ -18,19 +19,16 @@ from tokenrail.weights.decoder import (
 )
 from tokenrail.weights.stored import Stored, in_file
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "phi3", "smollm3")
-# These turn neighbouring numbers of a head together, where the kernels turn its two halves.
-_INTERLEAVED_ROPE = ("llama", "smollm3")
 _GEMMA_27B_LAYERS = 62
 _NUMBER = int | float
 
 
 def read_gguf(file: GgufFile) -> Decoder:
-    if file.architecture not in ARCHITECTURES:
+    if (traits := by_gguf_name(file.architecture)) is None:
         raise Unsuited(f"its architecture is {file.architecture}")
     if file.settings.get(f"{file.architecture}.expert_count"):
         raise Unsuited("it is a mixture of experts")
-    return _Reader(file).decoder()
+    return _Reader(file, traits).decoder()
 
 
 def _stored(name: str, place: TensorPlace) -> Stored:
@@ -46,9 +44,8 @@ def _stored(name: str, place: TensorPlace) -> Stored:
 
 
 class _Reader:
-    def __init__(self, file: GgufFile) -> None:
-        self._file, self._kind = file, file.architecture
-        self._is_gemma = self._kind == "gemma3"
+    def __init__(self, file: GgufFile, traits: Architecture) -> None:
+        self._file, self._traits = file, traits
         self._tensors = Tensors({name: _stored(name, at) for name, at in file.tensors.items()})
         hidden, heads = self._size("embedding_length"), self._size("attention.head_count")
         self._sizes = Sizes(
@@ -68,7 +65,7 @@ class _Reader:
         self._local_rope = Rope(plain_frequencies(local_base, self._rotary_dim))
 
     def _get(self, key: str, kind: Any, *default: Any) -> Any:
-        return self._file.get(f"{self._kind}.{key}", kind, *default)
+        return self._file.get(f"{self._file.architecture}.{key}", kind, *default)
 
     def _size(self, key: str, *default: int) -> int:
         if (size := self._get(key, int, *default)) < 1:
@@ -83,17 +80,18 @@ class _Reader:
         sizes, tensors, count = self._sizes, self._tensors, self._size("block_count")
         embedding = tensors.take("token_embd.weight", None, sizes.hidden)
         is_tied = "output.weight" not in tensors
-        is_27b = self._is_gemma and count == _GEMMA_27B_LAYERS
+        is_gemma = self._traits.has_gemma_settings
+        is_27b = is_gemma and count == _GEMMA_27B_LAYERS
         usual_scale = (sizes.hidden // sizes.query_heads if is_27b else sizes.head) ** -0.5
         decoder = Decoder(
             name=self._file.path.name,
             sizes=sizes,
             embedding=embedding,
-            embedding_scale=sizes.hidden**0.5 if self._is_gemma else 1.0,
+            embedding_scale=sizes.hidden**0.5 if self._traits.scales_embedding else 1.0,
             layers=[self._layer(index) for index in range(count)],
             final_norm=tensors.vector("output_norm.weight", sizes.hidden),
             head=Linear(embedding) if is_tied else tensors.linear("output", *embedding.shape),
-            activation="gelu_tanh" if self._is_gemma else "silu",
+            activation="gelu_tanh" if is_gemma else "silu",
             epsilon=self._get("attention.layer_norm_rms_epsilon", _NUMBER),
             attention_scale=self._number("attention.scale", usual_scale),
             logit_cap=self._number("final_logit_softcapping", 0) or None,
@@ -140,14 +138,16 @@ class _Reader:
 
     def _window(self, index: int) -> int | None:
         """Phi-3's files have one too, which llama.cpp ignores as many have a wrong one."""
-        if not self._is_gemma:
+        if not self._traits.has_local_rope:
             return None
         pattern = self._get("attention.sliding_window_pattern", int | list, 6)
         if isinstance(pattern, list):
             is_local = index < len(pattern) and pattern[index]
         else:
             is_local = not pattern or (index + 1) % pattern
-        return (is_local and self._get("attention.sliding_window", int, 0)) or None
+        if not is_local:
+            return None
+        return self._get("attention.sliding_window", int, 0) or None
 
     def _in_halves(self, linear: Linear) -> Linear:
         rotary_dim, size = self._rotary_dim, self._sizes.head
@@ -156,7 +156,7 @@ class _Reader:
         return Linear(linear.weight.reordered(order), bias)
 
     def _layer(self, index: int) -> Layer:
-        sizes, tensors, prefix = self._sizes, self._tensors, f"blk.{index}."
+        sizes, tensors, traits, prefix = self._sizes, self._tensors, self._traits, f"blk.{index}."
 
         def linear(name: str, outputs: int, inputs: int = sizes.hidden) -> Linear:
             return tensors.linear(prefix + name, outputs, inputs)
@@ -169,14 +169,14 @@ class _Reader:
             query, key, value = linear("attn_qkv", sum(widths)).split(*widths)
         else:
             query, key, value = map(linear, ("attn_q", "attn_k", "attn_v"), widths)
-        if self._kind in _INTERLEAVED_ROPE:
+        if traits.gguf_interleaves_rope:
             query, key = self._in_halves(query), self._in_halves(key)
-        if self._kind == "phi3":
+        if traits.joins_projections:
             gate, up = linear("ffn_up", 2 * sizes.inner).split(sizes.inner, sizes.inner)
         else:
             gate, up = linear("ffn_gate", sizes.inner), linear("ffn_up", sizes.inner)
-        has_head_norms, window = self._kind in ("qwen3", "gemma3"), self._window(index)
-        has_rope = self._kind != "smollm3" or (index + 1) % 4
+        has_head_norms, window = traits.has_head_norms, self._window(index)
+        has_rope = not traits.has_layers_without_rope or (index + 1) % 4 != 0
         return Layer(
             attention_norm=norm("attn_norm"),
             query=query,
@@ -187,10 +187,10 @@ class _Reader:
             rope=(self._local_rope if window else self._rope) if has_rope else None,
             window=window,
             output=linear("attn_output", sizes.hidden, sizes.queries),
-            after_attention_norm=norm("post_attention_norm") if self._is_gemma else None,
+            after_attention_norm=norm("post_attention_norm") if traits.has_post_norms else None,
             mlp_norm=norm("ffn_norm"),
             gate=gate,
             up=up,
             down=linear("ffn_down", sizes.hidden, sizes.inner),
-            after_mlp_norm=norm("post_ffw_norm") if self._is_gemma else None,
+            after_mlp_norm=norm("post_ffw_norm") if traits.has_post_norms else None,
         )

@@ -37,7 +37,7 @@ def read_checkpoint(checkpoint: Checkpoint, kind: str, trusts_code: bool) -> Dec
     settings = base.read_json("config.json")
     if not settings:
         raise NotInSafetensors
-    from_transformers.require_known(settings.get("model_type"))
+    from_transformers.architecture_of(settings.get("model_type"))
     if "auto_map" in settings and trusts_code:
         raise Unsuited("it has code of its own")
     if settings.get("quantization_config"):

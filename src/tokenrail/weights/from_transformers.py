@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.errors import Unsuited
+from tokenrail.weights.architectures import ARCHITECTURES, Architecture
 from tokenrail.weights.decoder import (
     Decoder,
     Layer,
@@ -19,16 +20,25 @@ from tokenrail.weights.decoder import (
 )
 from tokenrail.weights.stored import FLOAT_TYPES, Stored, in_memory
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma3_text", "phi3", "smollm3")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Where the text side of a multimodal checkpoint has its tensors, and where the rest are.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 _UNUSED = ("vision_tower.", "multi_modal_projector.", ".rotary_emb.inv_freq")
 
 
-def require_known(model_type: object) -> None:
-    if model_type not in MODEL_TYPES:
+def architecture_of(model_type: object) -> Architecture:
+    """Look up a `model_type`, and raise `Unsuited` if the fused kernels do not serve it."""
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise Unsuited(f"its type is {model_type}")
+    return ARCHITECTURES[model_type]
+
+
+def is_causal(config: Any) -> bool:
+    """Whether a text token attends only to those before it."""
+    config = config.get_text_config()
+    # Gemma 4 has "vision" here, which leaves text causal.
+    sees_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    return getattr(config, "is_causal", True) and not sees_ahead
 
 
 def text_tensors(config: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -49,12 +59,12 @@ def text_tensors(config: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored
 def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
     """`text` is what `text_tensors` gives."""
     config, tensors = whole_config.get_text_config(), Tensors(text)
-    require_known(config.model_type)
-    is_gemma = config.model_type == "gemma3_text"
+    traits = architecture_of(config.model_type)
+    is_gemma = traits.has_gemma_settings
     activation = config.hidden_activation if is_gemma else config.hidden_act
     if activation not in ("silu", "gelu_pytorch_tanh"):
         raise Unsuited(f"its activation is {activation}")
-    if not getattr(config, "is_causal", True) or (is_gemma and config.use_bidirectional_attention):
+    if not is_causal(whole_config):
         raise Unsuited("its attention is not causal")
     if is_gemma and config.attn_logit_softcapping:
         raise Unsuited("its attention has a soft cap")
@@ -72,12 +82,12 @@ def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
         name=config.model_type,
         sizes=sizes,
         embedding=tensors.take(EMBEDDING, config.vocab_size, sizes.hidden),
-        embedding_scale=sizes.hidden**0.5 if is_gemma else 1.0,
+        embedding_scale=sizes.hidden**0.5 if traits.scales_embedding else 1.0,
         layers=[
             _layer(config, index, sizes, tensors, rope_of)
             for index in range(config.num_hidden_layers)
         ],
-        final_norm=tensors.vector("model.norm.weight", sizes.hidden) + is_gemma,
+        final_norm=tensors.vector("model.norm.weight", sizes.hidden) + traits.norm_offset,
         head=head,
         activation="silu" if activation == "silu" else "gelu_tanh",
         epsilon=config.rms_norm_eps,
@@ -94,7 +104,7 @@ def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
 
 def describe_loaded(model: Any) -> Decoder:
     """For what only transformers can read, such as a `.bin` file."""
-    require_known(model.config.model_type)
+    architecture_of(model.config.model_type)
     if not type(model).__module__.startswith("transformers."):
         raise Unsuited(f"its class {type(model).__name__} is not one of transformers' own")
     if any("forward" in vars(module) for module in model.modules()):
@@ -111,7 +121,7 @@ def describe_loaded(model: Any) -> Decoder:
 def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, share = rope.get("rope_type", "default"), rope.get("partial_rotary_factor", 1.0)
-    if share != 1.0 and config.model_type != "phi3":
+    if share != 1.0 and not architecture_of(config.model_type).has_partial_rope:
         raise Unsuited("its RoPE covers only a part of each head")
     # Dynamic RoPE changes only past the context.
     if kind in ("default", "dynamic"):
@@ -138,27 +148,29 @@ def _layer(
     tensors: Tensors,
     rope_of: Callable[[str | None], Rope],
 ) -> Layer:
-    kind, prefix, hidden = config.model_type, f"model.layers.{index}.", sizes.hidden
-    is_gemma, has_head_norms = kind == "gemma3_text", kind in ("gemma3_text", "qwen3")
+    traits = architecture_of(config.model_type)
+    prefix, hidden = f"model.layers.{index}.", sizes.hidden
+    has_head_norms, has_post_norms = traits.has_head_norms, traits.has_post_norms
 
     def linear(name: str, outputs: int, inputs: int = hidden) -> Linear:
         return tensors.linear(prefix + name, outputs, inputs)
 
     def norm(name: str, size: int = hidden) -> np.ndarray:
-        return tensors.vector(f"{prefix}{name}.weight", size) + is_gemma
+        return tensors.vector(f"{prefix}{name}.weight", size) + traits.norm_offset
 
     widths = (sizes.queries, sizes.keys, sizes.keys)
-    if kind == "phi3":
+    if traits.joins_projections:
         query, key, value = linear("self_attn.qkv_proj", sum(widths)).split(*widths)
         gate, up = linear("mlp.gate_up_proj", 2 * sizes.inner).split(sizes.inner, sizes.inner)
     else:
         query, key, value = map(linear, (f"self_attn.{each}_proj" for each in "qkv"), widths)
         gate, up = linear("mlp.gate_proj", sizes.inner), linear("mlp.up_proj", sizes.inner)
-    if kind in ("llama", "mistral", "phi3"):
-        layer_type = "full_attention" if kind == "llama" else "sliding_attention"
-    else:
+    if traits.windows == "by layer type":
         layer_type = config.layer_types[index]
-    has_rope = kind != "smollm3" or config.no_rope_layers[index]
+    else:
+        layer_type = "sliding_attention" if traits.windows == "all" else "full_attention"
+    # Despite its name, the list is true for the layers that have RoPE.
+    has_rope = not traits.has_layers_without_rope or config.no_rope_layers[index]
     return Layer(
         attention_norm=norm("input_layernorm"),
         query=query,
@@ -166,13 +178,15 @@ def _layer(
         value=value,
         query_norm=norm("self_attn.q_norm", sizes.head) if has_head_norms else None,
         key_norm=norm("self_attn.k_norm", sizes.head) if has_head_norms else None,
-        rope=rope_of(layer_type if is_gemma else None) if has_rope else None,
+        rope=rope_of(layer_type if traits.has_local_rope else None) if has_rope else None,
         window=None if layer_type == "full_attention" else config.sliding_window,
         output=linear("self_attn.o_proj", hidden, sizes.queries),
-        after_attention_norm=norm("post_attention_layernorm") if is_gemma else None,
-        mlp_norm=norm("pre_feedforward_layernorm" if is_gemma else "post_attention_layernorm"),
+        after_attention_norm=norm("post_attention_layernorm") if has_post_norms else None,
+        mlp_norm=norm(
+            "pre_feedforward_layernorm" if has_post_norms else "post_attention_layernorm"
+        ),
         gate=gate,
         up=up,
         down=linear("mlp.down_proj", hidden, sizes.inner),
-        after_mlp_norm=norm("post_feedforward_layernorm") if is_gemma else None,
+        after_mlp_norm=norm("post_feedforward_layernorm") if has_post_norms else None,
     )

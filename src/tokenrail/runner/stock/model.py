@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tokenrail.weights import from_transformers
+
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
@@ -28,10 +30,7 @@ def has_learnt_prompt(model: Any) -> bool:
 
 
 def is_causal(model: Any) -> bool:
-    config = model.config.get_text_config()
-    # Gemma 4 has "vision" here, which leaves text causal.
-    sees_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    return getattr(config, "is_causal", True) and not sees_ahead
+    return from_transformers.is_causal(model.config)
 
 
 def longrope_threshold(model: Any) -> int:
