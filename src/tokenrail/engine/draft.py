@@ -40,7 +40,10 @@ class _Place:
 
 
 class Draft:
-    """The sequence's cursor runs ahead with it, until `commit`."""
+    """The forced and guessed tokens after a sequence's end, and the draw that follows them.
+
+    The sequence's cursor runs ahead with it, until `commit`.
+    """
 
     def __init__(self, sequence: Sequence, free_mask: np.ndarray) -> None:
         self.sequence, self._free_mask = sequence, free_mask
@@ -94,7 +97,7 @@ class Draft:
         self.is_filled = True
 
     def _forbid_stopping(self, mask: np.ndarray) -> None:
-        """Unless the constraint allows nothing else."""
+        """Take the stop tokens out of the mask, unless it allows nothing else."""
         before = mask.copy()
         for token in self.sequence.request.stop_ids:
             if allows(mask, token):
@@ -140,7 +143,7 @@ class Draft:
         return self._room <= 0 or self.tokens[-1] in self.sequence.request.stop_ids
 
     def question(self) -> Question:
-        """For an open draft whose last mask is filled."""
+        """Ask for a guess at the last place. The draft must be open, with its last mask filled."""
         row, likely = self._places[-1].row, self._likely
         assert row
         is_allowed = likely is not None and allows(row.mask, likely)
@@ -199,7 +202,7 @@ class Draft:
                 break
             self._write(place.token, place)
         if cursor:
-            self._bring_back_cursor()
+            self._rewind_cursor()
         if self.rows:
             # The pass has put the draft into the cache, and only the last token can differ from it.
             sequence.unchanged = len(sequence.tokens) - 1
@@ -233,14 +236,16 @@ class Draft:
         if token in request.stop_ids or sequence.cut is not None or is_over:
             self._finish()
 
-    def _bring_back_cursor(self) -> None:
-        """It has taken the draft, of which all that was written but the last token is a part."""
+    def _rewind_cursor(self) -> None:
+        """Bring the cursor from the draft's end to the output's.
+
+        Only the last token that was written can differ from the draft.
+        """
         sequence, cursor = self.sequence, self.sequence.cursor
         assert cursor
         length = sequence.length
-        agreed = length - bool(
-            length and cursor.tokens[length - 1 : length] != sequence.tokens[-1:]
-        )
+        last_differs = length > 0 and cursor.tokens[length - 1 : length] != sequence.tokens[-1:]
+        agreed = length - 1 if last_differs else length
         cursor.rollback(len(cursor.tokens) - agreed)
         if agreed < length and not cursor.accept(sequence.tokens[-1]):
             raise AssertionError("a mask allowed a token that the parser refuses")
@@ -250,7 +255,7 @@ class Draft:
         self.sequence.finish_reason = "length" if cursor and cursor.was_cut_short else "stop"
 
     def _end_or_retreat(self) -> None:
-        """No token can follow, for lack of room or because the mask is empty."""
+        """End the output or go back, when there is no room or no allowed token to go on with."""
         sequence, cursor = self.sequence, self.sequence.cursor
         has_room = self._room > 0
         if cursor and cursor.is_whole and (has_room or not cursor.can_go_on):

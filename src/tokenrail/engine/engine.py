@@ -143,7 +143,7 @@ class Engine:
             self._post(None)
 
     def _call(self, function: Callable[[], object]) -> None:
-        """Run it between two steps, and wait for that."""
+        """Run the function between two steps, and wait for that."""
         self._restart_if_forked()
         done = threading.Event()
         for call in (self._retire, function, done.set):
@@ -154,7 +154,10 @@ class Engine:
                 return
 
     def _restart_if_forked(self) -> None:
-        """A child has no engine thread, and the parent's may have been in the middle of a step."""
+        """Start the engine's thread in a forked child, which has none.
+
+        The caches are emptied, as the parent may have been in the middle of a step.
+        """
         if self._process != os.getpid():
             pacing.forget_other_threads()
             self._start()
@@ -267,7 +270,10 @@ class Engine:
         return self._suspects[:1] or self._scheduler.next_batch(self.runner)
 
     def _step(self, batch: list[Sample], helpers: Helpers) -> None:
-        """`batch` loses the samples that end, or whose helper is left behind, as it goes."""
+        """Make one forward pass for the batch, and commit what is drawn.
+
+        `batch` loses the samples that end, or whose helper is left behind, as it goes.
+        """
 
         def run_on_helpers(samples: list[Sample], work: Work) -> None:
             helpers.run(samples, work, self._who_waits)
@@ -361,6 +367,7 @@ class Engine:
             sample.slot, sample.shuns_cache = None, True
 
     def _recover(self, batch: list[Sample], error: BaseException) -> None:
+        """Go on after a failed step. A batch's samples are tried alone, and one that is alone fails."""
         logger.error("A step of the model failed.", exc_info=error)
         self._empty_caches()
         reason = f"the model's step failed: {describe(error)}"

@@ -125,7 +125,7 @@ class Helpers:
 
 
 def _isolated(sample: Sample, work: Work) -> None:
-    """Whatever one sample's work raises ends that sample alone."""
+    """Do one sample's work. Whatever that raises ends that sample alone."""
     try:
         if not sample.submission.job.is_cancelled:
             work(sample)

@@ -18,7 +18,10 @@ _NUMERAL = b"0123456789.eE+-"
 def field_reports(
     document: bytes, outline: Outline, skipped: int, trace: Trace, recognizer: Recognizer
 ) -> dict[str, FieldReport]:
-    """`skipped` is the trace's offset of the document's start."""
+    """Report each value's confidence, span and origin, by its JSON pointer.
+
+    `skipped` is the trace's offset of the document's start.
+    """
     # The place in the document of each of the trace's offsets.
     places = [at for at, byte in enumerate(document) if byte not in BLANKS] + [len(document)]
     logprobs = dict.fromkeys(outline.values, 0.0)
@@ -28,7 +31,7 @@ def field_reports(
             # What the mask took counts half, as it is often only another spelling. In a key it says
             # nothing of the value.
             is_inside = value.start <= place < value.end and not value.is_container
-            logprobs[value] += draw.logprob + draw.kept / 2 * is_inside
+            logprobs[value] += draw.logprob + (draw.kept / 2 if is_inside else 0.0)
     for value in reversed(outline.values):
         logprobs[value] += sum(logprobs[child] for child in value.children)
     origins: dict[Value, Origin] = {}
@@ -51,7 +54,7 @@ def field_reports(
 def _overridden(
     overrides: list[Override], outline: Outline, text: bytes, places: list[int]
 ) -> Iterator[tuple[Value, Origin]]:
-    """The value in which the text first differs from what the model preferred."""
+    """Find the values that the budget cut or filled, where the text leaves the model's choice."""
     for offset, preferred, written in overrides:
         if offset < 0:
             continue
@@ -70,5 +73,5 @@ def _overridden(
             if instead:
                 yield value, "filled" if is_first else "cut"
             elif is_first and not (has_opener and place == value.start):
-                # The token only went further than the preferred one, but so far that it chose a value.
+                # The token only went past the preferred one, but so far that it chose this value.
                 yield value, "filled"

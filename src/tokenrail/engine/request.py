@@ -54,5 +54,7 @@ class Request:
         return [*self.prompt, *self.healed]
 
     def bytes_of(self, token: int) -> bytes:
-        is_text = token < len(self.token_bytes) and token not in self.stop_ids
-        return (is_text and self.token_bytes[token]) or b""
+        """What a token adds to the text, which for a stop or control token is nothing."""
+        if token >= len(self.token_bytes) or token in self.stop_ids:
+            return b""
+        return self.token_bytes[token] or b""

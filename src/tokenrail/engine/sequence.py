@@ -60,7 +60,7 @@ class Sequence:
         return start and healed + len(text[:start].encode(errors="surrogateescape"))
 
     def id_of_call(self, number: int, name: str) -> str:
-        """A stream gives it out before the call is whole."""
+        """The id of a tool call. It is kept, as a stream gives it out before the call is whole."""
         fresh = call_id(self.request.reply.id_form, name, number, secrets.token_hex(12))
         return self.call_ids.setdefault(number, fresh)
 

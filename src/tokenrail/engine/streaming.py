@@ -13,7 +13,7 @@ _GROWTH = 1.01
 
 
 def _possible_start(text: str, markers: Collection[str]) -> int:
-    """From where the end of `text` could grow into one of `markers`."""
+    """Find from where the end of `text` could grow into one of `markers`."""
     longest = max(map(len, markers), default=0)
     for start in range(max(len(text) - longest, 0), len(text)):
         if any(marker.startswith(text[start:]) for marker in markers):
@@ -22,14 +22,14 @@ def _possible_start(text: str, markers: Collection[str]) -> int:
 
 
 class _Gate:
-    """It lets text through up to the first of some markers. `blanks` before that do not pass."""
+    """Lets text through up to the first of some markers. `blanks` before that do not pass."""
 
     def __init__(self, *markers: str, blanks: str = "") -> None:
         self._markers, self._blanks, self._held = markers, blanks, ""
         self.found = ""
 
     def split(self, more: str) -> tuple[str, str]:
-        """What is now known to come before the marker, and what comes after it."""
+        """Take more text, and return what is now known to be before the marker, and after it."""
         if self.found:
             return "", more
         text = self._held + more
@@ -46,7 +46,7 @@ class _Gate:
 
 
 class _Start:
-    """It holds text back until it is known which of some markers that begins with, if any."""
+    """Holds text back until it is known which of some markers that begins with, if any."""
 
     def __init__(self, *markers: str, blanks: str = "", drops_blanks: bool = False) -> None:
         self._markers, self._held = list(filter(None, markers)), ""
@@ -66,29 +66,30 @@ class _Start:
         if not texts[1] or any(m.startswith(text) for m in self._markers for text in texts):
             return ""
         self.found = ""
-        return texts[self._drops_blanks]
+        return texts[1] if self._drops_blanks else texts[0]
 
 
 class _Splitter:
     """`Reply.split` for a text that is still growing."""
 
     def __init__(self, reply: Reply) -> None:
-        own, syntax = reply.format, reply.syntax
-        blanks, call_blanks = BLANKS * bool(own.think_gap), BLANKS * bool(own.call_gap)
-        self._reply, self._opening = reply, _Start(own.think_open, blanks=blanks)
+        form, syntax = reply.format, reply.syntax
+        blanks, call_blanks = BLANKS if form.think_gap else "", BLANKS if form.call_gap else ""
+        self._reply, self._opening = reply, _Start(form.think_open, blanks=blanks)
         self._thought = _Start(blanks=blanks, drops_blanks=True)
-        self._closing = _Gate(own.think_close, blanks=blanks)
+        self._closing = _Gate(form.think_close, blanks=blanks)
         self._gap = _Start(blanks="" if reply.has_own_blanks else blanks, drops_blanks=True)
         triggers = [syntax.lead + syntax.trigger, syntax.trigger] if reply.tools else []
-        is_at_start = syntax.is_at_start or reply.constraint
-        self._answer = _Start(own.before_answer, *triggers * bool(is_at_start), blanks=call_blanks)
-        ends = [*triggers * (not is_at_start), *filter(None, [own.answer_end])]
+        # Calls either take the answer's place, or may begin anywhere in it.
+        starts, ends = (triggers, []) if syntax.is_at_start or reply.constraint else ([], triggers)
+        self._answer = _Start(form.before_answer, *starts, blanks=call_blanks)
         # The text from the trigger on.
         self.calls = ""
-        self._end = _Gate(*ends, blanks=call_blanks * bool(triggers))
+        ends = [*ends, form.answer_end] if form.answer_end else ends
+        self._end = _Gate(*ends, blanks=call_blanks if triggers else "")
 
     def split(self, text: str) -> tuple[str, str]:
-        """The reasoning and the content that it adds."""
+        """Take more text, and return the reasoning and the content that it adds."""
         reply, reasoning = self._reply, ""
         if reply.format.may_open:
             text = self._opening.after(text)
@@ -107,7 +108,10 @@ class _Splitter:
 
 
 class Streamer:
-    """It reads each token once, so that a stream costs no more than the whole output."""
+    """Turns a sequence's progress into pieces.
+
+    It reads each token once, so that a stream costs no more than the whole output.
+    """
 
     def __init__(self, sequence: Sequence, index: int) -> None:
         self._sequence, self._index = sequence, index
@@ -124,7 +128,7 @@ class Streamer:
         self._calls_read = 0
 
     def next_piece(self) -> Piece | None:
-        """What has become certain, if anything. The cursor must be at the output's end."""
+        """Return what has become certain, if anything. The cursor must be at the output's end."""
         sequence = self._sequence
         settled = sequence.cursor.settle() if sequence.cursor else sequence.length
         if settled <= self._tokens:
@@ -145,7 +149,8 @@ class Streamer:
     def _more_of(self, calls: list[tuple[str, str]]) -> list[CallPiece]:
         pieces = []
         for number, (name, text) in enumerate(calls):
-            self._arguments += [0] * (number == len(self._arguments))
+            if number == len(self._arguments):
+                self._arguments.append(0)
             if more := text[self._arguments[number] :]:
                 pieces.append(
                     CallPiece(number, self._sequence.id_of_call(number, name), name, more)

@@ -16,6 +16,8 @@ def without_blanks(data: bytes | bytearray) -> bytes:
 
 
 class Draw(NamedTuple):
+    """A token that the model chose."""
+
     offset: int
     # Of the token that was drawn, among those that the mask allowed.
     logprob: float
@@ -24,7 +26,10 @@ class Draw(NamedTuple):
 
 
 class Override(NamedTuple):
-    """The model preferred for these bytes, and got `written` others."""
+    """A place where the budget overruled the model.
+
+    The model would have written `preferred`, and got `written` other bytes.
+    """
 
     offset: int
     preferred: bytes
@@ -32,6 +37,8 @@ class Override(NamedTuple):
 
 
 class Trace:
+    """The draws and overrides of one output."""
+
     def __init__(self) -> None:
         self.draws: list[Draw] = []
         self.overrides: list[Override] = []
@@ -49,7 +56,10 @@ class Trace:
         self._size += size
 
     def go_back(self, written: bytearray, kept: bytes | bytearray, dropped: bytes) -> None:
-        """The output is now `written`, and is to grow into `kept`. `dropped` was cut off there."""
+        """Follow a retreat to the text `written`, which is to grow into `kept`.
+
+        `dropped` is what was cut off after `kept`.
+        """
         self._size, self._known = len(without_blanks(written)), len(without_blanks(kept))
         self.draws = [draw for draw in self.draws if draw.offset < self._known]
         self.overrides = [override for override in self.overrides if override.offset < self._known]

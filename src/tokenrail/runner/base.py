@@ -20,7 +20,7 @@ _MEMORY_SHARE = 0.4
 
 
 class RunnerOptions(NamedTuple):
-    """How a model will be used."""
+    """How a model will be used, as far as its runner depends on that."""
 
     backend: BackendType
     # Whether someone else has the model too, and may train or change it between calls.
@@ -31,6 +31,7 @@ class RunnerOptions(NamedTuple):
 
 @functools.cache
 def announce(name: str, how: str, level: int = logging.INFO) -> None:
+    """Log once how a model runs."""
     logger.log(level, "%s runs %s.", name, how)
 
 
@@ -50,6 +51,8 @@ class Work(NamedTuple):
 
 
 class Runner:
+    """Runs forward passes over the tokens that are queued, and keeps the KV cache."""
+
     device: torch.device
     # The tokens that one pass should have, and those that the cache has room for.
     step_tokens = capacity = sys.maxsize
@@ -68,7 +71,7 @@ class Runner:
         self.successor: Callable[[], Runner | None] = lambda: None
 
     def share_memory(self, cell_bytes: int) -> None:
-        """Set the capacity, from what one token takes."""
+        """Set the capacity, from the bytes that one token takes."""
         self.capacity = int(free_bytes(self.device) * _MEMORY_SHARE) // cell_bytes
 
     def shares_cells(self, length: int) -> bool:
@@ -108,7 +111,7 @@ class Runner:
         return bool(self._queued)
 
     def run(self) -> torch.Tensor:
-        """The logits at the wanted positions, in order. They hold until the next pass."""
+        """Run the pass, and return the logits at the wanted positions. They hold until the next."""
         queued, self._queued = self._queued, []
         with torch.inference_mode():
             return self._forward(queued)
@@ -117,7 +120,7 @@ class Runner:
         raise NotImplementedError
 
     def rewind(self, slot: Slot, length: int) -> None:
-        """Afterwards the slot has at most `length` tokens. It may have to go further back."""
+        """Cut the slot back to at most `length` tokens. It may have to go further back."""
         del slot.tokens[length:]
 
     def close(self, slot: Slot) -> None:

@@ -18,7 +18,10 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 def fingerprint(model: Any) -> list[Any]:
-    """Two are equal if a view, and the CUDA graphs made of it, would be the same."""
+    """Mark the model's structure.
+
+    Two fingerprints are equal if a view, and the CUDA graphs made of it, would be the same.
+    """
     device = model.device.type
     marks: list[Any] = [_attributes(model.config.get_text_config())]
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -33,7 +36,10 @@ def fingerprint(model: Any) -> list[Any]:
 
 
 def has_hooks(model: Any) -> bool:
-    """A graph's replay would skip them. Those of transformers do nothing in a plain pass."""
+    """Whether the model has forward hooks, which a graph's replay would skip.
+
+    Those of transformers do not count, as they do nothing in a plain pass.
+    """
     return any(
         not getattr(hook, "__module__", "").startswith("transformers.")
         for module in model.modules()

@@ -42,7 +42,7 @@ class LoadedModel(NamedTuple):
 
 
 def read_model(name: str | os.PathLike[str], options: LoadOptions) -> Any:
-    """A `Decoder` if the fused kernels can serve the model, and else a model of transformers."""
+    """Load a `Decoder` if the fused kernels can serve it, and else a model of transformers."""
     checkpoint, model = Checkpoint.of(name, options.model_kwargs.get("revision")), None
     if not options.may_fuse:
         return from_pretrained(checkpoint, options.device, options.dtype, options.model_kwargs)
@@ -98,6 +98,7 @@ def prepare(
     most_sequences: int,
     quantization: str | None = None,
 ) -> LoadedModel:
+    """Make the runner for a model, and read what the engine needs of its config."""
     if isinstance(model, Decoder):
         runner = FusedRunner(model, quantization)
         announce(model.name, f"on the fused CPU kernels, with {runner.arithmetic}")

@@ -25,7 +25,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """psutil sees the whole machine, of which a container may have only a part."""
+    """The free memory of the host, or of the container if that has less."""
     return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
 
 

@@ -111,7 +111,7 @@ class PagedRunner(Runner):
 
 
 def wanted_rows(queued: list[Work]) -> Iterator[int]:
-    """Where the wanted positions lie among the tokens of a pass."""
+    """Yield where the wanted positions lie among the tokens of a pass."""
     offset = 0
     for slot, start, wanted in queued:
         yield from (offset + position - start for position in wanted)

@@ -19,7 +19,10 @@ _EXACT, _ROUNDED = 2e-3, 0.15
 
 
 class Trial:
-    """`cache` is the one that the model made for the texts, or None."""
+    """Two short texts, with the model's own logits for them.
+
+    `cache` is the one that the model made for the texts, or None.
+    """
 
     def __init__(self, model: Any) -> None:
         size = min(model.config.get_text_config().vocab_size, 1000)
@@ -35,7 +38,10 @@ class Trial:
             self._expected = [output.logits[row, cut:].float() for row, cut in enumerate(_CUTS)]
 
     def require_agreement(self, runner: Runner, order: tuple[int, int] = (0, 1)) -> None:
-        """`order` is that of the texts in each pass."""
+        """Raise `Unsuited` unless the runner gives the model's logits.
+
+        `order` is that of the texts in each pass.
+        """
         runner.reset()
         texts = [(runner.open(self._texts[i]), self._texts[i], _CUTS[i]) for i in order]
         for slot, text, cut in texts:
@@ -53,7 +59,10 @@ class Trial:
             raise Unsuited(f"a trial gave logits that are off by {error:.2g} of their spread")
 
     def require_positions_to_matter(self) -> None:
-        """A model that ignores them counts its own. In 16 bits that may look like rounding."""
+        """Raise `Unsuited` if the model ignores its position ids, and so counts its own.
+
+        In 16 bits that may look like rounding.
+        """
         if self._tolerance == _EXACT or not self._expected:
             return
         ids = torch.tensor(self._texts[:1], device=self._model.device)

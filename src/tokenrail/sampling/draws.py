@@ -46,9 +46,10 @@ class DrawRow:
 
 
 class Draws:
-    """All that is wanted of the logits is worked out on their device, and fetched in one copy.
+    """Draws a token for each row of logits, and works out the figures that the rows ask for.
 
-    Without `with_reports` that is the tokens alone.
+    All of it is computed on the logits' device, and fetched in one copy. Without `with_reports`
+    that is the tokens alone.
     """
 
     def __init__(
@@ -147,11 +148,11 @@ class Draws:
         return self._found["masses"][index]
 
     def logit(self, index: int) -> float:
-        """Of the row's forced token, or else its drawn one."""
+        """The logit of the row's forced token, or else of its drawn one."""
         return self._found["logits"][index]
 
     def logprob(self, index: int, count: int) -> Logprob:
-        """The entry for that token, with the `count` likeliest."""
+        """The logprobs of the row's token, with the `count` likeliest or the watched ones."""
         row = self._rows[index]
         total, allowed = self.log_masses(index)
         allowed = allowed if row.is_constrained else total

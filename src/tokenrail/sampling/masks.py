@@ -11,7 +11,7 @@ class MaskBuffer:
         self._words = self._tensor.numpy()
 
     def on_device(self, masks: list[np.ndarray]) -> torch.Tensor:
-        """The bitmask with these rows. It holds until the next call."""
+        """Gather the masks into one bitmask on the device. It holds until the next call."""
         if len(masks) > len(self._tensor):
             # Pinned memory travels to a GPU without holding up the host.
             is_pinned = self._device.type == "cuda"

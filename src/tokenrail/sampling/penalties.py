@@ -22,7 +22,7 @@ _Amounts = tuple[np.ndarray, np.ndarray]
 
 
 def adjusted(logits: torch.Tensor, histories: list[History | None]) -> torch.Tensor:
-    """A changed copy, or `logits` itself if no row has a history."""
+    """Apply bias and penalties to a copy of `logits`, or return it if no row has a history."""
     if not any(histories):
         return logits
     scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -42,7 +42,7 @@ def adjusted(logits: torch.Tensor, histories: list[History | None]) -> torch.Ten
 def _gathered(
     amounts_of: Callable[[History], _Amounts | None], histories: list[History | None], width: int
 ) -> _Amounts | None:
-    """The amounts of all rows, by their places in the flattened logits."""
+    """Gather the amounts of all rows, by their places in the flattened logits."""
     places, amounts = [], []
     for row, history in enumerate(histories):
         if history and (found := amounts_of(history)):

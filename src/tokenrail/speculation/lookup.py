@@ -28,7 +28,9 @@ class _Text:
             kept -= 1
         del self.data[self.ends[kept] :], self.ends[kept + 1 :], self.tokens[kept:]
         for token in tokens[kept:]:
-            self.data += (token < len(token_bytes) and token_bytes[token]) or b"\xff"
+            data = token_bytes[token] if token < len(token_bytes) else b""
+            # No text has this byte, so it stands for a token without any.
+            self.data += data or b"\xff"
             self.ends.append(len(self.data))
             self.tokens.append(token)
 
@@ -45,14 +47,14 @@ class LookupDrafter(Drafter):
     def _guess(self, question: Question) -> int | None:
         if question.likely is not None:
             return question.likely
-        text = self._texts.get(question.sequence) or self._texts.setdefault(
-            question.sequence, _Text()
-        )
+        if (text := self._texts.get(question.sequence)) is None:
+            text = self._texts[question.sequence] = _Text()
         text.update(question.row.tokens[: question.row.length], self._vocabulary.token_bytes)
         words = question.row.mask
         return next((token for token in self._continuations(text) if allows(words, token)), None)
 
     def _continuations(self, text: _Text) -> Iterator[int]:
+        """Yield the tokens that followed the text's end earlier, for the longest n-gram first."""
         data, ends = text.data, text.ends
         for size in reversed(range(self._sizes.start, min(self._sizes.stop, len(text.tokens)))):
             tail, before = data[ends[-size - 1] :], len(data) - 1
@@ -62,8 +64,10 @@ class LookupDrafter(Drafter):
                     break
                 end = start + len(tail)
                 index = bisect.bisect(ends, end)
-                rest = self._vocabulary.fewest_tokens(bytes(data[end : ends[index]]))
-                yield from [text.tokens[index - 1]] if ends[index - 1] == end else (rest or [])[:1]
+                if ends[index - 1] == end:
+                    yield text.tokens[index - 1]
+                elif rest := self._vocabulary.fewest_tokens(bytes(data[end : ends[index]])):
+                    yield rest[0]
                 before = end - 1
 
     def forget(self, sequence: Hashable) -> None:

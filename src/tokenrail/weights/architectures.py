@@ -1,4 +1,4 @@
-"""The architectures that the fused kernels serve, each as a row of traits that both loaders read."""
+"""The architectures of the fused kernels, each as a row of traits that both loaders read."""
 
 from typing import Literal, NamedTuple
 

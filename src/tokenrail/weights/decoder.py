@@ -24,7 +24,7 @@ class Linear(NamedTuple):
     bias: np.ndarray | None = None
 
     def split(self, *counts: int) -> list["Linear"]:
-        """Into layers with so many outputs each."""
+        """Split it into layers with so many outputs each."""
         firsts = np.cumsum([0, *counts]).tolist()
         return [
             Linear(
@@ -36,7 +36,10 @@ class Linear(NamedTuple):
 
 @dataclass(eq=False)
 class Rope:
-    """Number `i` of a head turns with number `i + len(frequencies)`. Any after those stay."""
+    """A rotary position embedding.
+
+    Number `i` of a head is rotated with number `i + len(frequencies)`. Any after those stay.
+    """
 
     frequencies: np.ndarray
     scale: float = 1.0
@@ -51,7 +54,7 @@ def plain_frequencies(base: float, rotary_dim: int) -> np.ndarray:
 
 @dataclass(kw_only=True)
 class Layer:
-    """A norm is the weights of an RMS norm, with any 1 already added."""
+    """One decoder layer. A norm is the weights of an RMS norm, with any 1 already added."""
 
     attention_norm: np.ndarray
     query: Linear
@@ -131,7 +134,7 @@ class Tensors:
         return name in self._left
 
     def take(self, name: str, *shape: int | None) -> Stored:
-        """A size of None may be any."""
+        """Remove a tensor and return it, if it has that shape. A size of None may be any."""
         if name not in self._left:
             raise Malformed(f"it has no tensor {name}")
         found = self._left.pop(name)

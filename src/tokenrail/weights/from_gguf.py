@@ -73,7 +73,7 @@ class _Reader:
         return size
 
     def _number(self, key: str, default: float) -> float:
-        """0 stands for the default too."""
+        """Read a numeric setting, in which 0 stands for the default too."""
         return self._get(key, _NUMBER, 0) or default
 
     def decoder(self) -> Decoder:
@@ -137,7 +137,10 @@ class _Reader:
         return from_transformers.read_rope(config, self._rotary_dim)
 
     def _window(self, index: int) -> int | None:
-        """Phi-3's files have one too, which llama.cpp ignores as many have a wrong one."""
+        """The layer's sliding window, if it has one.
+
+        Phi-3's files state one too, which llama.cpp ignores as many have a wrong one.
+        """
         if not self._traits.has_local_rope:
             return None
         pattern = self._get("attention.sliding_window_pattern", int | list, 6)
@@ -150,6 +153,7 @@ class _Reader:
         return self._get("attention.sliding_window", int, 0) or None
 
     def _in_halves(self, linear: Linear) -> Linear:
+        """Reorder each head's outputs from interleaved RoPE pairs into two halves."""
         rotary_dim, size = self._rotary_dim, self._sizes.head
         order = np.r_[0:rotary_dim:2, 1:rotary_dim:2, rotary_dim:size]
         bias = None if linear.bias is None else linear.bias.reshape(-1, size)[:, order].ravel()

@@ -28,11 +28,11 @@ _DEFAULTS_THAT_DIFFER = {"intermediate_size", "num_key_value_heads", "max_positi
 
 
 class NotInSafetensors(Exception):
-    """transformers may still be able to read the checkpoint, or else say why not."""
+    """The checkpoint cannot be read here. transformers may still read it, or else say why not."""
 
 
 def read_checkpoint(checkpoint: Checkpoint, kind: str, trusts_code: bool) -> Decoder:
-    """`kind` is the float type to which the weights are rounded."""
+    """Describe the checkpoint's decoder, with its weights rounded to the float type `kind`."""
     base = checkpoint.base() or checkpoint
     settings = base.read_json("config.json")
     if not settings:

@@ -42,7 +42,7 @@ def is_causal(config: Any) -> bool:
 
 
 def text_tensors(config: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Under the names that a model for text alone has, with its head."""
+    """Pick the text side's tensors and its head, under the names of a model for text alone."""
     found = {}
     for name, tensor in tensors.items():
         for prefix, replacement in _TEXT_PREFIXES.items():
@@ -57,7 +57,7 @@ def text_tensors(config: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored
 
 
 def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
-    """`text` is what `text_tensors` gives."""
+    """Describe the decoder whose tensors are `text`, as `text_tensors` gives them."""
     config, tensors = whole_config.get_text_config(), Tensors(text)
     traits = architecture_of(config.model_type)
     is_gemma = traits.has_gemma_settings
@@ -103,7 +103,7 @@ def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
 
 
 def describe_loaded(model: Any) -> Decoder:
-    """For what only transformers can read, such as a `.bin` file."""
+    """Describe a model that only transformers can read, such as one in a `.bin` file."""
     architecture_of(model.config.model_type)
     if not type(model).__module__.startswith("transformers."):
         raise Unsuited(f"its class {type(model).__name__} is not one of transformers' own")

@@ -11,12 +11,12 @@ _LOW = 15 * EACH_BYTE
 
 
 def fields_of(rows: np.ndarray, kind: str, inputs: int) -> Fields:
-    """`rows` is `[columns, bytes]`, for whole panels."""
+    """Take apart `rows`, which is `[columns, bytes]` for whole panels."""
     form = FORMATS[kind]
     blocks = rows.reshape(len(rows) // PANEL, PANEL, inputs // (4 * STEPS * form.blocks), -1)
 
     def field(start: int, size: int, dtype: type = np.uint32) -> np.ndarray:
-        """As `[panels, chunks, items, PANEL]`."""
+        """Those bytes of each block, as `[panels, chunks, items, PANEL]`."""
         items: np.ndarray = blocks[..., start : start + size].view(dtype)
         return np.ascontiguousarray(items.transpose(0, 2, 3, 1))
 
@@ -50,7 +50,7 @@ def _by_blocks(field: np.ndarray, blocks: int) -> np.ndarray:
 
 
 def _nibbles(words: np.ndarray) -> np.ndarray:
-    """Each block's low halves of bytes, and then its high halves as another block."""
+    """Split each block into one of its bytes' low halves, and one of their high halves."""
     both = np.empty((*words.shape[:3], 2, *words.shape[3:]), np.uint32)
     np.bitwise_and(words, _LOW, out=both[:, :, :, 0])
     np.bitwise_and(words >> 4, _LOW, out=both[:, :, :, 1])
@@ -58,18 +58,24 @@ def _nibbles(words: np.ndarray) -> np.ndarray:
 
 
 def _spread(words: np.ndarray, shifts: range, mask: int) -> np.ndarray:
-    """The bits above the fourth, of which each block has those at its own shift."""
+    """Move each block's high bits, which it has at its own shift, above the low four."""
     return (words >> np.array(shifts, np.uint32)[:, None, None] & mask * EACH_BYTE) << 4
 
 
 def _six_bits(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Each half of a chunk has four blocks, with two sets of low bits and one of high bits."""
+    """Join the low and high bits of Q6_K's codes.
+
+    Each half of a chunk has four blocks, with two sets of low bits and one of high bits.
+    """
     upper = _spread(_by_blocks(high, 2)[:, :, :, None], range(0, 8, 2), 3)
     return _by_blocks(_nibbles(_by_blocks(low, 2)), 8) | _by_blocks(upper, 8)
 
 
 def _six_bit_multipliers(packed: np.ndarray) -> np.ndarray:
-    """Twelve bytes hold eight scales and eight minimums, the last four of each in two pieces."""
+    """Unpack eight scales and eight minimums from twelve bytes.
+
+    The last four of each are in two pieces.
+    """
     scales, minimums, rest = packed[:, :, 0:4], packed[:, :, 4:8], packed[:, :, 8:12]
     both = [
         np.concatenate([first & 63, first >> 6 << 4 | low], axis=2)

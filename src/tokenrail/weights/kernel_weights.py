@@ -1,4 +1,4 @@
-"""A decoder as the records of addresses that `kernels.cpu.decoder` reads."""
+"""A decoder's packed weights, and the structs of addresses that `kernels.cpu.decoder` reads."""
 
 from typing import Any
 
@@ -27,7 +27,10 @@ def _products(layer: Layer) -> dict[str, list[Linear]]:
 
 
 class KernelWeights:
-    """`model` and `layers` are valid for as long as this object lives. The cache is not in them."""
+    """Packs a decoder for the CPU kernels.
+
+    `model` and `layers` are valid for as long as this object lives. The KV cache is not in them.
+    """
 
     def __init__(self, decoder: Decoder, quantization: str | None) -> None:
         self._held: list[np.ndarray] = []
@@ -35,7 +38,7 @@ class KernelWeights:
         self.embedding = self._panels[decoder.embedding]
         self.is_quantised = any(each.is_integer for each in self._panels.values())
         self.weight_bytes = sum(each.data.nbytes for each in self._panels.values())
-        self.ropes = list({each.rope: 0 for each in decoder.layers if each.rope})
+        self.ropes = list(dict.fromkeys(each.rope for each in decoder.layers if each.rope))
         self.layers = np.zeros(len(decoder.layers), kernel.LAYER)
         for record, layer in zip(self.layers, decoder.layers, strict=True):
             self._fill_layer(record, layer)
@@ -57,7 +60,7 @@ class KernelWeights:
                 weights = [each.weight for each in linears]
                 kinds |= zip(weights, kinds_for(weights, _LAYER_KINDS[quantization]), strict=True)
         for weight in {decoder.head.weight, decoder.embedding}:
-            (kinds[weight],) = kinds_for([weight], quantization and "Q8_0")
+            (kinds[weight],) = kinds_for([weight], "Q8_0" if quantization else None)
         self._panels = dict(zip(kinds, pack(list(kinds), list(kinds.values())), strict=True))
 
     def _address(self, array: np.ndarray | None) -> int:
@@ -77,12 +80,12 @@ class KernelWeights:
             record["turned"] = 2 * len(layer.rope.frequencies)
 
     def _matrix(self, linears: list[Linear], alternates: bool = False) -> tuple[int, ...]:
-        """The layers side by side, or with a panel of each in turn."""
+        """Join linear layers into one matrix, side by side or with a panel of each in turn."""
         parts = [self._panels[each.weight] for each in linears]
         biases = [np.zeros((len(each.data), PANEL), np.float32) for each in parts]
         for bias, linear in zip(biases, linears, strict=True):
             if linear.bias is not None:
                 bias.ravel()[: len(linear.bias)] = linear.bias
-        tables, axis = [each.table() for each in parts], int(alternates)
+        tables, axis = [each.table() for each in parts], 1 if alternates else 0
         addresses = (self._address(np.concatenate(each, axis)) for each in (tables, biases))
         return (*addresses, parts[0].inputs, sum(map(len, tables)), parts[0].is_integer)

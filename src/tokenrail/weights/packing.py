@@ -19,7 +19,7 @@ _LINE_BYTES = 64
 
 
 class Panels(NamedTuple):
-    """One tensor. Its last panel is filled up with zeros."""
+    """One packed tensor. Its last panel is filled up with zeros."""
 
     kind: str
     inputs: int
@@ -47,7 +47,7 @@ class Panels(NamedTuple):
 
 
 def kinds_for(tensors: Sequence[Stored], wanted: str | None) -> list[str]:
-    """How to keep tensors that share their inputs, and so are all integers or all floats."""
+    """Choose the types for tensors that share their inputs: all integers or all floats."""
     if wanted is None and all(each.kind in FLOAT_TYPES for each in tensors):
         return ["BF16" if _is_exact_in_bfloat16(each) else each.kind for each in tensors]
     target = wanted or "Q8_0"
@@ -56,7 +56,7 @@ def kinds_for(tensors: Sequence[Stored], wanted: str | None) -> list[str]:
 
 
 def _is_exact_in_bfloat16(tensor: Stored) -> bool:
-    """Many a float32 file was widened from it."""
+    """Whether a float32 tensor loses nothing as bfloat16, from which many were widened."""
     return tensor.kind == "F32" and not any(
         tensor.read(*slab).view(np.uint16)[:, ::2].any() for slab in _slabs(tensor)
     )
@@ -69,7 +69,10 @@ def _slabs(tensor: Stored) -> Iterator[tuple[int, int]]:
 
 
 def pack(tensors: Sequence[Stored], kinds: Sequence[str]) -> list[Panels]:
-    """All lie in one array, for which numpy asks the system for huge pages."""
+    """Pack each tensor as its kind.
+
+    All lie in one array, for which numpy asks the system for huge pages.
+    """
     shapes = [_packed_shape(each, kind) for each, kind in zip(tensors, kinds, strict=True)]
     arena = np.empty(sum(count * size for count, size in shapes) + _LINE_BYTES, np.uint8)
     packed, start = [], -arena.ctypes.data % _LINE_BYTES

@@ -8,7 +8,7 @@ _REFINEMENTS = 2
 
 
 def quantised(weights: np.ndarray, kind: str) -> Fields:
-    """`weights` is `[columns, inputs]`, for whole panels. `kind` is Q8_0 or Q4_1."""
+    """Round `[columns, inputs]` of weights, for whole panels, to Q8_0 or Q4_1."""
     panels = weights.reshape(len(weights) // PANEL, PANEL, -1, BLOCK)
     blocks = np.ascontiguousarray(panels.transpose(0, 2, 3, 1))
     header, codes = _eight_bits(blocks) if kind == "Q8_0" else _four_bits(blocks)
@@ -33,7 +33,7 @@ def _eight_bits(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _four_bits(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From a block's whole range, the line through its codes is then fitted by least squares."""
+    """Round blocks to 4 bits: over their whole range at first, and then by least squares."""
 
     def codes_for(scale: np.ndarray, lowest: np.ndarray) -> np.ndarray:
         codes = (blocks - lowest) * _inverse(scale)

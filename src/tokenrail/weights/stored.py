@@ -31,7 +31,7 @@ class Stored(NamedTuple):
         )
 
     def reordered(self, order: np.ndarray) -> "Stored":
-        """With each run of `len(order)` rows in that order."""
+        """The tensor with each run of `len(order)` rows in that order."""
         size = len(order)
 
         def read(start: int, stop: int) -> np.ndarray:
@@ -42,7 +42,7 @@ class Stored(NamedTuple):
         return self._replace(read=read)
 
     def rounded(self, kind: str) -> "Stored":
-        """To one of `FLOAT_TYPES`."""
+        """The tensor rounded to one of `FLOAT_TYPES`."""
 
         def read(start: int, stop: int) -> np.ndarray:
             return _bytes_of(torch.from_numpy(self.floats(start, stop)).to(FLOAT_TYPES[kind]))
@@ -51,7 +51,7 @@ class Stored(NamedTuple):
 
 
 def widened(raw: np.ndarray, kind: str) -> np.ndarray:
-    """`[rows, bytes]` as `[rows, numbers]` of float32."""
+    """Convert `[rows, bytes]` to `[rows, numbers]` of float32."""
     if kind == "BF16":
         return np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     if kind in FLOAT_TYPES:
@@ -62,7 +62,10 @@ def widened(raw: np.ndarray, kind: str) -> np.ndarray:
 
 
 def in_file(path: Path, offset: int, size: int, kind: str, shape: tuple[int, ...]) -> Stored:
-    """It is read and not mapped, as mapped pages would count as a second copy of the weights."""
+    """A tensor at a place in a file.
+
+    It is read and not mapped, as mapped pages would count as a second copy of the weights.
+    """
 
     def read(start: int, stop: int) -> np.ndarray:
         rows = np.empty((stop - start, size // shape[0]), np.uint8)

@@ -23,7 +23,10 @@ _PREFIX_SHARE, _LEAST_PREFIX_BYTES = 0.25, 200 << 20
 
 
 class FusedRunner(PagedRunner):
-    """With LongRoPE, a slot's cells have the long rotations exactly when it is that long."""
+    """Runs a whole forward pass in one call of the CPU kernels.
+
+    With LongRoPE, a slot's cells have the long frequencies exactly when it is that long.
+    """
 
     step_tokens = 512
     favours_drafts = True
@@ -126,7 +129,7 @@ class FusedRunner(PagedRunner):
 
 
 def _grown(cache: torch.Tensor, cells: int) -> torch.Tensor:
-    """A layer's `[2, heads, cells, size]` keys and values, with room for `cells`."""
+    """Copy a layer's `[2, heads, cells, size]` keys and values into room for `cells`."""
     shape = (*cache.shape[:2], cells, cache.shape[3])
     # Unlike malloc's, these pages go back to the system when the cache grows again.
     pages = mmap.mmap(-1, math.prod(shape) * cache.itemsize, access=mmap.ACCESS_COPY)

@@ -45,7 +45,7 @@ def _moved_together(parameters: list[torch.nn.Parameter]) -> torch.Tensor:
 
 
 class _Product:
-    """The first layer to be called computes the results of all."""
+    """One product for several linear layers. The first to be called computes all the results."""
 
     def __init__(self, layers: list[Any]) -> None:
         self._sizes = [layer.out_features for layer in layers]

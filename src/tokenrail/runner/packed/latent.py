@@ -15,8 +15,8 @@ from tokenrail.kernels.transfer import upload
 from tokenrail.runner.packed.forward_pass import CURRENT
 from tokenrail.runner.stock.view import override, replace_functions, stock_forward
 
-# Each with the RoPE function that it uses. They go by name, because an indexer shows what it does only
-# on a text that is too long to try out.
+# Each with its RoPE function. They go by name, because an indexer shows what it does only on a
+# text that is too long to try out.
 _INDEXERS = {
     "GlmMoeDsaIndexer": "apply_rotary_pos_emb_interleave",
     "DeepseekV32Indexer": "apply_rotary_pos_emb",
@@ -27,7 +27,7 @@ _QUERIES = 32
 
 
 def adapt(view: Any) -> int:
-    """Returns the length up to which every query sees all keys."""
+    """Adapt the view's latent attention. Return the length up to which a query sees all keys."""
     modules, dense_up_to = list(view.modules()), sys.maxsize
     for indexer in filter(None, (module._modules.get("indexer") for module in modules)):
         if type(indexer).__name__ not in _INDEXERS:
@@ -51,7 +51,10 @@ def _keep_latent(
 
 
 def _expansion(module: Any, like: torch.Tensor) -> torch.Tensor:
-    """`[heads, key and value size, latent size]`, with any adapter or quantisation applied."""
+    """The matrix that expands a latent, with any adapter or quantisation applied.
+
+    It is `[heads, key and value size, latent size]`.
+    """
     layer, rank = module.kv_b_proj, module.kv_lora_rank
     if type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter:
         weight = layer.weight

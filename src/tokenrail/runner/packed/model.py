@@ -14,7 +14,7 @@ from tokenrail.runner.stock.view import view_of
 
 
 class PackedModel:
-    """`longest` is the longest sequence that it will be given."""
+    """A view of a model, for sequences of up to `longest` tokens."""
 
     def __init__(self, model: Any, longest: int) -> None:
         if longest > (limit := longrope_threshold(model)):
@@ -36,7 +36,7 @@ class PackedModel:
     def __call__(
         self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, this: Pass
     ) -> torch.Tensor:
-        """The logits of `rows`."""
+        """Run one pass, and return the logits of `rows`."""
         previous = CURRENT.set(this)
         try:
             logits = self.view(

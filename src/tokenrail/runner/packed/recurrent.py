@@ -42,7 +42,10 @@ class Round(NamedTuple):
 
 
 def rounds_of(segments: list[Segment], device: torch.device) -> list[Round]:
-    """A segment must be listed after the one that it continues, and comes in a later round."""
+    """Group the segments into rounds, in each of which a mixer takes them as one batch.
+
+    A segment must be listed after the one that it continues, and comes in a later round.
+    """
     depths: dict[State, int] = {}
     alike = collections.defaultdict(list)
     for segment in segments:
@@ -93,7 +96,7 @@ class Mixer:
             self._cache.layers[self._index] = self._empty
 
     def _reads_its_state(self, twin: Any, hidden: torch.Tensor) -> bool:
-        """A NaN in any of its states must reach its output."""
+        """Whether the mixer goes on from its state: a NaN in any part of that reaches its output."""
         self._run(twin, hidden, layer := copy.deepcopy(self._empty))
         for index in range(len(stock_caches.states_of(layer))):
             spoilt = stock_caches.joined([LayerRow(layer, 0)])
@@ -104,7 +107,10 @@ class Mixer:
 
 
 def adapt(view: Any, config: Any) -> dict[int, Mixer]:
-    """The view's mixers, by their layers. Every mixer of transformers has a short convolution."""
+    """Adapt the view's mixers, and return them by their layers.
+
+    They are known by the short convolution that every mixer of transformers has.
+    """
     mixers, cache = {}, None
     for module in view.modules():
         convolves = any(isinstance(child, torch.nn.Conv1d) for child in module.children())

@@ -53,7 +53,10 @@ def _pretrained(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
 
 
 def _loader_of(checkpoint: Checkpoint) -> Any:
-    """Some multimodal models have no class for text alone. They serve text as they are."""
+    """Choose the auto class that loads the checkpoint.
+
+    Some multimodal models have no class for text alone. They serve text as they are.
+    """
     import transformers
 
     config = checkpoint.read_json("config.json")
@@ -67,7 +70,7 @@ def _loader_of(checkpoint: Checkpoint) -> Any:
 
 
 def _converted(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
-    """transformers turns a GGUF file's weights into floats."""
+    """Have transformers load a GGUF file, which turns its weights into floats."""
     import transformers
 
     file = checkpoint.gguf

@@ -13,7 +13,7 @@ _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 def unwrapped(model: Any) -> Any:
-    """Without what data-parallel training and `torch.compile` put around it."""
+    """The model without what data-parallel training and `torch.compile` put around it."""
     while isinstance(model, _PARALLEL) or "_orig_mod" in getattr(model, "_modules", ()):
         model = model.module if isinstance(model, _PARALLEL) else model._orig_mod
     return model
@@ -25,7 +25,7 @@ def base_of(model: Any) -> Any:
 
 
 def has_learnt_prompt(model: Any) -> bool:
-    """PEFT's prompt tuning and its kin put tokens of their own before every input."""
+    """Whether an adapter puts tokens before every input, as PEFT's prompt tuning does."""
     return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
 
 
@@ -34,7 +34,7 @@ def is_causal(model: Any) -> bool:
 
 
 def longrope_threshold(model: Any) -> int:
-    """With LongRoPE, a longer sequence has other rotations for all its tokens."""
+    """The length past which LongRoPE changes the frequencies for all of a sequence's tokens."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     kinds = [rope, *(each for each in rope.values() if isinstance(each, dict))]
     limits = (

@@ -72,7 +72,7 @@ def replace_functions(twin: torch.nn.Module, **functions: Callable[..., Any]) ->
 
 
 def _adopt_forward(module: torch.nn.Module, twin: torch.nn.Module) -> None:
-    """Someone has replaced the module's `forward`, with one that knows nothing of the twin."""
+    """Give the twin a `forward` that someone has put on the module, redirected to the twin."""
     state = vars(twin)
     if autocast := autocast_of(module):
         # accelerate's mixed precision. Its wrapper is made again around the forward that it hid.
@@ -87,7 +87,7 @@ def _adopt_forward(module: torch.nn.Module, twin: torch.nn.Module) -> None:
 
 
 def _redirected(value: Any, module: torch.nn.Module, twin: weakref.ref, depth: int = 0) -> Any:
-    """A copy that calls the twin wherever `value` calls the module, or else `value` itself.
+    """Make a copy that calls the twin wherever `value` calls the module, or return `value`.
 
     A wrapper, such as TRL's, usually holds the forward that it wraps in its closure.
     """
