@@ -1,6 +1,7 @@
 """Compare runners and engines with a model's own forward pass over whole texts."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,9 @@ JUMPY = Regex(r"\d{1,4} and then the second one is (red|light blue), \d\d")
 
 
 def runner_of(model, backend="pytorch", longest=2048):
-    return runner_for(model, RunnerOptions(BackendType(backend), True, longest, 32))
+    """It fails if a fault of ours, and not the model, has ruled out a faster runner."""
+    with mock.patch("tokenrail.runner.choice.logger.error", side_effect=AssertionError):
+        return runner_for(model, RunnerOptions(BackendType(backend), True, longest, 32))
 
 
 def stock_logits(model, tokens):

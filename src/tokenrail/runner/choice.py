@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -41,9 +42,24 @@ def _successor(model: Any, options: RunnerOptions, fingerprint: list[Any]) -> Ru
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
+    """Say why a trial's error rules a runner out, and report the error if it is tokenrail's own.
+
+    A model is unsuited if a check says so, or if its own code refuses what the runner hands it.
+    An error from tokenrail's code is a fault. The model still gets a slower runner, but never in
+    silence. To run out of memory says nothing of the model, and is raised.
+    """
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
         raise error
-    return str(error) if isinstance(error, Unsuited) else f"a trial raised {describe(error)[:300]}"
+    if isinstance(error, Unsuited):
+        return str(error)
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    if not innermost.f_globals.get("__name__", "").startswith("tokenrail."):
+        return f"its own code raised {describe(error)[:300]}"
+    logger.error(
+        "A fault in tokenrail keeps this model off a faster runner. Please report it.",
+        exc_info=error,
+    )
+    return f"tokenrail raised {describe(error)[:300]}"
 
 
 def _stock_runner(model: Any, options: RunnerOptions) -> Runner:
@@ -52,13 +68,12 @@ def _stock_runner(model: Any, options: RunnerOptions) -> Runner:
         trial = Trial(model)
         runner = _packed(model, options, trial)
     except Exception as error:
-        padded, reason = _padded(model, trial), _reason(error)
+        reason, padded = _reason(error), _padded(model, trial)
         level = logging.INFO if padded.caching is Caching.JOINED else logging.WARNING
         announce(name, f"{padded.caching.value}, because {reason}", level)
         return padded
-    if options.backend is BackendType.CUDA and (
-        faster := _on_triton(model, options, trial, runner)
-    ):
+    is_cuda = options.backend is BackendType.CUDA
+    if is_cuda and (faster := _on_triton(model, options, trial, runner)):
         announce(name, "on its stock layers, packed, with Triton's attention")
         return faster
     announce(name, "on its stock layers, packed")
@@ -87,7 +102,10 @@ def _packed(model: Any, options: RunnerOptions, trial: Trial) -> PackedRunner:
 
 
 def _require_known_states(cache: Any, packed: PackedModel) -> None:
-    """Whatever mixes tokens must keep something in the cache. A trial may be too short to tell."""
+    """Raise `Unsuited` if the model's cache holds anything that the packed runner would lose.
+
+    Whatever mixes tokens must keep something there, and a trial may be too short to show it.
+    """
     if not (stock_caches.is_uncompressed(cache) or packed.is_sparse):
         raise Unsuited("it keeps a cache of a kind that tokenrail does not know")
     for index, layer in enumerate(cache.layers):
@@ -98,7 +116,7 @@ def _require_known_states(cache: Any, packed: PackedModel) -> None:
 def _on_triton(
     model: Any, options: RunnerOptions, trial: Trial, plain: PackedRunner
 ) -> Runner | None:
-    """None if its first use goes wrong. Whatever finds that out has warned."""
+    """Make a runner with Triton's kernels, or warn and return None if their first use fails."""
     from tokenrail.kernels.cuda.checks import attention_works
 
     if not all(attention_works(model.device, shape) for shape in plain.attention_shapes):
