@@ -367,7 +367,7 @@ class Engine:
             sample.slot, sample.shuns_cache = None, True
 
     def _recover(self, batch: list[Sample], error: BaseException) -> None:
-        """Go on after a failed step. A batch's samples are tried alone, and one that is alone fails."""
+        """Go on after a failed step: try each sample alone, and fail one that was alone."""
         logger.error("A step of the model failed.", exc_info=error)
         self._empty_caches()
         reason = f"the model's step failed: {describe(error)}"

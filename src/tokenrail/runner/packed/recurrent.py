@@ -96,7 +96,7 @@ class Mixer:
             self._cache.layers[self._index] = self._empty
 
     def _reads_its_state(self, twin: Any, hidden: torch.Tensor) -> bool:
-        """Whether the mixer goes on from its state: a NaN in any part of that reaches its output."""
+        """Whether the mixer goes on from its state, so that a NaN there reaches its output."""
         self._run(twin, hidden, layer := copy.deepcopy(self._empty))
         for index in range(len(stock_caches.states_of(layer))):
             spoilt = stock_caches.joined([LayerRow(layer, 0)])
