@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -44,7 +45,7 @@ def run_tokenrail(
 
 @contextlib.contextmanager
 def run_transformers(
-    batch: int, arguments: argparse.Namespace, any_whitespace: bool
+    batch: int, arguments: argparse.Namespace, any_whitespace: bool, shares_prefix: bool = False
 ) -> Iterator[Run]:
     import transformers
     import xgrammar
@@ -72,6 +73,8 @@ def run_transformers(
                 padding=True,
                 return_tensors="pt",
             ).to(device)
+            if shares_prefix:
+                inputs = _with_prefix_read(model, inputs)
             ids = model.generate(
                 **inputs,
                 do_sample=False,
@@ -84,6 +87,21 @@ def run_transformers(
         return texts
 
     yield run
+
+
+@torch.no_grad()
+def _with_prefix_read(model: Any, inputs: Any) -> dict[str, Any]:
+    """Read the prompts' common start once. The padding moves from before it to after it."""
+    ids, mask = inputs["input_ids"].clone(), inputs["attention_mask"].clone()
+    padding = (mask == 0).sum(1).tolist()
+    prompts = [row[skipped:].tolist() for row, skipped in zip(ids, padding, strict=True)]
+    length = len(os.path.commonprefix([prompt[:-1] for prompt in prompts]))
+    for row, skipped in enumerate(padding):
+        for tensor in (ids, mask):
+            tensor[row, : skipped + length] = tensor[row, : skipped + length].roll(length)
+    cache = model(ids[:1, :length], logits_to_keep=1).past_key_values
+    cache.batch_repeat_interleave(len(ids))
+    return {"input_ids": ids, "attention_mask": mask, "past_key_values": cache}
 
 
 @contextlib.contextmanager

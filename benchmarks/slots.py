@@ -148,7 +148,7 @@ def main() -> None:
     def rows() -> Any:
         for name in arguments.set_ups:
             if name.startswith("transformers"):
-                with engines.run_transformers(arguments.batch, arguments, False) as run:
+                with engines.run_transformers(arguments.batch, arguments, False, True) as run:
                     yield row(name, run)
             else:
                 yield row(name, llm)
