@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import functools
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -95,7 +94,8 @@ def _with_prefix_read(model: Any, inputs: Any) -> dict[str, Any]:
     ids, mask = inputs["input_ids"].clone(), inputs["attention_mask"].clone()
     padding = (mask == 0).sum(1).tolist()
     prompts = [row[skipped:].tolist() for row, skipped in zip(ids, padding, strict=True)]
-    length = len(os.path.commonprefix([prompt[:-1] for prompt in prompts]))
+    is_common = [len(set(column)) == 1 for column in zip(*prompts, strict=False)]
+    length = [*is_common[:-1], False].index(False)
     for row, skipped in enumerate(padding):
         for tensor in (ids, mask):
             tensor[row, : skipped + length] = tensor[row, : skipped + length].roll(length)

@@ -15,9 +15,13 @@ from tokenrail.errors import (
 from tokenrail.types.backend import BackendType
 from tokenrail.types.constraints import Choice, Grammar, JsonSchema, Regex, StructuralTag
 from tokenrail.types.quote import Quote
+from tokenrail.types.results import FieldReport, Output, Piece, Result
 from tokenrail.types.tools import ToolCall
 
 if TYPE_CHECKING:
+    from tokenrail import integrations as integrations
+    from tokenrail import kernels as kernels
+    from tokenrail import testing as testing
     from tokenrail.api.async_llm import AsyncLLM
     from tokenrail.api.llm import LLM
     from tokenrail.api.one_call import generate
@@ -49,12 +53,16 @@ __all__ = [
     "Choice",
     "ConfigError",
     "ConstraintError",
+    "FieldReport",
     "Grammar",
     "JsonSchema",
+    "Output",
+    "Piece",
     "PretrainedTokenizer",
     "Quote",
     "Regex",
     "RequestError",
+    "Result",
     "SpeculativeConfig",
     "StructuralTag",
     "TaggedArguments",
@@ -70,12 +78,17 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def _import_on_first_use(name: str) -> Any:
     if name in _PUBLIC_MODULES:
         return importlib.import_module(f"tokenrail.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(f"tokenrail.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'tokenrail' has no attribute {name!r}")
+
+
+# A type checker that saw this would take any misspelt name.
+if not TYPE_CHECKING:
+    __getattr__ = _import_on_first_use
 
 
 def __dir__() -> list[str]:

@@ -93,6 +93,9 @@ class EngineConfig(Settings):
     """The arguments of `LLM`."""
 
     model: Any
+    # The address of an OpenAI-compatible server. It may hold a key too.
+    base_url: str | None = Field(default=None, min_length=1, repr=False)
+    api_key: pydantic.SecretStr | None = None
     tokenizer: Any = None
     custom_tokenizer: str | None = None
     # Jinja text, or a file.
@@ -101,18 +104,24 @@ class EngineConfig(Settings):
     grammar_backend: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None
     quantization: Literal["int8", "int4"] | None = None
-    max_batch_size: int = Field(default=32, ge=1)
+    # None leaves it to the model.
+    max_batch_size: int | None = Field(default=None, ge=1)
     max_seq_len: int | None = Field(default=None, ge=2)
     # None turns n-gram lookup on where it pays, and False turns it off.
     speculative: pydantic.InstanceOf[SpeculativeConfig] | Literal[False] | None = None
     jump_forward: bool = True
     trust_remote_code: bool = False
     model_kwargs: dict[str, Any] = Field(default_factory=dict)
+    progress: bool | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _convert(cls, given: dict[str, Any]) -> dict[str, Any]:
         values = {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        # The general message would show the value.
+        for name in ("base_url", "api_key"):
+            if not isinstance(values.get(name, ""), str | pydantic.SecretStr):
+                raise ConfigError(f"{name} is a {type(values[name]).__name__}. Give a string.")
         if "backend" in values:
             values["backend"] = BackendType(values["backend"])
         if "dtype" in values:
@@ -135,6 +144,10 @@ def _parse(text: str, origin: object) -> dict[str, Any]:
             settings = json.loads(text)
         except ValueError:
             settings = yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        # Its own message quotes the line, which may hold a key.
+        line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{origin} is neither YAML nor JSON: {error.problem}{line}.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(
             f"{origin} is neither YAML nor JSON: {' '.join(str(error).split())}"

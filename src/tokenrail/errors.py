@@ -28,6 +28,14 @@ class HubError(ConfigError, TokenizerError):
     """A file cannot be fetched from the hub, whether for a model or for its tokenizer."""
 
 
+class MustReason(RequestError):
+    """The chat template has the model reason first, so its answer cannot be begun for it."""
+
+
+class ModelUnavailable(TokenrailError):
+    """A served model gave no answer, even after waiting and asking again."""
+
+
 class Unsuited(Exception):
     """A runner cannot serve a model. The message is a clause that says why."""
 
@@ -35,6 +43,11 @@ class Unsuited(Exception):
 def describe(error: BaseException) -> str:
     """An exception that was not foreseen, on one line."""
     return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def reason_of(error: BaseException) -> str:
+    """Why an item failed: tokenrail's own message, or else the exception's description."""
+    return str(error) if isinstance(error, TokenrailError) else describe(error)
 
 
 class PromptTooLong(RequestError):

@@ -22,6 +22,8 @@ _SLICE_SECONDS, _REST_PER_WORK, _LONGEST_REST_SECONDS = 0.0005, 4, 0.2
 # Others count as being served for this long after their last work, which bridges the gaps in it.
 _LINGER_SECONDS = 0.05
 NO_LIMIT = 1 << 62
+# After this long, getting a request ready makes way for the steps of the others.
+FOREGROUND_SECONDS = 0.05
 
 
 class Cancelled(BaseException):

@@ -25,7 +25,7 @@ def test_the_shares_are_those_that_transformers_gives(smol):
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
     tokenizer, messages = smol.tokenizer, asked("It broke at once.")
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    marks = torch.from_numpy(smol._requests._label_ends)[:, None] >> torch.arange(32) & 1
+    marks = torch.from_numpy(smol._model.requests._label_ends)[:, None] >> torch.arange(32) & 1
     is_end = marks.flatten().bool()
     assert all(is_end[tokenizer.encode(text)[0]] for text in (".", "\n", "<|im_end|>"))
     assert not any(is_end[tokenizer.encode(text)[0]] for text in ("ly", " but", "-"))

@@ -5,6 +5,9 @@ import json
 import types
 from typing import Literal
 
+import pandas
+import polars
+import pyarrow
 import pydantic
 import pytest
 import torch
@@ -48,7 +51,8 @@ def test_slots_with_four_examples(smol):
     examples = [(case["text"], case["expected"]) for case in cases[:4]]
     answers = slots.extract(Quote, 4, smol, cases[4:20], examples, 200)
     f1, _, spans, _ = slots.figures(cases[4:20], answers, 1)
-    assert float(f1) > 0.45 and len(set(spans.split(" of "))) == 1
+    exact, quotes = map(int, spans.split(" of "))
+    assert float(f1) > 0.45 and exact == quotes > 40
 
 
 def test_the_prompt_lists_the_fields_and_not_the_schema():
@@ -155,10 +159,25 @@ class Tree(pydantic.BaseModel):
 def test_any_record_is_valid_and_in_budget(tiny, record, max_tokens):
     texts = ["Oslo, 2", "北京 👩‍👩‍👧", 'a "b" \\ c']
     outputs = tiny.extract(texts, record, max_tokens=max_tokens, temperature=1, seed=0)
+    declared = record["properties"] if isinstance(record, dict) else None
     for text, output in zip(texts, outputs, strict=True):
         assert output.valid and len(output.token_ids) <= max_tokens, output.error
-        for field in filter(lambda field: field.span, output.fields.values()):
-            assert json.dumps(text[slice(*field.span)], ensure_ascii=False) in output.text
+        spans = {key: field.span for key, field in output.fields.items() if field.span}
+        quoted = {key: text[slice(*span)] for key, span in spans.items()}
+        expected = dict(strings_in(json.loads(output.text)))
+        if declared is not None:
+            # A plain schema also lets in strings that it does not declare, which are no quotes.
+            quotes = {f"/{key}" for key, schema in declared.items() if "x-quote" in schema}
+            expected = {key: each for key, each in expected.items() if key in quotes}
+        assert quoted == expected
+
+
+def strings_in(value, pointer=""):
+    if isinstance(value, str):
+        yield pointer, value
+    elif isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from strings_in(each, f"{pointer}/{key}")
 
 
 def believer(tokenizer, beliefs):
@@ -207,3 +226,60 @@ def test_without_a_chat_template_and_from_asyncio(tiny_folder):
     assert not llm.tokenizer.has_chat_template
     (output,) = asyncio.run(llm.extract("Two for Oslo", Booking, max_tokens=40))
     assert output.valid and asyncio.run(llm.extract([], Booking)) == []
+
+
+def test_a_document_stays_text_without_a_chat_template(monkeypatch):
+    llm = LLM(tiny_model("gpt2", vocab_size=50257), tokenizer="openai-community/gpt2")
+    prompts, submit = [], llm._engine.submit
+    monkeypatch.setattr(
+        llm._engine,
+        "submit",
+        lambda requests, *rest: (
+            prompts.extend(r.prompt for r in requests) or submit(requests, *rest)
+        ),
+    )
+    text = "a <|endoftext|> b"
+    assert llm.extract(text, Booking, examples=[(text, {})], max_tokens=40)[0].valid
+    assert len(prompts) == 3 and all(llm.tokenizer.decode(ids).count(text) == 2 for ids in prompts)
+    assert not any(llm.tokenizer.added_tokens["<|endoftext|>"] in ids for ids in prompts)
+
+
+TEXTS = ["Two for Oslo", None, "Lima"]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pandas.Series(TEXTS, index=[7, 3, 5]),
+        pandas.Series(TEXTS, dtype="string"),
+        polars.Series(TEXTS),
+        pyarrow.table({"text": TEXTS})["text"],
+    ],
+    ids=["pandas", "pandas with NA", "polars", "arrow"],
+)
+def test_a_column_serves_as_a_list_and_an_empty_cell_fails_alone(tiny, column):
+    first, empty, last = tiny.extract(column, Booking, max_tokens=30)
+    assert [first, last] == tiny.extract(["Two for Oslo", "Lima"], Booking, max_tokens=30)
+    assert (empty.valid, empty.error) == (False, "the text is empty")
+
+
+@pytest.mark.parametrize("make", [pandas.DataFrame, polars.DataFrame, pyarrow.table])
+def test_a_table_is_not_taken_for_its_columns_names(tiny, make):
+    table = make({"request": ["A train to Bergen", "A bus to Porto"]})
+    for call in (
+        lambda: tiny.extract(table, Booking),
+        lambda: tiny.generate(table),
+        lambda: tiny.chat(table),
+        lambda: tiny.classify(table, ["a", "b"]),
+    ):
+        with pytest.raises(RequestError, match="whole table.*one of its columns"):
+            call()
+
+
+def test_torchs_seed_decides_every_round(tiny):
+    def sampled(seed):
+        torch.manual_seed(seed)
+        texts = [f"Text number {index} " * (1 + index % 5) for index in range(12)]
+        return [each.text for each in tiny.extract(texts, Booking, temperature=1, max_tokens=40)]
+
+    assert sampled(1) == sampled(1) != sampled(2)

@@ -20,7 +20,7 @@ DIGITS, SLOW = Regex(r"\d{20}"), Regex(r"slow\d{20}")
 
 
 def submit(llm, listener, constraint=DIGITS, **sampling):
-    request = llm._requests.of_prompt([50], constraint, SamplingParams(**sampling))
+    request = llm._model.requests.of_prompt([50], constraint, SamplingParams(**sampling))
     return llm._engine.submit([request], listener, is_streamed=True)
 
 
@@ -165,14 +165,16 @@ def test_neither_a_long_prompt_nor_a_long_queue_makes_a_new_request_wait(tiny_fo
     params, hold = SamplingParams(max_tokens=2), threading.Event()
     llm._engine._inbox.put(hold.wait)
     for name, prompts in (("long", [[50] * 900]), ("many", [[51]] * 99), ("cheap", [[52]])):
-        requests = [llm._requests.of_prompt(prompt, None, params) for prompt in prompts]
+        requests = [llm._model.requests.of_prompt(prompt, None, params) for prompt in prompts]
         llm._engine.submit(requests, lambda piece, name=name: ended.put(name))
     hold.set()
     assert "cheap" in [ended.get(timeout=60) for _ in range(3)]
 
 
 def test_a_stream_does_no_more_planning_than_the_whole_output(tiny, monkeypatch):
-    vocabulary = type(tiny._requests.of_prompt([50], DIGITS, SamplingParams()).compiled.vocabulary)
+    vocabulary = type(
+        tiny._model.requests.of_prompt([50], DIGITS, SamplingParams()).compiled.vocabulary
+    )
     spelled, spell = [], vocabulary.fewest_tokens
     monkeypatch.setattr(
         vocabulary, "fewest_tokens", lambda *a: spelled.append(len(a[1])) or spell(*a)

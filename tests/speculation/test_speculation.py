@@ -96,7 +96,7 @@ def test_text_that_a_longer_token_could_cover_is_not_forced(tiny, tokenizer):
     ],
 )
 def test_the_prompts_last_token_is_healed(prompt, constraint, text, smol):
-    request = smol._requests.of_prompt(prompt, constraint, SamplingParams())
+    request = smol._model.requests.of_prompt(prompt, constraint, SamplingParams())
     assert request.prompt == smol.tokenizer.encode(prompt)[:-1]
     result = smol.generate(prompt, constraint=constraint, temperature=0)[0]
     output = result.outputs[0]

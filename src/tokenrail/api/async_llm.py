@@ -2,115 +2,143 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
-from tokenrail.api.llm import LoadedLLM
-from tokenrail.engine.request import Request
-from tokenrail.models.local.requests import ChatOptions
-from tokenrail.tasks import generate as calls
-from tokenrail.tasks.classify import classify
+from tokenrail.api.base import BaseLLM, Conversation, Examples, RawPrompt
+from tokenrail.api.progress import ProgressBar
+from tokenrail.api.service import prepare_async
+from tokenrail.tasks.classify import classify, score
+from tokenrail.tasks.driver import Call, only
 from tokenrail.tasks.extract import extract
-from tokenrail.types.constraints import Choice
-from tokenrail.types.results import Output, Piece, Result
+from tokenrail.tasks.generate import chat, generate, query_for
+from tokenrail.types.messages import Tool, ToolChoice
+from tokenrail.types.results import Output, Piece, Result, T
+from tokenrail.types.sampling import SamplingOptions
 
 
-class AsyncLLM(LoadedLLM):
+class AsyncLLM(BaseLLM):
     """The arguments and methods of `LLM`, as coroutines that never block the event loop.
 
     Tasks share one batch. Cancelling one stops its work and frees its place.
     """
 
     async def generate(
-        self, prompts: Any, *, constraint: Any = None, **sampling: Any
-    ) -> list[Result]:
+        self,
+        prompts: RawPrompt | Iterable[RawPrompt],
+        *,
+        constraint: type[T] | Any = None,
+        progress: bool | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> list[Result[T]]:
         """As `LLM.generate`."""
-        return await self._results(
-            lambda: calls.to_generate(self._requests, prompts, constraint, sampling)
-        )
+        return await self._run(only(generate(prompts, constraint, sampling)), progress)
 
     async def chat(
         self,
-        conversations: Any,
+        conversations: Conversation | Sequence[Conversation],
         *,
-        constraint: Any = None,
-        tools: Any = None,
-        tool_choice: Any = None,
+        constraint: type[T] | Any = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **sampling: Any,
-    ) -> list[Result]:
+        progress: bool | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> list[Result[T]]:
         """As `LLM.chat`."""
-        options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
-        return await self._results(
-            lambda: calls.to_chat(self._requests, conversations, constraint, options, sampling)
+        task = chat(
+            conversations,
+            constraint,
+            sampling,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
         )
+        return await self._run(only(task), progress)
 
     async def stream(
         self,
-        prompt_or_messages: Any,
+        prompt_or_messages: RawPrompt | Conversation,
         *,
-        constraint: Any = None,
-        tools: Any = None,
-        tool_choice: Any = None,
+        constraint: type[T] | Any = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **sampling: Any,
-    ) -> AsyncGenerator[Piece, None]:
+        **sampling: Unpack[SamplingOptions],
+    ) -> AsyncGenerator[Piece[T], None]:
         """As `LLM.stream`, for `async for`. Bad input raises when the first piece is awaited."""
-        options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
-        requests = await self._service.prepare_async(
-            lambda: calls.to_stream(
-                self._requests, prompt_or_messages, constraint, options, sampling
+
+        def build() -> Any:
+            query = query_for(
+                prompt_or_messages,
+                constraint,
+                sampling,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                chat_template_kwargs=chat_template_kwargs,
             )
-        )
-        async with contextlib.aclosing(self._service.pieces_async(requests, True)) as pieces:
+            return self._model.prepare(query)
+
+        prepared = await prepare_async(build)
+        async with contextlib.aclosing(self._service.pieces_async(prepared)) as pieces:
             async for piece in pieces:
                 yield piece
 
     async def extract(
         self,
-        texts: Any,
-        record: Any,
+        texts: str | Iterable[str],
+        record: type[T] | Any,
         *,
-        examples: Any = None,
+        examples: Examples | None = None,
         instructions: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **sampling: Any,
-    ) -> list[Output]:
+        progress: bool | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> list[Output[T]]:
         """As `LLM.extract`."""
-        arguments = (record, examples, instructions, chat_template_kwargs, sampling)
-        return await self._service.run_async(extract(self._requests, texts, *arguments))
+        call = extract(
+            self._model.abilities,
+            texts,
+            record,
+            examples=examples,
+            instructions=instructions,
+            chat_template_kwargs=chat_template_kwargs,
+            sampling=sampling,
+        )
+        return await self._run(call, progress)
 
     async def classify(
         self,
-        prompts_or_conversations: Any,
+        prompts_or_conversations: RawPrompt | Conversation | Iterable[RawPrompt | Conversation],
         labels: Any,
         *,
-        calibrate: Any = False,
+        calibrate: bool | RawPrompt | Conversation | None = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
     ) -> list[dict[Any, float]]:
         """As `LLM.classify`."""
-        arguments = (prompts_or_conversations, labels, calibrate, chat_template_kwargs)
-        return await self._service.run_async(classify(self._requests, *arguments))
+        call = classify(prompts_or_conversations, labels, calibrate, chat_template_kwargs)
+        return await self._run(call, progress)
 
     async def score(
         self,
-        prompt_or_messages: Any,
+        prompt_or_messages: RawPrompt | Conversation,
         labels: Any,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[Any, float]:
         """As `LLM.score`."""
-        choice = Choice(labels)
-        results = await self._results(
-            lambda: calls.to_score(self._requests, prompt_or_messages, choice, chat_template_kwargs)
-        )
-        return calls.shares_of(choice, results)
+        return await self._run(only(score(prompt_or_messages, labels, chat_template_kwargs)), False)
 
     async def reset_prefix_cache(self) -> None:
         """As `LLM.reset_prefix_cache`."""
-        await asyncio.to_thread(self._engine.reset_prefix_cache)
+        await asyncio.to_thread(self._model.reset_prefix_cache)
 
-    async def _results(self, build: Callable[[], list[Request]]) -> list[Result]:
-        return await self._service.run_async(calls.in_one_step(build))
+    async def _run(self, call: Call[T], progress: bool | None) -> T:
+        # Calls that run side by side would draw over one another, so there is no bar by default.
+        with contextlib.closing(ProgressBar(self._wants_progress(progress) or False)) as bar:
+            return await self._service.run_async(call, bar)

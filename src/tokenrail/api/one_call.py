@@ -3,30 +3,54 @@
 import inspect
 import threading
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack, overload
 
+from tokenrail.api.base import Conversation, RawPrompt
 from tokenrail.api.llm import LLM
 from tokenrail.chat.messages import is_chat
 from tokenrail.errors import RequestError
-from tokenrail.tokenizer.base import Tokenizer
-from tokenrail.types.results import Output, Result
+from tokenrail.tasks.generate import as_asked
+from tokenrail.types.results import Output, Result, T
+from tokenrail.types.sampling import SampleOptions
 
-_SETTINGS = set(inspect.signature(LLM).parameters)
+# The bar is switched for each call, so that it loads no model again.
+_SETTINGS = set(inspect.signature(LLM).parameters) - {"progress"}
 _MOST_NAMED_FIELDS = 10
 _lock = threading.Lock()
 _loaded: list[tuple[dict[str, Any], LLM]] = []
 
 
-def as_asked(tokenizer: Tokenizer, prompt: Any, raw: bool) -> Any:
-    """A text goes through the chat template, unless there is none or `raw` is set."""
-    is_question = isinstance(prompt, str) and prompt and not raw and tokenizer.has_chat_template
-    return [{"role": "user", "content": prompt}] if is_question else prompt
+class Options(SampleOptions, total=False):
+    """The keyword arguments of `generate`: those of sampling, of `LLM` and of `LLM.chat`."""
+
+    base_url: str | None
+    api_key: str | None
+    tokenizer: Any
+    custom_tokenizer: str | None
+    backend: str | None
+    grammar_backend: str
+    dtype: Any
+    max_batch_size: int | None
+    max_seq_len: int | None
+    speculative: Any
+    trust_remote_code: bool
+    model_kwargs: Mapping[str, Any] | None
+    chat_template: Any
+    quantization: str | None
+    progress: bool | None
+    tools: Any
+    tool_choice: Any
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
-def answer(llm: LLM, prompt: Any, constraint: Any, raw: bool, **options: Any) -> Result:
-    prompt = as_asked(llm.tokenizer, prompt, raw)
-    run = llm.chat if is_chat(prompt) else llm.generate
-    return run([prompt], constraint=[constraint], **options)[0]
+def answer(llm: LLM, prompt: Any, constraint: Any, raw: bool, **options: Any) -> Result[Any]:
+    """The result for one prompt. A text goes through the chat template, unless `raw` is set."""
+    prompt = as_asked(llm._model.abilities, prompt, raw)
+    if is_chat(prompt):
+        return llm.chat([prompt], constraint=[constraint], **options)[0]
+    return llm.generate([prompt], constraint=[constraint], **options)[0]
 
 
 def _llm_for(settings: dict[str, Any]) -> LLM:
@@ -37,7 +61,8 @@ def _llm_for(settings: dict[str, Any]) -> LLM:
         return _loaded[0][1]
 
 
-def doubt_about(output: Output) -> str | None:
+def doubt_about(output: Output[Any]) -> str | None:
+    """Say what the budget changed in an output, if anything."""
     named = [
         f"{pointer or 'the whole value'} was {report.origin}"
         for pointer, report in output.fields.items()
@@ -46,6 +71,30 @@ def doubt_about(output: Output) -> str | None:
     if not named and output.valid and output.finish_reason == "length":
         return "the value was closed early"
     return ", ".join(named[:_MOST_NAMED_FIELDS]) or None
+
+
+@overload
+def generate(
+    model: Any,
+    prompt: RawPrompt | Conversation,
+    constraint: type[T] | Any = None,
+    *,
+    raw: bool = False,
+    n: Literal[1] | None = None,
+    **options: Unpack[Options],
+) -> T: ...
+
+
+@overload
+def generate(
+    model: Any,
+    prompt: RawPrompt | Conversation,
+    constraint: type[T] | Any = None,
+    *,
+    raw: bool = False,
+    n: int,
+    **options: Unpack[Options],
+) -> list[T]: ...
 
 
 def generate(

@@ -1,4 +1,4 @@
-"""A loaded model behind its engine: what `LLM`, `AsyncLLM`, the server, batch and bench all use."""
+"""A model, with the ways to wait for it: what `LLM`, `AsyncLLM`, the server and batch all use."""
 
 import asyncio
 import concurrent.futures
@@ -9,121 +9,152 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenrail import pacing
 from tokenrail.config import EngineConfig
-from tokenrail.engine.request import Request
-from tokenrail.engine.submission import Submission
-from tokenrail.errors import RequestError
-from tokenrail.models.local.assembly import assemble
-from tokenrail.tasks.generate import Finished, Steps, next_step, results_of
+from tokenrail.errors import ConfigError, RequestError
+from tokenrail.models.base import Answer, Session
+from tokenrail.models.choice import open_model
+from tokenrail.tasks.driver import Call, Driver, Outcome, Task, Watcher, raise_failure
 from tokenrail.types.results import Piece
 
+if TYPE_CHECKING:
+    from tokenrail.models.local.model import LocalModel
+
 T = TypeVar("T")
-# After this long, getting a request ready makes way for the steps of the others.
-_FOREGROUND_SECONDS = 0.05
 
 
 class Service:
-    """`requests` checks and compiles what a caller asks for, and `engine.submit` takes that."""
+    """`settings` are the arguments of `LLM`."""
 
     def __init__(self, **settings: Any) -> None:
-        self.tokenizer, self.backend, self.requests, self.engine = assemble(
-            EngineConfig(**settings)
-        )
-        # The engine's thread would keep the model in memory, and be in a kernel at exit.
-        self.close = weakref.finalize(self, self.engine.close)
+        self.config = EngineConfig(**settings)
+        self.model = open_model(self.config)
+        # The model's threads would keep it in memory, and be in a kernel at exit.
+        self.close = weakref.finalize(self, self.model.close)
 
-    def prepare(self, build: Callable[[], T]) -> T:
-        """Tokenise and compile on this thread."""
-        with pacing.Job(time.monotonic() + _FOREGROUND_SECONDS).running():
-            return build()
+    def local_model(self, user: str) -> "LocalModel":
+        """The model, for a `user` that works with its tokens."""
+        from tokenrail.models.local.model import LocalModel
 
-    async def prepare_async(self, build: Callable[[], T]) -> T:
-        """The same on a new thread, as slow requests could fill a pool. Cancelling stops it."""
-        pacing.make_way()
-        job = pacing.Job(time.monotonic() + _FOREGROUND_SECONDS)
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        if not isinstance(self.model, LocalModel):
+            raise ConfigError(
+                f"{user} needs a model that is loaded here. Give a hub name, a folder or a GGUF "
+                "file, and no base_url."
+            )
+        return self.model
 
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    with job.running():
-                        future.set_result(build())
-                except BaseException as error:
-                    future.set_exception(error)
+    def run(self, call: Call[T], watcher: Watcher | None = None) -> T:
+        """Do a call on this thread, and give its value."""
+        with self._driver(watcher) as (driver, wait):
+            steps = driver.run(call)
+            while not (value := _next_step(steps)):
+                wait()
+            return value[0]
 
-        threading.Thread(target=run, name="tokenrail-prepare", daemon=True).start()
+    def outcomes(self, tasks: Iterable[Task[T]]) -> Generator[Outcome[T], None, None]:
+        """Each task's outcome, in order, in bounded memory. Closing the generator cancels."""
+        with self._driver(None) as (driver, wait):
+            for outcome in driver.outcomes(tasks):
+                if outcome is None:
+                    wait()
+                else:
+                    yield outcome
+
+    @contextlib.contextmanager
+    def _driver(self, watcher: Watcher | None) -> Iterator[tuple[Driver, Callable[[], object]]]:
+        """A driver, and a function that waits until it has more to do."""
+        wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        driver = Driver(self.model, functools.partial(wakes.put, None), watcher)
         try:
-            return await asyncio.wrap_future(future)
+            yield driver, wakes.get
         finally:
-            job.is_cancelled = True
+            driver.close()
+            driver.session.join()
 
-    def run(
-        self, steps: Steps, watch: Callable[[Iterable[Piece], int], Iterable[Piece]] | None = None
-    ) -> Any:
-        """What `steps` returns. `watch` sees each step's outputs go by, and their number."""
-        results = None
-        while True:
-            step = self.prepare(functools.partial(next_step, steps, results))
-            if isinstance(step, Finished):
-                return step.value
-            with contextlib.closing(self.pieces(step, is_streamed=False)) as pieces:
-                total = sum(request.params.n for request in step)
-                results = results_of(step, watch(pieces, total) if watch else pieces)
+    async def run_async(self, call: Call[T], watcher: Watcher | None = None) -> T:
+        """Do a call without blocking the event loop. Cancelling the task cancels its work."""
+        loop, has_work = asyncio.get_running_loop(), asyncio.Event()
+        driver = Driver(self.model, lambda: loop.call_soon_threadsafe(has_work.set), watcher)
+        with contextlib.closing(driver):
+            step = functools.partial(_next_step, driver.run(call))
+            while not (value := await prepare_async(step)):
+                await has_work.wait()
+                has_work.clear()
+            return value[0]
 
-    async def run_async(self, steps: Steps) -> Any:
-        results = None
-        while True:
-            step = await self.prepare_async(functools.partial(next_step, steps, results))
-            if isinstance(step, Finished):
-                return step.value
-            async with contextlib.aclosing(self.pieces_async(step, False)) as pieces:
-                results = results_of(step, [piece async for piece in pieces])
-
-    def pieces(self, requests: list[Request], is_streamed: bool) -> Generator[Piece, None, None]:
-        """Submit the requests, and wait for their pieces. Closing the generator cancels them."""
-        arrived: queue.SimpleQueue[Piece] = queue.SimpleQueue()
-        submission, process = self.engine.submit(requests, arrived.put, is_streamed), os.getpid()
-        unfinished = len(submission.samples)
+    def pieces(self, prepared: Any) -> Generator[Piece, None, None]:
+        """Stream a prepared query. Closing the generator cancels it."""
+        arrived: queue.SimpleQueue[Piece | Answer] = queue.SimpleQueue()
+        session, process = self._stream(prepared, arrived.put), os.getpid()
         try:
-            while unfinished:
-                piece = arrived.get()
-                unfinished -= piece.output is not None
-                yield piece
-                if unfinished and process != os.getpid():
+            while isinstance(event := arrived.get(), Piece):
+                yield event
+                if process != os.getpid():
                     raise RequestError("A stream cannot go on in a forked child. Start it there.")
+            session.finish(0)
         finally:
-            submission.cancel()
-            if unfinished and self.engine.has_shared_weights:
-                self.engine.wait_for_step()
-        _raise_if_nothing_is_left(submission)
+            session.close()
+            session.join()
+        _raise_what_spoilt(event)
 
-    async def pieces_async(
-        self, requests: list[Request], is_streamed: bool
-    ) -> AsyncGenerator[Piece, None]:
-        """The same for an event loop. Cancelling the task that waits cancels the requests too."""
+    async def pieces_async(self, prepared: Any) -> AsyncGenerator[Piece, None]:
+        """The same for an event loop. Cancelling the task that waits cancels the query too."""
         loop = asyncio.get_running_loop()
-        arrived: asyncio.Queue[Piece] = asyncio.Queue()
-        submission = self.engine.submit(
-            requests,
-            lambda piece: loop.call_soon_threadsafe(arrived.put_nowait, piece),
-            is_streamed,
-        )
-        unfinished = len(submission.samples)
-        try:
-            while unfinished:
-                piece = await arrived.get()
-                unfinished -= piece.output is not None
-                yield piece
-        finally:
-            submission.cancel()
-        _raise_if_nothing_is_left(submission)
+        arrived: asyncio.Queue[Piece | Answer] = asyncio.Queue()
+
+        def put(event: Piece | Answer) -> None:
+            loop.call_soon_threadsafe(arrived.put_nowait, event)
+
+        with contextlib.closing(self._stream(prepared, put)):
+            while isinstance(event := await arrived.get(), Piece):
+                yield event
+        _raise_what_spoilt(event)
+
+    def _stream(self, prepared: Any, put: Callable[[Piece | Answer], object]) -> Session[Any]:
+        session = self.model.open_session()
+        session.submit(0, [prepared], lambda _, answer: put(answer), put)
+        return session
 
 
-def _raise_if_nothing_is_left(submission: Submission) -> None:
-    """If the model failed for every sample, its own exception says most, and no result is lost."""
-    if submission.model_error and submission.model_failures == len(submission.samples):
-        raise submission.model_error
+def _next_step(steps: Generator[None, None, T]) -> tuple[T] | None:
+    """The call's value if it has ended, and None if it has to wait."""
+    try:
+        return next(steps)
+    except StopIteration as end:
+        return (end.value,)
+
+
+def _raise_what_spoilt(answer: Answer) -> None:
+    if answer.refusal:
+        raise answer.refusal
+    raise_failure(answer.failure)
+
+
+def prepare(build: Callable[[], T]) -> T:
+    """Tokenise and compile on this thread, making way for the model's steps if that is slow."""
+    with pacing.Job(time.monotonic() + pacing.FOREGROUND_SECONDS).running():
+        return build()
+
+
+async def prepare_async(build: Callable[[], T]) -> T:
+    """The same on a new thread, as slow requests could fill a pool. Cancelling stops it."""
+    pacing.make_way()
+    job = pacing.Job(time.monotonic() + pacing.FOREGROUND_SECONDS)
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                with job.running():
+                    future.set_result(build())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name="tokenrail-prepare", daemon=True).start()
+    try:
+        return await asyncio.wrap_future(future)
+    finally:
+        job.is_cancelled = True

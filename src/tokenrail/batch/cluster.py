@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenrail.api.service import Service
-from tokenrail.batch.column_tasks import AnyTask
 from tokenrail.batch.tables import Row
+from tokenrail.batch.task import BatchTask
 from tokenrail.errors import ConfigError
 
 _ROWS_PER_BLOCK = 128
@@ -17,7 +17,7 @@ _BLOCKS_PER_ACTOR = 4
 class _Actor:
     """Rows travel pickled, as their cells need not share a type."""
 
-    def __init__(self, settings: dict[str, Any], task: AnyTask) -> None:
+    def __init__(self, settings: dict[str, Any], task: BatchTask) -> None:
         self._service, self._task = Service(**settings), task
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ class _Actor:
 
 class Cluster:
     def __init__(
-        self, address: str, actors: int | None, settings: dict[str, Any], task: AnyTask
+        self, address: str, actors: int | None, settings: dict[str, Any], task: BatchTask
     ) -> None:
         try:
             import ray.data

@@ -2,35 +2,32 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
 from tokenrail.api.service import Service
-from tokenrail.batch.tables import Row
-from tokenrail.batch.task import MOST_MODEL_FAILURES, RESULT_COLUMNS, Task, as_text, model_failure
-from tokenrail.errors import RequestError, TokenrailError, describe
+from tokenrail.batch.task import RESULT_COLUMNS, BatchTask, Results, as_text, seed_of_row
+from tokenrail.errors import RequestError
 from tokenrail.grammar.recognizer import root_of
 from tokenrail.grammar.schema.text_fields import record_shape
 from tokenrail.grammar.schema.validator import pointer_of
-from tokenrail.sampling.draws import seed_for
-from tokenrail.tasks.classify import Scoring, corrected
+from tokenrail.models.base import Abilities
+from tokenrail.pacing import cached_property
+from tokenrail.tasks.decide import Decision
+from tokenrail.tasks.driver import Task
 from tokenrail.tasks.extract import Extraction
-from tokenrail.tasks.generate import Steps
 from tokenrail.types.constraints import Choice, JsonSchema
-from tokenrail.types.results import Output
 
-Results = dict[str, Any]
-_LEAST_ROWS_AT_ONCE = 32
 _CONFIDENCE_PLACES = 4
 # It lists the values that the budget cut or filled in.
 _DOUBTS = "cut_or_filled"
-_NO_CONTENT = "N/A"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ColumnTask:
+class ColumnTask(BatchTask):
+    """A batch in which tokenrail writes the prompt, around the text of one column."""
+
     column: str
     instructions: str | None = None
     examples: list[tuple[str, Any]] = field(default_factory=list)
@@ -39,60 +36,27 @@ class ColumnTask:
     def columns(self) -> list[str]:
         return [self.column]
 
-    @property
-    def result_columns(self) -> list[str]:
-        raise NotImplementedError
-
     def stamp(self) -> dict[str, Any]:
-        """All that decides the results."""
         return {"instructions": self.instructions, "examples": self.examples}
 
-    def _steps(self, service: Service, texts: list[str], keys: list[Any]) -> Steps:
-        """It returns each text's results."""
-        raise NotImplementedError
+    def _text(self, fields: dict[str, Any]) -> str:
+        cell = fields.get(self.column)
+        if cell is None or not as_text(cell).strip():
+            raise RequestError(f"The row's {self.column!r} is empty.")
+        return as_text(cell)
 
-    def run(
-        self, service: Service, rows: Iterable[tuple[Any, Row]]
-    ) -> Iterator[tuple[Row, Results]]:
-        upcoming, size = iter(rows), max(service.engine.max_batch_size, _LEAST_ROWS_AT_ONCE)
-        while chunk := list(itertools.islice(upcoming, size)):
-            usable = [(key, row) for key, row in chunk if not self._problem(row)]
-            answers = iter(self._answers(service, usable))
-            for _, row in chunk:
-                own = _failed(problem) if (problem := self._problem(row)) else next(answers)
-                yield row, dict.fromkeys(self.result_columns) | own
-
-    def _text(self, row: Row) -> str:
-        cell = row.fields.get(self.column)
-        return "" if cell is None else as_text(cell)
-
-    def _problem(self, row: Row) -> str | None:
-        return row.error or (
-            None if self._text(row).strip() else f"The row's {self.column!r} is empty."
-        )
-
-    def _answers(self, service: Service, rows: list[tuple[Any, Row]]) -> list[Results]:
-        texts, keys = [self._text(row) for _, row in rows], [key for key, _ in rows]
-        try:
-            return service.run(self._steps(service, texts, keys))
-        except TokenrailError:
-            raise
-        except Exception as error:
-            if len(rows) >= MOST_MODEL_FAILURES:
-                raise model_failure(len(rows), error) from error
-            return [_failed(f"the model's step failed: {describe(error)}")] * len(rows)
-
-
-AnyTask = Task | ColumnTask
-
-
-def _failed(reason: str) -> Results:
-    return {"valid": False, "error": reason}
+    def __getstate__(self) -> dict[str, Any]:
+        # Ray pickles a task, and what it has compiled cannot travel.
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
 
 def _number(text: str) -> float | str:
-    """As text if a float would lose some of its digits."""
+    """Read a JSON number. It stays text if a float would lose some of its digits."""
     return float(text) if Decimal(repr(float(text))) == Decimal(text) else text
+
+
+def _rounded(confidence: float | None) -> float | None:
+    return None if confidence is None else round(confidence, _CONFIDENCE_PLACES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,11 +64,13 @@ class ExtractTask(ColumnTask):
     schema: JsonSchema
     sampling: dict[str, Any] = field(default_factory=dict)
 
+    @cached_property
     def extraction(self) -> Extraction:
-        return Extraction(self.schema, self.examples, self.instructions, None, self.sampling)
+        return Extraction(self.schema, self.examples, self.instructions, sampling=self.sampling)
 
-    def field_columns(self) -> dict[str, str]:
-        """By each field's name. One that has a result's name gets a prefix."""
+    @cached_property
+    def _field_columns(self) -> dict[str, str]:
+        """Each field's column. A field that has a result's name gets a prefix."""
         shape = record_shape(root_of(self.schema.for_generation()))
         names = shape.names if shape else []
         taken = {*RESULT_COLUMNS, _DOUBTS, *(f"{name}_confidence" for name in names)}
@@ -112,28 +78,24 @@ class ExtractTask(ColumnTask):
 
     @property
     def result_columns(self) -> list[str]:
-        pairs = [(name, f"{name}_confidence") for name in self.field_columns().values()]
+        pairs = [(name, f"{name}_confidence") for name in self._field_columns.values()]
         return [*itertools.chain(*pairs), _DOUBTS, *RESULT_COLUMNS]
 
     def stamp(self) -> dict[str, Any]:
         schema = self.schema.identity()
         return {"extract": self.column, "constraint": schema, **super().stamp(), **self.sampling}
 
-    def _steps(self, service: Service, texts: list[str], keys: list[Any]) -> Steps:
-        seed = self.sampling.get("seed")
-        seeds = None if seed is None else [seed_for(seed, key) for key in keys]
-        outputs = yield from self.extraction().steps(service.requests, texts, seeds)
-        return list(map(self._results, outputs))
-
-    def _results(self, output: Output) -> Results:
+    def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
+        text, seed = self._text(fields), seed_of_row(self.sampling, key)
+        output = yield from self.extraction.task(abilities, text, seed)
         results = {name: getattr(output, name) for name in RESULT_COLUMNS}
         if not output.valid:
             return results
         results["value"] = record = json.loads(output.text, parse_float=_number)
-        for name, column in self.field_columns().items():
+        for name, column in self._field_columns.items():
             if report := output.fields.get(pointer_of([name])[1:]):
                 results[column] = record[name]
-                results[f"{column}_confidence"] = round(report.confidence, _CONFIDENCE_PLACES)
+                results[f"{column}_confidence"] = _rounded(report.confidence)
         doubts = [
             key[1:] or "(record)" for key, each in output.fields.items() if each.origin != "model"
         ]
@@ -145,52 +107,26 @@ class ClassifyTask(ColumnTask):
     labels: Choice
     calibrate: bool = False
 
+    @cached_property
+    def _decision(self) -> Decision:
+        return Decision(self.labels, self.examples, self.instructions)
+
     @property
     def result_columns(self) -> list[str]:
         return ["label", "label_confidence", *RESULT_COLUMNS]
 
     def stamp(self) -> dict[str, Any]:
-        own = {"classify": self.column, "choice": self.labels.values, "calibrate": self.calibrate}
-        return own | super().stamp()
+        labels = self.labels.values
+        return {"classify": self.column, "choice": labels, "calibrate": self.calibrate} | (
+            super().stamp()
+        )
 
-    def _scoring(self, service: Service, text: str) -> Scoring:
-        # A small model answers better when the question follows the text.
-        labels = ", ".join(self.labels.values)
-        ask = f"Which label fits this text best: {labels}? Answer with the label alone."
-        turns = []
-        for document, label in [*self.examples, (text, "")]:
-            turns += [f"Text: {document}\n\n{ask}", label]
-        turns[0] = "\n\n".join(filter(None, [self.instructions, turns[0]]))
-        prompt: Any = "\n".join(turns)
-        if service.requests.has_chat:
-            roles = itertools.cycle(["user", "assistant"])
-            prompt = [{"role": next(roles), "content": turn} for turn in turns[:-1]]
-        return Scoring(service.requests, prompt, self.labels, None)
+    def set_up(self, service: Service) -> None:
+        if self.calibrate:
+            service.run(self._decision.measure_prior())
 
-    def _steps(self, service: Service, texts: list[str], keys: list[Any]) -> Steps:
-        # What is wrong with this one is wrong for every row, and so it is raised.
-        neutral = self._scoring(service, _NO_CONTENT)
-        prior = neutral.shares(iter((yield neutral.requests))) if self.calibrate else None
-        scorings: dict[int, Scoring] = {}
-        answers: dict[int, Results] = {}
-        for index, text in enumerate(texts):
-            try:
-                scorings[index] = self._scoring(service, text)
-            except RequestError as error:
-                answers[index] = _failed(str(error))
-        results = iter((yield [each for scoring in scorings.values() for each in scoring.requests]))
-        for index, scoring in scorings.items():
-            try:
-                shares = scoring.shares(results)
-            except RequestError as error:
-                answers[index] = _failed(str(error))
-            else:
-                answers[index] = _labelled(corrected(shares, prior) if prior else shares)
-        return [answers[index] for index in range(len(texts))]
-
-
-def _labelled(shares: dict[str, float]) -> Results:
-    label = max(shares, key=shares.__getitem__)
-    confidence = round(shares[label], _CONFIDENCE_PLACES)
-    results = {"label": label, "label_confidence": confidence, "text": label, "value": label}
-    return results | {"valid": True, "finish_reason": "stop"}
+    def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
+        shares = yield from self._decision.task(self._text(fields))
+        label = max(shares, key=shares.__getitem__)
+        results = {"label": label, "label_confidence": _rounded(shares[label])}
+        return results | {"text": label, "value": label, "valid": True, "finish_reason": "stop"}

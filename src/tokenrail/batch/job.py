@@ -12,20 +12,18 @@ from typing import Any, NamedTuple
 import filelock
 from tqdm import tqdm
 
-from tokenrail.batch.column_tasks import AnyTask
 from tokenrail.batch.readers import Reading, read_rows
 from tokenrail.batch.tables import Row
-from tokenrail.batch.task import RESULT_COLUMNS
+from tokenrail.batch.task import RESULT_COLUMNS, BatchTask
 from tokenrail.batch.writers import Writer, writer_for
 from tokenrail.errors import ConfigError
-from tokenrail.kernels.backends import default_backend
 from tokenrail.types.backend import BackendType
 
 Worker = Callable[[Iterable[tuple[int, Row]]], Iterator[tuple[Row, dict[str, Any]]]]
 
 _FORMAT = 1
-# These change how fast the results come, and not what they are.
-_SPEED_SETTINGS = ("max_batch_size", "speculative")
+# These do not change what the results are. A server's address, which may hold a key, is not kept.
+_UNRECORDED = ("max_batch_size", "speculative", "progress", "base_url", "api_key")
 _LOG_SECONDS = 30
 
 
@@ -47,14 +45,22 @@ def output_names(columns: Iterable[str], results: Iterable[str] = RESULT_COLUMNS
     return names
 
 
+def _backend_of(settings: dict[str, Any]) -> str:
+    """Each back end turns a seed into other tokens, and the default depends on the machine."""
+    if settings.get("base_url"):
+        return "served"
+    from tokenrail.kernels.backends import default_backend
+
+    return BackendType(settings.get("backend") or default_backend()).value
+
+
 def _stamp(
-    source: Path, task: AnyTask, settings: dict[str, Any], reading: Reading
+    source: Path, task: BatchTask, settings: dict[str, Any], reading: Reading
 ) -> dict[str, Any]:
     with source.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    engine = {name: value for name, value in settings.items() if name not in _SPEED_SETTINGS}
-    # Each back end turns a seed into other tokens, and the default depends on the machine.
-    engine["backend"] = BackendType(settings.get("backend") or default_backend()).value
+    engine = {name: value for name, value in settings.items() if name not in _UNRECORDED}
+    engine["backend"] = _backend_of(settings)
     stamp = {"format": _FORMAT, "input": digest, **reading._asdict(), **task.stamp(), **engine}
     return json.loads(json.dumps({k: v for k, v in stamp.items() if v is not None}, default=str))
 
@@ -124,7 +130,7 @@ def _locked(target: Path) -> Iterator[None]:
 def run_job(
     source: Path,
     target: Path,
-    task: AnyTask,
+    task: BatchTask,
     settings: dict[str, Any],
     start_worker: Callable[[], Worker],
     reading: Reading,
@@ -159,6 +165,7 @@ def run_job(
             total=total,
             unit="row",
             mininterval=interval,
+            disable=settings.get("progress") is False,
         ):
             failed += result["error"] is not None
             yield {names[name]: value for name, value in row.fields.items()} | result

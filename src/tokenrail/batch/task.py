@@ -1,40 +1,27 @@
-"""What to do with each row."""
+"""What to do with each row: the part that all kinds of batch share, and answering a prompt."""
 
+import abc
 import collections
 import contextlib
-import functools
 import json
 import re
-import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenrail.api.one_call import as_asked
 from tokenrail.api.service import Service
 from tokenrail.batch.tables import Row
-from tokenrail.chat.messages import is_chat
-from tokenrail.engine.request import Request
-from tokenrail.engine.submission import Submission
-from tokenrail.errors import ConfigError, RequestError, TokenrailError, describe
-from tokenrail.sampling.draws import seed_for
+from tokenrail.errors import ConfigError, RequestError, reason_of
+from tokenrail.models.base import Abilities
+from tokenrail.tasks.driver import Task
+from tokenrail.tasks.generate import as_asked, query_for
 from tokenrail.types.constraints import KINDS, Choice, Constraint, JsonSchema
-from tokenrail.types.results import Piece
-from tokenrail.types.sampling import SamplingParams
+from tokenrail.types.sampling import derived_seed
 
+Results = dict[str, Any]
 RESULT_COLUMNS = ("text", "value", "valid", "error", "finish_reason")
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)\s*\}\}|\{(\w[\w .-]*)\}")
-# Rows that wait for a place in the batch, and rows that wait for a slower one before them.
-_BACKLOG, _MOST_UNWRITTEN = 64, 4096
-MOST_MODEL_FAILURES = 16
-
-
-def model_failure(rows: int, error: BaseException) -> ConfigError:
-    """It is not these rows' fault, and a later run must find them undone."""
-    return ConfigError(
-        f"The model failed on {rows} rows in a row, with {describe(error)}. Run the same command "
-        "again once that is mended."
-    )
+_MOST_MODEL_FAILURES = 16
 
 
 def as_text(cell: Any) -> str:
@@ -42,52 +29,74 @@ def as_text(cell: Any) -> str:
     return json.dumps(cell, ensure_ascii=False, default=str) if is_data else str(cell)
 
 
-class _Started:
-    """A row on its way through the engine."""
+def seed_of_row(sampling: dict[str, Any], key: Any) -> int | None:
+    """A row's own seed, if the batch has one."""
+    seed = sampling.get("seed")
+    return seed if seed in (None, -1) else derived_seed(seed, key)
 
-    def __init__(self, row: Row, places: threading.Semaphore) -> None:
-        self._row, self._places = row, places
-        self._ended = threading.Event()
-        self._result: dict[str, Any] = dict.fromkeys(RESULT_COLUMNS)
-        self._submission: Submission | None = None
-        self._is_json = False
+
+class BatchTask(abc.ABC):
+    """One kind of batch."""
 
     @property
-    def has_ended(self) -> bool:
-        return self._ended.is_set()
+    @abc.abstractmethod
+    def columns(self) -> list[str]:
+        """The columns that the input must have."""
 
-    def submit(self, service: Service, request: Request) -> None:
-        self._is_json = isinstance(request.reply.constraint, JsonSchema)
-        self._submission = service.engine.submit([request], self._hear)
+    @property
+    def result_columns(self) -> list[str]:
+        return list(RESULT_COLUMNS)
 
-    def _hear(self, piece: Piece) -> None:
-        self._end({name: getattr(piece.output, name) for name in RESULT_COLUMNS})
+    @abc.abstractmethod
+    def stamp(self) -> dict[str, Any]:
+        """All that decides the results, for the state file."""
 
-    def refuse(self, error: Exception) -> None:
-        reason = str(error) if isinstance(error, TokenrailError) else describe(error)
-        self._end({"valid": False, "error": reason})
+    @abc.abstractmethod
+    def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
+        """The task that gives one row's results. Whatever it raises becomes that row's error."""
 
-    def _end(self, result: dict[str, Any]) -> None:
-        self._result |= result
-        self._ended.set()
-        self._places.release()
+    def set_up(self, service: Service) -> None:  # noqa: B027 (most kinds need nothing)
+        """Ask the model what all rows need, before the first of them."""
 
-    def wait(self) -> tuple[Row, dict[str, Any], BaseException | None]:
-        """The row, its results, and what the model raised for it."""
-        self._ended.wait()
-        result = self._result
-        if not result["error"]:
-            # Plain data, even where the constraint gives an instance or a member.
-            result["value"] = json.loads(result["text"]) if self._is_json else result["text"]
-        return self._row, result, self._submission.model_error if self._submission else None
+    def run(
+        self, service: Service, rows: Iterable[tuple[Any, Row]]
+    ) -> Iterator[tuple[Row, Results]]:
+        """Give each row with its results, in order. A row has a key, which its seed depends on."""
+        self.set_up(service)
+        started: collections.deque[Row] = collections.deque()
 
-    def cancel(self) -> None:
-        if self._submission:
-            self._submission.cancel()
+        def tasks() -> Iterator[Task[Results]]:
+            for key, row in rows:
+                started.append(row)
+                yield self._unless_broken(service.model.abilities, key, row)
+
+        # If the model has broken down, it is not these rows' fault, and a later run must do them.
+        held: list[tuple[Row, Results]] = []
+        with contextlib.closing(service.outcomes(tasks())) as outcomes:
+            for results, error, failure in outcomes:
+                results = {"valid": False, "error": reason_of(error)} if error else results or {}
+                held.append((started.popleft(), dict.fromkeys(self.result_columns) | results))
+                if failure is None:
+                    yield from held
+                    held = []
+                elif len(held) == _MOST_MODEL_FAILURES:
+                    raise ConfigError(
+                        f"The model failed on {len(held)} rows in a row, with "
+                        f"{reason_of(failure).rstrip('.')}. Run the same command again once that "
+                        "is mended."
+                    ) from failure
+        yield from held
+
+    def _unless_broken(self, abilities: Abilities, key: Any, row: Row) -> Task[Results]:
+        if row.error:
+            raise RequestError(row.error)
+        return (yield from self.of_row(abilities, key, row.fields))
 
 
 @dataclass(frozen=True)
-class Task:
+class PromptTask(BatchTask):
+    """Answer a prompt that stands in a column, or that a template makes of several."""
+
     prompt_column: str = "prompt"
     # A text in which {name} stands for the row's cell of that name.
     template: str | None = None
@@ -98,80 +107,34 @@ class Task:
 
     @property
     def columns(self) -> list[str]:
-        """Those that the input must have."""
-        named = (
-            [a or b for a, b in _PLACEHOLDER.findall(self.template)]
-            if self.template
-            else [self.prompt_column]
-        )
-        return list(dict.fromkeys([*named, *filter(None, [self.constraint_column])]))
+        return list(dict.fromkeys([*self._prompt_columns, *filter(None, [self.constraint_column])]))
 
     @property
-    def result_columns(self) -> list[str]:
-        return list(RESULT_COLUMNS)
+    def _prompt_columns(self) -> list[str]:
+        if not self.template:
+            return [self.prompt_column]
+        return [double or single for double, single in _PLACEHOLDER.findall(self.template)]
 
     def stamp(self) -> dict[str, Any]:
-        """All that decides the results."""
         names = ("prompt_column", "template", "constraint_column", "raw")
-        own = {name: getattr(self, name) for name in names}
         return {
             "constraint": self.constraint and self.constraint.identity(),
-            **own,
+            **{name: getattr(self, name) for name in names},
             **self.sampling,
         }
 
-    def run(
-        self, service: Service, rows: Iterable[tuple[Any, Row]]
-    ) -> Iterator[tuple[Row, dict[str, Any]]]:
-        """Each row with its results, in order. A row comes with a key that its seed depends on."""
-        failed: list[tuple[Row, dict[str, Any]]] = []
-        with contextlib.closing(self._in_order(service, rows)) as ended:
-            for row, result, model_error in ended:
-                failed.append((row, result))
-                if model_error is None:
-                    yield from failed
-                    failed = []
-                elif len(failed) == MOST_MODEL_FAILURES:
-                    raise model_failure(len(failed), model_error) from model_error
-        yield from failed
-
-    def _in_order(
-        self, service: Service, rows: Iterable[tuple[Any, Row]]
-    ) -> Generator[tuple[Row, dict[str, Any], BaseException | None], None, None]:
-        started: collections.deque[_Started] = collections.deque()
-        # One is held by each row that is with the engine, so that a long file's memory stays flat.
-        places = threading.Semaphore(service.engine.max_batch_size + _BACKLOG)
-        try:
-            for key, row in rows:
-                places.acquire()
-                started.append(_Started(row, places))
-                try:
-                    request = service.prepare(functools.partial(self._request, service, key, row))
-                except Exception as error:
-                    started[-1].refuse(error)
-                else:
-                    started[-1].submit(service, request)
-                while started and (started[0].has_ended or len(started) > _MOST_UNWRITTEN):
-                    yield started[0].wait()
-                    started.popleft()
-            while started:
-                yield started[0].wait()
-                started.popleft()
-        finally:
-            for each in started:
-                each.cancel()
-
-    def _request(self, service: Service, key: Any, row: Row) -> Request:
-        if row.error:
-            raise RequestError(row.error)
-        seed = self.sampling.get("seed")
-        options: dict[str, Any] = {"seed": None if seed is None else seed_for(seed, key)}
-        params = SamplingParams(**self.sampling | options)
-        prompt = as_asked(service.tokenizer, self._prompt(row.fields), self.raw)
-        constraint = self._constraint(row.fields)
-        if is_chat(prompt):
-            return service.requests.of_chat(prompt, constraint, params)
-        return service.requests.of_prompt(prompt, constraint, params)
+    def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
+        prompt = as_asked(abilities, self._prompt(fields), self.raw)
+        constraint = self._constraint(fields)
+        sampling = self.sampling | {"seed": seed_of_row(self.sampling, key)}
+        (result,) = yield [query_for(prompt, constraint, sampling)]
+        output = result.outputs[0]
+        results = {name: getattr(output, name) for name in RESULT_COLUMNS}
+        if not output.error:
+            # Plain data, even where the constraint gives an instance or a member.
+            is_json = isinstance(constraint, JsonSchema)
+            results["value"] = json.loads(output.text) if is_json else output.text
+        return results
 
     def _prompt(self, fields: dict[str, Any]) -> Any:
         def cell(name: str) -> Any:
@@ -179,9 +142,7 @@ class Task:
                 raise RequestError(f"The row has no {name!r}.")
             return fields[name]
 
-        names = [a or b for a, b in _PLACEHOLDER.findall(self.template or "")] or [
-            self.prompt_column
-        ]
+        names = self._prompt_columns or [self.prompt_column]
         if not any(as_text(cell(name)).strip() for name in names):
             raise RequestError(f"The row's {names[0]!r} is empty.")
         if not self.template:
@@ -189,7 +150,7 @@ class Task:
         return _PLACEHOLDER.sub(lambda match: as_text(cell(match[1] or match[2])), self.template)
 
     def _constraint(self, fields: dict[str, Any]) -> Constraint | None:
-        given = fields.get(self.constraint_column or "") if self.constraint_column else None
+        given = fields.get(self.constraint_column) if self.constraint_column else None
         return self.constraint if given is None or given == "" else constraint_in(given)
 
 

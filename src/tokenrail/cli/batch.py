@@ -12,7 +12,7 @@ from tokenrail.errors import ConfigError
 from tokenrail.types.constraints import Choice, Constraint, JsonSchema
 
 if TYPE_CHECKING:
-    from tokenrail.batch.column_tasks import AnyTask
+    from tokenrail.batch.task import BatchTask
 
 _prompt_options = options.Group(
     click.option("--prompt-column", help="It holds a text or messages. By default it is 'prompt'."),
@@ -48,6 +48,7 @@ _column_options = options.Group(
 @options.sampling_options
 @options.tokenizer_options
 @options.engine_options
+@options.served_options
 def batch(
     source: Path,
     target: Path,
@@ -92,8 +93,8 @@ def _refuse(given: options.Values, reason: str) -> None:
         raise ConfigError(f"--{name.replace('_', '-')} {reason}. Remove it.")
 
 
-def _take_task(values: options.Values, encoding: str | None) -> "AnyTask":
-    from tokenrail.batch.task import Task
+def _take_task(values: options.Values, encoding: str | None) -> "BatchTask":
+    from tokenrail.batch.task import PromptTask
     from tokenrail.grammar.recognizer import recognizer_of
     from tokenrail.types.sampling import SamplingParams
 
@@ -106,7 +107,7 @@ def _take_task(values: options.Values, encoding: str | None) -> "AnyTask":
         _refuse(of_prompt, "is of no use where tokenrail writes the prompt")
         return _column_task(of_column, constraint, sampling, encoding)
     _refuse(of_column, "needs --extract or --classify")
-    task = Task(constraint=constraint, sampling=sampling, **of_prompt)
+    task = PromptTask(constraint=constraint, sampling=sampling, **of_prompt)
     if not task.columns:
         raise ConfigError("--template names no column. Write one as {name}.")
     return task
@@ -117,7 +118,7 @@ def _column_task(
     constraint: Constraint | None,
     sampling: options.Values,
     encoding: str | None,
-) -> "AnyTask":
+) -> "BatchTask":
     from tokenrail.batch.column_tasks import ClassifyTask, ExtractTask
     from tokenrail.batch.examples import read_labels, read_records
 
@@ -134,7 +135,7 @@ def _column_task(
             schema=constraint,
             sampling=sampling,
         )
-        task.extraction()
+        _ = task.extraction  # Bad examples raise here.
         return task
     _refuse(sampling, "is of no use to --classify, which draws no tokens")
     if not isinstance(constraint, Choice):

@@ -50,13 +50,15 @@ def _add_command(name: str, summary: str, default_concurrency: int) -> None:
         from tokenrail.bench.measure import measure
 
         settings, lines = options.take_settings(values), read_lines(dataset, num_requests)
-        service = options.load_announced(settings)
-        requests = build_requests(lines, service.requests)
+        # The service closes the model when it goes.
+        service = options.load_announced(settings, "tokenrail bench")
+        model = service.local_model("tokenrail bench")
+        requests = build_requests(lines, model.requests)
         concurrency = concurrency if concurrency > 0 else len(requests)
         if warmup:
-            measure(service.engine, requests[:warmup], concurrency)
-        report = {"model": str(settings["model"]), "backend": service.backend.value}
-        report |= measure(service.engine, requests, concurrency)
+            measure(model.engine, requests[:warmup], concurrency)
+        report = {"model": str(settings["model"]), "backend": model.backend.value}
+        report |= measure(model.engine, requests, concurrency)
         for key, value in report.items():
             click.echo(f"{key.replace('_', ' '):<28}{_readable(value)}")
         try:

@@ -29,6 +29,7 @@ from tokenrail.errors import RequestError
 @options.sampling_options
 @options.tokenizer_options
 @options.engine_options
+@options.served_options
 def generate(
     text: str | None, prompt: str | None, raw: bool, n: int | None, as_json: bool, **values: Any
 ) -> None:

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -23,6 +23,9 @@ from tokenrail.types.constraints import (
     Regex,
     StructuralTag,
 )
+
+if TYPE_CHECKING:
+    from tokenrail.api.service import Service
 
 Values = dict[str, Any]
 _CLASS = re.compile(r"(?:[\w.]{1,200}|[^{]{1,200}\.py):[\w.]{1,200}")
@@ -77,6 +80,10 @@ engine_options = Group(
     ),
     click.option("--jump-forward/--no-jump-forward", default=None),
 )
+served_options = Group(
+    click.option("--base-url", help="An OpenAI-compatible server, whose model --model names."),
+    click.option("--api-key", help="That server's key. By default TOKENRAIL_API_KEY."),
+)
 constraint_options = Group(
     click.option(
         "--schema", help="A JSON Schema, as a file or its text, or a class as module:Class."
@@ -120,9 +127,12 @@ def take_settings(values: Values, needs_model: bool = True) -> Values:
     flags = tokenizer_options.take(values) | (
         engine_options.take(values) if "backend" in values else {}
     )
+    flags |= served_options.take(values) if "base_url" in values else {}
     if str(flags.get("speculative")).lower() == "false":
         flags["speculative"] = False
     settings = (read_config(flags.pop("config")) if "config" in flags else {}) | flags
+    if settings.get("base_url") and not settings.get("api_key"):
+        settings["api_key"] = os.environ.get("TOKENRAIL_API_KEY") or None
     if needs_model and not settings.get("model"):
         raise ConfigError("No model was given. Give --model, or a --config that has one.")
     return settings
@@ -173,8 +183,8 @@ def take_constraint(values: Values) -> Constraint | None:
     return Regex(given["regex"]) if "regex" in given else None
 
 
-def load_announced(settings: Values) -> Any:
-    """A `Service`, with its back end in the log."""
+def load_announced(settings: Values, command: str) -> "Service":
+    """Load a model for a command that needs it in this process, and log its back end."""
     from tokenrail.api.service import Service
 
     logger = logging.getLogger("tokenrail")
@@ -184,7 +194,7 @@ def load_announced(settings: Values) -> Any:
     service = Service(**settings)
     logger.info(
         "Backend: %s%s",
-        service.backend.display_name,
+        service.local_model(command).backend.display_name,
         "" if settings.get("backend") else " (default)",
     )
     return service

@@ -38,4 +38,4 @@ def serve(host: str, port: int, **values: Any) -> None:
     given = {name: value for name, value in values.items() if value is not None}
     server_settings = ServerSettings(**{"served_model_name": str(settings["model"]), **given})
     app.require_free_port(host, port)
-    app.serve(options.load_announced(settings), server_settings, host, port)
+    app.serve(options.load_announced(settings, "tokenrail serve"), server_settings, host, port)

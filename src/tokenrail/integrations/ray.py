@@ -9,7 +9,7 @@ import numpy as np
 from tokenrail.api.service import Service
 from tokenrail.batch.job import output_names
 from tokenrail.batch.tables import Row
-from tokenrail.batch.task import RESULT_COLUMNS, Task
+from tokenrail.batch.task import RESULT_COLUMNS, PromptTask
 from tokenrail.config import read_config
 from tokenrail.types.constraints import as_constraint
 from tokenrail.types.sampling import SamplingParams
@@ -38,7 +38,9 @@ class Generator:
     ) -> None:
         SamplingParams(**sampling)
         constraint = None if constraint is None else as_constraint(constraint)
-        self._task = Task(prompt_column, template, constraint, constraint_column, raw, sampling)
+        self._task = PromptTask(
+            prompt_column, template, constraint, constraint_column, raw, sampling
+        )
         self._service = Service(
             **{"model": config} if isinstance(config, str) else read_config(config)
         )

@@ -32,3 +32,9 @@ def register_formats(register: Register) -> None:
         register(name, ImportPath(f"{module}:{name.upper().replace('-', '_')}"))
     register("ipv4", ImportPath(f"{module}:IPV4_ADDRESS"))
     register("ipv6", ImportPath(f"{module}:IPV6_ADDRESS"))
+
+
+@hookimpl
+def register_models(register: Register) -> None:
+    register("local", "tokenrail.models.local.model:LocalModel")
+    register("openai", "tokenrail.models.remote.served:ServedModel")

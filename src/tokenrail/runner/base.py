@@ -26,7 +26,7 @@ class RunnerOptions(NamedTuple):
     # Whether someone else has the model too, and may train or change it between calls.
     is_shared: bool
     longest: int
-    most_sequences: int
+    most_sequences: int | None
 
 
 @functools.cache

@@ -135,7 +135,8 @@ def _on_triton(
         runner.graphs.give_up("it has forward hooks, which a graph would not call")
     else:
         _try_graphs(runner, trial)
-    runner.reserve(None if options.is_shared else options.most_sequences * options.longest)
+    sequences = options.most_sequences or runner.default_batch_size
+    runner.reserve(None if options.is_shared else sequences * options.longest)
     return runner
 
 

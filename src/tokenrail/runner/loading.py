@@ -95,7 +95,7 @@ def prepare(
     backend: BackendType,
     is_shared: bool,
     longest: int | None,
-    most_sequences: int,
+    most_sequences: int | None,
     quantization: str | None = None,
 ) -> LoadedModel:
     """Make the runner for a model, and read what the engine needs of its config."""

@@ -1,6 +1,5 @@
 """Draw a token for each row of a step, and answer for its logprobs."""
 
-import hashlib
 import math
 from dataclasses import dataclass
 
@@ -15,15 +14,14 @@ from tokenrail.sampling import penalties
 from tokenrail.sampling.masks import MaskBuffer
 from tokenrail.types.backend import BackendType
 from tokenrail.types.results import Logprob
-from tokenrail.types.sampling import SamplingParams
+from tokenrail.types.sampling import SamplingParams, derived_seed
 
 
 def seed_for(seed: int | None, index: object) -> int:
     """The seed of a request's sample. Without one, it comes from torch's generator."""
     if seed is None or seed == -1:
         return int(torch.empty((), dtype=torch.int64).random_())
-    digest = hashlib.blake2b(f"{seed} {index!a}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+    return derived_seed(seed, index)
 
 
 @dataclass(eq=False, slots=True)

@@ -16,6 +16,7 @@ from tokenrail.errors import ConfigError
 from tokenrail.server.anthropic import anthropic_routes
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import handle_errors
+from tokenrail.server.extract import extract_routes
 from tokenrail.server.guard import Guard
 from tokenrail.server.openai_routes import openai_routes
 from tokenrail.server.responses import responses_routes
@@ -23,6 +24,7 @@ from tokenrail.server.settings import ServerSettings
 from tokenrail.server.shutdown import DrainingServer
 from tokenrail.server.trl_routes import trl_routes
 from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.query import Query
 from tokenrail.types.sampling import SamplingParams
 
 _PAGE_POLICY = (
@@ -41,6 +43,7 @@ def create_app(dispatcher: Dispatcher) -> fastapi.FastAPI:
     app.include_router(openai_routes(dispatcher))
     app.include_router(responses_routes(dispatcher))
     app.include_router(anthropic_routes(dispatcher))
+    app.include_router(extract_routes(dispatcher))
     app.include_router(trl_routes(dispatcher))
     page = resources.files(__package__).joinpath("playground.html").read_bytes()
 
@@ -79,7 +82,7 @@ def serve(service: Service, settings: ServerSettings, host: str, port: int) -> N
     # The first step compiles the kernels, which no client should wait for.
     warm_up = JsonSchema({"type": "string", "maxLength": 2})
     params = SamplingParams(max_tokens=3, on_length="truncate", logprobs=1)
-    list(service.pieces([service.requests.of_prompt([0], warm_up, params)], is_streamed=True))
+    list(service.pieces(service.model.prepare(Query([0], constraint=warm_up, sampling=params))))
     sys.setswitchinterval(_SWITCH_SECONDS)
     # uvicorn drains on SIGTERM and then raises it again, which would look like a crash.
     signal.signal(signal.SIGTERM, lambda *_: None)

@@ -37,7 +37,9 @@ _NEUTRAL |= {"modalities": ["text"], "length_penalty": 1}
 _SAMPLING_FIELDS = SamplingParams.model_fields.keys() - {"logprobs"}
 
 
-class Body(pydantic.BaseModel):
+class SampledBody(pydantic.BaseModel):
+    """The model's name and the sampling options."""
+
     model_config = pydantic.ConfigDict(extra="allow", protected_namespaces=())
 
     model: str | None = None
@@ -57,16 +59,6 @@ class Body(pydantic.BaseModel):
     on_length: str | None = None
     thinking_budget: int | None = None
     jump_forward: bool | None = None
-    truncate_prompt_tokens: int | None = Field(None, ge=1)
-    response_format: dict[str, Any] | None = None
-    structured_outputs: dict[str, Any] | None = None
-    guided_json: Any = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-    # llama.cpp's.
-    grammar: str | None = None
-    json_schema: Any = None
 
     def refuse_unsupported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
@@ -79,6 +71,25 @@ class Body(pydantic.BaseModel):
                 )
         return self
 
+    def sampling_options(self) -> dict[str, Any]:
+        """The sampling options that were given."""
+        return self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+
+
+class Body(SampledBody):
+    """A request to generate, with its constraint in any of its spellings."""
+
+    truncate_prompt_tokens: int | None = Field(None, ge=1)
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    # llama.cpp's.
+    grammar: str | None = None
+    json_schema: Any = None
+
     def constraint(self) -> Constraint | None:
         guided = {
             kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")
@@ -90,13 +101,10 @@ class Body(pydantic.BaseModel):
         """With `masks_alone`, the samples are the policy's own, as RL needs."""
         if masks_alone:
             defaults |= {"on_length": "truncate", "jump_forward": False}
-        return SamplingParams(
-            **defaults | self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
-        )
+        return SamplingParams(**defaults | self.sampling_options())
 
 
-class ChatFields(pydantic.BaseModel):
-    tools: list[dict[str, Any]] | None = None
+class ChatTemplateFields(pydantic.BaseModel):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
@@ -109,6 +117,10 @@ class ChatFields(pydantic.BaseModel):
                 "chat_template",
             )
         return options
+
+
+class ChatFields(ChatTemplateFields):
+    tools: list[dict[str, Any]] | None = None
 
 
 class StreamOptions(pydantic.BaseModel):

@@ -5,6 +5,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from tokenrail.types.results import Output
+
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
@@ -22,3 +24,7 @@ class Metrics:
         )
         Gauge("running", "Samples in the batch", **own).set_function(running)
         Gauge("waiting", "Samples in the queue", **own).set_function(waiting)
+
+    def count_output(self, output: Output, seconds: float) -> None:
+        self.outputs.labels(output.finish_reason, str(output.valid).lower()).inc()
+        self.seconds.observe(seconds)

@@ -92,7 +92,7 @@ def trl_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
     @router.post("/reset_prefix_cache")
     @router.post("/reset_prefix_cache/", include_in_schema=False)
     def reset_prefix_cache() -> dict[str, str]:
-        dispatcher.service.engine.reset_prefix_cache()
+        dispatcher.model.reset_prefix_cache()
         return {"message": "The prefix cache is empty."}
 
     async def refuse_weight_sync() -> None:

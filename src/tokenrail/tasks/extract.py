@@ -1,184 +1,166 @@
 """`extract`: probe a record's optional texts, and then have the model write the rest."""
 
-import functools
+import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from tokenrail.engine.request import Request
-from tokenrail.errors import PromptTooLong, RequestError, TokenrailError
+from tokenrail.convert.subschemas import REFERENCES, subschemas
+from tokenrail.errors import MustReason, PromptTooLong, RequestError, TokenrailError, reason_of
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import root_of
-from tokenrail.grammar.reply import Reply
-from tokenrail.grammar.schema.text_fields import TextField, record_shape, text_fields
+from tokenrail.grammar.schema.text_fields import record_shape, text_fields
 from tokenrail.grammar.schema.validator import pointer_of
-from tokenrail.models.local.requests import ChatOptions, RequestBuilder
+from tokenrail.models.base import Abilities
 from tokenrail.tasks import probes
+from tokenrail.tasks.driver import Call, Task
 from tokenrail.tasks.extract_prompt import ExtractPrompt
-from tokenrail.tasks.generate import Steps, without_thinking
+from tokenrail.tasks.inputs import listed, without_thinking
 from tokenrail.tasks.probes import Verdict
 from tokenrail.types.constraints import Constraint, JsonSchema
-from tokenrail.types.results import FieldReport, Output, Result
+from tokenrail.types.query import Probe, Query
+from tokenrail.types.results import Output
 from tokenrail.types.sampling import SamplingParams
 
-# Each text has a grammar of its own while it is under way.
-_TEXTS_AT_ONCE = 128
+
+def extract(
+    abilities: Abilities, texts: Any, record: Any, **options: Any
+) -> Call[list[Output[Any]]]:
+    """One output for each text. `options` are those of `Extraction`."""
+    extraction = Extraction(record, **options)
+    outcomes = yield [extraction.task(abilities, text) for text in _texts(texts)]
+    return [_failed(each.error) if each.error else each.unwrap() for each in outcomes]
+
+
+def _texts(given: Any) -> list[str]:
+    texts = listed(given, "texts")
+    # A column of a table has None or NaN where a cell is empty, which is that row's fault alone.
+    if hasattr(given, "dtype") or hasattr(given, "type"):
+        texts = ["" if _is_missing(text) else text for text in texts]
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise RequestError(f"Text {number} is a {type(text).__name__}. Give strings.")
+    return texts
+
+
+def _is_missing(cell: Any) -> bool:
+    is_nan = isinstance(cell, float) and math.isnan(cell)
+    return cell is None or is_nan or type(cell).__name__ == "NAType"
+
+
+def _failed(error: Exception) -> Output[Any]:
+    reason = reason_of(error).rstrip(".")
+    if isinstance(error, PromptTooLong):
+        reason = (
+            f"the text is too long: with the fields and examples it has {error.count} tokens, "
+            f"and the context (max_seq_len) holds {error.context} with the output; split the "
+            "text, or use a model with a longer context"
+        )
+    return Output("", [], "error", valid=False, error=reason)
 
 
 class Extraction:
-    """What is the same for all the texts of one call."""
+    """What is the same for all the texts of one call. Bad input raises when it is made."""
 
     def __init__(
         self,
         record: Any,
-        examples: Any,
-        instructions: str | None,
-        template_options: Mapping[str, Any] | None,
-        sampling: dict[str, Any],
+        examples: Any = None,
+        instructions: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        sampling: Mapping[str, Any] | None = None,
     ) -> None:
         if isinstance(record, Constraint) and not isinstance(record, JsonSchema):
             raise RequestError(
                 f"record is a {type(record).__name__}. Give a class or a JSON Schema, or use chat."
             )
-        given = {name: value for name, value in sampling.items() if value is not None}
-        given.setdefault("temperature", 0)
-        self.params = SamplingParams(**given)
-        if self.params.n > 1:
+        given = {name: value for name, value in (sampling or {}).items() if value is not None}
+        self._params = SamplingParams(**{"temperature": 0, **given})
+        if self._params.n > 1:
             raise RequestError("extract gives one output for each text. Leave n out.")
         schema = record if isinstance(record, JsonSchema) else JsonSchema(record)
-        self.schema = schema.for_generation()
-        self.prompt = ExtractPrompt(self.schema, examples, instructions)
-        self.is_plain_record = _is_plain_record(self.schema)
-        self.sharing = probes.sharing_fields(self.prompt.examples)
-        self.template_options = (
-            template_options if self.params.thinking_budget else without_thinking(template_options)
-        )
+        self._schema = schema.for_generation()
+        self._prompt = ExtractPrompt(self._schema, examples, instructions)
+        self._is_plain_record = _is_plain_record(self._schema)
+        self._text_fields = list(text_fields(root_of(self._schema)))
+        self._sharing = probes.sharing_fields(self._prompt.examples)
+        self._template_options = chat_template_kwargs
+        if not self._params.thinking_budget:
+            self._template_options = without_thinking(chat_template_kwargs)
 
-    def steps(self, requests: RequestBuilder, texts: Any, seeds: list[int] | None = None) -> Steps:
-        """With `seeds`, each text is sampled with its own."""
-        texts = _as_list(texts)
-        outputs: list[Output] = []
-        for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            records = [
-                _Record(self, requests, text, seeds[index] if seeds else self.params.seed)
-                for index, text in enumerate(texts[first : first + _TEXTS_AT_ONCE], first)
-            ]
-            results = iter(
-                (yield [probe for record in records for probe in record.probes.values()])
-            )
-            last = [record.last_request(results) for record in records]
-            results = iter((yield list(filter(None, last))))
-            outputs += [record.output(results) for record in records]
-        return outputs
-
-
-def extract(requests: RequestBuilder, texts: Any, *arguments: Any) -> Steps:
-    """`arguments` are those of `Extraction`."""
-    return (yield from Extraction(*arguments).steps(requests, texts))
-
-
-class _Record:
-    """One text on its way. Whatever is wrong with it ends it alone, as `_error`."""
-
-    def __init__(
-        self, job: Extraction, requests: RequestBuilder, text: str, seed: int | None
-    ) -> None:
-        self._job, self._requests, self._text = job, requests, text
-        self._params = job.params.model_copy(update={"seed": seed})
-        self._schema = job.schema
-        self._error: str | None = None
-        self._source: Source | None = None
-        self.probes: dict[TextField, Request] = {}
-        self._verdicts: dict[str, Verdict] = {}
+    def task(self, abilities: Abilities, text: str, seed: int | None = None) -> Task[Output[Any]]:
+        """Extract from one text. `seed` takes the place of the call's own."""
         try:
-            self._begin()
+            return (yield from self._record(abilities, text, seed))
         except TokenrailError as error:
-            self._fail(error)
+            return _failed(error)
 
-    def _fail(self, error: TokenrailError) -> None:
-        self._error, self.probes = str(error).rstrip("."), {}
-        if isinstance(error, PromptTooLong):
-            self._error = (
-                f"the text is too long: with the fields and examples it has {error.count} tokens, "
-                f"and the context (max_seq_len) holds {error.context} with the output; split the "
-                "text, or use a model with a longer context"
-            )
-
-    def _begin(self) -> None:
-        if not self._text.strip():
+    def _record(self, abilities: Abilities, text: str, seed: int | None) -> Task[Output[Any]]:
+        if not text.strip():
             raise RequestError("the text is empty")
-        requests, question = self._requests, self._job.prompt.about(self._text)
-        self._messages = [{"role": "user", "content": question}] if requests.has_chat else None
-        if self._messages:
-            prompt = requests.encode_chat(self._messages, None, self._job.template_options)
-            prompt = prompt if requests.opens_reasoning(prompt) else requests.up_to_answer(prompt)
-        else:
-            prompt = requests.encode(question)
-        requests.room_after(prompt)
-        # A model that is about to reason gives its fields after that.
-        if not self._job.is_plain_record or requests.opens_reasoning(prompt):
-            return
-        source = Source.of(self._text)
-        root = root_of(self._schema, source)
-        fields = list(text_fields(root))
-        if not any(field.is_optional for field in fields):
-            return
-        self._source = source
-        for field in fields:
-            key = json.dumps(field.name, ensure_ascii=False)
-            if field.value is None:
-                self._verdicts[field.name] = Verdict(None, None, 1.0)
-                continue
-            self.probes[field] = requests.of_probe(
-                prompt,
-                f"{{{key}:" if self._messages else f" {{{key}:",
-                probes.recognizer_for(field.value, source),
-                self._params,
-                functools.partial(probes.is_over, field, source),
-            )
-
-    def last_request(self, results: Iterator[Result]) -> Request | None:
-        """It takes its probes' results from `results`."""
-        outputs = {field: next(results).outputs[0] for field in self.probes}
-        self._error = next((each.error for each in outputs.values() if each.error), self._error)
-        if self._error:
-            return None
-        if self._source:
-            self._verdicts |= probes.verdicts(outputs, self._source, self._job.sharing)
+        params = self._params if seed is None else self._params.model_copy(update={"seed": seed})
+        query = Query(
+            [{"role": "user", "content": self._prompt.about(text)}],
+            is_chat=True,
+            constraint=self._schema,
+            sampling=params,
+            chat_template_kwargs=self._template_options,
+            source=text,
+            is_from_task=True,
+        )
+        if not self._is_plain_record:
+            return (yield from _output_of(query))
+        verdicts = (yield from self._probe(query, text)) if abilities.can_probe else {}
         # Each of these needs fewer tokens than the one before.
-        for has_room in (True, False) if self._job.is_plain_record else ():
+        for has_room in (True, False):
+            schema = self._as_settled(verdicts, has_room)
             try:
-                return self._request(self._as_settled(has_room))
+                output = yield from _output_of(dataclasses.replace(query, constraint=schema))
+            except PromptTooLong:
+                raise
             except TokenrailError:
                 continue
-        self._verdicts = {}
+            return _with_verdicts(output, verdicts)
+        return (yield from _output_of(query))
+
+    def _probe(self, query: Query, text: str) -> Task[dict[str, Verdict]]:
+        """Ask for each text field on its own, if any of them is optional."""
+        fields = self._text_fields
+        if not any(field.is_optional for field in fields):
+            return {}
         try:
-            return self._request(self._schema)
-        except TokenrailError as error:
-            self._fail(error)
-            return None
+            results = yield [
+                dataclasses.replace(
+                    query,
+                    goal=Probe(field.name, probes.LEAST_LIKELY),
+                    beginning=f"{{{json.dumps(field.name, ensure_ascii=False)}:",
+                )
+                for field in fields
+            ]
+        except MustReason:
+            # A model that is about to reason gives its fields after that.
+            return {}
+        outputs = {field: result.outputs[0] for field, result in zip(fields, results, strict=True)}
+        for output in outputs.values():
+            if output.error:
+                raise RequestError(output.error)
+        absent = {f.name: Verdict(None, None, 1.0) for f in fields if not outputs[f].logprobs}
+        written = {field: output for field, output in outputs.items() if output.logprobs}
+        return absent | probes.verdicts(written, Source.of(text), self._sharing)
 
-    def _request(self, schema: JsonSchema) -> Request:
-        reply = Reply(schema).quoting(Source.of(self._text))
-        if self._messages:
-            options = ChatOptions(template_options=self._job.template_options)
-            return self._requests.of_chat(self._messages, reply, self._params, options)
-        return self._requests.of_prompt(
-            f"{self._job.prompt.about(self._text)} ", reply, self._params
-        )
-
-    def _as_settled(self, has_room: bool) -> JsonSchema:
+    def _as_settled(self, verdicts: dict[str, Verdict], has_room: bool) -> JsonSchema:
         """The schema with the probes' verdicts in it. If it has no other field, it needs no pass.
 
         With room, each field that may be null is written, as it is in the examples.
         """
         root = json.loads(self._schema.source)
         properties, required = root["properties"], dict.fromkeys(root.get("required", ()))
-        for name in self._job.prompt.nullable if has_room else ():
-            own = properties.get(name)
-            if isinstance(own, dict) and own.get("default") is None:
+        for name in self._prompt.nullable if has_room else ():
+            field = properties.get(name)
+            if isinstance(field, dict) and field.get("default") is None:
                 required[name] = None
-        settled = {name: each for name, each in self._verdicts.items() if not each.is_open}
+        settled = {name: each for name, each in verdicts.items() if not each.is_open}
         for name, verdict in settled.items():
             if verdict.text or name in required:
                 properties[name] = {"allOf": [properties[name], {"const": verdict.text}]}
@@ -195,32 +177,36 @@ class _Record:
             source=source, whitespace=whitespace, key_order="schema", is_one_off=bool(settled)
         )
 
-    def output(self, results: Iterator[Result]) -> Output:
-        if self._error:
-            return Output("", [], "error", valid=False, error=self._error)
-        output = next(results).outputs[0]
-        for name, verdict in self._verdicts.items():
-            if report := output.fields.get(pointer := pointer_of([name])[1:]):
-                # A settled field is forced, so that its report has a confidence of 1.
-                confidence = verdict.confidence * report.confidence
-                span = report.span and (verdict.span or report.span)
-                output.fields[pointer] = FieldReport(confidence, span, report.origin)
-        return output
+
+def _output_of(query: Query) -> Task[Output[Any]]:
+    (result,) = yield [query]
+    return result.outputs[0]
+
+
+def _with_verdicts(output: Output[Any], verdicts: dict[str, Verdict]) -> Output[Any]:
+    """Put the probes' confidences and spans into the fields' reports."""
+    for name, verdict in verdicts.items():
+        pointer = pointer_of([name])[1:]
+        if report := output.fields.get(pointer):
+            # A settled field is forced, so that its own report has a confidence of 1 or none.
+            written = 1.0 if report.confidence is None else report.confidence
+            output.fields[pointer] = dataclasses.replace(
+                report,
+                confidence=verdict.confidence * written,
+                span=report.span and (verdict.span or report.span),
+            )
+    return output
 
 
 def _is_plain_record(schema: JsonSchema) -> bool:
     """Whether each field can be changed at the schema's top, with no effect on any other part."""
     shape, root = record_shape(root_of(schema)), json.loads(schema.source)
-    is_referred_to = '"#"' in schema.source or '"#/properties/' in schema.source
-    if shape is None or is_referred_to or "properties" not in root:
+    if shape is None or "properties" not in root or _refers_to_its_top(root):
         return False
     return shape.indices.keys() <= root["properties"].keys()
 
 
-def _as_list(texts: Any) -> list[str]:
-    is_many = isinstance(texts, Iterable) and not isinstance(texts, str | bytes | Mapping)
-    texts = list(texts) if is_many else [texts]
-    for number, text in enumerate(texts, 1):
-        if not isinstance(text, str):
-            raise RequestError(f"Text {number} is a {type(text).__name__}. Give strings.")
-    return texts
+def _refers_to_its_top(root: Any) -> bool:
+    """Whether some reference in a schema leads to the whole of it, or into one of its fields."""
+    targets = [str(each.get(keyword)) for each in subschemas(root) for keyword in REFERENCES]
+    return any(target == "#" or target.startswith("#/properties/") for target in targets)

@@ -1,126 +1,71 @@
-"""What the methods of `LLM` and `AsyncLLM` ask of the engine, and what they make of its outputs."""
+"""`generate`, `chat` and `stream`: the caller's own prompts, as queries."""
 
-import itertools
-import math
-from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tokenrail.chat.messages import is_batch, is_chat
-from tokenrail.engine.request import Request
 from tokenrail.errors import RequestError
-from tokenrail.models.local.requests import ChatOptions, RequestBuilder
-from tokenrail.types.constraints import Choice
-from tokenrail.types.results import Piece, Result
+from tokenrail.models.base import Abilities
+from tokenrail.tasks.driver import Task
+from tokenrail.tasks.inputs import listed
+from tokenrail.types.constraints import Constraint, as_constraint
+from tokenrail.types.query import Query
+from tokenrail.types.results import Result
 from tokenrail.types.sampling import SamplingParams
 
-# A call that needs the engine more than once. It yields requests, and is sent their results.
-Steps = Generator[list[Request], list[Result], Any]
 
-
-class Finished(NamedTuple):
-    value: Any
-
-
-def next_step(steps: Steps, results: list[Result] | None) -> list[Request] | Finished:
-    try:
-        return next(steps) if results is None else steps.send(results)
-    except StopIteration as end:
-        return Finished(end.value)
-
-
-def in_one_step(build: Callable[[], list[Request]]) -> Steps:
-    return (yield build())
-
-
-def without_thinking(template_options: Any) -> Any:
-    """Unless the caller says otherwise. What is no mapping is refused later."""
-    is_mapping = isinstance(template_options, Mapping | None)
-    return (
-        {"enable_thinking": False, **(template_options or {})} if is_mapping else template_options
-    )
-
-
-def to_generate(
-    requests: RequestBuilder, prompts: Any, constraint: Any, sampling: dict[str, Any]
-) -> list[Request]:
-    params = SamplingParams(**sampling)
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
-    prompts = [prompts] if is_one else list(prompts)
+def generate(prompts: Any, constraint: Any, sampling: Mapping[str, Any]) -> Task[list[Result[Any]]]:
+    """Continue raw prompts. They are one task, so that bad input raises before any work."""
+    params, prompts = SamplingParams(**sampling), listed(prompts, "prompts")
     if prompts and isinstance(prompts[0], int):
         prompts = [prompts]
-    return [requests.of_prompt(*pair, params) for pair in _paired(prompts, constraint)]
+    pairs = _paired(prompts, constraint)
+    return (yield [Query(prompt, constraint=each, sampling=params) for prompt, each in pairs])
 
 
-def to_chat(
-    requests: RequestBuilder,
-    conversations: Any,
-    constraint: Any,
-    options: ChatOptions,
-    sampling: dict[str, Any],
-) -> list[Request]:
+def chat(
+    conversations: Any, constraint: Any, sampling: Mapping[str, Any], **chat_options: Any
+) -> Task[list[Result[Any]]]:
+    """Answer one conversation or a list of them. `chat_options` are fields of `Query`."""
+    common = Query(None, is_chat=True, sampling=SamplingParams(**sampling), **chat_options)
+    chats = listed(conversations, "conversations")
+    if chats and not is_batch(chats):
+        chats = [conversations]
+    pairs = _paired(chats, constraint)
+    return (yield [dataclasses.replace(common, prompt=m, constraint=each) for m, each in pairs])
+
+
+def query_for(
+    prompt: Any, constraint: Any, sampling: Mapping[str, Any], **chat_options: Any
+) -> Query:
+    """The query for one prompt, which is messages or raw."""
     params = SamplingParams(**sampling)
-    chats = conversations if is_batch(conversations) or conversations == [] else [conversations]
-    return [requests.of_chat(*pair, params, options) for pair in _paired(chats, constraint)]
-
-
-def to_stream(
-    requests: RequestBuilder,
-    prompt: Any,
-    constraint: Any,
-    options: ChatOptions,
-    sampling: dict[str, Any],
-) -> list[Request]:
-    params = SamplingParams(**sampling)
-    if is_chat(prompt):
-        return [requests.of_chat(prompt, constraint, params, options)]
-    if options.tools or options.tool_choice or options.template_options:
+    query = Query(prompt, is_chat(prompt), _constraint(constraint), params, **chat_options)
+    if not query.is_chat and (query.tools or query.tool_choice or query.chat_template_kwargs):
         raise RequestError(
             "tools, tool_choice and chat_template_kwargs need messages, not a raw prompt."
         )
-    return [requests.of_prompt(prompt, constraint, params)]
+    return query
 
 
-def to_score(
-    requests: RequestBuilder, prompt: Any, labels: Choice, template_options: Any
-) -> list[Request]:
-    if "" in labels.values:
-        raise RequestError("labels has an empty string, which has no tokens to score. Remove it.")
-    is_raw = not is_chat(prompt)
-    ids = (
-        requests.encode(prompt) if is_raw else requests.encode_chat(prompt, None, template_options)
-    )
-    return [requests.of_label(ids, text) for text in labels.values]
+def as_asked(abilities: Abilities, prompt: Any, raw: bool) -> Any:
+    """Make a text a user's message, unless the model has no chat template or `raw` is set."""
+    is_question = isinstance(prompt, str) and prompt and not raw and abilities.has_chat_template
+    return [{"role": "user", "content": prompt}] if is_question else prompt
 
 
-def results_of(requests: list[Request], last_pieces: Iterable[Piece]) -> list[Result]:
-    in_order = sorted(last_pieces, key=lambda piece: piece.index)
-    outputs = (piece.output for piece in in_order if piece.output)
-    return [
-        Result(request.given_prompt, list(itertools.islice(outputs, request.params.n)))
-        for request in requests
-    ]
+def _constraint(given: Any) -> Constraint | None:
+    return None if given is None else as_constraint(given)
 
 
-def shares_of(labels: Choice, results: list[Result]) -> dict[Any, float]:
-    outputs = [result.outputs[0] for result in results]
-    if error := next((output.error for output in outputs if output.error), None):
-        raise RequestError(f"A label could not be scored: {error}.")
-    scores = [sum(entry.logprob for entry in output.logprobs or ()) for output in outputs]
-    weights = [math.exp(score - max(scores)) for score in scores]
-    return {
-        labels.value_of(text): weight / sum(weights)
-        for text, weight in zip(labels.values, weights, strict=True)
-    }
-
-
-def _paired(prompts: Any, constraint: Any) -> Iterable[tuple[Any, Any]]:
+def _paired(prompts: Any, constraint: Any) -> Iterable[tuple[Any, Constraint | None]]:
     if not isinstance(constraint, list | tuple):
-        return ((prompt, constraint) for prompt in prompts)
+        shared = _constraint(constraint)
+        return ((prompt, shared) for prompt in prompts)
     if len(constraint) != len(prompts):
         raise RequestError(
             f"constraint lists {len(constraint)} for {len(prompts)} prompts. Give one constraint, "
             "or one (or None) for each prompt. For a list of allowed strings, use Choice."
         )
-    return zip(prompts, constraint, strict=True)
+    return zip(prompts, map(_constraint, constraint), strict=True)

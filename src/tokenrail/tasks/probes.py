@@ -6,72 +6,35 @@ the model write its best string for it. Fields that copy the same words then com
 """
 
 import itertools
-import json
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tokenrail.cursor.outline import Outline
-from tokenrail.grammar.cfg import rules
-from tokenrail.grammar.cfg.expressions import sequence
-from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.recognizer import Recognizer
-from tokenrail.grammar.regex import python
 from tokenrail.grammar.schema.text_fields import TextField
-from tokenrail.types.results import Logprob, Output
+from tokenrail.models.probes import likelihood, string_in
+from tokenrail.types.results import Output
 
 # Copied words that are less likely than this are left out.
-_LEAST_LIKELY = 0.02
+LEAST_LIKELY = 0.02
 # A field that is this likely keeps its words, even if another has them too.
 _SURE = 0.9
 # A field in the model's own words is left out if the model is less sure than this that it is there.
 _PRESENT = 0.5
 _MOST_OCCURRENCES = 256
-# A tokenizer joins the closing quote to what follows it.
-_AFTER_VALUE = python.parse("[,}]?")
 
 Span = tuple[int, int]
 
 
 class Verdict(NamedTuple):
-    """`text` and `span` are None if the field is absent, or is left open for the model."""
+    """What the probes found of one field.
+
+    `text` and `span` are None if the field is absent, or is left open for the model.
+    """
 
     text: str | None
     span: Span | None
     confidence: float
     is_open: bool = False
-
-
-def recognizer_for(value: Symbol, source: Source) -> Recognizer:
-    return Recognizer(
-        rules.build(sequence(value, _AFTER_VALUE)), lambda _: None, scope=source.scope
-    )
-
-
-def _likelihood(entries: list[Logprob]) -> float:
-    """The first token says whether the field is there at all, and the drawn ones what it is.
-
-    What the mask took from those counts half, as it is often only another spelling.
-    """
-    drawn = [entry for entry in entries[1:] if not entry.forced]
-    total = sum(entry.logprob + entry.constrained_logprob for entry in drawn) / 2
-    return math.exp(total + sum(entry.logprob for entry in entries[:1]))
-
-
-def _string_in(data: bytes | bytearray) -> str | None:
-    values = Outline(data).values
-    is_whole = values and not values[0].is_open
-    return json.loads(data[: values[0].end]) if is_whole else None
-
-
-def is_over(field: TextField, source: Source, data: bytearray, entries: list[Logprob]) -> bool:
-    """Whether more of a probe would change nothing."""
-    if _string_in(data) is not None:
-        return True
-    if field.is_quote:
-        return _likelihood(entries) < _LEAST_LIKELY
-    return data.partition(b'"')[2] not in source.data
 
 
 def sharing_fields(examples: Iterable[tuple[str, Any]]) -> set[frozenset[str]]:
@@ -89,8 +52,8 @@ def sharing_fields(examples: Iterable[tuple[str, Any]]) -> set[frozenset[str]]:
 def verdicts(
     outputs: dict[TextField, Output], source: Source, sharing: set[frozenset[str]]
 ) -> dict[str, Verdict]:
-    """For the optional fields. The others only compete for words."""
-    chances = {field: _likelihood(output.logprobs or []) for field, output in outputs.items()}
+    """Settle each optional field from its probe. The others only compete for words."""
+    chances = {field: likelihood(output.logprobs or []) for field, output in outputs.items()}
     claims: dict[TextField, Span] = {}
     kept: dict[TextField, Span] = {}
     settled = {}
@@ -102,9 +65,9 @@ def verdicts(
                 yield other
 
     for field in sorted(outputs, key=lambda field: (field.is_optional, -chances[field])):
-        text = _string_in(outputs[field].text.encode()) or ""
+        text = string_in(outputs[field].text.encode()) or ""
         spans = list(itertools.islice(source.spans(text), _MOST_OCCURRENCES))
-        if spans and chances[field] >= _LEAST_LIKELY:
+        if spans and chances[field] >= LEAST_LIKELY:
             span = claims[field] = min(spans, key=lambda span: any(rivals(field, span, kept)))
             if (
                 not field.is_optional
@@ -116,13 +79,14 @@ def verdicts(
             is_open = False
         elif field.is_quote:
             # It is longer than the budget, which the record's own request then cuts it to.
-            is_open = chances[field] >= _LEAST_LIKELY
+            is_open = chances[field] >= LEAST_LIKELY
         else:
-            is_open = _likelihood((outputs[field].logprobs or [])[:1]) >= _PRESENT
+            is_open = likelihood((outputs[field].logprobs or [])[:1]) >= _PRESENT
         settled[field] = Verdict(
             None, None, chances[field] if is_open else 1 - chances[field], is_open
         )
     for field, span in kept.items():
-        own, others = chances[field], sum(map(chances.__getitem__, rivals(field, span, claims)))
-        settled[field] = Verdict(source.text[slice(*span)], span, own * own / (own + others))
+        chance = chances[field]
+        share = chance / (chance + sum(chances[rival] for rival in rivals(field, span, claims)))
+        settled[field] = Verdict(source.text[slice(*span)], span, chance * share)
     return {field.name: verdict for field, verdict in settled.items() if field.is_optional}

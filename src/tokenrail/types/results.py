@@ -1,16 +1,25 @@
 """What generation gives back."""
 
+import reprlib
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple
+
+from typing_extensions import TypeVar
 
 from tokenrail.types.tools import ToolCall
 
 Origin = Literal["model", "cut", "filled"]
+# The type of an output's value: the class that was its constraint, if one was.
+T = TypeVar("T", default=Any)
+
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxstring = _BRIEFLY.maxother = 200
+_BRIEFLY.maxdict = _BRIEFLY.maxlist = 12
 
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """Both figures are taken before penalties and temperature."""
+    """How likely the model found one token, before penalties and temperature."""
 
     token_id: int
     logprob: float
@@ -27,23 +36,30 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class FieldReport:
-    # How likely the model found the field's tokens, from 0 to 1.
-    confidence: float
+    """What is known of one value of a JSON output."""
+
+    # How likely the model found the field's tokens, from 0 to 1. None if it gives no logprobs.
+    confidence: float | None
     # A quote's start and end in its source, in characters.
     span: tuple[int, int] | None = None
     # "cut" if the budget ended the value early, and "filled" if the budget chose all of it.
     origin: Origin = "model"
+    # For a field that is a choice or a boolean: each option's probability.
+    probabilities: dict[Any, float] | None = field(default=None, hash=False)
 
 
 @dataclass
-class Output:
+class Output(Generic[T]):
+    """One sample of a model's answer, and the verdict on it."""
+
     text: str
     token_ids: list[int]
     # "stop", "length", "tool_calls", or "error" if no token could be drawn.
     finish_reason: str
     # None without a constraint.
     valid: bool | None = None
-    value: Any = None
+    # What the text means. It is None if the output is not valid.
+    value: T = None  # type: ignore[assignment]
     # Why the output is not valid.
     error: str | None = None
     logprobs: list[Logprob] | None = None
@@ -56,11 +72,31 @@ class Output:
     # For each value of a valid JSON output, by its JSON pointer.
     fields: dict[str, FieldReport] = field(default_factory=dict)
 
+    def __repr__(self) -> str:
+        """Show the value, or else the text, and only what is out of the ordinary besides."""
+        shown: dict[str, Any] = {"value": self.value} if self.valid else {"text": self.text}
+        if self.tool_calls:
+            shown = {"text": self.text, "tool_calls": self.tool_calls}
+        shown["valid"], shown["error"] = self.valid, self.error
+        if self.finish_reason not in ("stop", "tool_calls"):
+            shown["finish_reason"] = self.finish_reason
+        parts = [
+            f"{name}={_BRIEFLY.repr(each)}"
+            for name, each in shown.items()
+            if each is not None or name == "value"
+        ]
+        return f"Output({', '.join(parts)})"
+
 
 @dataclass
-class Result:
+class Result(Generic[T]):
+    """The outputs for one prompt: one for each of its `n` samples."""
+
     prompt_token_ids: list[int]
-    outputs: list[Output]
+    outputs: list[Output[T]]
+
+    def __repr__(self) -> str:
+        return f"Result(outputs={self.outputs!r})"
 
 
 class CallPiece(NamedTuple):
@@ -73,7 +109,7 @@ class CallPiece(NamedTuple):
 
 
 @dataclass
-class Piece:
+class Piece(Generic[T]):
     """What a sample has added since its previous piece. Its last piece has the whole `output`."""
 
     text: str
@@ -81,5 +117,5 @@ class Piece:
     token_ids: list[int]
     logprobs: list[Logprob] | None
     index: int
-    output: Output | None = None
+    output: Output[T] | None = None
     calls: list[CallPiece] = field(default_factory=list)

@@ -1,6 +1,8 @@
 """The options of one request."""
 
-from typing import Annotated, Any, Literal, Self
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 import pydantic
 from pydantic import Field
@@ -13,7 +15,42 @@ DEFAULT_MAX_TOKENS = 1024
 THINKING_MAX_TOKENS = 8192
 
 
+def derived_seed(seed: int, index: object) -> int:
+    """The seed of one of several things that share `seed`, such as a sample or a row."""
+    digest = hashlib.blake2b(f"{seed} {index!a}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+class SampleOptions(TypedDict, total=False):
+    """The keyword arguments that shape each sample, for type checkers. None is the default."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    stop: str | Sequence[str] | None
+    max_tokens: int | None
+    min_tokens: int | None
+    seed: int | None
+    logprobs: int | None
+    on_length: Literal["finish", "truncate"] | None
+    thinking_budget: int | None
+    jump_forward: bool | None
+
+
+class SamplingOptions(SampleOptions, total=False):
+    """All the fields of `SamplingParams` as keyword arguments."""
+
+    n: int | None
+
+
 class SamplingParams(Settings):
+    """How one request is sampled. docs/python.md describes each option."""
+
     error_type = RequestError
     noun = "sampling option"
 

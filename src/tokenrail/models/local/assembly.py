@@ -87,7 +87,7 @@ def assemble(config: EngineConfig) -> Assembly:
         _drafter(config, loaded, context, tokenizer, backend),
         backend,
         vocab_size=max(len(tokenizer), max(tokenizer.stop_ids, default=0) + 1),
-        max_batch_size=config.max_batch_size,
+        max_batch_size=config.max_batch_size or loaded.runner.default_batch_size,
         has_shared_weights=is_shared,
     )
     return Assembly(tokenizer, backend, requests, engine)

@@ -38,6 +38,14 @@ class Prompts:
             self._require_room_for(prompt)
         return self._encode(prompt, add_special_tokens)[-(keep_last or 0) :]
 
+    def encode_plain(self, text: str) -> list[int]:
+        """As `encode`, but a part of the text that spells a control token stays text."""
+        if _characters_in(text):
+            self._require_room_for(text)
+        bare, framed = self._tokenizer.encode("a"), self._tokenizer.encode("a", True)
+        start = framed.index(bare[0])
+        return framed[:start] + self._tokenizer.encode_plain(text) + framed[start + len(bare) :]
+
     def _encode(self, prompt: Any, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
             ids = self._tokenizer.encode(prompt, add_special_tokens) if prompt else []

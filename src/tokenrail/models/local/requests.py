@@ -65,14 +65,12 @@ class RequestBuilder(Prompts):
         encode = tokenizer.encode if has_markers else tokenizer.encode_plain
         return Jumper(compiler_for(tokenizer, has_markers).vocabulary, encode)
 
-    def of_prompt(self, prompt: Any, constraint: Any, params: SamplingParams) -> Request:
-        return self.build(
-            self.encode(prompt),
-            _reply(constraint),
-            params,
-            prompt,
-            may_heal=isinstance(prompt, str),
-        )
+    def of_prompt(
+        self, prompt: Any, constraint: Any, params: SamplingParams, source: str | None = None
+    ) -> Request:
+        """The request to continue a text or token ids. Its quotes come from `source`, if given."""
+        ids, may_heal = self.encode(prompt), isinstance(prompt, str)
+        return self.build(ids, _reply(constraint), params, prompt, may_heal, source=source)
 
     def of_chat(
         self,
@@ -80,13 +78,17 @@ class RequestBuilder(Prompts):
         constraint: Any,
         params: SamplingParams,
         options: ChatOptions = _NO_OPTIONS,
+        source: str | None = None,
     ) -> Request:
+        """The request to answer a conversation. Its quotes come from `source`, if given."""
         tools, tool_choice, is_parallel, template_options, keep_last = options
         family = self._family(template_options)
         reply = with_tools(_reply(constraint), tools, tool_choice, is_parallel, family)
         prompt = self.encode_chat(messages, tools, template_options, keep_last)
         continued = self.continued_text(messages, template_options, prompt)
-        return self.build(prompt, reply, params, messages, continued=continued, family=family)
+        return self.build(
+            prompt, reply, params, messages, continued=continued, family=family, source=source
+        )
 
     def _framed(self, reply: Reply, prompt: list[int], family: Family, begins_turn: bool) -> Reply:
         """With the markers that can still come after this prompt."""
@@ -190,14 +192,19 @@ class RequestBuilder(Prompts):
         may_heal: bool = False,
         continued: str = "",
         family: Family | None = None,
+        source: str | None = None,
     ) -> Request:
-        """`given` is the prompt as the caller gave it: a text, token ids or messages."""
+        """Compile `reply` for a tokenised prompt, and check that its shortest output fits.
+
+        `given` is the prompt as the caller gave it: a text, token ids or messages.
+        """
         checkpoint()
         tokenizer, room = self._tokenizer, self.room_after(prompt)
         self._require_known_tokens(params)
         reply = reply.for_generation(tokenizer.token_names)
-        if reply.needs_source and reply.source is None:
-            reply = reply.quoting(Source.of(self._source_in(given, prompt)))
+        if reply.needs_source:
+            source = self._source_in(given, prompt) if source is None else source
+            reply = reply.quoting(Source.of(source))
         begins_turn, begun = is_chat(given) and not continued, ""
         reply = self._framed(reply, prompt, family or tokenizer.family, begins_turn)
         default_tokens = THINKING_MAX_TOKENS if reply.may_think else DEFAULT_MAX_TOKENS
@@ -319,6 +326,4 @@ def _compact(reply: Reply, prefix: str) -> Callable[[], Recognizer] | None:
 
 
 def _reply(constraint: Any) -> Reply:
-    if isinstance(constraint, Reply):
-        return constraint
     return Reply(None if constraint is None else as_constraint(constraint))

@@ -1,0 +1,207 @@
+"""Keep a window of tasks under way on one model.
+
+A task is a generator for one item. It yields queries, is sent their results, and returns the
+item's value. If the model refuses its queries, the error is raised at the `yield`.
+
+A call is a generator one level up. It yields tasks, is sent their outcomes, and returns what the
+user asked for. Most calls yield once; one that needs something for all its items asks that first.
+"""
+
+import collections
+import contextlib
+import queue
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from tokenrail import pacing
+from tokenrail.errors import ModelUnavailable
+from tokenrail.models.base import Answer, Model
+from tokenrail.types.query import Query
+from tokenrail.types.results import Result
+
+T = TypeVar("T")
+
+# So many more queries wait than the model works on, so that it never waits for the driver.
+_BACKLOG = 64
+# Outcomes come in order, so this many may wait for a slow one before them.
+_MOST_ITEMS = 4096
+
+
+class Outcome(NamedTuple, Generic[T]):
+    """How one task ended: with a value, or with the error that it raised."""
+
+    value: T | None = None
+    error: Exception | None = None
+    # What went wrong in the model, if that spoilt all the queries of one of its steps.
+    failure: BaseException | None = None
+
+    def unwrap(self) -> T:
+        """The value. The task's error is raised."""
+        if self.error:
+            raise self.error
+        return self.value  # type: ignore[return-value]
+
+
+Task = Generator[list[Query], list[Result[Any]], T]
+Call = Generator[list[Task[Any]], list[Outcome[Any]], T]
+
+
+def only(task: Task[T]) -> Call[T]:
+    """The call of a single task."""
+    (outcome,) = yield [task]
+    return outcome.unwrap()
+
+
+class Watcher:
+    """Hears how a call is getting on, on the driver's thread."""
+
+    def answered(self, answer: Answer) -> None:
+        """A query has its answer."""
+
+    def progressed(self, done: int, total: int) -> None:
+        """Counts a call's items, or the queries of a call that has only one."""
+
+
+class _Item:
+    """A task under way, with the answers to the queries that it last yielded."""
+
+    def __init__(self, number: int, task: Task[Any]) -> None:
+        self.number, self.task = number, task
+        self.answers: dict[int, Answer] = {}
+        self.asked = 0
+        self.failure: BaseException | None = None
+        self.outcome: Outcome[Any] | None = None
+
+
+class Driver:
+    """One caller's tasks. Its generators never wait: they yield None until `wake` is called.
+
+    So a thread and an event loop can both drive it.
+    """
+
+    def __init__(
+        self, model: Model[Any], wake: Callable[[], object], watcher: Watcher | None = None
+    ) -> None:
+        self._model, self._wake, self._watcher = model, wake, watcher or Watcher()
+        self._window = 2 * model.abilities.concurrency + _BACKLOG
+        self.session = model.open_session()
+        self._job = pacing.Job()
+        self._arrived: queue.SimpleQueue[tuple[_Item, int, Answer]] = queue.SimpleQueue()
+        self._started = self._finished = self._unanswered = 0
+        # The size of the list of tasks that a call has yielded.
+        self._total = 0
+
+    def close(self) -> None:
+        """Cancel whatever is left. Any thread may call it."""
+        self._job.is_cancelled = True
+        self.session.close()
+
+    def run(self, call: Call[T]) -> Generator[None, None, T]:
+        """Do a whole call, and return its value."""
+        outcomes: Any = None
+        while True:
+            try:
+                with self._working():
+                    tasks = call.send(outcomes)
+            except StopIteration as end:
+                return end.value
+            outcomes, self._finished, self._total = [], 0, len(tasks)
+            for outcome in self.outcomes(tasks):
+                if outcome is None:
+                    yield
+                else:
+                    outcomes.append(outcome)
+            _raise_if_all_failed(outcomes)
+
+    def outcomes(self, tasks: Iterable[Task[T]]) -> Iterator[Outcome[T] | None]:
+        """Each task's outcome, in order. Tasks are taken only as the window has room for them."""
+        upcoming = iter(tasks)
+        items: collections.deque[_Item] = collections.deque()
+        while True:
+            # Items that have begun go first, so that few documents are in the cache at once.
+            if not self._arrived.empty():
+                self._take(*self._arrived.get())
+            elif items and items[0].outcome is not None:
+                yield items.popleft().outcome
+            elif self._has_room(len(items)) and (task := next(upcoming, None)) is not None:
+                items.append(_Item(self._started, task))
+                self._started += 1
+                self._advance(items[-1], None)
+            elif items:
+                yield None
+            else:
+                return
+
+    def _has_room(self, items: int) -> bool:
+        return self._unanswered < self._window and items < _MOST_ITEMS
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """What runs inside can be cancelled, and makes way for other callers if it is slow."""
+        self._job.background_from = time.monotonic() + pacing.FOREGROUND_SECONDS
+        with self._job.running():
+            pacing.checkpoint(0)
+            yield
+
+    def _take(self, item: _Item, index: int, answer: Answer) -> None:
+        self._unanswered -= 1
+        item.answers[index] = answer
+        self._watcher.answered(answer)
+        if self._total == 1:
+            self._watcher.progressed(len(item.answers), item.asked)
+        if len(item.answers) < item.asked:
+            return
+        answers = [item.answers.pop(index) for index in range(item.asked)]
+        if all(answer.failure for answer in answers):
+            item.failure = answers[0].failure
+        is_refused = all(answer.refusal for answer in answers)
+        self._advance(item, answers[0].refusal if is_refused else [a.result for a in answers])
+
+    def _advance(self, item: _Item, reply: list[Result[Any]] | Exception | None) -> None:
+        """Resume a task with `reply`, until it has queries under way or has ended."""
+        try:
+            with self._working():
+                prepared = self._next_queries(item.task, reply)
+        except StopIteration as end:
+            self._end(item, Outcome(end.value, None, item.failure))
+        except Exception as error:
+            self._end(item, Outcome(None, error, item.failure))
+        else:
+            item.asked = len(prepared)
+            self._unanswered += item.asked
+
+            def hear(index: int, answer: Answer) -> None:
+                self._arrived.put((item, index, answer))
+                self._wake()
+
+            self.session.submit(item.number, prepared, hear, None)
+
+    def _next_queries(self, task: Task[Any], reply: Any) -> list[Any]:
+        while True:
+            queries = task.throw(reply) if isinstance(reply, Exception) else task.send(reply)
+            try:
+                if queries:
+                    return [self._model.prepare(query) for query in queries]
+                reply = []
+            except Exception as error:
+                reply = error
+
+    def _end(self, item: _Item, outcome: Outcome[Any]) -> None:
+        item.outcome = outcome
+        self.session.finish(item.number)
+        self._finished += 1
+        if self._total > 1:
+            self._watcher.progressed(self._finished, self._total)
+
+
+def _raise_if_all_failed(outcomes: list[Outcome[Any]]) -> None:
+    """If the model failed for every item, its own exception says most, and no result is lost."""
+    if outcomes and all(outcome.failure for outcome in outcomes):
+        raise_failure(outcomes[0].failure)
+
+
+def raise_failure(failure: BaseException | None) -> None:
+    """Raise what went wrong in a model. A server that is out of reach only spoils the outputs."""
+    if failure and not isinstance(failure, ModelUnavailable):
+        raise failure

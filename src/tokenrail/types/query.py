@@ -1,0 +1,57 @@
+"""One request to a model, as plain data: no compiled parser, no callback, nothing of one model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenrail.types.constraints import Constraint
+from tokenrail.types.messages import Tool, ToolChoice
+from tokenrail.types.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The goal of writing one string field of the query's schema, and nothing else.
+
+    The output's `text` is the JSON string as far as it was written, and it has `logprobs`. Both
+    are empty if the field is a quote and the source has none that it could hold.
+    """
+
+    field: str
+    # A quote is given up once it is less likely than this.
+    least_likely: float
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The goal of finding how likely each label is as the answer, with no token drawn.
+
+    The output's `value` is a list with the log of each label's likelihood.
+    """
+
+    labels: tuple[str, ...]
+    # Whether a label counts only where the answer ends after it, and then in any usual spelling.
+    is_whole_answer: bool = True
+
+
+@dataclass(frozen=True)
+class Query:
+    """What a model is asked: a prompt, what the answer must obey, and how it is sampled."""
+
+    # Messages, or a raw prompt: a text, or the token ids that a caller gave.
+    prompt: Any
+    is_chat: bool = False
+    constraint: Constraint | None = None
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    tools: Sequence[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    # The text that quotes come from. By default it is the last user message, or the raw prompt.
+    source: str | None = None
+    # Whether a task wrote the messages. A model with no chat template then reads them as plain
+    # text, one to a line, and the prompt stays cached for the task's next queries.
+    is_from_task: bool = False
+    # What to do in place of writing a whole answer, and the answer's text up to that place.
+    goal: Probe | Scoring | None = None
+    beginning: str = ""
