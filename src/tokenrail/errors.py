@@ -51,6 +51,8 @@ def reason_of(error: BaseException) -> str:
 
 
 class PromptTooLong(RequestError):
+    """A prompt leaves no room in the context."""
+
     def __init__(self, count: object, context: int) -> None:
         super().__init__(count, context)
         self.count, self.context = count, context

@@ -19,7 +19,7 @@ _entry_points: dict[Any, bool] = {}
 
 
 def entry_point(function: Callable[..., Any], *, releases_gil: bool = True) -> Any:
-    """A function that Python may call. It, and all that it calls, must live in one folder."""
+    """Compile a function that Python may call. It, and all it calls, must live in one folder."""
     _mark_version(function)
     options = {"error_model": "numpy", "nogil": releases_gil, "no_cfunc_wrapper": True}
     try:
@@ -36,20 +36,21 @@ def c_function(function: Any, variant: str, **names: Any) -> Any:
 
     `variant` must tell it from the others that are made of `function`, as it names the cache.
     """
-    own = types.FunctionType(function.__code__, function.__globals__ | names)
-    own.__qualname__ += "_" + variant
-    _mark_version(own)
+    twin = types.FunctionType(function.__code__, function.__globals__ | names)
+    twin.__qualname__ += "_" + variant
+    _mark_version(twin)
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(own)
+        return numba.cfunc(signature, cache=True, error_model="numpy")(twin)
     except RuntimeError:
-        return numba.cfunc(signature, error_model="numpy")(own)
+        return numba.cfunc(signature, error_model="numpy")(twin)
 
 
 def _mark_version(function: Any) -> None:
-    """numba names a cache file after the function, and watches that function's own file alone.
+    """Put a digest of the function's folder into its name, and so into that of its cache file.
 
-    pip leaves cache files behind, so an upgrade could otherwise load an older version's code.
+    numba watches only the function's own file, and pip leaves cache files behind. An upgrade could
+    otherwise load an older version's code.
     """
     function.__qualname__ += "_" + _digest(Path(inspect.getfile(function)).parent)
 
@@ -71,7 +72,7 @@ def _announce(is_cached: bool) -> None:
 
 
 class _CompileListener(event.Listener):
-    """numba calls it only when the cache does not have the code."""
+    """Announces a compilation. numba calls it only when the cache does not have the code."""
 
     def on_start(self, started: Any) -> None:
         if (is_cached := _entry_points.get(started.data["dispatcher"])) is not None:

@@ -27,11 +27,11 @@ FOREGROUND_SECONDS = 0.05
 
 
 class Cancelled(BaseException):
-    """Nobody waits for the result. It is no `Exception`, so that no fallback catches it."""
+    """Ends work whose result nobody waits for. It is no `Exception`, so no fallback catches it."""
 
 
 class OutOfWork(Cancelled):
-    """Whoever set the limit turns it into an error that names it."""
+    """Ends work that has passed its limit. Whoever set the limit turns it into an error."""
 
 
 class Job:
@@ -79,14 +79,14 @@ _served_until = 0.0
 
 
 def make_way() -> None:
-    """A request has just arrived, or been worked on."""
+    """Have the background jobs make way for a request that has just arrived or been served."""
     global _served_until
     _served_until = time.monotonic() + _LINGER_SECONDS
 
 
 @contextlib.contextmanager
 def foreground() -> Iterator[None]:
-    """The jobs in the background make way for what runs inside."""
+    """Have the background jobs make way for what runs inside."""
     _in_foreground.add(mark := object())
     try:
         yield
@@ -96,12 +96,13 @@ def foreground() -> Iterator[None]:
 
 
 def forget_other_threads() -> None:
-    """For a forked child, which has none of them."""
+    """Forget the jobs of other threads, which a forked child does not have."""
     _in_foreground.clear()
     _in_background.clear()
 
 
 def checkpoint(units: int = 1) -> None:
+    """Count some work. Raise if it must stop, and rest if it runs in the background."""
     meter = _current.meter
     meter.work += units
     if meter.work > meter.most_work:
@@ -126,7 +127,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
-        """In Python 3.11, `functools.cached_property` has one lock for all instances of a class."""
+        """A cached property with no lock. Python 3.11's has one for all instances of a class."""
 
         def __init__(self, compute: Callable[[Any], Any]) -> None:
             self._compute, self.__doc__ = compute, compute.__doc__

@@ -32,7 +32,7 @@ _RECORDS = (["naïve 你好 🙂", 12], ["plain", 12], 0)
 
 
 def check_tokenizer(tokenizer: Any) -> None:
-    """Raises TokenizerError, naming the token, if masks made for `tokenizer` would be wrong."""
+    """Check a tokenizer. Raises TokenizerError, naming the token, if its masks would be wrong."""
     tokenizer = as_tokenizer(tokenizer)
     checks = (_stop_problems, _byte_problems, _encoding_problems, _round_trip_problems)
     for check in (_call_problems, *checks, _syntax_problems):
@@ -45,7 +45,7 @@ def _describe(tokenizer: Tokenizer, token: int) -> str:
 
 
 def _call_problems(tokenizer: Tokenizer) -> Iterator[str]:
-    """It is called just as the engine calls it."""
+    """Call each method just as the engine does."""
     question = [{"role": "user", "content": "Hello"}]
     chat = functools.partial(tokenizer.apply_chat_template, question, None, return_dict=False)
     calls = {
@@ -72,7 +72,8 @@ def _syntax_problems(tokenizer: Tokenizer) -> Iterator[str]:
         ToolCall("find", {"town": "Zürich", "days": [1, 2]}),
         ToolCall("find", {"town": "Bern"}),
     ]
-    calls, text = calls[: 1 + syntax.is_parallel], syntax.render(calls[: 1 + syntax.is_parallel])
+    calls = calls if syntax.is_parallel else calls[:1]
+    text = syntax.render(calls)
     members = {"town": {"type": "string"}, "days": {"type": "array"}}
     schema = JsonSchema({"type": "object", "properties": members}, whitespace=syntax.whitespace)
     reply = Reply(tools=(("find", schema),), syntax=syntax, least_calls=1)
@@ -93,7 +94,10 @@ def _stop_problems(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _byte_problems(tokenizer: Tokenizer) -> Iterator[str]:
-    """Each token is decoded after a word, as some decoders drop a text's first space."""
+    """Compare each token's bytes with what `decode` gives.
+
+    It is decoded after a word, as some decoders drop a text's first space.
+    """
     anchor = tokenizer.encode_plain("a")
     before = tokenizer.decode(anchor)
     for token, spelled in enumerate(tokenizer.token_bytes):

@@ -1,4 +1,4 @@
-"""A rank file holds only the ordinary tokens. The split and the special tokens are Llama 3's."""
+"""A tokenizer for a rank file. Its split and its special tokens are Llama 3's."""
 
 import base64
 from pathlib import Path
@@ -45,7 +45,7 @@ class TiktokenTokenizer(Tokenizer):
 
     @classmethod
     def from_pretrained(cls, path: str) -> Self:
-        """`path` is a rank file, or a folder with a `tokenizer.model` or a `*.tiktoken`."""
+        """Load a rank file, or a folder's `tokenizer.model` or `*.tiktoken`."""
         given = Path(path)
         candidates = [given, given / "tokenizer.model", given / "original" / "tokenizer.model"]
         file = next(filter(Path.is_file, [*candidates, *sorted(given.glob("*.tiktoken"))]), None)

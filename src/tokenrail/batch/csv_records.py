@@ -58,6 +58,7 @@ def _find_header(path: Path, columns: list[str], encoding: str | None) -> tuple[
 
 
 def read_records(lines: Iterable[str], separator: str) -> Iterator[Record]:
+    """Split lines into records. One with a stray quote ends with its first line."""
     unread, number = iter(lines), 1
     put_back: collections.deque[str] = collections.deque()
     taken: list[str] = []

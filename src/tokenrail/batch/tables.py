@@ -14,7 +14,7 @@ class Row(NamedTuple):
 
 
 class Header(NamedTuple):
-    """The better of two guesses is the smaller."""
+    """A guess at a table's header: the needed columns it lacks, the rows above it, its names."""
 
     lacking: list[str]
     above: int
@@ -22,13 +22,14 @@ class Header(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, int, int]:
+        """What guesses are sorted by. The better one is the smaller."""
         width = sum(map(bool, self.names))
         # Where a needed column is missing, the widest row is the likeliest header.
         return (len(self.lacking), -width, self.above) if self.lacking else (0, self.above, -width)
 
 
 def find_header(table: Iterable[list[Any]], needed: list[str]) -> Header:
-    """A name that differs from a needed one only in case is taken for it."""
+    """The likeliest header. A name that differs from a needed one only in case is taken for it."""
     guesses = []
     for above, cells in enumerate(itertools.islice(table, _MOST_TITLE_ROWS)):
         names = [str(cell).strip() for cell in cells]
@@ -47,5 +48,6 @@ def require_usable(header: Header) -> None:
 
 
 def fields_of(header: Header, cells: list[Any]) -> dict[str, Any]:
+    """A row's cells by their columns' names. A cell with no name gets its column's number."""
     pairs: Iterator = enumerate(itertools.zip_longest(header.names, cells, fillvalue=""), 1)
     return {name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell != ""}

@@ -40,7 +40,8 @@ def read_workbook(path: Path, columns: list[str], sheet: str | None) -> Iterator
                 continue
             if not any(str(cell).strip() for cell in cells):
                 # In a single column it is an empty document, unless nothing follows.
-                blanks += sum(map(bool, header.names)) == 1
+                if sum(map(bool, header.names)) == 1:
+                    blanks += 1
                 continue
             yield from [Row(fields_of(header, []))] * blanks
             yield Row(fields_of(header, cells))

@@ -25,20 +25,19 @@ def _as_json(value: Any) -> str:
 
 
 def _cell(value: Any) -> str:
+    """A value as a CSV cell, which a spreadsheet will not run as a formula."""
+    if value is None:
+        return ""
+    if isinstance(value, dict | list | bool):
+        return _as_json(value)
     if not isinstance(value, str):
-        return (
-            ""
-            if value is None
-            else _as_json(value)
-            if isinstance(value, dict | list | bool)
-            else str(value)
-        )
+        return str(value)
     is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
     return "'" + value if is_formula and not _NUMBER.fullmatch(value) else value
 
 
 class Writer:
-    """JSON Lines."""
+    """Writes results as JSON Lines, and is the base of the other writers."""
 
     def __init__(self, path: Path, columns: list[str]) -> None:
         self.path, self.columns = path, columns
@@ -49,7 +48,7 @@ class Writer:
         return _as_json(record) + "\n"
 
     def _whole_rows(self) -> Iterator[int]:
-        """The length in bytes of each."""
+        """The length in bytes of each row that was written whole."""
         with self.journal.open("rb") as file:
             yield from (len(line) for line in file if line.endswith(b"\n"))
 
@@ -96,7 +95,7 @@ class _CsvWriter(Writer):
 
 
 class _ConvertingWriter(Writer):
-    """For a format that cannot be appended to. The rows gather as JSON Lines first."""
+    """Writes a format that cannot be appended to. The rows gather as JSON Lines first."""
 
     def __init__(self, path: Path, columns: list[str]) -> None:
         super().__init__(path, columns)
@@ -153,14 +152,9 @@ class _ParquetWriter(_ConvertingWriter):
 
     def _source_fields(self) -> dict[str, Any]:
         """A Parquet input's columns, by their names in the output, in which they come first."""
-        is_parquet = self._source.suffix.lower() == ".parquet"
-        return dict(
-            zip(
-                self.columns,
-                self._parquet.read_schema(self._source) if is_parquet else (),
-                strict=False,
-            )
-        )
+        if self._source.suffix.lower() != ".parquet":
+            return {}
+        return dict(zip(self.columns, self._parquet.read_schema(self._source), strict=False))
 
     def _schema(self) -> Any:
         import pyarrow

@@ -5,5 +5,5 @@ ID_FORMS = ("call_{hex}", "{nine}", "functions.{name}:{index}")
 
 
 def call_id(form: str, name: str, index: int, digits: str) -> str:
-    """`digits` are 24 hexadecimal ones."""
+    """A call's id in one of `ID_FORMS`, made from 24 hexadecimal `digits`."""
     return form.format(hex=digits, nine=digits[:9], name=name, index=index)

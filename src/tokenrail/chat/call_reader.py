@@ -32,6 +32,7 @@ def _compiled(text: str, name: str) -> re.Pattern[str]:
 
 
 def _past(fixed: str, name: str, text: str, at: int) -> int:
+    """Where a fixed text that stands at `at` ends. Raises ValueError if it is not there."""
     if not (match := _compiled(fixed, name).match(text, at)):
         raise ValueError(f"{fixed!r} is missing")
     return match.end()
@@ -46,7 +47,7 @@ class Call(NamedTuple):
 
 
 def read_calls(syntax: "ToolSyntax", text: str, tools: Mapping[str, Test]) -> Iterator[Call]:
-    """The whole ones. `text` begins with the trigger."""
+    """The whole calls in a text that begins with the trigger."""
     at, opening = 0, syntax.before_calls
     while call := _read_call(syntax, opening, text, at, tools):
         yield call
@@ -91,13 +92,8 @@ def calls_so_far(
             _past(head + (tags.before_key if tags else "{"), name, text, start)
             at = _past(head, name, text, start)
             if tags:
-                return [
-                    *known,
-                    (
-                        name,
-                        _tagged_so_far(syntax, tags, text, at, functools.partial(is_text, name)),
-                    ),
-                ]
+                begun = _tagged_so_far(syntax, tags, text, at, functools.partial(is_text, name))
+                return [*known, (name, begun)]
             with contextlib.suppress(ValueError):
                 text = text[: syntax.notation.read(text, at)[1]]
             return [*known, (name, text[at:])]
@@ -111,6 +107,7 @@ def _tagged_so_far(
     at: int,
     is_text: Callable[[str], bool | None],
 ) -> str:
+    """As much of some tagged arguments, in JSON, as more text cannot change."""
     members: dict[str, Any] = {}
     while (key := _next_key(syntax, tags, text, at, bool(members))) and is_text(key[1]) is not None:
         try:
@@ -132,7 +129,7 @@ def _tagged_so_far(
 def _next_key(
     syntax: "ToolSyntax", tags: "TaggedArguments", text: str, at: int, is_later: bool
 ) -> re.Match[str] | None:
-    start = tags.separator * is_later + tags.before_key
+    start = tags.separator + tags.before_key if is_later else tags.before_key
     is_over = len(syntax.after_call) > len(start) and text.startswith(syntax.after_call, at)
     if is_over or not text.startswith(start, at):
         return None
@@ -165,10 +162,10 @@ def _read_value(
             break
     for opening in {opening for _, opening in tags.others if text.startswith(opening, at)}:
         with contextlib.suppress(ValueError):
-            value, own_end = syntax.notation.read(text, at + len(opening))
-            own_end = _past(tags.after_other, "", text, own_end)
+            value, value_end = syntax.notation.read(text, at + len(opening))
+            value_end = _past(tags.after_other, "", text, value_end)
             if not (readings and isinstance(value, str)):
-                return [value, *(readings if own_end == end else [])], own_end
+                return [value, *(readings if value_end == end else [])], value_end
     if not readings:
         raise ValueError("an argument has no value")
     return readings, end

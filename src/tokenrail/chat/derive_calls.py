@@ -28,9 +28,10 @@ class _Unknown(Exception):
     """The template's calls do not look as this module expects."""
 
 
-def derive_calls(dummies: DummyChats, own: ReplyFormat) -> tuple[ToolSyntax, ReplyFormat] | None:
+def derive_calls(dummies: DummyChats, layout: ReplyFormat) -> tuple[ToolSyntax, ReplyFormat] | None:
+    """The syntax of calls, and `layout` with the gaps around them. None if it cannot be read."""
     try:
-        return _Derivation(dummies, own).result()
+        return _Derivation(dummies, layout).result()
     except _Unknown:
         return None
 
@@ -47,12 +48,12 @@ def _split(text: str, *words: object) -> list[str]:
 
 
 class _Derivation:
-    def __init__(self, dummies: DummyChats, own: ReplyFormat) -> None:
-        self._dummies, self._format = dummies, own
+    def __init__(self, dummies: DummyChats, layout: ReplyFormat) -> None:
+        self._dummies, self._format = dummies, layout
         self._first = {KEYS[0]: _TEXTS[0]}
 
     def _calls(self, *arguments: dict, content: str = "") -> str:
-        """The reply after its reasoning."""
+        """A reply with one call for each of `arguments`, from where its reasoning ends."""
         dummies, close = self._dummies, self._format.think_close
         text = dummies.reply(content, "", *arguments) or dummies.reply(content, THOUGHT, *arguments)
         head, name, rest = (text or "").partition(FIRST)
@@ -61,9 +62,9 @@ class _Derivation:
         return (head.rpartition(close)[2] if close else head) + name + rest
 
     def _general(self, text: str) -> str:
-        """With a placeholder for whatever changes from call to call."""
-        for own_id in self._dummies.ids():
-            text = text if FIRST in own_id or SECOND in own_id else text.replace(own_id, "{id}")
+        """The text, with a placeholder for whatever changes from call to call."""
+        for call_id in self._dummies.ids():
+            text = text if FIRST in call_id or SECOND in call_id else text.replace(call_id, "{id}")
         parts = pieces(re.sub(f"{FIRST}|{SECOND}", "{name}", text))
         return "".join("{index}" if part in ("0", "1", "2") else part for part in parts)
 
@@ -72,18 +73,18 @@ class _Derivation:
         as_json = re.search(rf'\{{(\s*)"{KEYS[0]}":(\s*)"{_TEXTS[0]}"\s*\}}', rest)
         if as_json:
             written, after_name, tail = as_json[0], rest[: as_json.start()], rest[as_json.end() :]
-            layout = "flexible" if as_json[1] else "spaced" if as_json[2] else "compact"
-            syntax = ToolSyntax(whitespace=layout, is_sorted=self._is_sorted())
+            whitespace = "flexible" if as_json[1] else "spaced" if as_json[2] else "compact"
+            syntax = ToolSyntax(whitespace=whitespace, is_sorted=self._is_sorted())
         elif f"'{KEYS[0]}'" in rest or "\\" in rest or self._dummies.arguments_as_text:
             raise _Unknown
         else:
             syntax, after_name, tail = self._tagged()
             written = rest[len(after_name) : len(rest) - len(tail)]
-        syntax, own = self._framed(syntax, head, after_name + written, tail)
+        syntax, reply_format = self._framed(syntax, head, after_name + written, tail)
         syntax = dataclasses.replace(syntax, after_name=self._general(after_name))
         syntax = self._with_empty_call(syntax)
         self._require_round_trip(syntax)
-        return syntax, own
+        return syntax, reply_format
 
     def _is_sorted(self) -> bool:
         text = self._calls(dict(zip(KEYS, _TEXTS, strict=False)))
@@ -92,7 +93,10 @@ class _Derivation:
     def _framed(
         self, syntax: ToolSyntax, head: str, first: str, tail: str
     ) -> tuple[ToolSyntax, ReplyFormat]:
-        """`head` stands before the first name, `first` after it, and `tail` after the last call."""
+        """Add the texts that stand before, between and after the calls.
+
+        `head` stands before the first name, `first` after it, and `tail` after the last call.
+        """
         gap, head = split_gap(self._general(head))
         tail, ending = self._without_ending(self._general(tail))
         try:
@@ -119,7 +123,7 @@ class _Derivation:
             separator=separator,
             after_calls=tail.removeprefix(after_call),
         )
-        gap = LONGEST_GAP * bool(gap or self._has_gap_after_content(trigger))
+        gap = LONGEST_GAP if gap or self._has_gap_after_content(trigger) else 0
         return syntax, dataclasses.replace(self._format, call_gap=gap, after_calls=ending)
 
     def _has_gap_after_content(self, trigger: str) -> bool:
@@ -127,22 +131,24 @@ class _Derivation:
         return bool(re.search(f"{ANSWER}[{BLANKS}]+{re.escape(trigger)}", text))
 
     def _trigger(self, head: str) -> tuple[str, bool]:
-        """Text that only calls begin with. If it has no marker, prose may have it further on."""
+        """The text that only calls begin with, and whether it counts only at a reply's start.
+
+        That is so if it has no marker, as prose may then have it further on.
+        """
         fixed = re.split(r"\{(?:id|index|name)\}", head)[0]
         taken = common_start(fixed, "".join(self._format.after_answer))
-        own = pieces(fixed.removeprefix(taken))
-        if own and is_marker(own[0]):
-            return taken + own[0], False
+        parts = pieces(fixed.removeprefix(taken))
+        if parts and is_marker(parts[0]):
+            return taken + parts[0], False
         return fixed, not re.match(r"<\S|\[[A-Z]", fixed)
 
     def _without_ending(self, tail: str) -> tuple[str, tuple[str, ...]]:
         """What closes the calls, and what may follow them as it follows an answer."""
         dummies = self._dummies
-        answer = (dummies.reply(ANSWER) or dummies.reply(ANSWER, THOUGHT) or "").partition(ANSWER)[
-            2
-        ]
-        if (own := dummies.before_stop(tail)) is not None:
-            tail, answer = own, dummies.before_stop(answer) or ""
+        reply = dummies.reply(ANSWER) or dummies.reply(ANSWER, THOUGHT) or ""
+        answer = reply.partition(ANSWER)[2]
+        if (before_stop := dummies.before_stop(tail)) is not None:
+            tail, answer = before_stop, dummies.before_stop(answer) or ""
         elif not common_end(tail.rstrip(), answer.rstrip()) and answer.strip():
             # A turn of calls has an end of its own, which is no stop token here.
             answer = "".join(filter(is_marker, pieces(tail.rstrip())[-1:]))
@@ -151,7 +157,7 @@ class _Derivation:
         return kept, tuple(pieces(tail.removeprefix(kept)))
 
     def _around(self, first: Any, second: Any, *words: object) -> list[str]:
-        """After the name, each key and each of `words`, in a call with those two values."""
+        """What follows the name, each key and each of `words`, in a call with those two values."""
         rest = _split(self._calls({KEYS[1]: first, KEYS[0]: second}), FIRST)[1]
         return _split(rest, KEYS[1], words[0], KEYS[0], words[1])
 
@@ -182,6 +188,7 @@ class _Derivation:
     def _with_other_values(
         self, tags: TaggedArguments, quote: str
     ) -> tuple[TaggedArguments, Notation]:
+        """Find how values that are not strings are written."""
         texts = {
             name: self._written(value, tags).removesuffix(tags.after_other)
             for name, value in _OF_TYPE.items()
@@ -204,6 +211,7 @@ class _Derivation:
         return tags, notation
 
     def _with_awkward_strings(self, tags: TaggedArguments, notation: Notation) -> TaggedArguments:
+        """Find how a string with quotes and line breaks is written: bare, wrapped or escaped."""
         text = self._written(_AWKWARD, tags)
         if _AWKWARD in text:
             wrapper = tuple(text.split(_AWKWARD, 1))
@@ -217,7 +225,7 @@ class _Derivation:
         raise _Unknown
 
     def _with_empty_call(self, syntax: ToolSyntax) -> ToolSyntax:
-        """A call with no arguments may be shorter than the parts of one that has some."""
+        """Add how a call with no arguments is written, if that is shorter than the usual parts."""
         try:
             rest = self._general(_split(self._calls({}), FIRST)[1])
         except _Unknown:
@@ -229,7 +237,8 @@ class _Derivation:
         return dataclasses.replace(syntax, without_arguments=rest[: rest.rindex(closer)])
 
     def _require_round_trip(self, syntax: ToolSyntax) -> None:
-        calls = _CHECK[: 1 + syntax.is_parallel]
+        """Give up unless the syntax reads back other calls that the template writes."""
+        calls = _CHECK if syntax.is_parallel else _CHECK[:1]
         expected = [ToolCall(*each) for each in zip((FIRST, SECOND), calls, strict=False)]
         tests = {call.name: call.arguments.__eq__ for call in expected}
         if syntax.parse(split_gap(self._calls(*calls))[1], tests) != ("", expected):
@@ -245,6 +254,5 @@ def _reads_as(notation: Notation, text: str, at: int, expected: Any) -> bool:
         value, end = notation.read(text, at)
     except ValueError:
         return False
-    return end == len(text) and json.dumps(value, sort_keys=True) == json.dumps(
-        expected, sort_keys=True
-    )
+    read, wanted = (json.dumps(each, sort_keys=True) for each in (value, expected))
+    return end == len(text) and read == wanted

@@ -6,7 +6,10 @@ from tokenrail.types.reply_format import LONGEST_GAP, ReplyFormat
 
 
 def derive_format(dummies: DummyChats, known: tuple[str, str] | None, is_used: bool) -> ReplyFormat:
-    """`known` are markers of reasoning from elsewhere, and `is_used` says the template has them."""
+    """Find the fixed texts around a reply's reasoning and its answer.
+
+    `known` are markers of reasoning from elsewhere, and `is_used` says that the template has them.
+    """
     plain, thinking = dummies.reply(ANSWER) or "", dummies.reply(ANSWER, THOUGHT) or ""
     before, _, after = (plain if ANSWER in plain else thinking).partition(ANSWER)
     opening, closing = _around_thought(dummies, thinking, before if ANSWER in plain else "")
@@ -29,14 +32,17 @@ def derive_format(dummies: DummyChats, known: tuple[str, str] | None, is_used: b
         think_open,
         think_close,
         may_open=bool(think_open) and (bool(closing) or is_used),
-        think_gap=LONGEST_GAP * (has_gaps or (is_used and not closing)),
+        think_gap=LONGEST_GAP if has_gaps or (is_used and not closing) else 0,
         before_answer=before_answer,
         after_answer=_ending(dummies, after) if is_enclosed else (),
     )
 
 
 def _around_thought(dummies: DummyChats, thinking: str, before_answer: str) -> tuple[str, str]:
-    """`before_answer` is what stands there in a reply with no reasoning."""
+    """The texts before and after reasoning.
+
+    `before_answer` is what stands before the answer in a reply with no reasoning.
+    """
     opening, thought, rest = thinking.partition(THOUGHT)
     closing, plain = rest.partition(ANSWER)[0], before_answer
     if not thought:
@@ -50,25 +56,26 @@ def _around_thought(dummies: DummyChats, thinking: str, before_answer: str) -> t
     if not thought:
         return "", ""
     shared = common_end(closing, plain)
-    is_own = shared.strip() == plain.strip() and closing.removesuffix(shared).strip()
-    return opening, closing.removesuffix(shared) if is_own and shared.strip() else closing
+    is_the_answers = shared.strip() == plain.strip() and closing.removesuffix(shared).strip()
+    return opening, closing.removesuffix(shared) if is_the_answers and shared.strip() else closing
 
 
 def _opened_by(prompt: str, think_close: str) -> str:
     """The shortest end of a prompt that always opens reasoning, by which it can be known."""
-    own = pieces(prompt.rstrip())
-    for start in reversed(range(len(own))):
-        text = "".join(own[start:])
+    parts = pieces(prompt.rstrip())
+    for start in reversed(range(len(parts))):
+        text = "".join(parts[start:])
         if (
-            is_marker(own[start]) or not start or len(own) - start > 4
+            is_marker(parts[start]) or not start or len(parts) - start > 4
         ) and not think_close.endswith(text):
             return text
     return ""
 
 
 def _ending(dummies: DummyChats, after: str) -> tuple[str, ...]:
-    own = dummies.before_stop(after)
-    if own is None:
+    """The pieces that follow an answer, up to the stop token."""
+    ending = dummies.before_stop(after)
+    if ending is None:
         # The last marker must be what ends the turn, although it is no stop token here.
-        own = "".join(pieces(after.rstrip())[:-1])
-    return tuple(pieces(own)) if any(map(is_marker, pieces(own))) else ()
+        ending = "".join(pieces(after.rstrip())[:-1])
+    return tuple(pieces(ending)) if any(map(is_marker, pieces(ending))) else ()

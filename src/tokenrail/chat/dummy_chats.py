@@ -33,7 +33,7 @@ def _markers(text: str) -> list[str]:
 
 
 class DummyChats:
-    """Each method gives None where the template refuses."""
+    """Renders made-up conversations. Each method gives None where the template refuses."""
 
     def __init__(self, render: Render, stops: Iterable[str]) -> None:
         self._render, self._stops = render, list(filter(None, stops))
@@ -55,6 +55,7 @@ class DummyChats:
         self._header = min(filter(None, starts), key=len, default="")
 
     def whole(self, messages: list[Any], asks: bool, **options: Any) -> str | None:
+        """The whole prompt. `asks` says whether it ends by opening the assistant's turn."""
         options = {"tools": self.tools, "continue_final_message": False, **options}
         try:
             return self._render(messages, add_generation_prompt=asks, **options)
@@ -66,17 +67,18 @@ class DummyChats:
         return text.rpartition(QUESTION)[2] if text and QUESTION in text else None
 
     def ids(self) -> list[str]:
+        """The ids of two calls, in the form that the template takes."""
         names = enumerate((FIRST, SECOND))
         return [call_id(self.id_form, name, at, "abcdef"[at : at + 3] * 8) for at, name in names]
 
     def message(self, content: str, thought: str = "", *arguments: dict) -> dict[str, Any]:
-        """With one call for each of `arguments`."""
+        """An assistant's message, with one call for each of `arguments`."""
         message: dict[str, Any] = {"role": "assistant", "content": content}
         message |= dict.fromkeys(REASONING_FIELDS, thought) if thought else {}
-        for own_id, name, own in zip(self.ids(), (FIRST, SECOND), arguments, strict=False):
-            given = json.dumps(own) if self.arguments_as_text else own
+        for identifier, name, values in zip(self.ids(), (FIRST, SECOND), arguments, strict=False):
+            given = json.dumps(values) if self.arguments_as_text else values
             call = {
-                "id": own_id,
+                "id": identifier,
                 "type": "function",
                 "function": {"name": name, "arguments": given},
             }
@@ -85,12 +87,12 @@ class DummyChats:
 
     def reply(self, content: str, thought: str = "", *arguments: dict) -> str | None:
         """What stands in the assistant's turn, up to its stop token if that is known."""
-        text = None
-        # Some templates show reasoning only while it is switched on.
-        for options in ({}, {"enable_thinking": True, "thinking": True})[: 1 + bool(thought)]:
-            if text is None or THOUGHT not in text:
-                message = self.message(content, thought, *arguments)
-                text = self._after_question([message], False, **options) or text
+        message = self.message(content, thought, *arguments)
+        text = self._after_question([message], False)
+        if thought and THOUGHT not in (text or ""):
+            # Some templates show reasoning only while it is switched on.
+            options = {"enable_thinking": True, "thinking": True}
+            text = self._after_question([message], False, **options) or text
         if text is None:
             return None
         text = text[len(common_start(text, self._header)) :]
@@ -103,17 +105,14 @@ class DummyChats:
         # Some go on with another turn, whether it is asked for or not.
         end, *start = _markers(self.prompt)[:2] or [""]
         before, found, extra = text.rpartition("".join([end, *start]) or QUESTION)
-        return (
-            before + end
-            if start and found and _markers(extra) and "qx" not in extra.lower()
-            else text
-        )
+        has_extra_turn = start and found and _markers(extra) and "qx" not in extra.lower()
+        return before + end if has_extra_turn else text
 
     def opening(self) -> str:
-        """What the prompt has of the reply."""
+        """The start of the reply that the prompt already holds."""
         return self.prompt[len(self._header) :]
 
     def before_stop(self, ending: str) -> str | None:
-        """None if it has no stop token."""
+        """The text before the first stop token, or None if it has none."""
         stop = re.search("|".join(map(re.escape, self._stops)) or "(?!)", ending)
         return ending[: stop.start()] if stop else None

@@ -20,6 +20,8 @@ _INSTRUCTION = "Qxinstruction"
 
 @dataclass(frozen=True)
 class Family:
+    """How a model writes reasoning and calls, and what its template shows of a conversation."""
+
     # None if the model has a syntax of its own that is not known.
     syntax: ToolSyntax | None
     format: ReplyFormat = field(default_factory=ReplyFormat)
@@ -35,6 +37,7 @@ class Family:
 
 
 def declared_family(syntax: ToolSyntax, think_markers: tuple[str, str] | None) -> Family:
+    """The family of a tokenizer that states its own syntax."""
     return Family(
         syntax, ReplyFormat(*think_markers, may_open=True) if think_markers else ReplyFormat()
     )
@@ -43,7 +46,10 @@ def declared_family(syntax: ToolSyntax, think_markers: tuple[str, str] | None) -
 def derive_family(
     render: Render, source: str | None, stops: Iterable[str], think_markers: tuple[str, str] | None
 ) -> Family:
-    """`source` is the template's text, or None where code writes the prompt."""
+    """Find a family by rendering made-up conversations with its template.
+
+    `source` is the template's text, or None where code writes the prompt.
+    """
     dummies = DummyChats(render, stops)
     if think_markers is None and source and THINK_MARKERS[1] in source:
         think_markers = THINK_MARKERS
@@ -51,26 +57,28 @@ def derive_family(
     if (prompt := dummies.whole([USER], True)) is None:
         return Family(None, ReplyFormat(*think_markers) if think_markers else ReplyFormat())
     shows_tools, syntax, shows_calls = SECOND in prompt, None, False
-    own = derive_format(dummies, think_markers if is_used else None, is_used)
-    for dummies.id_form, dummies.arguments_as_text in itertools.product(ID_FORMS, (False, True)):
-        reply = dummies.reply("", "", {KEYS[0]: ANSWER}) or dummies.reply(
-            "", ANSWER, {KEYS[0]: ANSWER}
-        )
-        shows_calls |= KEYS[0] in (reply or "")
-        if KEYS[0] in (reply or ""):
-            own = derive_format(dummies, think_markers if is_used else None, is_used)
-            if derived := derive_calls(dummies, own):
-                syntax, own = derived
+    layout = derive_format(dummies, think_markers if is_used else None, is_used)
+    for id_form, arguments_as_text in itertools.product(ID_FORMS, (False, True)):
+        dummies.id_form, dummies.arguments_as_text = id_form, arguments_as_text
+        arguments = {KEYS[0]: ANSWER}
+        reply = dummies.reply("", "", arguments) or dummies.reply("", ANSWER, arguments) or ""
+        if KEYS[0] in reply:
+            shows_calls = True
+            layout = derive_format(dummies, think_markers if is_used else None, is_used)
+            if derived := derive_calls(dummies, layout):
+                syntax, layout = derived
                 break
     else:
         dummies.id_form, dummies.arguments_as_text = ID_FORMS[0], False
-    if think_markers and not own.think_close:
-        own = dataclasses.replace(own, think_open=think_markers[0], think_close=think_markers[1])
+    if think_markers and not layout.think_close:
+        layout = dataclasses.replace(
+            layout, think_open=think_markers[0], think_close=think_markers[1]
+        )
     # A template that shows tools and no calls leaves the syntax to what the model has learnt.
     has_own_calls = shows_calls or (shows_tools and not _asks_for_default(prompt))
     return Family(
         syntax or (None if has_own_calls else ToolSyntax()),
-        own,
+        layout,
         dummies.id_form,
         dummies.arguments_as_text,
         shows_tools,
@@ -81,22 +89,27 @@ def derive_family(
 
 
 def with_response_template(derived: Family, spec: Mapping[str, Any]) -> Family:
-    own, markers = derived.format, response_template.think_markers_of(spec)
-    if markers and not (own.think_close and markers[1] in own.think_close):
-        own = dataclasses.replace(own, think_open=markers[0], think_close=markers[1])
-        own = dataclasses.replace(own, may_open=True, think_gap=LONGEST_GAP)
+    """The family, corrected by a checkpoint's `response_template`."""
+    layout, markers = derived.format, response_template.think_markers_of(spec)
+    if markers and not (layout.think_close and markers[1] in layout.think_close):
+        layout = dataclasses.replace(layout, think_open=markers[0], think_close=markers[1])
+        layout = dataclasses.replace(layout, may_open=True, think_gap=LONGEST_GAP)
     syntax = response_template.syntax_of(spec, derived.syntax)
     if syntax is not derived.syntax:
-        own = dataclasses.replace(own, after_calls=())
-    return dataclasses.replace(derived, syntax=syntax, format=own)
+        layout = dataclasses.replace(layout, after_calls=())
+    return dataclasses.replace(derived, syntax=syntax, format=layout)
 
 
 def _asks_for_default(prompt: str) -> bool:
+    """Whether a prompt describes the syntax of calls that `ToolSyntax()` has."""
     return all(text in prompt for text in ("<tool_call>", '"name"', '"arguments"'))
 
 
 def _shows_results(dummies: DummyChats, shows_calls: bool) -> bool:
-    """A template that knows no calls would at best show a role that its model has never seen."""
+    """Whether the template shows tools' results.
+
+    One that knows no calls would at best show a role that its model has never seen.
+    """
     result = {"role": "tool", "content": RESULT, "tool_call_id": dummies.ids()[0], "name": FIRST}
     calls = [dummies.message("", thought, {KEYS[0]: ANSWER}) for thought in ("", ANSWER)]
     texts = (dummies.whole([USER, call, result], True) or "" for call in calls)
@@ -104,6 +117,8 @@ def _shows_results(dummies: DummyChats, shows_calls: bool) -> bool:
 
 
 def _shown_roles(dummies: DummyChats, source: str | None) -> tuple[bool, bool, bool]:
+    """Whether the template shows a first system message, a later one, and a developer's."""
+
     def shows(role: str, *before: dict) -> bool:
         messages = [*before, {"role": role, "content": _INSTRUCTION}, USER]
         return _INSTRUCTION in (dummies.whole(messages, True) or "")

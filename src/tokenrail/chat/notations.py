@@ -12,6 +12,7 @@ _PYTHON_PARTS = re.compile(
     r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[][{}]|[-+.\w]+|[\s,:]""", re.DOTALL
 )
 _WORD = re.compile(r"[-+.\w]+")
+_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
 _CONSTANTS = {"True": True, "False": False, "None": None}
 
 
@@ -24,7 +25,7 @@ _DECODER = json.JSONDecoder(parse_constant=_refuse)
 
 @dataclass(frozen=True)
 class Notation:
-    """JSON, and with `has_python` Python's literals too.
+    """How a family writes a value: as JSON, and with `has_python` as Python's literals too.
 
     With `quote` it is neither: keys are bare, and a string stands unescaped between two of those.
     """
@@ -67,17 +68,15 @@ class Notation:
             return text[at + len(self.quote) : end], end + len(self.quote)
         if not (closer := {"[": "]", "{": "}"}.get(text[at : at + 1])):
             word = _WORD.match(text, at)
-            is_constant = word and word[0] in _CONSTANTS
-            return (
-                (_CONSTANTS[word[0]], word.end())
-                if word and is_constant
-                else _DECODER.raw_decode(text, at)
-            )
+            if word and word[0] in _CONSTANTS:
+                return _CONSTANTS[word[0]], word.end()
+            return _DECODER.raw_decode(text, at)
         keys: list[str] = []
         items: list[Any] = []
         at += 1
         while not text.startswith(closer, at):
-            at += len(comma) * (bool(items) and text.startswith(comma, at))
+            if items and text.startswith(comma, at):
+                at += len(comma)
             if closer == "}":
                 keys.append(text[at : text.index(colon, at)])
                 at += len(keys[-1]) + len(colon)
@@ -89,7 +88,8 @@ class Notation:
 def _read_python(text: str, start: int) -> tuple[Any, int]:
     end, depth = start, 0
     while (part := _PYTHON_PARTS.match(text, end)) and (depth or end == start):
-        end, depth = part.end(), depth + (part[0] in "[{") - (part[0] in "]}")
+        end = part.end()
+        depth += _DEPTH_CHANGES.get(part[0], 0)
     try:
         with warnings.catch_warnings(action="ignore"):
             # Python has values that JSON lacks, and this refuses those.

@@ -8,6 +8,7 @@ _PIECE = re.compile(rf"\{{(?:name|id|index)\}}|{_MARKER}|\w+|.", re.DOTALL)
 
 
 def pieces(text: str) -> list[str]:
+    """The text, cut into placeholders, markers, words and single characters."""
     return _PIECE.findall(text)
 
 

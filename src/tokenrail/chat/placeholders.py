@@ -11,6 +11,7 @@ _PLACEHOLDER = re.compile(rf"{_NONCE}(\d{{7}})")
 
 
 def hide(text: str) -> str:
+    """A placeholder for each character of the text."""
     return "".join(f"{_NONCE}{ord(character):07d}" for character in text)
 
 

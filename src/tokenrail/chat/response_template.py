@@ -32,6 +32,7 @@ def think_markers_of(spec: Spec) -> tuple[str, str] | None:
 
 
 def syntax_of(spec: Spec, derived: ToolSyntax | None) -> ToolSyntax | None:
+    """The syntax that the response template reads back: `derived`, if that is one."""
     field = _field(spec, "tool_calls")
     if not field or (derived and _reads_back(spec, derived, _CALLS[:1])):
         return derived
@@ -93,11 +94,12 @@ def _sample(pattern: Any) -> str:
 
 
 def _candidates(field: Spec) -> Iterator[ToolSyntax]:
+    """The syntaxes that a response template's field of calls may describe."""
     opener, closer = _text_of(field, "open"), _text_of(field, "close")
     before, has_name, after = opener.partition("{name}")
-    own = ToolSyntax(_trigger(before), before, after, closer, separator="")
+    single = ToolSyntax(_trigger(before), before, after, closer, separator="")
     listed = dataclasses.replace(
-        own, before_calls=f"{opener}[", after_calls=f"]{closer}", separator=", "
+        single, before_calls=f"{opener}[", after_calls=f"]{closer}", separator=", "
     )
     options = field.get("content_args") or {}
     if field.get("content") == "python-call-list":
@@ -114,38 +116,39 @@ def _candidates(field: Spec) -> Iterator[ToolSyntax]:
         parts = re.split(r"\{key\}|\{value\}", _sample(options.get("tag_pattern")))
         if len(parts) == 3:
             tags = TaggedArguments(parts[0], parts[1], parts[1], parts[2])
-            yield dataclasses.replace(own, arguments=tags)
+            yield dataclasses.replace(single, arguments=tags)
     elif has_name and options.get("string_delims"):
         quote = options["string_delims"][0][0]
         yield dataclasses.replace(
-            own,
+            single,
             after_name=after + "{",
             after_call="}" + closer,
             arguments=TaggedArguments("", ":" + quote, ":", quote, ",", after_json=""),
             notation=Notation(quote=quote, is_compact=True),
         )
     elif has_name:
-        yield own
+        yield single
     else:
         name, arguments = _keys_of(field.get("transform"))
         start, middle = f'{{{json.dumps(name)}: "', f'", {json.dumps(arguments)}: '
         yield dataclasses.replace(
-            own, before_name=opener + start, after_name=middle, after_call="}" + closer
+            single, before_name=opener + start, after_name=middle, after_call="}" + closer
         )
         yield dataclasses.replace(listed, before_name=start, after_name=middle, after_call="}")
 
 
 def _trigger(head: str) -> str:
-    """Up to its first marker."""
-    own = pieces(head)
-    return "".join(own[: next((at for at, p in enumerate(own, 1) if is_marker(p)), len(own))])
+    """The start of a call's text, up to its first marker."""
+    parts = pieces(head)
+    return "".join(parts[: next((at for at, p in enumerate(parts, 1) if is_marker(p)), len(parts))])
 
 
 def _keys_of(transform: Any) -> tuple[str, str]:
-    """Those of a call's JSON object, for its name and its arguments."""
+    """The keys under which a call's JSON object has its name and its arguments."""
     function = transform.get("function") if isinstance(transform, Mapping) else None
-    own = function if isinstance(function, Mapping) else {}
+    keys = function if isinstance(function, Mapping) else {}
     name, arguments = (
-        str(own.get(key, key)).strip("{}").removeprefix("content.") for key in ("name", "arguments")
+        str(keys.get(key, key)).strip("{}").removeprefix("content.")
+        for key in ("name", "arguments")
     )
     return name, arguments

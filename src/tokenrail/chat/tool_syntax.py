@@ -84,14 +84,12 @@ class ToolSyntax:
         return [closer + tags.separator + tags.before_key, closer + self.after_call]
 
     def render(self, calls: Iterable[ToolCall]) -> str:
+        """The calls, as the model would write them."""
         written = []
         for index, call in enumerate(calls):
             before, after = (self.before_name + "{name}" + self.after_name), self.after_call
-            for word, text in {
-                "{id}": call.id or index,
-                "{index}": index,
-                "{name}": call.name,
-            }.items():
+            values = {"{id}": call.id or index, "{index}": index, "{name}": call.name}
+            for word, text in values.items():
                 before, after = before.replace(word, str(text)), after.replace(word, str(text))
             written.append(before + self._render_arguments(call) + after)
         return self.lead + self.before_calls + self.separator.join(written) + self.after_calls
@@ -111,7 +109,7 @@ class ToolSyntax:
         return tags.separator.join(written)
 
     def calls_start(self, text: str) -> int:
-        """Where the trigger is, or -1."""
+        """Where in a reply the trigger is, or -1."""
         return text.find(self.trigger, 0, len(self.trigger) if self.is_at_start else None)
 
     def parse(

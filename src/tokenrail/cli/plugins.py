@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from tokenrail.chat.family import Family
 from tokenrail.cli import options
 from tokenrail.errors import TokenizerError
 from tokenrail.types.tools import ToolCall
@@ -56,14 +57,16 @@ def _check(settings: dict[str, Any]) -> None:
     click.echo("\n".join(_described(tokenizer.family)))
 
 
-def _described(family: Any) -> list[str]:
-    own, syntax = family.format, family.syntax
-    reasoning = f"{own.think_open!r} ... {own.think_close!r}" if own.think_close else "none"
+def _described(family: Family) -> list[str]:
+    layout, syntax = family.format, family.syntax
+    reasoning = (
+        f"{layout.think_open!r} ... {layout.think_close!r}" if layout.think_close else "none"
+    )
     lines = [f"Reasoning: {reasoning}"]
-    lines += [f"An answer begins with: {own.before_answer!r}"] if own.before_answer else []
+    lines += [f"An answer begins with: {layout.before_answer!r}"] if layout.before_answer else []
     if syntax is None:
         return [*lines, "Tool calls: the syntax is unknown, so requests with tools are refused"]
     calls = [ToolCall(name, {"text": "a", "count": 1}) for name in ("first", "second")]
-    lines.append(f"Tool calls: {syntax.render(calls[: 1 + syntax.is_parallel])!r}")
+    lines.append(f"Tool calls: {syntax.render(calls if syntax.is_parallel else calls[:1])!r}")
     where = "by the chat template" if family.shows_tools else "in the system prompt, by tokenrail"
     return [*lines, f"Tools are described {where}"]

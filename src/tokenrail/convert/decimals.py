@@ -1,10 +1,12 @@
-"""pydantic reads a JSON number as a float first, so a Decimal's digits are handed over as text."""
+"""Hand a Decimal's digits to pydantic as text, as it reads a JSON number as a float first."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from tokenrail.convert.keywords import TYPE_KEYWORD
+from tokenrail.convert.subschemas import subschemas
 
 _EXACT_TYPES = ("decimal", "fraction")
 
@@ -19,9 +21,18 @@ def _numeral(text: str) -> _Numeral:
     return numeral
 
 
+@functools.lru_cache(maxsize=256)
+def _has_exact_numbers(source: str) -> bool:
+    facts = (schema.get(TYPE_KEYWORD, {}) for schema in subschemas(json.loads(source)))
+    return any(each.get("type") in _EXACT_TYPES for each in facts)
+
+
 def with_decimals_as_text(text: str, source: str) -> str:
-    """`source` is the schema of a type, which `text` satisfies."""
-    if not any(f'{{"type": "{name}"' in source for name in _EXACT_TYPES):
+    """The JSON text, with each number that is to become a Decimal or a Fraction quoted.
+
+    `source` is the schema of a type, which `text` satisfies.
+    """
+    if not _has_exact_numbers(source):
         return text
     root = json.loads(source)
     return json.dumps(
@@ -62,6 +73,7 @@ def _options(schema: Any, definitions: dict[str, Any], names: tuple[str, ...]) -
 
 
 def _has_tags_of(schema: dict, value: dict) -> bool:
+    """Whether an object has the constants by which a union knows this schema."""
     members = schema.get("properties", {})
     tags = [key for key in value if isinstance(members.get(key), dict) and "const" in members[key]]
     return all(members[key]["const"] == value[key] for key in tags)

@@ -41,6 +41,7 @@ _HOUR = datetime.timedelta(hours=1)
 
 
 def schema_of(adapter: pydantic.TypeAdapter) -> dict[str, Any]:
+    """The JSON Schema of what the adapter's type accepts."""
     root = adapter.json_schema(schema_generator=_Generator)
     for schema in list(_schemas_in(root)):
         _settle_facts(schema)
@@ -51,7 +52,10 @@ def schema_of(adapter: pydantic.TypeAdapter) -> dict[str, Any]:
 
 
 class _Generator(GenerateJsonSchema):
-    """It leaves a limit beside the keyword, where pydantic puts those that follow a validator."""
+    """pydantic's generator of schemas, made to record the facts of strings and numbers.
+
+    It leaves a limit beside the keyword, where pydantic puts those that follow a validator.
+    """
 
     def build_schema_type_to_method(self) -> Any:
         methods = super().build_schema_type_to_method()
@@ -97,7 +101,7 @@ class _Generator(GenerateJsonSchema):
             facts |= {"regex_engine": "python-re", "flags": pattern.flags}
 
     def chain_schema(self, schema: Any) -> Any:
-        """A pattern that follows a validator is a later step, which pydantic leaves out."""
+        """Add a pattern that follows a validator. It is a later step, which pydantic leaves out."""
         described = super().chain_schema(schema)
         for step in schema["steps"][1:]:
             if (inner := step.get("schema", {})).get("type") == "str" and "pattern" in inner:
@@ -115,7 +119,7 @@ class _Generator(GenerateJsonSchema):
     counter_schema = ordered_dict_schema = dict_schema
 
     def tagged_union_schema(self, schema: Any) -> Any:
-        """The tag chooses the class, so it must be written even where it has a default."""
+        """Require the tag even where it has a default, as it chooses the class."""
         described = super().tagged_union_schema(schema)
         tag = described.pop("discriminator", {}).get("propertyName", schema["discriminator"])
         if "oneOf" in described:
@@ -171,6 +175,7 @@ def _schemas_in(schema: Any) -> Iterator[dict]:
 
 
 def _settle_facts(schema: dict) -> None:
+    """Turn a schema's facts into JSON Schema's own keywords, where those say the same."""
     facts = schema.pop(TYPE_KEYWORD, {"type": "str"} if schema.get("type") == "string" else None)
     if facts is None:
         return
@@ -213,7 +218,10 @@ def _settle_string(schema: dict, facts: dict) -> None:
 
 
 def _is_readable(pattern: str, engine: Any) -> bool:
-    """One from `json_schema_extra` may not be, and then stays JSON Schema's own keyword."""
+    """Whether pydantic can compile the pattern.
+
+    One from `json_schema_extra` may fail, and then stays JSON Schema's own keyword.
+    """
     try:
         pydantic_core.SchemaValidator(
             pydantic_core.core_schema.str_schema(pattern=pattern, regex_engine=engine)
@@ -234,7 +242,7 @@ def _as_keywords(limits: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_number(text: str, inward: float) -> int | float:
-    """The nearest that lets no more through."""
+    """The int or float nearest to a bound that lets no more through than the bound does."""
     top, _, bottom = text.partition("/")
     exact = Decimal(top) / Decimal(bottom) if bottom else Decimal(top)
     if exact.is_finite() and exact == exact.to_integral_value():

@@ -25,11 +25,11 @@ logger = logging.getLogger("tokenrail")
 _ANSWER_SHARE, _MOST_ANSWER_TOKENS = 4, 256
 
 
-def stopping_at(tokenizer: Any, stop_ids: list[int], width: int) -> Tokenizer:
-    """With the engine's stop tokens and no others, as it would write on after any other."""
-    own = copy.copy(as_tokenizer(tokenizer))
-    own.stop_ids = []
-    return own.for_model(stop_ids, width)
+def stopping_at(tokenizer: Any, stop_ids: list[int], vocab_size: int) -> Tokenizer:
+    """The tokenizer with the engine's stop tokens alone, as the engine writes on after others."""
+    twin = copy.copy(as_tokenizer(tokenizer))
+    twin.stop_ids = []
+    return twin.for_model(stop_ids, vocab_size)
 
 
 def compile_for_host(constraint: Constraint, tokenizer: Any) -> CompiledConstraint:
@@ -52,7 +52,9 @@ class Reasoning(NamedTuple):
 
 
 class HostedOutput:
-    """Only the constructor raises. After a later failure it allows a stop token, and refuses it.
+    """One output's masks and tokens, for another engine.
+
+    Only the constructor raises. After a later failure it allows a stop token, and refuses it.
 
     `accept` must take every token that `fill` allowed, even after drafts were rolled back. Near the
     budget, masks depend on the plans that a matcher has found on its way. So for `most_drafts`
@@ -68,18 +70,21 @@ class HostedOutput:
         most_drafts: int = 0,
     ) -> None:
         self._compiled, self._budget, self._reasoning = compiled, budget, reasoning
-        own = compiled.vocabulary.stop_ids
-        self._stops = frozenset(own if stop_ids is None else stop_ids)
+        model_stops = compiled.vocabulary.stop_ids
+        self._stops = frozenset(model_stops if stop_ids is None else stop_ids)
         # The matcher knows only the model's stop tokens.
-        self._own_stop, self._other_stops = own[0] if own else None, self._stops ^ set(own)
+        self._model_stop, self._other_stops = (
+            model_stops[0] if model_stops else None,
+            self._stops ^ set(model_stops),
+        )
         self._first = compiled.matcher(budget)
-        self._last_thought = self._room_to_think() if reasoning else None
+        self._closer_start = self._room_to_think() if reasoning else None
         self.tokens: list[int] = []
         self.has_stopped = self._has_failed = False
         # None while it reasons.
         self._matcher: Matcher | None = None if reasoning else self._first
         # The tokens up to the one that ended the reasoning, with that one.
-        self._thoughts = 0
+        self._reasoning_length = 0
         self._earlier: collections.deque[Matcher] = collections.deque(maxlen=most_drafts)
         self._undone: list[tuple[int, Matcher]] = []
 
@@ -116,15 +121,16 @@ class HostedOutput:
             allow(words, min(self._stops, default=0))
 
     def _fit_stops(self, words: np.ndarray) -> None:
-        is_whole = self._own_stop is not None and allows(words, self._own_stop)
+        """Put the request's stop tokens in place of the model's."""
+        is_whole = self._model_stop is not None and allows(words, self._model_stop)
         for token in self._other_stops:
             (allow if is_whole and token in self._stops else forbid)(words, token)
 
     def _forced_closer(self) -> int | None:
-        if self._last_thought is None or len(self.tokens) < self._last_thought:
+        if self._closer_start is None or len(self.tokens) < self._closer_start:
             return None
         assert self._reasoning
-        written = self.tokens[self._last_thought :]
+        written = self.tokens[self._closer_start :]
         return next(iter(self._reasoning.closer[len(written) :]), None)
 
     def _fill_reasoning(self, words: np.ndarray) -> None:
@@ -132,12 +138,12 @@ class HostedOutput:
             words.fill(0)
             return allow(words, token)
         words.fill(-1)
-        for token in self._unfit_thoughts:
+        for token in self._banned_in_reasoning:
             forbid(words, token)
 
     @functools.cached_property
-    def _unfit_thoughts(self) -> frozenset[int]:
-        """A stop would leave no answer, and so would the start of another kind of answer."""
+    def _banned_in_reasoning(self) -> frozenset[int]:
+        """The tokens that would leave no answer: stops, and the starts of other kinds of answer."""
         assert self._reasoning
         others = {
             token for token in self._reasoning.openers if not self._first.fork().accept(token)
@@ -161,15 +167,15 @@ class HostedOutput:
     def _think(self, token: int) -> bool:
         assert self._reasoning
         forced = self._forced_closer()
-        if token in self._unfit_thoughts or forced not in (None, token):
+        if token in self._banned_in_reasoning or forced not in (None, token):
             return False
         begins_answer = self._reasoning.ends_with([*self.tokens, token])
         if begins_answer is None:
             return True
-        matcher = self._matcher_from(len(self.tokens) + (not begins_answer))
+        matcher = self._matcher_from(len(self.tokens) if begins_answer else len(self.tokens) + 1)
         if begins_answer and not matcher.accept(token):
             return False
-        self._matcher, self._thoughts = matcher, len(self.tokens) + 1
+        self._matcher, self._reasoning_length = matcher, len(self.tokens) + 1
         return True
 
     def _matcher_from(self, start: int) -> Matcher:
@@ -185,12 +191,12 @@ class HostedOutput:
         if self._undone and self._undone[-1][0] == token:
             after = self._undone.pop()[1]
         else:
-            after, own = before.fork() if self._earlier.maxlen else before, token
+            after, as_matched = before.fork() if self._earlier.maxlen else before, token
             if token in self._other_stops:
-                if token not in self._stops or self._own_stop is None:
+                if token not in self._stops or self._model_stop is None:
                     return False
-                own = self._own_stop
-            if not after.accept(own):
+                as_matched = self._model_stop
+            if not after.accept(as_matched):
                 return False
             self._undone.clear()
         self._earlier.append(before)
@@ -198,7 +204,7 @@ class HostedOutput:
         return True
 
     def accept_all(self, tokens: Iterable[int]) -> int:
-        """How many of the first tokens it took."""
+        """Take tokens up to the first that is not allowed, and return how many."""
         return sum(1 for _ in itertools.takewhile(self.accept, tokens))
 
     def rollback(self, count: int) -> None:
@@ -207,7 +213,7 @@ class HostedOutput:
             token, self.has_stopped, self._has_failed = self.tokens.pop(), False, False
             if self._matcher is None:
                 continue
-            if len(self.tokens) < self._thoughts:
+            if len(self.tokens) < self._reasoning_length:
                 self._matcher = None
                 self._earlier.clear()
                 self._undone.clear()

@@ -25,14 +25,13 @@ _Key = tuple[int, tuple[int, ...]]
 
 
 class _Call:
-    """One call of `generate`. Matchers go by their tokens, as beams and drafts move between
-    rows."""
+    """One call of `generate`. It finds matchers by their tokens, as beams and drafts move."""
 
     def __init__(
         self, prompts: torch.Tensor, starts: list[Matcher | None], stop_ids: list[int]
     ) -> None:
         self._prompts, self._stop_ids = prompts.clone(), stop_ids
-        self._share = len(prompts) // len(starts)
+        self._rows_each = len(prompts) // len(starts)
         self._is_free = [each is None for each in starts]
         # None once a row has stopped or left its constraint.
         self._matchers: dict[_Key, Matcher | None] = {
@@ -47,7 +46,7 @@ class _Call:
         ):
             return None
         keys = [
-            (row // self._share, tuple(ids))
+            (row // self._rows_each, tuple(ids))
             for row, ids in enumerate(input_ids[:, length:].tolist())
         ]
         if any((index, ids[:-1]) not in self._matchers for index, ids in keys):
@@ -75,9 +74,10 @@ class _Call:
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
-    """`constraint` is one, or a list with one (or None) for each prompt. It can be used again.
+    """Masks the logits of `model.generate`, so that each output obeys its constraint.
 
-    Give it the `max_new_tokens` of `generate`, and each output closes within that many tokens.
+    `constraint` is one, or a list with one (or None) for each prompt. Give it the `max_new_tokens`
+    of `generate`, and each output closes within that many tokens. It can be used again.
     """
 
     def __init__(
@@ -103,7 +103,10 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self._calls: list[_Call] = []
 
     def reset(self) -> None:
-        """Needed only before a prompt that is an earlier one plus the start of a valid output."""
+        """Forget earlier calls.
+
+        This is needed only before a prompt that is an earlier one plus the start of a valid output.
+        """
         self._calls = []
 
     def _starts(self, prefix: str) -> list[Matcher | None]:
@@ -130,7 +133,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         tokenizer = self._tokenizer
         is_bare = input_ids.shape[1] == 1 and not tokenizer.bytes_of(int(input_ids[0, 0]))
         has_space = is_bare and tokenizer.bytes_of(tokenizer.encode_plain("a")[0]).startswith(b" ")
-        call = _Call(input_ids, self._starts(" " * has_space), tokenizer.stop_ids)
+        call = _Call(input_ids, self._starts(" " if has_space else ""), tokenizer.stop_ids)
         self._calls = [*self._calls[1 - _REMEMBERED_CALLS :], call]
         return call.matchers(input_ids) or []
 
@@ -139,10 +142,10 @@ class LogitsProcessor(transformers.LogitsProcessor):
         bitmask = torch.zeros(
             len(scores), max(vocabulary.words, (scores.shape[1] + 31) // 32), dtype=torch.int32
         )
-        share = len(scores) // max(len(self._constraints), 1)
+        rows_each = len(scores) // max(len(self._constraints), 1)
         for row, matcher in enumerate(self._matchers(input_ids)):
             words = bitmask[row].numpy()
-            if self._constraints[row // share] is None:
+            if self._constraints[row // rows_each] is None:
                 words.fill(-1)
             elif matcher:
                 matcher.fill_bitmask(bitmask, row)

@@ -51,9 +51,9 @@ def rollout_func(constraint: Any, **sampling: Any) -> Callable[[list[Any], Any],
         return {
             "prompt_ids": [result.prompt_token_ids for result in results],
             "completion_ids": [output.token_ids for output in outputs],
-            "logprobs": [[entry.logprob for entry in own] for own in entries],
+            "logprobs": [[entry.logprob for entry in of_output] for of_output in entries],
             "constrained_logprobs": [
-                [entry.constrained_logprob for entry in own] for own in entries
+                [entry.constrained_logprob for entry in of_output] for of_output in entries
             ],
             "valid": [output.valid for output in outputs],
         }
@@ -62,7 +62,7 @@ def rollout_func(constraint: Any, **sampling: Any) -> Callable[[list[Any], Any],
 
 
 def sequence_bitmask(constraint: Any, tokenizer: Any, token_ids: Sequence[int]) -> torch.Tensor:
-    """Row `i` is the mask under which `token_ids[i]` was drawn."""
+    """The masks of a whole output. Row `i` is the one under which `token_ids[i]` was drawn."""
     tokenizer = as_tokenizer(tokenizer)
     matcher = compile_constraint(as_constraint(constraint).for_generation(), tokenizer).matcher()
     bitmask = torch.zeros(len(token_ids), (len(tokenizer) + 31) // 32, dtype=torch.int32)
@@ -79,8 +79,10 @@ def sequence_bitmask(constraint: Any, tokenizer: Any, token_ids: Sequence[int]) 
 def constrained_logprobs(
     logits: torch.Tensor, bitmask: torch.Tensor, token_ids: Sequence[int]
 ) -> torch.Tensor:
-    """The tokens' logprobs under the constrained policy, with gradients. `logits[i]` predicts
-    token `i`."""
+    """The tokens' logprobs under the constrained policy, with gradients.
+
+    `logits[i]` predicts token `i`.
+    """
     allowed = unpack_bitmask(bitmask.to(logits.device), logits.shape[1])
     logprobs = logits.float().masked_fill(~allowed, -torch.inf).log_softmax(1)
     return logprobs.gather(1, torch.as_tensor(token_ids, device=logits.device)[:, None])[:, 0]

@@ -31,10 +31,11 @@ _ROLE_MARKER = re.compile(r"<[|｜].*[|｜]>")
 
 
 class Tokenizer:
-    """A subclass gives `encode` and `encode_plain`, and calls this constructor.
+    """Turns text and conversations into ids, and ids into bytes.
 
-    `token_bytes[i]` is what token `i` adds to a text, or None for a control token. `added_tokens`
-    are the tokens that `encode` finds whole in a text, control tokens among them.
+    A subclass gives `encode` and `encode_plain`, and calls this constructor. `token_bytes[i]` is
+    what token `i` adds to a text, or None for a control token. `added_tokens` are the tokens that
+    `encode` finds whole in a text, control tokens among them.
     """
 
     # What opens and closes reasoning. By default <think> and </think>, if they are tokens.
@@ -77,7 +78,7 @@ class Tokenizer:
         return b"".join(map(spell, map(int, token_ids))).decode(errors="replace")
 
     def bytes_of(self, token: int) -> bytes:
-        """Empty for a control token, or for a logit column that has no token."""
+        """What a token adds to a text: nothing for a control token, or for an unused id."""
         return (self.token_bytes[token] if 0 <= token < len(self) else None) or b""
 
     def spelling_of(self, token: int) -> bytes:
@@ -138,7 +139,10 @@ class Tokenizer:
         return [hidden.get(token, spelled) for token, spelled in enumerate(self.token_bytes)]
 
     def for_model(self, stop_ids: Iterable[int], width: int = sys.maxsize) -> Self:
-        """This tokenizer, or a copy that also has `stop_ids`, and no text past `width` logits."""
+        """This tokenizer, or a copy that also stops at `stop_ids`.
+
+        `width` is the model's `vocab_size`. A token past it has no text in the copy.
+        """
         merged = [
             token for token in dict.fromkeys([*self.stop_ids, *stop_ids]) if 0 <= token < width
         ]
@@ -226,6 +230,7 @@ class Tokenizer:
 
     @contextlib.contextmanager
     def _template_errors(self) -> Iterator[None]:
+        """Report a template's failure as a TokenizerError, with no placeholder in its message."""
         try:
             yield
         except TokenrailError as error:

@@ -24,7 +24,7 @@ class _Type(enum.IntEnum):
 
 
 def read_tokenizer(file: GgufFile) -> tuple[Any, dict[str, str]]:
-    """One of the `tokenizers` package, and the tokens that a chat template knows by their roles."""
+    """A `tokenizers.Tokenizer`, and the tokens that a chat template knows by their roles."""
     import tokenizers
 
     model = setting(file, "model", str, "none")
@@ -89,7 +89,7 @@ def _listed_merges(file: GgufFile, vocabulary: dict[str, int]) -> list[tuple[str
 
 
 def _scored_merges(file: GgufFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece merges whichever two neighbours make the token with the highest score."""
+    """BPE merges that act as SentencePiece does: the token with the highest score comes first."""
     scores = setting(file, "scores", list)
     return [
         (name[:cut], name[cut:])

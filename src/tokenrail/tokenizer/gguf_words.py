@@ -16,7 +16,7 @@ def _like_gpt4(digits: str, letters: str = r"\p{L}") -> str:
 
 
 def _like_gpt4o(digits: str, suffix: str) -> str:
-    """A capital begins a word."""
+    """A pattern in which a capital begins a word."""
     words = [f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}", f"{_LEAD}{_UPPER}+{_LOWER}*{suffix}"]
     return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 

@@ -16,34 +16,37 @@ def is_mistral_backend(given: Any) -> bool:
 
 
 class MistralTokenizer(Tokenizer):
-    """There is no chat template: the package writes the prompt."""
+    """A tokenizer with no chat template, whose prompts the mistral-common package writes."""
 
     def __init__(self, backend: Any) -> None:
-        self._backend, self._own = backend, backend.tokenizer.instruct_tokenizer.tokenizer
-        control = {self._own.id_to_piece(token): token for token in sorted(self._own.special_ids)}
+        self._backend, self._vocabulary = backend, backend.tokenizer.instruct_tokenizer.tokenizer
+        control = {
+            self._vocabulary.id_to_piece(token): token
+            for token in sorted(self._vocabulary.special_ids)
+        }
         self._control = re.compile(f"({'|'.join(map(re.escape, control))})")
         token_bytes = [
-            None if token in self._own.special_ids else self._bytes_of(token)
-            for token in range(self._own.n_words)
+            None if token in self._vocabulary.special_ids else self._bytes_of(token)
+            for token in range(self._vocabulary.n_words)
         ]
         if "[THINK]" in control:
             self.think_markers = ("[THINK]", "[/THINK]")
-        super().__init__(token_bytes, [self._own.eos_id], control)
+        super().__init__(token_bytes, [self._vocabulary.eos_id], control)
 
     def _bytes_of(self, token: int) -> bytes:
-        if hasattr(self._own, "id_to_byte_piece"):
-            return self._own.id_to_byte_piece(token)
-        byte = _FALLBACK_BYTE.fullmatch(piece := self._own.id_to_piece(token))
+        if hasattr(self._vocabulary, "id_to_byte_piece"):
+            return self._vocabulary.id_to_byte_piece(token)
+        byte = _FALLBACK_BYTE.fullmatch(piece := self._vocabulary.id_to_piece(token))
         return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        ids = [self._own.bos_id] if add_special_tokens else []
+        ids = [self._vocabulary.bos_id] if add_special_tokens else []
         for at, part in enumerate(self._control.split(text)):
             ids += [self.added_tokens[part]] if at % 2 else self.encode_plain(part)
         return ids
 
     def encode_plain(self, text: str) -> list[int]:
-        return self._own.encode(text, bos=False, eos=False) if text else []
+        return self._vocabulary.encode(text, bos=False, eos=False) if text else []
 
     def render_chat(self, conversation: list[Message], **options: Any) -> str:
         if options.get("chat_template"):
@@ -62,7 +65,7 @@ class MistralTokenizer(Tokenizer):
         messages = [
             {k: each[k] for k in _FIELDS if each.get(k) is not None} for each in conversation
         ]
-        last, stop = messages[-1], [self._own.eos_id]
+        last, stop = messages[-1], [self._vocabulary.eos_id]
         # The package takes no conversation that ends with a whole reply.
         is_over = last["role"] == "assistant" and not options.get("continue_final_message")
         calls = last.get("tool_calls", []) if is_over else []
@@ -77,4 +80,4 @@ class MistralTokenizer(Tokenizer):
         )
         if calls:
             return ids[: len(ids) - ids[::-1].index(stop[0])]
-        return ids + stop * is_over
+        return ids + stop if is_over else ids

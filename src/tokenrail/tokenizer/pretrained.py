@@ -40,7 +40,7 @@ class PretrainedTokenizer(Tokenizer):
     """The base for a family whose vocabulary is a `tokenizer.json`."""
 
     def __init__(self, wrapped: Any, renderer: Any = None) -> None:
-        """`renderer` has the `apply_chat_template` to use, if `wrapped` does not."""
+        """Wrap a tokenizer of transformers. `renderer` may have another `apply_chat_template`."""
         self._wrapped = wrapped
         self._renderer = renderer if hasattr(renderer, "apply_chat_template") else wrapped
         self._backend = getattr(wrapped, "backend_tokenizer", None)
@@ -112,8 +112,10 @@ class PretrainedTokenizer(Tokenizer):
 
     @property
     def has_chat_template(self) -> bool:
-        is_own = not self._renderer.apply_chat_template.__module__.startswith("transformers.")
-        return super().has_chat_template or is_own
+        is_overridden = not self._renderer.apply_chat_template.__module__.startswith(
+            "transformers."
+        )
+        return super().has_chat_template or is_overridden
 
     def _render_template(self, conversation: list[Message], **options: Any) -> str:
         return self._renderer.apply_chat_template(conversation, tokenize=False, **options)

@@ -26,6 +26,7 @@ def _stages(component: Any) -> Iterator[dict[str, Any]]:
 
 
 def _converter(tokenizer: Any) -> Callable[[str], bytes]:
+    """The function from a piece of this vocabulary to its bytes, as its decoder defines it."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     stages: list[dict[str, Any]]
     if backend is None:
@@ -62,6 +63,7 @@ def _converter(tokenizer: Any) -> Callable[[str], bytes]:
 
 
 def read_token_bytes(tokenizer: Any) -> list[bytes | None]:
+    """Each token's bytes by its id, with None for a control token."""
     vocabulary = tokenizer.get_vocab()
     convert = _converter(tokenizer)
     token_bytes: list[bytes | None] = [None] * (max(vocabulary.values()) + 1)

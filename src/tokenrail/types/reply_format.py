@@ -9,7 +9,10 @@ LONGEST_GAP = 3
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """A gap is the most blanks that may stand in a place. They are no part of what they adjoin."""
+    """The markers of a family's reasoning and answer, and the gaps around them.
+
+    A gap is the most blanks that may stand in a place. They are no part of what they adjoin.
+    """
 
     think_open: str = ""
     think_close: str = ""

@@ -7,7 +7,7 @@ from tokenrail.pacing import cached_property
 
 
 class TokenNames:
-    """One for each tokenizer, so two are equal only if they are the same."""
+    """A vocabulary's tokens by name. Each tokenizer has one, which is equal only to itself."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class TokenNames:
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
-        """It captures a control token's name. There must be at least one."""
+        """A pattern that captures a control token's name. There must be at least one such token."""
         longest_first = sorted(self.control, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 

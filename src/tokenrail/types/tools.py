@@ -15,7 +15,7 @@ class ToolCall:
 
     @classmethod
     def from_openai(cls, call: Any) -> Self:
-        """An entry of an assistant message's `tool_calls`. Its arguments may be a JSON string."""
+        """Read an entry of an assistant message's `tool_calls`. Its arguments may be JSON text."""
         try:
             function = call.get("function") or call
             arguments = function.get("arguments") or {}

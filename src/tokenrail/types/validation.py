@@ -8,6 +8,8 @@ from tokenrail.errors import ConfigError, TokenrailError, unknown_name
 
 
 class Settings(pydantic.BaseModel):
+    """Frozen, checked settings. A wrong one raises `error_type`, which calls it a `noun`."""
+
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=()
     )

@@ -8,7 +8,7 @@ _MANAGER = "sglang.srt.constrained.grammar_manager.GrammarManager"
 
 
 def register() -> None:
-    """SGLang calls this in each of its processes. The back end is imported only if it is chosen."""
+    """Offer the back end, which is imported only if it is chosen. Each process calls this."""
     from sglang.srt.constrained.base_grammar_backend import register_grammar_backend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
     from sglang.srt.server_args import GRAMMAR_BACKEND_CHOICES, add_grammar_backend_choices

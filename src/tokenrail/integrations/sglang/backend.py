@@ -25,7 +25,10 @@ _MOST_DRAFTS = 16
 
 
 def _resolved(server_args: Any) -> Callable[[str], Any]:
-    """`server_args` is as the user gave it. What became of an "auto" is in a context."""
+    """A function that gives a setting as SGLang has resolved it.
+
+    `server_args` is as the user gave it. What became of an "auto" is in a context.
+    """
 
     def setting(name: str) -> Any:
         try:
@@ -58,7 +61,7 @@ def create(server_args: Any, tokenizer: Any, vocab_size: int, stop_ids: Any) -> 
 
 
 def give_budget(request: Any) -> None:
-    """For a request whose grammar may just have become ready."""
+    """Tell a request's grammar its budget and stop tokens, if the grammar is ready."""
     grammar = getattr(request.grammar, "grammar", request.grammar)
     params = request.sampling_params
     if not isinstance(grammar, GrammarObject) or params.max_new_tokens is None:
@@ -77,7 +80,7 @@ def give_budget(request: Any) -> None:
 
 
 class _Masks:
-    """SGLang asks both a back end and any one grammar of a batch for these."""
+    """The operations on a batch's masks, which SGLang asks of a back end and of any grammar."""
 
     @staticmethod
     def allocate_vocab_mask(vocab_size: int, batch_size: int, device: Any) -> torch.Tensor:
@@ -145,7 +148,7 @@ class GrammarObject(_Masks, BaseGrammarObject):
         self._output.fill(vocab_mask.numpy(), idx)
 
     def copy(self) -> "GrammarObject":
-        """At the start, and for no request, as SGLang's cache wants it."""
+        """A new grammar at its start and for no request, as SGLang's cache wants it."""
         stats = GrammarStats(is_cache_hit=True, dispatch_type=self.grammar_stats.dispatch_type)
         return GrammarObject(self.compiled, self.most_drafts, stats)
 
@@ -209,7 +212,7 @@ class Backend(_Masks, BaseGrammarBackend):
 
 
 def _with_schema(part: dict[str, Any]) -> dict[str, Any]:
-    """SGLang writes null for the arguments of a tool that takes any."""
+    """Give a tool's arguments the empty schema where SGLang writes null, meaning any."""
     if isinstance(part.get("begin"), str) and part.get("schema", {}) is None:
         return part | {"schema": {}}
     is_arguments = part.get("type") in ("json_schema", "qwen_xml_parameter")

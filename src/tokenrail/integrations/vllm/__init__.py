@@ -43,7 +43,10 @@ _failures: list[str] = []
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, switched on or not. So it must not raise."""
+    """Wrap vLLM's methods.
+
+    vLLM calls this in each of its processes, switched on or not. So it must not raise.
+    """
     for target, name, wrapper in (
         (_ARGUMENTS, "create_engine_config", _configure),
         (_FRONT, "process_inputs", _check_request),
@@ -66,7 +69,7 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _settings(holder: Any) -> Mapping[str, Any] | None:
-    """None unless it is switched on."""
+    """The plugin's settings, or None unless it is switched on."""
     config = getattr(holder, "additional_config", None)
     if not isinstance(config, Mapping) or config.get("tokenrail", False) is False:
         return None
@@ -81,6 +84,7 @@ def _settings(holder: Any) -> Mapping[str, Any] | None:
 
 
 def _has(owner: type, name: str) -> bool:
+    """Whether a class has that method or field, or its constructor uses the name."""
     if hasattr(owner, name) or name in getattr(owner, "__annotations__", ()):
         return True
     code = getattr(inspect.unwrap(vars(owner).get("__init__", len)), "__code__", None)
@@ -88,6 +92,7 @@ def _has(owner: type, name: str) -> bool:
 
 
 def _require_fit() -> None:
+    """Refuse a vLLM that lacks something which the patches rely on."""
     lacking = list(_failures)
     try:
         for target, names in _RELIED_ON.items():
@@ -106,7 +111,7 @@ def _require_fit() -> None:
 
 
 def _tokenizer_mode(settings: Mapping[str, Any]) -> str | None:
-    """It is registered in this process, as vLLM's registries are not shared."""
+    """The mode for `custom_tokenizer`, registered now, as each process has its own registry."""
     if (alias := settings.get("custom_tokenizer")) is None:
         return None
     return importlib.import_module(f"{__name__}.tokenizer").register_alias(alias)

@@ -15,7 +15,7 @@ from tokenrail.types.constraints import KINDS, JsonSchema
 
 
 class Host:
-    """The front end has one to refuse bad requests, and the engine's core one to make masks."""
+    """Compiles requests: in the front end to refuse bad ones, and in the core to make masks."""
 
     def __init__(self, vllm_config: Any, tokenizer: Any) -> None:
         model = vllm_config.model_config
@@ -23,11 +23,11 @@ class Host:
             raise RequestError(
                 "Structured outputs need a tokenizer, and a model that writes in order."
             )
-        self._config, self._width = vllm_config, model.get_vocab_size()
+        self._config, self._vocab_size = vllm_config, model.get_vocab_size()
         stop_ids = as_ids(tokenizer.eos_token_id)
         stop_ids += as_ids(model.try_get_generation_config().get("eos_token_id"))
-        own = getattr(tokenizer, "tokenrail_tokenizer", tokenizer)
-        self._tokenizer = stopping_at(own, stop_ids, self._width)
+        unwrapped = getattr(tokenizer, "tokenrail_tokenizer", tokenizer)
+        self._tokenizer = stopping_at(unwrapped, stop_ids, self._vocab_size)
         # This takes a second, which the first request should not wait for.
         compiler_for(self._tokenizer)
         self._bitmask: tuple[Any, np.ndarray] | None = None
@@ -59,9 +59,9 @@ class Host:
         output = HostedOutput(
             self._compile(params.structured_outputs),
             self._budget(request),
-            (token for token in params.all_stop_token_ids if token < self._width),
+            (token for token in params.all_stop_token_ids if token < self._vocab_size),
             reasoner and self._reasoning(reasoner, list(request.prompt_token_ids or ())),
-            drafts and drafts + 1,
+            drafts + 1 if drafts else 0,
         )
         return Grammar(output, self)
 
@@ -74,13 +74,15 @@ class Host:
         )
 
     def as_array(self, bitmask: torch.Tensor) -> np.ndarray:
-        """vLLM has one for all requests, and a new view takes as long as a quick mask."""
+        """A cached view of vLLM's one bitmask. A new view takes as long as a quick mask."""
         if self._bitmask is None or self._bitmask[0] is not bitmask:
             self._bitmask = bitmask, bitmask.numpy()
         return self._bitmask[1]
 
     def allocate_token_bitmask(self, rows: int) -> torch.Tensor:
-        return torch.full((rows, (self._width + 31) // 32), -1, dtype=torch.int32, device="cpu")
+        return torch.full(
+            (rows, (self._vocab_size + 31) // 32), -1, dtype=torch.int32, device="cpu"
+        )
 
     def destroy(self) -> None:
         self._bitmask = None
@@ -98,7 +100,7 @@ class Grammar(StructuredOutputGrammar):
         self._output, self._host = output, host
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        """Whatever follows a stop token is ignored."""
+        """Take all the tokens or none. Whatever follows a stop token is ignored."""
         for taken, token in enumerate(tokens):
             if not (self._output.has_stopped or self._output.accept(token)):
                 self._output.rollback(taken)

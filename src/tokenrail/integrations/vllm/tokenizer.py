@@ -17,7 +17,7 @@ _RENDERER = ("vllm.renderers.deepseek_v32", "DeepseekV32Renderer")
 
 @functools.cache
 def register_alias(alias: str) -> str:
-    """Returns the mode."""
+    """Register a plugin's alias as a tokenizer mode of vLLM, and return the mode."""
     from vllm.renderers.registry import RENDERER_REGISTRY
     from vllm.tokenizers import TokenizerRegistry
 
@@ -45,18 +45,18 @@ def _from_pretrained(alias: str, path: Any, *_: Any, **options: Any) -> Any:
 
 def _for_vllm(alias: str, path: str, trusts_code: Any, revision: Any, cut_side: Any) -> Any:
     """The plugin's tokenizer of transformers, whose prompts the plugin writes."""
-    own = load_tokenizer(
+    loaded = load_tokenizer(
         path, custom_tokenizer=alias, trust_remote_code=bool(trusts_code), revision=revision
     )
-    if not isinstance(own, PretrainedTokenizer):
+    if not isinstance(loaded, PretrainedTokenizer):
         raise ConfigError(
             f"vLLM needs a tokenizer of transformers, and custom_tokenizer {alias!r} has none. "
             "Base its class on tokenrail.PretrainedTokenizer."
         )
-    tokenizer = copy.copy(own._wrapped)
+    tokenizer = copy.copy(loaded._wrapped)
 
     class WithPlugin(type(tokenizer)):  # type: ignore[misc]
-        tokenrail_tokenizer = own
+        tokenrail_tokenizer = loaded
 
         def apply_chat_template(self, conversation: Any = None, **options: Any) -> Any:
             # The renderer gives the messages both as they came and as it has parsed them.
@@ -64,7 +64,7 @@ def _for_vllm(alias: str, path: str, trusts_code: Any, revision: Any, cut_side: 
             # As ids, so that a user's text that spells a marker stays text.
             options |= {"tokenize": True, "return_dict": False}
             try:
-                return own.apply_chat_template(conversation or given, **options)
+                return loaded.apply_chat_template(conversation or given, **options)
             except TokenrailError as error:
                 from vllm.exceptions import VLLMValidationError
 
