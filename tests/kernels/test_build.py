@@ -40,6 +40,7 @@ def llama_3():
     layers.gated(empty(4, 14336), empty(4, 14336), "silu")
     logits, bitmask = empty(4, 128_256), empty(4, 4008, dtype=torch.int32)
     sampler.sample_with_masses(logits, bitmask, GREEDY)
+    sampler.sample(logits, bitmask, GREEDY)
     sampler.apply_bitmask(logits, bitmask)
 
 

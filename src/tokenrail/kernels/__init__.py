@@ -40,7 +40,9 @@ def sample(
         bitmask = _checked_bitmask(bitmask, logits)
     if logits.stride(1) != 1:
         logits = logits.contiguous()
-    if seeds is None:
+    if seeds is None and isinstance(temperature, int | float) and temperature == 0:
+        seeds = 0
+    elif seeds is None:
         seeds = torch.empty(len(logits), dtype=torch.int64, device=logits.device).random_()
     options = parse_options(logits, [temperature, top_k, top_p, min_p, seeds, positions])
     return kernels.sample(logits, bitmask, options)

@@ -31,6 +31,11 @@ class Options(NamedTuple):
     shared: RowOptions
     per_row: tuple[torch.Tensor | None, ...]
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether all rows are known to have a temperature of 0."""
+        return self.per_row[0] is None and self.shared[0] == 0
+
     def as_tensors(self, rows: int, device: torch.device) -> list[torch.Tensor]:
         return [
             torch.full((rows,), value, dtype=dtype, device=device) if values is None else values

@@ -16,7 +16,7 @@ from tokenrail.kernels import pytorch
 from tokenrail.kernels.attention import AttentionShape, PlainAttention, Scoring, Span
 from tokenrail.kernels.cuda import layers, sampler, tiles
 from tokenrail.kernels.cuda.attention import PagedAttention
-from tokenrail.kernels.options import parse_options
+from tokenrail.kernels.options import GREEDY, parse_options
 
 logger = logging.getLogger("tokenrail")
 
@@ -34,7 +34,9 @@ def _check(name: str) -> Callable[[Callable[..., None]], Callable[..., bool]]:
                 return True
             try:
                 with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-                    compare(device, *details)
+                    # On a GPU a kernel's second launch takes a shorter way than its first.
+                    for _ in range(2 if device.type == "cuda" else 1):
+                        compare(device, *details)
             except Exception as error:
                 logger.warning(
                     "tokenrail's %s kernel failed its check on %s, so slower stock operations "
@@ -69,17 +71,20 @@ def sampler_works(device: torch.device) -> None:
     # Token 5 is the best, and is forbidden. The next three share a lane.
     favourites = [6, 6 + sampler.BLOCK, 6 + 2 * sampler.BLOCK]
     row[0, [5, *favourites]] = torch.tensor([12, 9, 8.9, 8.8])
-    logits = row.repeat(16, 1)
-    bitmask = torch.full((16, row.shape[1] // 32 + 1), 0x55555555, dtype=torch.int32)
+    logits = row.repeat(7, 1)
+    bitmask = torch.full((7, row.shape[1] // 32 + 1), 0x55555555, dtype=torch.int32)
     # The rows are: greedy, nearly so, narrowed to the best by top-p and by min-p, and top-3.
-    given = [[0.0, 1e-3] + [1.0] * 14, [0] * 4 + [3] * 12, [1, 1, 0.01] + [1] * 13]
-    given += [[0, 0, 0, 0.99] + [0] * 12, list(range(16))]
+    # The last three have seeds that draw one favourite each.
+    given = [[0.0, 1e-3] + [1.0] * 5, [0] * 4 + [3] * 3, [1, 1, 0.01] + [1] * 4]
+    given += [[0, 0, 0, 0.99, 0, 0, 0], [0, 0, 0, 0, 1, 2, 3]]
     on_device = logits.to(device, copy=True), bitmask.to(device)
     tokens, masses = sampler.sample_with_masses(
         *on_device, parse_options(on_device[0], [*given, 0])
     )
     if set(tokens[:4].tolist()) != {6} or set(tokens[4:].tolist()) != set(favourites):
         raise ValueError(f"it drew {tokens.tolist()}, where the likely tokens are {favourites}")
+    if set(sampler.sample(*on_device, GREEDY).tolist()) != {6}:
+        raise ValueError("its greedy draw is not the best allowed token")
     _require_close(masses, pytorch.log_masses(logits, bitmask))
     sampler.apply_bitmask(*on_device)
     pytorch.apply_bitmask(logits, bitmask)

@@ -19,6 +19,8 @@ BLOCK = 4096
 TILE = 4096
 SURVEY_WARPS = 8
 DRAW_WARPS = 16
+_GREEDY_BLOCK = 16_384
+_GREEDY_WARPS = 32
 
 _LOWEST = tl.constexpr(-3.4028234e38)
 # What a program of the survey reports, in this order: the best allowed logit, its token, the best
@@ -297,6 +299,39 @@ def draw_kernel(
 
 
 @triton.jit
+def greedy_kernel(
+    logits: tl.tensor,
+    words: tl.tensor,
+    out: tl.tensor,
+    logits_stride: tl.tensor,
+    words_stride: tl.tensor,
+    covered: tl.tensor,
+    MASKED: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """Find a row's best allowed token. Of several that tie, the lowest wins."""
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * logits_stride
+    words += row * words_stride
+    word, bit = tl.arange(0, WORDS)[:, None], tl.arange(0, 32)[None, :]
+    best = tl.full([WORDS, 32], -float("inf"), tl.float32)
+    best_start = tl.zeros([WORDS, 32], tl.int32)
+    for start in range(0, covered, WORDS * 32):
+        tokens = start + word * 32 + bit
+        values = tl.load(logits + tokens, mask=tokens < covered, other=-float("inf"))
+        # A NaN is never better.
+        is_better = values.to(tl.float32) > best
+        if MASKED:
+            bits = tl.load(words + start // 32 + word, mask=start + word * 32 < covered, other=0)
+            is_better &= (bits >> bit & 1) != 0
+        best = tl.where(is_better, values.to(tl.float32), best)
+        best_start = tl.where(is_better, start, best_start)
+    peak = tl.max(best)
+    token = tl.min(tl.where(best == peak, best_start + word * 32 + bit, 0x7FFFFFFF))
+    tl.store(out + row, tl.where(peak > -float("inf"), token, -1).to(tl.int64))
+
+
+@triton.jit
 def mask_kernel(
     logits: tl.tensor,
     words: tl.tensor,
@@ -321,6 +356,30 @@ def _stand_ins(device: torch.device) -> list[torch.Tensor]:
     return [torch.empty(1, dtype=dtype, device=device) for dtype in OPTION_DTYPES]
 
 
+def _mask_arguments(
+    logits: torch.Tensor, bitmask: torch.Tensor | None
+) -> tuple[torch.Tensor, int, int]:
+    """The mask's words, their row stride, and how many tokens have both a logit and a bit."""
+    if bitmask is None:
+        # A kernel that is built for no mask never reads this stand-in.
+        return logits, 0, logits.shape[1]
+    return bitmask, bitmask.stride(0), min(logits.shape[1], bitmask.shape[1] * 32)
+
+
+def _draw_greedily(logits: torch.Tensor, bitmask: torch.Tensor | None) -> torch.Tensor:
+    out = logits.new_empty(logits.shape[0], dtype=torch.int64)
+    words, words_stride, covered = _mask_arguments(logits, bitmask)
+    launch(
+        greedy_kernel,
+        logits.shape[0],
+        *(logits, words, out, logits.stride(0), words_stride, covered),
+        MASKED=bitmask is not None,
+        WORDS=_GREEDY_BLOCK // 32,
+        num_warps=_GREEDY_WARPS,
+    )
+    return out
+
+
 def _draw(
     logits: torch.Tensor,
     bitmask: torch.Tensor | None,
@@ -334,9 +393,7 @@ def _draw(
     out = torch.empty(rows, dtype=torch.int64, device=device)
     stride = 3 * block + 16 * blocks_in(parts * _FINDINGS.value, 16)
     scratch = torch.empty(rows, stride, dtype=torch.float32, device=device)
-    words, words_stride, covered = out, 0, width
-    if bitmask is not None:
-        words, words_stride, covered = bitmask, bitmask.stride(0), min(width, bitmask.shape[1] * 32)
+    words, words_stride, covered = _mask_arguments(logits, bitmask)
     columns, per_row = list(_stand_ins(device)), 0
     for index, values in enumerate(options.per_row):
         if values is not None:
@@ -363,6 +420,8 @@ def _draw(
 
 
 def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options) -> torch.Tensor:
+    if options.is_greedy:
+        return _draw_greedily(logits, bitmask)
     return _draw(logits, bitmask, options, None)
 
 
