@@ -211,8 +211,9 @@ def install(folder, *arguments):
     )
 
 
-def run_in_the_interpreter(file, selection="not interpreter"):
+def run_in_the_interpreter(path, selection="not interpreter"):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    report = run_python("-m", "pytest", "-q", file, "-k", selection, env=environment, cwd=ROOT)
+    arguments = ["-q", "-p", "tests.kernels.quick_interpreter", path, "-k", selection]
+    report = run_python("-m", "pytest", *arguments, env=environment, cwd=ROOT)
     assert " passed" in report

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import IS_INTERPRETED, KERNEL_DEVICE, run_in_the_interpreter, runs_kernels
+from tests.support import IS_INTERPRETED, KERNEL_DEVICE, runs_kernels
 from tokenrail.kernels.attention import PlainAttention, Scoring, Span
 from tokenrail.kernels.cuda import tiles
 
@@ -101,6 +101,7 @@ def test_one_long_row_among_short_ones():
     assert_agrees(paged, KERNEL_DEVICE, "cap", torch.float16, [(9000, 2), (5, 1)])
 
 
+@pytest.mark.skipif(IS_INTERPRETED, reason="it uses no Triton")
 def test_any_pass_fits_the_lists_of_its_size():
     random = np.random.default_rng(0)
     for _ in range(300):
@@ -112,7 +113,3 @@ def test_any_pass_fits_the_lists_of_its_size():
         rows = [row + i for row, count, _, _, part, *_ in items if not part for i in range(count)]
         assert sorted(rows) == list(range(news.sum()))
         assert (items[:, 6] + items[:, 5])[items[:, 5] > 1].max(initial=0) <= tiles.MOST_PARTS
-
-
-def test_in_the_interpreter():
-    run_in_the_interpreter(__file__)

@@ -7,7 +7,7 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
-from tests.support import KERNEL_DEVICE, run_in_the_interpreter, runs_kernels
+from tests.support import KERNEL_DEVICE, runs_kernels
 
 layers = pytest.importorskip("tokenrail.kernels.cuda.layers")
 
@@ -51,7 +51,3 @@ def test_the_gated_activation(numbers, ours, theirs, is_one_tensor):
     gate = gate if is_one_tensor else gate.clone()
     expected = ACT2FN[theirs](gate.float()) * up.float()
     assert_close(layers.gated(gate, up, ours), expected)
-
-
-def test_in_the_interpreter():
-    run_in_the_interpreter(__file__)

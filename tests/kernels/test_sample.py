@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from tests.support import IS_INTERPRETED, needs_gpu, run_in_the_interpreter, run_python
+from tests.support import IS_INTERPRETED, needs_gpu, run_python
 from tokenrail import BackendType, ConfigError, RequestError, kernels
 from tokenrail.kernels.backends import kernels_for
 from tokenrail.kernels.options import GREEDY
@@ -69,6 +69,14 @@ def test_greedy_and_masking_are_exact(target, dtype, vocabulary, padding, share)
     logits = logits.to(target[1])
     kernels.apply_bitmask(logits, pack(allowed), backend=target[0])
     assert logits.cpu().equal(expected)
+
+
+@pytest.mark.parametrize("width", [40_000, 40_003])
+def test_greedy_gives_the_first_of_tied_tokens_in_any_block(target, width):
+    logits = torch.zeros(3, width + 1)[:, 1:]
+    for row, tokens in enumerate([[16_390, 32_770], [7, 16_385, 16_391], [width - 1]]):
+        logits[row, tokens] = 1
+    assert sample(target, logits, None, temperature=0).tolist() == [16_390, 7, width - 1]
 
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)
@@ -163,10 +171,6 @@ def test_backend_names():
     assert BackendType("Numba").display_name == "CPU (numba)"
     with pytest.raises(ConfigError, match="Did you mean 'pytorch'.*cuda, gpu, triton, cpu"):
         BackendType("pytorh")
-
-
-def test_the_cuda_kernel_passes_in_the_interpreter():
-    run_in_the_interpreter(__file__, "cuda-cpu")
 
 
 def test_a_second_start_reuses_the_compiled_kernel():
