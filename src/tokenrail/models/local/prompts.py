@@ -9,7 +9,7 @@ from tokenrail.chat.family import Family
 from tokenrail.chat.history import fitted
 from tokenrail.chat.messages import normalised, text_of
 from tokenrail.errors import PromptTooLong, RequestError
-from tokenrail.models.local.tools import as_function, functions_of
+from tokenrail.models.tools import as_function, functions_of
 from tokenrail.pacing import checkpoint
 from tokenrail.tokenizer.base import Tokenizer
 

@@ -23,9 +23,9 @@ from tokenrail.errors import RequestError
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
-from tokenrail.models.local.continuation import begun_output
+from tokenrail.models.continuation import begun_output
 from tokenrail.models.local.prompts import Prompts
-from tokenrail.models.local.tools import with_tools
+from tokenrail.models.tools import with_tools
 from tokenrail.pacing import cached_property, checkpoint
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.types.constraints import JsonSchema, as_constraint
