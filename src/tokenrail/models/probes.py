@@ -1,10 +1,48 @@
-"""How to read a probe's output, for the models that stop one early and the tasks that judge it."""
+"""What a probe may write and how to read it, for the models that run one and the tasks."""
 
 import json
 import math
 
 from tokenrail.cursor.outline import Outline
+from tokenrail.errors import RequestError
+from tokenrail.grammar.cfg import rules
+from tokenrail.grammar.cfg.expressions import sequence
+from tokenrail.grammar.core.recognizer import Recognizer
+from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.regex import python
+from tokenrail.grammar.schema.text_fields import text_fields
+from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import Logprob
+
+# A tokenizer joins the closing quote to what follows it.
+_AFTER_VALUE = python.parse("[,}]?")
+
+
+class ProbedField:
+    """The one string that a probe writes. `recognizer` is None if the source has none to give."""
+
+    def __init__(self, query: Query, goal: Probe) -> None:
+        if not isinstance(query.constraint, JsonSchema) or query.source is None:
+            raise RequestError("A probe needs a JSON Schema and a source. Give both.")
+        self._goal, self._source = goal, Source.of(query.source)
+        fields = text_fields(root_of(query.constraint, self._source))
+        field = next((each for each in fields if each.name == goal.field), None)
+        self._is_quote = field is not None and field.is_quote
+        self.recognizer: Recognizer | None = None
+        if field is not None and field.value is not None:
+            symbol = rules.build(sequence(field.value, _AFTER_VALUE))
+            self.recognizer = Recognizer(symbol, lambda _: None, scope=self._source.scope)
+
+    def is_over(self, data: bytearray, entries: list[Logprob]) -> bool:
+        """Whether more of the string would change nothing."""
+        if string_in(data) is not None:
+            return True
+        if self._is_quote:
+            return likelihood(entries) < self._goal.least_likely
+        # Of a string in the model's own words, only the first token's likelihood is of use.
+        return data.partition(b'"')[2] not in self._source.data
 
 
 def likelihood(entries: list[Logprob]) -> float:
