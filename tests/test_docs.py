@@ -6,9 +6,12 @@ import subprocess
 
 import pytest
 
+from tests.models.mock_server import MockServer
 from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The address of a served model in the examples. A scripted server stands in for it.
+SERVED_AT = "http://127.0.0.1:8000/v1"
 
 
 def blocks(page, language):
@@ -32,7 +35,11 @@ def run_shell_example(code, cli):
     "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
 )
 def test_python_examples(page):
-    run_python_example("".join(blocks(page, "python")))
+    server = MockServer(['{"city": "Kyoto", "seats": 3}'])
+    try:
+        run_python_example("".join(blocks(page, "python")).replace(SERVED_AT, server.url))
+    finally:
+        server.stop()
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda page: page.name)

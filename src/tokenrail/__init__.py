@@ -14,6 +14,7 @@ from tokenrail.errors import (
 )
 from tokenrail.types.backend import BackendType
 from tokenrail.types.constraints import Choice, Grammar, JsonSchema, Regex, StructuralTag
+from tokenrail.types.query import Query
 from tokenrail.types.quote import Quote
 from tokenrail.types.results import FieldReport, Output, Piece, Result
 from tokenrail.types.tools import ToolCall
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from tokenrail.api.one_call import generate
     from tokenrail.config import SpeculativeConfig
     from tokenrail.cursor.backends import compile_constraint
+    from tokenrail.models.remote.text_model import TextModel
     from tokenrail.registry.hooks import hookimpl
     from tokenrail.tokenizer.base import Tokenizer
     from tokenrail.tokenizer.loader import load_tokenizer
@@ -39,6 +41,7 @@ _LAZY = {
     "generate": "api.one_call",
     "SpeculativeConfig": "config",
     "compile_constraint": "cursor.backends",
+    "TextModel": "models.remote.text_model",
     "hookimpl": "registry.hooks",
     "load_tokenizer": "tokenizer.loader",
     "Tokenizer": "tokenizer.base",
@@ -59,6 +62,7 @@ __all__ = [
     "Output",
     "Piece",
     "PretrainedTokenizer",
+    "Query",
     "Quote",
     "Regex",
     "RequestError",
@@ -66,6 +70,7 @@ __all__ = [
     "SpeculativeConfig",
     "StructuralTag",
     "TaggedArguments",
+    "TextModel",
     "Tokenizer",
     "TokenizerError",
     "TokenrailError",

@@ -32,6 +32,10 @@ class MustReason(RequestError):
     """The chat template has the model reason first, so its answer cannot be begun for it."""
 
 
+class Unsupported(RequestError):
+    """A model cannot honour an option. The next query would fail too, so it stops a batch."""
+
+
 class ModelUnavailable(TokenrailError):
     """A served model gave no answer, even after waiting and asking again."""
 

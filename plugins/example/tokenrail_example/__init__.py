@@ -15,3 +15,8 @@ def register_readers(register: Register) -> None:
 @tokenrail.hookimpl
 def register_formats(register: Register) -> None:
     register("hex-colour", "#(?:[0-9a-f]{3}){1,2}")
+
+
+@tokenrail.hookimpl
+def register_models(register: Register) -> None:
+    register("program", "tokenrail_example.programs:Program")

@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenrail.api.service import Service
 from tokenrail.batch.tables import Row
-from tokenrail.errors import ConfigError, RequestError, reason_of
+from tokenrail.errors import ConfigError, RequestError, Unsupported, reason_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.generate import as_asked, query_for
@@ -79,6 +79,8 @@ class BatchTask(abc.ABC):
                 if failure is None:
                     yield from held
                     held = []
+                elif isinstance(failure, ConfigError | Unsupported):
+                    raise failure
                 elif len(held) == _MOST_MODEL_FAILURES:
                     raise ConfigError(
                         f"The model failed on {len(held)} rows in a row, with "

@@ -19,6 +19,7 @@ from tokenrail.server.errors import handle_errors
 from tokenrail.server.extract import extract_routes
 from tokenrail.server.guard import Guard
 from tokenrail.server.openai_routes import openai_routes
+from tokenrail.server.query_route import query_route
 from tokenrail.server.responses import responses_routes
 from tokenrail.server.settings import ServerSettings
 from tokenrail.server.shutdown import DrainingServer
@@ -44,6 +45,7 @@ def create_app(dispatcher: Dispatcher) -> fastapi.FastAPI:
     app.include_router(responses_routes(dispatcher))
     app.include_router(anthropic_routes(dispatcher))
     app.include_router(extract_routes(dispatcher))
+    app.include_router(query_route(dispatcher))
     app.include_router(trl_routes(dispatcher))
     page = resources.files(__package__).joinpath("playground.html").read_bytes()
 

@@ -11,6 +11,7 @@ from tokenrail.types.constraints import Constraint
 from tokenrail.types.sampling import SamplingParams
 
 MOST_LOGPROBS = 20
+MOST_STOPS = 1024
 # These do not change the output. Every back end gives the same guarantee.
 _HARMLESS = frozenset(
     [
@@ -52,7 +53,7 @@ class SampledBody(pydantic.BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    stop: str | list[str] | None = Field(None, max_length=1024)
+    stop: str | list[str] | None = Field(None, max_length=MOST_STOPS)
     max_tokens: int | None = None
     min_tokens: int | None = None
     seed: int | None = None

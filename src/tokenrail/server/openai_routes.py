@@ -13,6 +13,7 @@ from tokenrail.server.answers import ChatAnswer, CompletionAnswer
 from tokenrail.server.bodies import ChatBody, CompletionBody, OpenAIBody
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal
+from tokenrail.server.query_route import advertisement
 
 # The default of both OpenAI and vLLM, which is too short to be of use under a constraint.
 _COMPLETION_TOKENS = 16
@@ -81,6 +82,7 @@ def openai_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
     router = fastapi.APIRouter(prefix="/v1")
     name = dispatcher.settings.served_model_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tokenrail"}
+    card |= advertisement(dispatcher)
 
     @router.get("/models")
     async def models() -> dict[str, Any]:

@@ -109,9 +109,10 @@ class Extraction:
             source=text,
             is_from_task=True,
         )
-        if not self._is_plain_record:
+        # With no mask to hold a model to it, a tighter schema would only fail good records.
+        if not (self._is_plain_record and abilities.can_probe):
             return (yield from _output_of(query))
-        verdicts = (yield from self._probe(query, text)) if abilities.can_probe else {}
+        verdicts = yield from self._probe(query, text)
         # Each of these needs fewer tokens than the one before.
         for has_room in (True, False):
             schema = self._as_settled(verdicts, has_room)

@@ -1,0 +1,1 @@
+"""Models that run elsewhere: behind a server, or in a plugin's code."""
