@@ -3,7 +3,8 @@
 import bisect
 import copy
 import enum
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tokenrail.cursor.mask_source import Follower, MaskSource
 from tokenrail.cursor.options import HEALING_SURCHARGE, UNLIMITED, CursorOptions
 from tokenrail.cursor.parse import Parse
 from tokenrail.cursor.rescue import Rescuer, Rewrite
+from tokenrail.grammar import limits
 from tokenrail.grammar.core import completion
 from tokenrail.grammar.core.completion import Effort
 from tokenrail.grammar.core.machine import Position, Threads
@@ -28,6 +30,12 @@ _MOST_BLIND_RETREATS = 64
 _MOST_RESCUES = 4
 # A stream looks for a plan again after one token for each this many bytes that the search read.
 _PLANNED_BYTES_PER_TOKEN = 128
+_Result = TypeVar("_Result")
+
+
+def _planning(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Call `function` within the limit on the work of plans and run-time checks."""
+    return limits.within_work("to find a way to end", limits.PLAN_WORK, function, *arguments)
 
 
 class State(enum.Enum):
@@ -140,7 +148,7 @@ class Cursor:
 
     def _fill_own(self, words: np.ndarray) -> None:
         """All of the mask but the stop tokens."""
-        scanner, parse, position = self._scanner, self._parse, self._parse.position
+        position = self._parse.position
         if self._mask and self._mask.position is position:
             words[:] = self._mask.words
             return
@@ -152,19 +160,23 @@ class Cursor:
         branches, has_checks = self._scan(words)
         needs_proof, is_sieved = self._recognizer.needs_proof(), False
         if has_checks or needs_proof:
-            checks.forbid_failing(words, branches, scanner, parse, needs_proof)
-            is_sieved = checks.forbid_dead_ends(words, branches, scanner, parse)
+            is_sieved = _planning(self._apply_checks, words, branches, needs_proof)
         for token in self._bans.get(len(self.tokens), ()) if self._bans else ():
             forbid(words, token)
         if self.rewrite and (ahead := self._rewrite_ahead()):
             self._keep_to(ahead, words)
-        is_near = self.state is State.CLOSING and not self._are_far(branches)
+        is_near = self.state is State.CLOSING and not _planning(self._are_far, branches)
         unbudgeted = words.copy() if is_near else None
-        sieve = self._fit_to_budget(words, branches) if is_near else None
+        sieve = _planning(self._fit_to_budget, words, branches) if is_near else None
         if is_sieved or sieve:
             self._mask = _Mask(position, words.copy(), sieve, unbudgeted)
         else:
             self._unsieved = position
+
+    def _apply_checks(self, words: np.ndarray, branches: list[Branch], needs_proof: bool) -> bool:
+        """Drop the tokens that fail a check or lead to a dead end. True if a sieve had to look."""
+        checks.forbid_failing(words, branches, self._scanner, self._parse, needs_proof)
+        return checks.forbid_dead_ends(words, branches, self._scanner, self._parse)
 
     def _scan(self, words: np.ndarray) -> tuple[list[Branch], bool]:
         """What the parser allows if every check passes, and whether any check is in sight."""
@@ -254,7 +266,7 @@ class Cursor:
         if plan and plan[0] == token:
             self.remember(plan[1:])
         elif mask and mask.sieve:
-            self._adopt(mask.sieve.ending_after(token))
+            _planning(self._adopt, mask.sieve.ending_after(token))
         return True
 
     def _is_plainly_alive(self) -> bool:
@@ -269,7 +281,8 @@ class Cursor:
             for state, thens in position.threads.items()
             if not checks.may_be_dead_end(thens)
         }
-        size = budget.reserve_at(Position(alive, position.is_final), bool(self._retreats))
+        is_wary = bool(self._retreats)
+        size = _planning(budget.reserve_at, Position(alive, position.is_final), is_wary)
         return self.state is State.CLOSING and size <= self._room_to_plan
 
     def _adopt(self, ending: bytes | None) -> None:
@@ -311,7 +324,7 @@ class Cursor:
             options.thinking_budget is not None and len(self.tokens) >= options.thinking_budget
         )
         if has_thought_enough and options.is_thinking(parse.text):
-            return Jump(self._tokens_through(options.think_close))
+            return Jump(_planning(self._tokens_through, options.think_close))
         if options.jumper is None:
             return NO_JUMP
         forced, next_bytes = parse.forced_bytes(self._rewrite_ahead())
@@ -331,6 +344,9 @@ class Cursor:
 
     def settle(self) -> int:
         """How many tokens will never be taken back: as many as can cheaply be promised."""
+        return _planning(self._settle)
+
+    def _settle(self) -> int:
         length, position = len(self.tokens), self._parse.position
         if rescuer := self._active_rescuer():
             if length >= self._next_settling:
@@ -362,6 +378,10 @@ class Cursor:
 
     def retreat(self) -> bool:
         """The output is not whole and cannot go on. Go back to where it can, if anywhere."""
+        most = limits.PLAN_WORK + limits.WORK_PER_TOKEN_UNDONE * len(self.tokens)
+        return limits.within_work("to find a way to end", most, self._retreat)
+
+    def _retreat(self) -> bool:
         is_out_of_room = self.room <= 0
         self._mask = self._unsieved = self.rewrite = None
         if is_out_of_room and self._rescue():
@@ -423,8 +443,8 @@ class Cursor:
 
     def shortest_plan(self) -> list[int] | None:
         """The shortest way to end that is found, whatever the budget."""
-        parse = self._parse
-        return self._planner.plan(parse.position, parse.text, None, Effort(budget.TRIES_PER_MASK))
+        parse, effort = self._parse, Effort(budget.TRIES_PER_MASK)
+        return _planning(self._planner.plan, parse.position, parse.text, None, effort)
 
     def _search(self, effort: Effort) -> list[int] | None:
         return self._planner.plan(

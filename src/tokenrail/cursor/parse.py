@@ -1,6 +1,7 @@
 """The parser's positions along one output."""
 
 import copy
+import functools
 
 from tokenrail.errors import RequestError
 from tokenrail.grammar import limits
@@ -21,7 +22,10 @@ class Parse:
 
     def __init__(self, recognizer: Recognizer, begun: bytes = b"") -> None:
         self.recognizer, self.text = recognizer, bytearray()
-        start = recognizer.start.after(begun, self.text)
+        start: Position | None = recognizer.start
+        if begun:
+            read = functools.partial(recognizer.start.after, begun, self.text)
+            start = limits.to_judge(begun, read)
         assert start is not None
         self.position = start
         # By the number of tokens read: the text's length, and some of the positions.
@@ -71,12 +75,15 @@ class Parse:
             self._add(ahead[len(data) - 1], data, token)
             self._foreseen = forced[len(data) :], ahead[len(data) :]
             return True
+        # This is `limits.within_work`, which would cost each token one more call.
         position, meter = None, current_meter()
         outer, meter.most_work = meter.most_work, meter.work + limits.STEP_WORK
         try:
             position = self._read(data, token, self.text)
         except OutOfWork:
             raise limits.too_much_work("for one token", limits.STEP_WORK) from None
+        except RecursionError:
+            raise limits.exceeded("nesting", limits.NESTING) from None
         finally:
             meter.most_work = outer
             if position is None:
@@ -137,17 +144,27 @@ class Parse:
 
     def forced_bytes(self, first: bytes = b"") -> tuple[bytes, int]:
         """`first` and the bytes that must follow it, and a bit for each that may follow those."""
-        length, ahead = len(self.text), []
+        length = len(self.text)
+        try:
+            return limits.within_work("for one token", limits.STEP_WORK, self._read_forced, first)
+        finally:
+            del self.text[length:]
+
+    def _read_forced(self, first: bytes) -> tuple[bytes, int]:
+        length, ahead, meter = len(self.text), [], current_meter()
+        # Where each byte is costly, the rest can be forced in later steps.
+        enough_work = meter.work + limits.STEP_WORK // 2
         position = self.position.after(first, self.text) or self.position
         while (next_bytes := position.next_bytes).bit_count() == 1 and not position.is_final:
             if len(self.text) - length >= _MOST_FORCED_BYTES or next_bytes >> tokens.MARK:
+                break
+            if meter.work > enough_work:
                 break
             following = position.after(bytes([next_bytes.bit_length() - 1]), self.text)
             if following is None:
                 break
             ahead.append(position := following)
         forced = bytes(self.text[length:])
-        del self.text[length:]
         # Where ids matter, a token is more than its bytes.
         if not first and not self.recognizer.token_names:
             self._foreseen = forced, ahead

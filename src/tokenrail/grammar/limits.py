@@ -1,6 +1,7 @@
 """How large a constraint may be. docs/limits.md lists these; keep it in step."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from tokenrail import pacing
@@ -23,6 +24,10 @@ ALTERNATIVES = 256
 # In the units of `pacing.checkpoint`: for all of one constraint, and for one mask or token.
 COMPILE_WORK, WORK_PER_CHARACTER = 600_000, 4
 STEP_WORK = 200_000
+# For the plans and run-time checks of one mask, or for one search for a way to end.
+PLAN_WORK = 400_000
+# More is allowed for each token that a retreat may go back over, and each character that is judged.
+WORK_PER_TOKEN_UNDONE, WORK_PER_CHARACTER_JUDGED = 200, 50
 # The size of a grammar written out for another library.
 EXPORT_RULES = 20_000
 EXPORT_CHARACTERS = 2_000_000
@@ -66,5 +71,27 @@ def within_work(
         return function(*arguments, **options)
     except pacing.OutOfWork:
         raise too_much_work(what, limit) from None
+    except RecursionError:
+        raise exceeded("nesting", NESTING) from None
     finally:
         meter.most_work = outer + meter.work - began
+
+
+@contextlib.contextmanager
+def charged() -> Iterator[None]:
+    """The work inside counts against the limit around it, even if it has a limit of its own.
+
+    So many parts cannot each use up a limit. They are charged afterwards, as a part is cached for
+    all its users and must not depend on what one of them has left.
+    """
+    meter = pacing.current_meter()
+    most = meter.most_work
+    yield
+    meter.most_work = most
+    pacing.checkpoint()
+
+
+def to_judge(text: str | bytes, judge: Callable[[], _Result]) -> _Result:
+    """Call `judge`, within the limit for reading the whole of `text`."""
+    most = PLAN_WORK + WORK_PER_CHARACTER_JUDGED * len(text)
+    return within_work("to judge a text", most, judge)

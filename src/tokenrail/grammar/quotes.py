@@ -31,6 +31,7 @@ _UNITS = regex.compile(
 _CHARACTERS = regex.compile(rb"\\u.{4}|\\.|[^\x80-\xbf][\x80-\xbf]*", regex.DOTALL)
 _QUOTE = ord('"')
 _UNITS_PER_CHECKPOINT = 4096
+_OFFSETS_PER_UNIT, _SEARCHED_CHARACTERS_PER_UNIT = 32, 16384
 
 
 def _escaped(text: str) -> bytes:
@@ -91,8 +92,10 @@ class Source:
 
     def spans(self, quote: str) -> Iterator[tuple[int, int]]:
         """Where `quote` stands, in characters."""
+        checkpoint(len(self.text) // _SEARCHED_CHARACTERS_PER_UNIT)
         start = self.text.find(quote) if quote else -1
         while start >= 0:
+            checkpoint(1 + len(quote) // 4096)
             if self._may_start[start] and self._may_end[start + len(quote)]:
                 yield start, start + len(quote)
             start = self.text.find(quote, start + 1)
@@ -136,6 +139,8 @@ class _Quotes:
                 end = offset
                 break
             state, offset = state.step(data[offset]) if offset < len(data) else None, offset + 1
+        if len(passed) > _OFFSETS_PER_UNIT:
+            checkpoint(len(passed) // _OFFSETS_PER_UNIT)
         self._ends.update(dict.fromkeys(passed, end))
         return end
 
@@ -191,6 +196,8 @@ class _Quoting(Lexeme):
         rules = self._rules and self._rules.step(byte)
         if self._rules and not rules:
             return None
+        if len(offsets) > _OFFSETS_PER_UNIT:
+            checkpoint(len(offsets) // _OFFSETS_PER_UNIT)
         live = tuple([at for at in offsets if self._quotes.next_end(at, rules) >= 0])
         return _Quoting(self._quotes, live, rules) if live else None
 
@@ -208,7 +215,10 @@ class _Quoting(Lexeme):
     def _rests(self, characters: int) -> Iterator[tuple[int, int]]:
         """For each place, the offsets of the shortest way to end in that many more or over."""
         source, characters = self._quotes.source, max(characters, self._is_empty)
-        for start in self._offsets:
+        for count, start in enumerate(self._offsets, 1):
+            if not count % _OFFSETS_PER_UNIT:
+                # Rules read those characters one by one, at each place.
+                checkpoint(1 + (characters // 2 if self._rules else 0))
             least, rules = start, self._rules
             if characters > 0:
                 least = bisect.bisect_left(source.begun, source.begun[start] + characters)

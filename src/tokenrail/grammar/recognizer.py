@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-import regex
-
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.cfg import gbnf, lark, rules
@@ -19,7 +17,7 @@ from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.core.scope import Scope
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.regex import python, terms
+from tokenrail.grammar.regex import judge, python, terms
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.document import Document
 from tokenrail.grammar.schema.nodes import Node, Normaliser, SourceNormaliser
@@ -36,7 +34,6 @@ from tokenrail.types.constraints import (
 )
 
 _STRINGS = re.compile(r'"(?:[^"\\]+|\\.)*+"')
-_VALIDATOR_SECONDS = 1.0
 _Kind = TypeVar("_Kind", bound=Constraint)
 
 
@@ -78,8 +75,6 @@ def _within_limits(compile_it: Callable[[_Kind], Recognizer], constraint: _Kind)
         size = len(constraint.text) if isinstance(constraint, Grammar) else 0
         most = limits.COMPILE_WORK + limits.WORK_PER_CHARACTER * size
         return limits.within_work("to compile", most, compile_it, constraint)
-    except RecursionError:
-        raise limits.exceeded("nesting", limits.NESTING) from None
     except UnicodeEncodeError:
         raise ConstraintError("The constraint holds a lone surrogate. Remove it.") from None
 
@@ -158,27 +153,22 @@ def _of_nodes(normaliser: Normaliser, whitespace: str, scope: Scope | None = Non
 
 
 def _of_regex(constraint: Regex) -> Recognizer:
-    symbol, flags = (
-        rules.build(python.parse(constraint.pattern, constraint.flags)),
-        constraint.flags,
-    )
-    pattern = python.portable(constraint.pattern)
+    symbol = rules.build(python.parse(constraint.pattern, constraint.flags))
 
     def problem(text: str) -> str | None:
-        # `re` can backtrack for ever, and `regex` has a clock but differs on a few characters.
-        try:
-            own_flags = sum(regex.RegexFlag[flag.name or ""] for flag in re.RegexFlag(flags))
-            if regex.fullmatch(
-                pattern, text, own_flags, concurrent=True, timeout=_VALIDATOR_SECONDS
-            ):
-                return None
-        except (TimeoutError, MemoryError):
-            return None
-        except regex.error:
-            pass
-        return None if re.fullmatch(pattern, text, flags) else "the text does not match the regex"
+        matches = judge.fullmatch(constraint.pattern, constraint.flags, text)
+        if matches is None:
+            matches = _derives(symbol, text)
+        return None if matches else "the text does not match the regex"
 
     return Recognizer(_warmed(symbol), problem)
+
+
+def _derives(symbol: Symbol, text: str) -> bool:
+    """Whether the parser reads `text` whole."""
+    data = text.encode(errors="surrogatepass")
+    end = limits.to_judge(text, lambda: machine.Position.start(symbol).after(data, bytearray()))
+    return end is not None and end.is_final
 
 
 def _of_choice(constraint: Choice) -> Recognizer:
@@ -198,10 +188,8 @@ def _of_grammar(constraint: Grammar | StructuralTag) -> Recognizer:
         symbol = (gbnf if gbnf.is_gbnf(constraint.text) else lark).parse(constraint.text, context)
 
     def problem(text: str) -> str | None:
-        if context.has_tokens:
-            return None
-        position = machine.Position.start(symbol).after(text.encode(), bytearray())
-        return None if position and position.is_final else "the grammar does not derive the text"
+        is_valid = context.has_tokens or _derives(symbol, text)
+        return None if is_valid else "the grammar does not derive the text"
 
     return Recognizer(
         _warmed(symbol),

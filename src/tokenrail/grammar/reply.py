@@ -10,6 +10,7 @@ from tokenrail.chat.call_reader import calls_so_far, pattern_of
 from tokenrail.chat.pieces import pieces
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import ConstraintError
+from tokenrail.grammar import limits
 from tokenrail.grammar.backends.escaped import escaped
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
@@ -191,7 +192,12 @@ def _compiled(reply: Reply, prefix: str, scope: Scope | None) -> Recognizer:
     parts = [recognizer_of(reply.constraint, reply.source)] if reply.constraint else []
     if parts and not reply.has_markers and not prefix:
         return parts[0]
-    answer = _reply(reply, parts[0].symbol if parts else None)
+
+    def whole_symbol() -> Symbol:
+        answer = _reply(reply, parts[0].symbol if parts else None)
+        return rules.build(sequence(literal(prefix), answer))
+
+    symbol = limits.within_work("to compile", limits.COMPILE_WORK, whole_symbol)
     parts += [recognizer_of(schema, reply.source) for _, schema in reply.tools]
 
     def run_time_checks() -> list[str]:
@@ -203,7 +209,7 @@ def _compiled(reply: Reply, prefix: str, scope: Scope | None) -> Recognizer:
         return is_tagged or bool(reply.custom_tools) or any(part.needs_proof() for part in parts)
 
     return Recognizer(
-        rules.build(sequence(literal(prefix), answer)),
+        symbol,
         lambda text: reply.problem(text.removeprefix(prefix)),
         run_time_checks,
         any(part.is_judged_at_end for part in parts),
@@ -293,14 +299,17 @@ def _calls(reply: Reply) -> Expression:
     syntax = reply.syntax
     tools = []
     for name, schema in reply.tools:
-        value = recognizer_of(schema, reply.source).symbol
+        with limits.charged():
+            value = recognizer_of(schema, reply.source).symbol
         assert isinstance(value, frames.Value)
         objects = [shape for shape in value.node.live_shapes if isinstance(shape, Object)]
         if not objects:
             raise ConstraintError(f"The parameters of tool {name!r} must describe an object.")
         arguments: Expression = value
         if rules_of_input := dict(reply.custom_tools).get(name):
-            if (own := recognizer_of(rules_of_input)).has_tokens:
+            with limits.charged():
+                own = recognizer_of(rules_of_input)
+            if own.has_tokens:
                 raise ConstraintError(
                     f"The grammar of tool {name!r} names tokens, but a tool's input is text. "
                     "Quote their texts."

@@ -23,14 +23,13 @@ def problem_with(constraint: Constraint, text: str, source: Source | None = None
     work to judge is not valid. Raises ConstraintError if the constraint itself is at fault.
     """
     constraint = constraint.for_generation()
-    most = limits.COMPILE_WORK + limits.WORK_PER_CHARACTER * len(text)
     if isinstance(constraint, JsonSchema):
         judge = functools.partial(_problem_with_json, constraint, root_of(constraint), text, source)
     else:
         judge = functools.partial(_problem_with_text, recognizer_of(constraint), text)
     try:
-        return limits.within_work("to judge a text", most, judge)
-    except (limits.LimitError, RecursionError):
+        return limits.to_judge(text, judge)
+    except limits.LimitError:
         return "the text takes too much work to judge"
 
 

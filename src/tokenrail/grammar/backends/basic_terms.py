@@ -5,6 +5,7 @@ import functools
 from tokenrail.grammar.core import encodings
 from tokenrail.grammar.regex import charsets, derivatives, search, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Kind, Term, chain
+from tokenrail.pacing import checkpoint
 
 _MOST_STATES = 200
 _MOST_WRITTEN_PARTS = 20_000
@@ -31,6 +32,7 @@ def exactly(term: Term) -> Term | None:
         loop = terms.repeat(onward.pop(state, NOTHING))
         for outgoing in paths.values():
             if (way_in := outgoing.pop(state, None)) is not None:
+                checkpoint(len(onward) // 2)
                 for target, way_out in onward.items():
                     through = terms.cat(way_in, loop, way_out)
                     outgoing[target] = terms.either(outgoing.get(target, NOTHING), through)
@@ -47,6 +49,7 @@ def _written_size(term: Term, known: dict[Term, int]) -> int:
 
 
 def _map(term: Term, change: "functools._lru_cache_wrapper[Term]") -> Term:
+    checkpoint()
     if term.kind is Kind.REPEAT:
         return terms.repeat(change(term.args[0]), *term.args[1:])
     if term.kind is Kind.ALT:

@@ -1,6 +1,9 @@
 """A constraint written out for a grammar back end: as GBNF, as Lark, or as one regex."""
 
+import functools
 import sys
+from collections.abc import Callable, Iterable
+from typing import ParamSpec
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
@@ -11,9 +14,28 @@ from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex import derivatives, terms
 from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import EMPTY, Kind, Term
+from tokenrail.pacing import checkpoint
 
 # xgrammar takes minutes over a count of thousands, so those are left to tokenrail's own check.
 _LARGEST_GBNF_COUNT = 128
+_Arguments = ParamSpec("_Arguments")
+
+
+def _require_short(size: int) -> None:
+    limits.require(size, "characters for another back end", limits.EXPORT_CHARACTERS)
+
+
+def _limited(write: Callable[_Arguments, str]) -> Callable[_Arguments, str]:
+    """`write`, within the limits on an export's work and length."""
+
+    @functools.wraps(write)
+    def limited(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> str:
+        what = "to write it for another back end"
+        text = limits.within_work(what, limits.COMPILE_WORK, write, *arguments, **options)
+        _require_short(len(text))
+        return text
+
+    return limited
 
 
 class _Regex:
@@ -28,9 +50,9 @@ class _Regex:
 
     def write(self, expression: Expression) -> str:
         if isinstance(expression, Concatenation):
-            text = self.joiner.join(map(self.write, expression.parts))
+            text = self._joined(self.joiner, expression.parts)
         elif isinstance(expression, Alternation):
-            text = self.group.format("|".join(map(self.write, expression.parts)))
+            text = self.group.format(self._joined("|", expression.parts))
         elif isinstance(expression, Repetition):
             low, high = self._counts(expression.low, expression.high)
             counts = {(0, None): "*", (1, None): "+", (0, 1): "?"}.get((low, high))
@@ -39,8 +61,16 @@ class _Regex:
         else:
             assert isinstance(expression, Term | str)
             text = self._leaf(expression)
-        limits.require(len(text), "characters for another back end", limits.EXPORT_CHARACTERS)
+        _require_short(len(text))
         return text
+
+    def _joined(self, joiner: str, parts: Iterable[Expression]) -> str:
+        texts, size = [], 0
+        for part in parts:
+            texts.append(self.write(part))
+            _require_short(size := size + len(texts[-1]))
+        checkpoint(len(texts) // 4 + size // 1024)
+        return joiner.join(texts)
 
     def _counts(self, low: int, high: int | None) -> tuple[int, int | None]:
         if (high or low) <= self._largest_count:
@@ -69,6 +99,7 @@ class _Regex:
         )
 
     def _charset(self, charset: Charset) -> str:
+        checkpoint(len(charset) // 4)
         ranges = ["-".join(map(self._character, dict.fromkeys(span))) for span in charset]
         return f"[{''.join(ranges)}]"
 
@@ -130,10 +161,12 @@ class ExportedGrammar:
         self.is_loose = False
 
     def _lower(self, is_flat: bool = False) -> Lowering:
-        lowering = Lowering(self._symbol, is_flat)
+        with limits.charged():
+            lowering = Lowering(self._symbol, is_flat)
         self.is_loose |= lowering.is_loose
         return lowering
 
+    @_limited
     def gbnf(self) -> str:
         definitions = self._lower().definitions
         writer = _GbnfWithLoops()
@@ -141,6 +174,7 @@ class ExportedGrammar:
         self.is_loose |= writer.is_loose
         return "\n".join(["root ::= r0", *lines, *writer.loops])
 
+    @_limited
     def lark(self) -> str:
         lowering = self._lower()
         definitions = lowering.definitions
@@ -152,6 +186,7 @@ class ExportedGrammar:
             lines.append(f"{name}: {writer.write(body)}")
         return "\n".join(lines)
 
+    @_limited
     def regex(self, most_states: int = sys.maxsize) -> str:
         """Raises ConstraintError if the constraint is recursive, or its automaton is too large."""
         term = expressions.inline_regular_rules(self._lower(is_flat=True).definitions).get("r0")
@@ -160,6 +195,7 @@ class ExportedGrammar:
         states, seen = [term], {term}
         for state in states:
             limits.require(len(states), "states of a regex for this back end", most_states)
+            checkpoint()
             fresh = {target for _, target in derivatives.edges(state)} - seen
             states += fresh
             seen |= fresh

@@ -21,6 +21,7 @@ from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String, spellings
 from tokenrail.grammar.structural.arguments import Notated
 from tokenrail.grammar.structural.styled import Styled
+from tokenrail.pacing import checkpoint
 
 _QUOTE = literal('"')
 
@@ -59,6 +60,7 @@ class Lowering:
         return name
 
     def _item(self, item: Item) -> Expression:
+        checkpoint()
         if isinstance(item, Term):
             return self._basic(item)
         if item not in self._names:
@@ -99,6 +101,7 @@ class Lowering:
         return _any_of(self._shape(shape, symbol.gap, symbol.layout) for shape in shapes)
 
     def _shape(self, shape: Shape, gap: Term, layout: Layout) -> Expression:
+        checkpoint(2)
         if isinstance(shape, Bare):
             return cat(gap, self._basic(shape.term))
         if isinstance(shape, Listed):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.cfg import expressions
-from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
+from tokenrail.grammar.cfg.expressions import Expression
 from tokenrail.grammar.cfg.plain_rules import PlainRules
 from tokenrail.grammar.core.machine import Position, Symbol
 from tokenrail.grammar.regex import automata, charsets, derivatives, terms
@@ -47,16 +47,12 @@ def across_terms(
 
 
 def _leaves(start: Expression, definitions: Definitions) -> list[Term]:
-    pending, seen = [start], set()
-    for part in pending:
-        if isinstance(part, Concatenation | Alternation):
-            pending += part.parts
-        elif isinstance(part, Repetition):
-            pending.append(part.body)
-        elif isinstance(part, str) and part not in seen:
-            seen.add(part)
-            pending.append(definitions[part])
-    return list(dict.fromkeys(part for part in pending if isinstance(part, Term)))
+    pending, seen = expressions.leaves_of(start), set()
+    for leaf in pending:
+        if isinstance(leaf, str) and leaf not in seen:
+            seen.add(leaf)
+            pending += expressions.leaves_of(definitions[leaf])
+    return list(dict.fromkeys(leaf for leaf in pending if isinstance(leaf, Term)))
 
 
 class _Rewriter:
@@ -104,6 +100,7 @@ class _Rewriter:
 
     def _rule(self, name: str, begin: _Situation) -> dict[_Situation, list[Expression]]:
         options = defaultdict(list)
+        checkpoint(1 + len(self._plain.options[name]) // 4)
         for first, second in self._plain.options[name]:
             for middle, head in self._item(first, begin).items():
                 checkpoint()
@@ -114,6 +111,7 @@ class _Rewriter:
     def _item(self, item: Expression, begin: _Situation) -> dict[_Situation, Expression]:
         if isinstance(item, str):
             ends = self._of_rules.setdefault((item, begin), {})
+            checkpoint(len(ends) // 2)
             return {end: self._name(item, begin, end) for end in ends}
         if not isinstance(item, Term):
             return self._symbol(item, begin)
@@ -160,6 +158,7 @@ class _Rewriter:
         """Where the term may end. A condition that the next character settles gets one form."""
         verdicts = {}
         for state, condition in conditions.items():
+            checkpoint(2)
             edges = [
                 (chars, automata.settled(to))
                 for chars, to in derivatives.step(condition, state[1])[0]

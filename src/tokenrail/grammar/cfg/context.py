@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from tokenrail.errors import ConstraintError
+from tokenrail.grammar import limits
 from tokenrail.grammar.cfg.expressions import Expression, options, sequence
 from tokenrail.grammar.core.judged import Judged
 from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.core.tokens import TokenSet
 from tokenrail.grammar.regex import terms
+from tokenrail.pacing import checkpoint
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.token_names import TokenNames
 
@@ -33,13 +35,16 @@ class Context:
         self._token_set = functools.cache(self._make_token_set)
 
     def schema(self, schema: JsonSchema) -> Recognizer:
-        self.schemas.append(self._compile_schema(schema))
+        with limits.charged():
+            self.schemas.append(self._compile_schema(schema))
         return self.schemas[-1]
 
     def json(self, schema: JsonSchema) -> Symbol:
         own = self.schema(schema)
         # Whether the masks leave something to the final judge is known once all of it is compiled.
-        if own.run_time_checks() and own.needs_proof():
+        with limits.charged():
+            has_checks = bool(own.run_time_checks())
+        if has_checks and own.needs_proof():
             return self.judged(own.symbol, lambda text: own.problem(text) is None)
         return own.symbol
 
@@ -58,6 +63,7 @@ class Context:
         self.has_tokens, names = True, self._names
         if names is None:
             return TokenSet(np.zeros(1, np.int32), 0)
+        checkpoint(len(references) + len(names.spellings) // (256 if is_negated else 4096))
         chosen = np.zeros(len(names.spellings), bool)
         for reference in references:
             ids = _ids_of(reference, names)
@@ -68,6 +74,7 @@ class Context:
         members = np.flatnonzero(chosen).astype(np.int32)
         if not len(members):
             return terms.NOTHING
+        checkpoint(len(members) // 256)
         plain = (
             token for token in map(int, members) if (names.token_bytes[token] or b"").isalpha()
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex import terms
 from tokenrail.grammar.regex.terms import EMPTY, NOTHING, Term
+from tokenrail.pacing import checkpoint
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def sequence(*parts: Expression) -> Expression:
                 return NOTHING
             if item is not EMPTY:
                 joined.append(item)
+    checkpoint(len(joined) // 8)
     merged: list[Expression] = []
     for item in reversed(joined):
         if merged and isinstance(item, Term) and isinstance(merged[-1], Term):
@@ -53,6 +55,10 @@ def options(*parts: Expression) -> Expression:
         for part in parts
         for item in (part.parts if isinstance(part, Alternation) else (part,))
     ]
+    checkpoint(len(flat) // 8)
+    if len(flat) == 2 and isinstance(flat[0], Term) and flat[1] is EMPTY:
+        # As a count it can merge with its neighbours, such as the other `x?` of `x? x?`.
+        return terms.optional(flat[0])
     regular = terms.either(*[item for item in flat if isinstance(item, Term)])
     others = [item for item in flat if not isinstance(item, Term)]
     merged = others if others and regular is NOTHING else [*others, regular]
@@ -75,25 +81,46 @@ def substring(chunks: Iterable[str]) -> Term:
     return terms.either(*rests)
 
 
+def leaves_of(expression: Expression) -> list[Term | Symbol | str]:
+    """Its terms, symbols and names of rules."""
+    leaves: list[Term | Symbol | str] = []
+    pending, seen = [expression], set()
+    for part in pending:
+        if not isinstance(part, Concatenation | Alternation | Repetition):
+            leaves.append(part)
+        elif id(part) not in seen:
+            seen.add(id(part))
+            pending += [part.body] if isinstance(part, Repetition) else part.parts
+    checkpoint(len(pending) // 8)
+    return leaves
+
+
 def _names_in(expression: Expression) -> set[str]:
-    if isinstance(expression, Concatenation | Alternation):
-        return set().union(*map(_names_in, expression.parts))
-    if isinstance(expression, Repetition):
-        return _names_in(expression.body)
-    return {expression} if isinstance(expression, str) else set()
+    return {leaf for leaf in leaves_of(expression) if isinstance(leaf, str)}
 
 
 def substitute(expression: Expression, known: dict[str, Term]) -> Expression:
-    if isinstance(expression, Concatenation | Alternation):
-        combine = sequence if isinstance(expression, Concatenation) else options
-        return combine(*[substitute(part, known) for part in expression.parts])
-    if isinstance(expression, Repetition):
-        return repetition(substitute(expression.body, known), expression.low, expression.high)
-    return known.get(expression, expression) if isinstance(expression, str) else expression
+    """`expression` with the `known` rules written out. Parts that it shares stay shared."""
+    done: dict[int, Expression] = {}
+
+    def rewritten(part: Expression) -> Expression:
+        if not isinstance(part, Concatenation | Alternation | Repetition):
+            return known.get(part, part) if isinstance(part, str) else part
+        if id(part) not in done:
+            checkpoint()
+            if isinstance(part, Repetition):
+                done[id(part)] = repetition(rewritten(part.body), part.low, part.high)
+            else:
+                combine = sequence if isinstance(part, Concatenation) else options
+                done[id(part)] = combine(*map(rewritten, part.parts))
+        return done[id(part)]
+
+    return rewritten(expression)
 
 
 def inline_regular_rules(definitions: dict[str, Expression]) -> dict[str, Term]:
     """Long lexemes make for cheap masks. Returns the rules that became terms."""
+    checkpoint(len(definitions) // 2)
     regular: dict[str, Term] = {}
     waiting = {name: _names_in(body) - {name} for name, body in definitions.items()}
     callers = defaultdict(list)
@@ -127,6 +154,7 @@ def _split_at_call(
     name: str, expression: Expression, is_last: bool
 ) -> tuple[Expression, Expression]:
     """What stands beside the call in the options that have it, and the other options."""
+    checkpoint()
     if expression == name:
         return EMPTY, NOTHING
     if isinstance(expression, Alternation):

@@ -67,9 +67,9 @@ class PlainRules:
             if not isinstance(item, str)
         }
         # Each distinct set is a bit, so that joining them is cheap.
-        sets = list(dict.fromkeys(known.values()))
+        sets = {charset: at for at, charset in enumerate(dict.fromkeys(known.values()))}
         first: dict[Expression, int] = defaultdict(int)
-        first.update((item, 1 << sets.index(own)) for item, own in known.items())
+        first.update((item, 1 << sets[own]) for item, own in known.items())
         follow: dict[Expression, int] = defaultdict(int)
         empty: set[Expression] = {
             item for item in known if isinstance(item, Term) and not item.least
@@ -77,7 +77,7 @@ class PlainRules:
         size = -1
         while size != (size := len(empty) + sum(first.values()) + sum(follow.values())):
             for name, options in self.options.items():
-                checkpoint(1 + len(options) // 8)
+                checkpoint(1 + len(options) * (1 + len(sets) // 4096) // 8)
                 for head, tail in options:
                     if head in empty and tail in empty:
                         empty.add(name)
@@ -87,6 +87,7 @@ class PlainRules:
 
         @functools.cache
         def united(bits: int) -> Charset:
+            checkpoint(len(sets) // 16)
             return charsets.of(
                 span for at, own in enumerate(sets) if bits >> at & 1 for span in own
             )

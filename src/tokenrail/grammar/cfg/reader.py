@@ -13,7 +13,7 @@ from tokenrail.grammar.regex.terms import ANY, EVERYTHING, Term
 from tokenrail.pacing import checkpoint
 
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-QUANTIFIER = r"(?:[*+?]|\{\s*\d*\s*(?:,\s*(?:\d*|-1)\s*)?\})"
+QUANTIFIER = r"(?:[*+?]|\{\s*+\d*+\s*+(?:,\s*+(?:\d*+|-1)\s*+)?\})"
 _VALUE = r'"(?:[^"\\\n]|\\.)*+"i?|/(?:[^/\\\n]|\\.)++/[imslux]*|[-\w.]++'
 # The options of a rule, such as [lazy, capture="name"].
 ATTRIBUTES = rf"\[(?:\s*+\w++\s*+(?:=\s*+(?:{_VALUE})\s*+)?,?)++\]"

@@ -16,6 +16,8 @@ from tokenrail.pacing import checkpoint
 Item = Term | Symbol
 # Each round of a body that can be empty is a step of the parser that reads nothing.
 _MOST_EMPTY_ROUNDS = 1000
+# Copying text is quick, but it also takes memory.
+_BYTES_PER_UNIT = 512
 
 
 def _readable(item: Item) -> lexemes.Lexeme | Symbol:
@@ -105,6 +107,8 @@ def build(
 def _build(start: Expression, definitions: dict[str, Expression]) -> Rule:
     rules: list[Rule] = []
     named: dict[str, Rule] = {}
+    # A part that stands in several places is one rule.
+    unnamed: dict[int, Rule] = {}
     pending: list[tuple[Rule, Expression]] = []
 
     def new_rule(body: Expression, low: int = 1, high: int | None = 1) -> Rule:
@@ -115,15 +119,22 @@ def _build(start: Expression, definitions: dict[str, Expression]) -> Rule:
     def item_for(part: Expression) -> Item:
         if isinstance(part, str):
             return named.get(part) or named.setdefault(part, new_rule(definitions[part]))
-        if isinstance(part, Repetition):
-            return new_rule(part.body, part.low, part.high)
-        return new_rule(part) if isinstance(part, Concatenation | Alternation) else part
+        if not isinstance(part, Concatenation | Alternation | Repetition):
+            return part
+        if id(part) not in unnamed:
+            unnamed[id(part)] = (
+                new_rule(part.body, part.low, part.high)
+                if isinstance(part, Repetition)
+                else new_rule(part)
+            )
+        return unnamed[id(part)]
 
     root = new_rule(start)
     for rule, body in pending:
         checkpoint()
         for option in body.parts if isinstance(body, Alternation) else (body,):
             parts = option.parts if isinstance(option, Concatenation) else (option,)
+            checkpoint(len(parts) // 8)
             rule.options.append(tuple(map(item_for, parts)))
     _find_shortest(rules)
     if root.one_round is None:
@@ -150,15 +161,25 @@ def _find_shortest(rules: list[Rule]) -> None:
             limits.require(size, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
         return item.shortest()
 
+    def spell_all(option: tuple[Item, ...]) -> bytes | None:
+        texts = []
+        for item in option:
+            if (text := spell(item)) is None:
+                return None
+            checkpoint(len(text) // _BYTES_PER_UNIT)
+            texts.append(text)
+        checkpoint(1 + len(option) // 8)
+        return b"".join(texts)
+
     pending = dict.fromkeys(rules)
     while pending:
         checkpoint()
         rule = pending.popitem()[0]
         for option in rule.options:
-            parts = [spell(item) for item in option]
-            text = None if None in parts else b"".join(filter(None, parts))
+            text = spell_all(option)
             if text is not None and (rule.one_round is None or len(text) < len(rule.one_round)):
                 rule.one_round = text
+                checkpoint(len(callers[rule]) // 64)
                 pending |= dict.fromkeys(callers[rule])
     for rule in rules:
         rule.options = [option for option in rule.options if None not in map(spell, option)]

@@ -10,6 +10,7 @@ from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expres
 from tokenrail.grammar.core import lexemes
 from tokenrail.grammar.regex import charsets, terms
 from tokenrail.grammar.regex.terms import Kind, Term
+from tokenrail.pacing import checkpoint
 
 # Most tokens hold letters. A class with this one is taken to be wide.
 _COMMONEST_LETTER = ord("t")
@@ -59,7 +60,9 @@ def split(term: Term) -> Expression:
     for part in terms.chain(term):
         if _outline(part).has_run:
             parts += [terms.cat(*between), part]
-        between = [] if _outline(part).has_run else [*between, part]
+            between = []
+        else:
+            between.append(part)
     return Concatenation(tuple(p for p in [*parts, terms.cat(*between)] if p is not terms.EMPTY))
 
 
@@ -81,6 +84,7 @@ def _find_outline(term: Term) -> _Outline:
             has_run, body.begins, body.goes_on or (body.begins and low != high), is_clean
         )
     parts = term.args if term.kind is not Kind.CAT else terms.chain(term)
+    checkpoint(len(parts) // 8)
     own = list(map(_outline, parts))
     has_run, is_clean = any(o.has_run for o in own), all(o.is_clean for o in own)
     if term.kind is not Kind.CAT:

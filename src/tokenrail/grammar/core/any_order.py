@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from tokenrail.grammar.core.lexemes import ENDLESS
 from tokenrail.grammar.core.machine import Continuation, Step, Symbol, Then
+from tokenrail.pacing import checkpoint
 
 
 class AnyOrder(Symbol):
@@ -36,6 +37,7 @@ class AnyOrder(Symbol):
 
     def missing(self, used: int, count: int) -> bytes:
         """The fewest members that let it end."""
+        checkpoint(len(self.members) // 16)
         unused = [at for at in range(len(self.members)) if not used >> at & 1]
         unused.sort(key=lambda at: not self.required >> at & 1)
         owed = max((self.required & ~used).bit_count(), self.low - count)

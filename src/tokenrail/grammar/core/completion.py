@@ -11,6 +11,8 @@ from tokenrail.grammar.core.machine import ANY_CHECK, Continuation, End, Positio
 from tokenrail.pacing import checkpoint
 
 _MOST_COMPLETIONS = 8
+# Copying text is quick, but it also takes memory.
+_BYTES_PER_UNIT = 1024
 # A state that the search has tried this often counts as one byte longer. Without that, it would
 # never get past the ways to fill one string.
 _TRIES_PER_BYTE = 4
@@ -40,6 +42,7 @@ def completions(threads: Threads, text: bytearray | None = None, until: int = 0)
         for ending, label in _endings(lexeme, then, text)
     )
     queue = [(len(start[0]), next(order), *start) for start in starts]
+    checkpoint(len(queue) // 4)
     heapq.heapify(queue)
     visits: dict[tuple[Continuation, int], list[bytes]] = {}
     while queue:
@@ -58,6 +61,7 @@ def completions(threads: Threads, text: bytearray | None = None, until: int = 0)
             continue
         for more, next_label, following in then.finish(label):
             longer = ending + more
+            checkpoint(len(longer) // _BYTES_PER_UNIT)
             heapq.heappush(queue, (len(longer), next(order), longer, next_label, following))
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tokenrail.grammar.regex import charsets
 from tokenrail.grammar.regex.charsets import Charset
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
 # Ranges of code points, each with the index of its charset.
 _Spans = tuple[tuple[int, int, int], ...]
@@ -98,6 +98,7 @@ class CharacterState:
     def moves(self) -> list[tuple[bytes, "CharacterState | int"]]:
         onward: dict[int, list] = {}
         for spans, digit in self._ways:
+            checkpoint(len(spans) // 8)
             for value, rest in _split(spans, digit.shift).items():
                 for byte in digit.written[value]:
                     onward.setdefault(byte, []).append((tuple(rest), digit.then))
@@ -133,6 +134,7 @@ _state = functools.lru_cache(maxsize=65536)(CharacterState)
 def start(classes: tuple[Charset, ...], encoding: Encoding) -> CharacterState:
     """The state before a character that belongs to one of the disjoint `classes`."""
     ways = []
+    checkpoint(len(classes) // 2)
     for covered, first, origin in encoding.forms:
         spans = sorted(
             (low - origin, high - origin, index)

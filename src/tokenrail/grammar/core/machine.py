@@ -17,7 +17,9 @@ Threads = dict[Lexeme, tuple["Continuation", ...]]
 Step = tuple["Lexeme | Symbol | None", "Continuation"]
 _BYTES_PER_CHECKPOINT = 64
 # The steps of the parser that count as one unit of work.
-_STEPS_PER_UNIT = 8
+_STEPS_PER_UNIT, _STEPS_PER_CHECKPOINT = 8, 1024
+# The same for continuations that are only copied or compared.
+_COPIES_PER_UNIT = 128
 
 # The flags of `Continuation.pending`, about the run-time checks of values that have begun.
 # One of them refuses a key or an item that repeats an earlier one.
@@ -181,6 +183,8 @@ class InRule(Continuation):
         return (self.step(),)
 
     def owed(self) -> tuple[int, Continuation]:
+        if len(self._items) > _STEPS_PER_CHECKPOINT:
+            checkpoint(len(self._items) // _COPIES_PER_UNIT)
         return sum(item.reserve for item in self._items[self._at :]), self._then
 
 
@@ -210,7 +214,9 @@ class _Return(Continuation):
             if caller not in seen:
                 seen[caller] = None
                 if type(caller) is _Return:
+                    checkpoint(len(caller.callers) // _STEPS_PER_UNIT)
                     pending += caller.callers
+        checkpoint(len(seen) // _STEPS_PER_UNIT)
         self.callers = [caller for caller in seen if type(caller) is not _Return]
 
 
@@ -228,10 +234,14 @@ class Closure:
         leaves: dict[Symbol, list[Continuation]] = {}
         visited: set[Continuation] = set()
         pending: list[Step] = list(steps)
+        counted = 0
         for item, then in pending:
             if item is None:
                 if then in visited:
                     continue
+                if len(pending) > counted + _STEPS_PER_CHECKPOINT:
+                    checkpoint((len(pending) - counted) // _STEPS_PER_UNIT)
+                    counted = len(pending)
                 visited.add(then)
                 settled: Continuation | None = then
                 if then.is_check:
@@ -243,6 +253,8 @@ class Closure:
                     pending += settled.follow(label)
             elif isinstance(item, Lexeme):
                 waiting = threads.get(item, ())
+                if waiting and len(waiting) > _COPIES_PER_UNIT:
+                    checkpoint(len(waiting) // _COPIES_PER_UNIT)
                 if then not in waiting:
                     if item.label == UNFINISHED or item.first:
                         threads[item] = (*waiting, then)
@@ -266,7 +278,7 @@ class Closure:
                 then.callers = callers
             for item, following in symbol.start(then):
                 threads[item] = joined(threads.get(item), (following,))  # type: ignore[index, arg-type]
-        checkpoint(1 + len(pending) // _STEPS_PER_UNIT)
+        checkpoint(1 + (len(pending) - counted) // _STEPS_PER_UNIT)
         for back in returns.values():
             if _Return in map(type, back.callers):
                 back.skip_tail_calls()
@@ -311,6 +323,8 @@ def _essence(thens: tuple[Continuation, ...]) -> "_Steps":
         following: list[Step] = []
         if type(then) is _Return and not isinstance(item, Lexeme):
             following = [(item, caller) for caller in then.callers]
+            if len(following) > _STEPS_PER_UNIT:
+                checkpoint(len(following) // (4 * _STEPS_PER_UNIT))
         elif item is None and type(then) is InRule:
             following = [then.step()]
         elif item is None and (rank := then.rank()):
@@ -370,6 +384,8 @@ def _advance(
 def _skipped(threads: Threads, data: bytes) -> Threads | None:
     """The state after `data` in one go, if no lexeme could end in it."""
     moved: Threads = {}
+    if len(threads) > _STEPS_PER_UNIT:
+        checkpoint(len(threads) * len(data) // (4 * _STEPS_PER_UNIT))
     for lexeme, thens in threads.items():
         if (target := lexeme.skip(data)) is CLOSED:
             return None
@@ -383,7 +399,12 @@ def merged(first: Threads, second: Threads) -> Threads:
 
 
 def joined(first: tuple | None, second: tuple) -> tuple:
-    return second if first is None or first == second else tuple(dict.fromkeys(first + second))
+    if first is None or first == second:
+        return second
+    both = first + second
+    if len(both) > _COPIES_PER_UNIT:
+        checkpoint(len(both) // _COPIES_PER_UNIT)
+    return tuple(dict.fromkeys(both))
 
 
 class Position(NamedTuple):
@@ -409,7 +430,7 @@ class Position(NamedTuple):
         for byte in data:
             text.append(byte)
             if not len(text) % _BYTES_PER_CHECKPOINT:
-                checkpoint()
+                checkpoint(_BYTES_PER_CHECKPOINT // _STEPS_PER_UNIT)
             threads, is_final = _advance(threads, byte, text, closures)
             if not threads and not is_final:
                 del text[length:]

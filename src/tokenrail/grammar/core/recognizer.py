@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tokenrail.grammar import limits
 from tokenrail.grammar.core import machine
 from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.core.scope import Scope
@@ -40,7 +41,8 @@ class Recognizer:
     @cached_property
     def start(self) -> machine.Position:
         closures = self.scope.closures if self.scope else machine.SHARED_CLOSURES
-        return machine.Position.start(self.symbol, closures)
+        start = machine.Position.start
+        return limits.within_work("to compile", limits.COMPILE_WORK, start, self.symbol, closures)
 
     def is_whole(self, position: machine.Position, text: bytearray) -> bool:
         """Whether `text`, which has led to `position`, is a valid output."""
@@ -50,6 +52,9 @@ class Recognizer:
 
     def first_fault(self, text: str) -> tuple[int, str] | None:
         """The index of the first character that breaks the constraint, and how."""
+        return limits.to_judge(text, lambda: self._first_fault(text))
+
+    def _first_fault(self, text: str) -> tuple[int, str] | None:
         position, read = self.start, bytearray()
         for index, character in enumerate(text):
             following = position.after(character.encode(errors="surrogatepass"), read)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tokenrail.grammar.core.lexemes import UNFINISHED, Ending, Lexeme, Moves
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
 _QUOTE = ord('"')
 _MOST_WORD_STATES = 50_000
@@ -131,6 +131,7 @@ class WordChoice(Lexeme):
         return 1
 
     def remainders(self) -> list[Ending]:
+        checkpoint(self.bits.bit_length() // 16)
         offered = (i for i, bit in enumerate(f"{self.bits:b}"[::-1], self.start) if bit == "1")
         return [(self.table.words[i][self.depth :], self.table.labels[i]) for i in offered]
 

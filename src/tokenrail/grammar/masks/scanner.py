@@ -40,7 +40,7 @@ _MOST_READINGS = 100
 _MOST_JOINTS = 600
 _MOST_PLAIN_STATES = 24
 _MANY_BRANCHES, _MOST_KEPT_MASKS = 24, 64
-_ENTRIES_PER_UNIT = 80
+_ENTRIES_PER_UNIT, _THREADS_PER_UNIT = 80, 64
 _NO_EXITS = np.empty((2, 0), np.int32)
 _NOTHING_READ = Scan(())
 
@@ -143,6 +143,8 @@ class Scanner:
         branches, visited, pending_checks = [], set(), 0
         root = self.vocabulary.trie
         pending = [(root, lexeme, thens, False, lexeme) for lexeme, thens in threads.items()]
+        if len(threads) > _THREADS_PER_UNIT:
+            checkpoint(len(threads) // 4)
         for trie, lexeme, thens, is_past_check, origin in pending:
             scan = trie.scans.get(lexeme) or self._scan(lexeme, trie)
             if scan is _NOTHING_READ and trie is not root:
@@ -170,6 +172,8 @@ class Scanner:
                 # Readings that pass a check stay apart, as that check may refuse only one of them.
                 if (place := (rest, begun, is_past and origin)) not in visited:
                     visited.add(place)
+                    if len(begun.threads) > _THREADS_PER_UNIT:
+                        checkpoint(len(begun.threads) // _THREADS_PER_UNIT)
                     for following, waiting in begun.threads.items():
                         if following.first & rest.first:
                             pending.append((rest, following, waiting, is_past, origin))

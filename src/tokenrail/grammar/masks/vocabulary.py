@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenrail.grammar.core.tokens import MARK, MARKED
 from tokenrail.grammar.masks import walk
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
 # A walk of a trie with more entries takes whole branches in one go.
 _LARGE_TRIE = 4000
@@ -119,6 +119,7 @@ class Vocabulary:
         return spelling
 
     def _spelling(self, text: bytes) -> list[int] | None:
+        checkpoint(len(text) // 256)
         data = np.frombuffer(bytes(text), np.uint8)
         tokens = walk.fewest_tokens(self.trie.nodes, self.trie.tokens, self._roots, data).tolist()
         return None if tokens == [-1] else tokens

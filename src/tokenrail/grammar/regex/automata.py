@@ -23,6 +23,7 @@ class Automaton(NamedTuple):
 
     def ending_in(self, finals: Collection[State]) -> dict[State, Term]:
         """A term for each state from which one of `finals` can be reached. It ends only there."""
+        checkpoint(len(self.edges) // 2)
         sources = defaultdict(list)
         for state, edges in self.edges.items():
             for _, target in edges:
@@ -75,6 +76,7 @@ def explore(
     found, pending, seen = Automaton({}, {}), [first], {first}
     for state in pending:
         limits.require(len(seen), "states of a terminal beside an assertion", most_states)
+        checkpoint()
         if is_plain(state[0]):
             found.conditions[state] = EVERYTHING
             continue
@@ -94,6 +96,7 @@ def has_assertion(term: Term) -> bool:
         if part.behind or part.kind is Kind.AHEAD:
             return True
         if part.kind in (Kind.CAT, Kind.ALT, Kind.REPEAT) and not part.is_basic:
+            checkpoint(1 + len(part.args) // 32)
             fresh = {each for each in part.args if isinstance(each, Term)} - seen
             seen |= fresh
             pending += fresh

@@ -11,19 +11,27 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import regex
 
+from tokenrail.pacing import checkpoint
+
 Charset = tuple[tuple[int, int], ...]
 
 LAST = 0x10FFFF
 ANY: Charset = ((0, 0xD7FF), (0xE000, LAST))
 DIGITS: Charset = ((0x30, 0x39),)
 LINE_FEED: Charset = ((0x0A, 0x0A),)
+_RANGES_PER_UNIT = 32
+# A search of all characters for those with a property.
+_UNITS_PER_PROPERTY = 1000
 _READABLE = string.ascii_lowercase + string.digits + string.ascii_uppercase
 
 
 def united(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     """Inclusive ranges in order, with those that overlap or touch made one."""
     merged: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
+    ordered = sorted(ranges)
+    if len(ordered) > _RANGES_PER_UNIT:
+        checkpoint(len(ordered) // _RANGES_PER_UNIT)
+    for low, high in ordered:
         if merged and low <= merged[-1][1] + 1:
             merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
         else:
@@ -54,6 +62,8 @@ def intersect(first: Charset, second: Charset) -> Charset:
             i += 1
         else:
             j += 1
+    if i + j > _RANGES_PER_UNIT:
+        checkpoint((i + j) // _RANGES_PER_UNIT)
     return tuple(shared)
 
 
@@ -72,6 +82,7 @@ def contains(charset: Charset, code_point: int) -> bool:
 def partition(charsets: tuple[Charset, ...]) -> list[tuple[Charset, tuple[int, ...]]]:
     """Disjoint sets that cover `charsets`, each with the indices of those it lies in."""
     toggles = defaultdict(list)
+    checkpoint(sum(map(len, charsets)) // 4)
     for index, charset in enumerate(charsets):
         for low, high in charset:
             toggles[low].append(index)
@@ -80,6 +91,8 @@ def partition(charsets: tuple[Charset, ...]) -> list[tuple[Charset, tuple[int, .
     inside: set[int] = set()
     start = 0
     for point in sorted(toggles):
+        if len(inside) > _RANGES_PER_UNIT:
+            checkpoint(len(inside) // _RANGES_PER_UNIT)
         if inside:
             classes[tuple(sorted(inside))].append((start, point - 1))
         inside.symmetric_difference_update(toggles[point])
@@ -123,6 +136,7 @@ def matching(character_class: str) -> Charset:
 
 @functools.lru_cache(maxsize=256)
 def with_property(name: str) -> Charset:
+    checkpoint(_UNITS_PER_PROPERTY)
     try:
         runs = regex.finditer(rf"\p{{{name}}}+", every_character())
     except regex.error:
@@ -134,5 +148,6 @@ def spell(charset: Charset) -> str:
     def one(point: int) -> str:
         return f"\\x{point:02x}" if point < 0x100 and not chr(point).isalnum() else chr(point)
 
+    checkpoint(len(charset) // 4)
     ranges = [one(low) if low == high else f"{one(low)}-{one(high)}" for low, high in charset]
     return f"[{''.join(ranges)}]" if ranges else "(?!)"

@@ -6,6 +6,7 @@ letter would lead to a larger state.
 
 from tokenrail.grammar.regex import charsets, terms
 from tokenrail.grammar.regex.terms import EMPTY, Kind, Term
+from tokenrail.pacing import checkpoint
 
 # Counts are looked for among the first few parts of an option.
 _MOST_PARTS = 8
@@ -44,6 +45,7 @@ def either(options: list[Term]) -> Term:
         return joined
     known = {_parts_of(option): option for option in counted}
     kept = list(known)
+    checkpoint(len(kept))
     for place in range(_MOST_PARTS):
         kept = _joined_at(kept, place)
     if len(kept) == len(known):

@@ -11,6 +11,7 @@ Previous = frozenset[Charset] | None
 # The ways to read one character, which may overlap, and what the rest of the text must match for
 # the term to read none.
 _Form = tuple[Edges, Term]
+_STEPS_PER_UNIT = 8
 
 
 def edges(term: Term) -> Edges:
@@ -34,8 +35,13 @@ def is_final(term: Term) -> bool:
 
 
 def matches(term: Term, text: str) -> bool:
+    checkpoint(len(text) // 4)
     for point in map(ord, text):
-        term = next((to for chars, to in edges(term) if charsets.contains(chars, point)), NOTHING)
+        if term is NOTHING or term is EVERYTHING:
+            break
+        if len(known := edges(term)) > _STEPS_PER_UNIT:
+            checkpoint(len(known) // _STEPS_PER_UNIT)
+        term = next((to for chars, to in known if charsets.contains(chars, point)), NOTHING)
     return is_final(term)
 
 
@@ -74,6 +80,7 @@ def matches_end(term: Term, previous: Previous) -> bool:
     if term.is_basic:
         return term.least == 0
     if term.kind is Kind.ALT:
+        checkpoint(len(term.args) // _STEPS_PER_UNIT)
         return any(matches_end(option, previous) for option in term.args)
     condition = _form(term, previous)[1]
     return condition is not NOTHING and matches_end(condition, previous)
@@ -85,6 +92,9 @@ def _form(term: Term, previous: Previous) -> _Form:
     if form is None:
         checkpoint()
         form = term.memo[key] = _derive(term, previous)
+    if len(form[0]) > _STEPS_PER_UNIT:
+        # Whoever asks for the steps goes through them all.
+        checkpoint(len(form[0]) // _STEPS_PER_UNIT)
     return form
 
 
@@ -100,6 +110,7 @@ def _derive(term: Term, previous: Previous) -> _Form:
         case Kind.CAT:
             return _derive_chain(term, previous)
         case Kind.ALT:
+            checkpoint(len(args) // _STEPS_PER_UNIT)
             forms = [_form(option, previous) for option in args]
             steps = dict.fromkeys(step for steps, _ in forms for step in steps)
             return list(steps), terms.either(*[condition for _, condition in forms])
@@ -126,14 +137,19 @@ def _derive(term: Term, previous: Previous) -> _Form:
 
 def _derive_chain(term: Term, previous: Previous) -> _Form:
     steps: Edges = []
-    condition = EVERYTHING
+    condition, passed = EVERYTHING, 0
     while term is not EMPTY and condition is not NOTHING:
+        passed += 1
         head, term = term.args if term.kind is Kind.CAT else (term, EMPTY)
         head_steps, head_condition = _form(head, previous)
         onward = [(charset, terms.pair(rest, term)) for charset, rest in head_steps]
         steps += _guard(condition, onward, previous)
         if head_condition is not EVERYTHING:
             condition = terms.both(condition, head_condition)
+    if passed > 1:
+        checkpoint(passed // 4)
+        # Parts that can be empty lead to the same step in many ways.
+        steps = list(dict.fromkeys(steps))
     return steps, condition
 
 
@@ -154,9 +170,11 @@ def _guard(condition: Term, steps: Edges, previous: Previous) -> Edges:
     """`steps`, each carrying what `condition` still asks of the text after its character."""
     if condition is EVERYTHING or not steps:
         return steps
+    conditions = _determinise(_form(condition, previous)[0])
+    checkpoint(len(conditions) * len(steps) // _STEPS_PER_UNIT)
     return [
         (shared, terms.pair(terms.ahead(owed), target))
-        for owed_chars, owed in _determinise(_form(condition, previous)[0])
+        for owed_chars, owed in conditions
         for charset, target in steps
         if (shared := charsets.intersect(charset, owed_chars))
     ]

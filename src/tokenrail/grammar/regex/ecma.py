@@ -1,15 +1,18 @@
 """ECMA-262 patterns, as JSON Schema uses them, rewritten into syntax that Python shares."""
 
+import collections
 import functools
 import re
 
 from tokenrail.errors import ConstraintError
+from tokenrail.grammar import limits
 from tokenrail.grammar.regex import charsets, python
 from tokenrail.grammar.regex.charsets import Charset, spell
 from tokenrail.grammar.regex.terms import Term
+from tokenrail.pacing import checkpoint
 
 _ESCAPE = (
-    r"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|[upP]\{[^}]*\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}"
+    r"\\(?:u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|[upP]\{[^}]{0,99}\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}"
     r"|c[a-zA-Z]|.)"
 )
 _PIECES = re.compile(
@@ -44,10 +47,14 @@ def parse(pattern: str, loose: bool = False) -> Term | None:
 
 def portable(pattern: str, end: str = "$") -> str:
     """The same pattern with each class spelled out and each stray bracket escaped."""
+    limits.require(len(pattern), "characters of a regex", limits.PATTERN_CHARACTERS)
     renamed = {"$": end, "{": r"\{", "}": r"\}", "]": r"\]", "(?<": "(?P<", r"\A": "^"}
     renamed |= {r"\Z": end, r"\z": end}
     pieces = []
-    for piece in _PIECES.findall(pattern):
+    for match in _PIECES.finditer(pattern):
+        piece = match[0]
+        # For a bracket that is not closed, all the rest has been read.
+        checkpoint(1 + (len(pattern) - match.end()) // 256 if piece == "[" else 1)
         if piece in renamed:
             piece = renamed[piece]
         elif piece == ".":
@@ -61,14 +68,17 @@ def portable(pattern: str, end: str = "$") -> str:
 
 
 def _class(body: str) -> Charset:
-    members = _MEMBERS.findall(body.removeprefix("^"))
+    members = collections.deque(_MEMBERS.findall(body.removeprefix("^")))
     ranges: list[tuple[int, int]] = []
     while members:
-        first = _member(members.pop(0))
+        first = _member(members.popleft())
         if len(members) > 1 and members[0] == "-" and _is_single(first):
             last = _member(members[1])
             if _is_single(last):
-                first, members = ((first[0][0], last[0][0]),), members[2:]
+                first = ((first[0][0], last[0][0]),)
+                members.popleft()
+                members.popleft()
+        checkpoint(len(first) // 32)
         ranges += first
     return charsets.complement(charsets.of(ranges)) if body[:1] == "^" else charsets.of(ranges)
 

@@ -11,10 +11,12 @@ from tokenrail.grammar import limits
 from tokenrail.grammar.regex import charsets, terms
 from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, Term
+from tokenrail.pacing import checkpoint
 
 _CATEGORIES = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}
 _REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
 _MOST_ATOMIC_ROUNDS = 32
+_UNITS_PER_CASE_FOLDING = 10
 # Escapes and classes come first, so that what they hold is passed over.
 _CONSTRUCTS = re.compile(
     r"\\[0-7]{3}|(?P<backreference>\\[1-9]|\(\?P=)|\\.|\[\^?\]?(?:\\.|[^\]])*\]"
@@ -22,9 +24,10 @@ _CONSTRUCTS = re.compile(
     r"|(?P<atomic>\(\?>|[*+?}]\+)",
     re.DOTALL,
 )
-_ESCAPE = re.compile(r"\\(?:[pPxu]\{[^}]*\}|[pP][A-Z]|.)", re.DOTALL)
+_ESCAPE = re.compile(r"\\(?:[pPxu]\{[^}]{0,99}\}|[pP][A-Z]|.)", re.DOTALL)
+# A class that is not closed runs to the end, or each later bracket would be read that far again.
 _FOREIGN_PIECE = re.compile(
-    rf"{_ESCAPE.pattern}|\[\^?\]?(?:\\.|[^\]\\])*+\]|\(\?<(?![=!])", re.DOTALL
+    rf"{_ESCAPE.pattern}|\[\^?\]?(?:\\.|[^\]\\])*+\]?|\(\?<(?![=!])", re.DOTALL
 )
 _REFUSALS = {
     "backreference": "a backreference",
@@ -61,8 +64,7 @@ def parse(
     """
     limits.require(len(pattern), "characters of a regex", limits.PATTERN_CHARACTERS)
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            tree = _parser.parse(portable(pattern), flags)
+        tree = syntax_tree(pattern, flags)
         mode = _Mode(tree.state.flags, groups={} if loose else None)
         return (
             _sequence(tree, mode) if is_part else _top_level(list(tree), mode, search, True, True)
@@ -85,6 +87,14 @@ def parse(
             f"The regex has {_REFUSALS[name]} at position {next(found, 0)}, which masks cannot "
             "enforce. Write the pattern without it."
         ) from None
+
+
+def syntax_tree(pattern: str, flags: int = 0) -> Any:
+    """What `re` parses `pattern` to. Raises what `re.compile` would."""
+    spelled = portable(pattern)
+    checkpoint(len(spelled) // 4)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return _parser.parse(spelled, flags)
 
 
 def portable(pattern: str) -> str:
@@ -118,10 +128,12 @@ def _top_level(items: list, mode: _Mode, search: bool, at_start: bool, at_end: b
     starts = ("AT_BEGINNING_STRING", "AT_BEGINNING" if single_line else "")
     ends = ("AT_END_STRING", "" if search else "AT_END")
     open_start, open_end = search and at_start, search and at_end
-    while items and is_anchor(items[0], starts):
-        items, open_start = items[1:], False
-    while items and is_anchor(items[-1], ends):
-        items, open_end = items[:-1], False
+    first, last = 0, len(items)
+    while first < last and is_anchor(items[first], starts):
+        first, open_start = first + 1, False
+    while first < last and is_anchor(items[last - 1], ends):
+        last, open_end = last - 1, False
+    items = items[first:last]
     if len(items) == 1:
         name, value = str(items[0][0]), items[0][1]
         if name == "BRANCH" or (name == "SUBPATTERN" and not value[1] and not value[2]):
@@ -149,6 +161,7 @@ def _counts(low: int, high: int) -> tuple[int, int | None]:
 
 
 def _item(operator: Any, value: Any, mode: _Mode) -> Term:
+    checkpoint()
     match str(operator):
         case "LITERAL" | "NOT_LITERAL" | "IN" | "ANY":
             return terms.chars(_charset(operator, value, mode))
@@ -289,7 +302,8 @@ def _charset(operator: Any, value: Any, mode: _Mode) -> Charset:
         if str(member) == "CATEGORY_DIGIT" and not (is_negated or mode.exact_digits):
             ranges += charsets.DIGITS
         elif str(kind) == "CATEGORY":
-            ranges += _category(str(member), mode.flags)
+            ranges += (category := _category(str(member), mode.flags))
+            checkpoint(len(category) // 256)
         elif str(kind) != "NEGATE":
             ranges.append(member if str(kind) == "RANGE" else (member, member))
     charset = charsets.complement(charsets.of(ranges)) if is_negated else charsets.of(ranges)
@@ -310,6 +324,7 @@ def _cased() -> tuple[str, Charset]:
 @functools.lru_cache(maxsize=4096)
 def _ignoring_case(charset: Charset, operator: Any, value: Any, flags: int) -> Charset:
     # Case folding has many exceptions, so `re` is asked about each cased character.
+    checkpoint(_UNITS_PER_CASE_FOLDING + min(sum(b - a for a, b in charset), 0x10000) // 64)
     state = _parser.State()
     state.flags = flags
     cased, uncased = _cased()

@@ -14,9 +14,10 @@ from tokenrail.errors import ConstraintError
 from tokenrail.grammar.regex import charsets, python
 from tokenrail.grammar.regex.charsets import Charset
 from tokenrail.grammar.regex.terms import Term
+from tokenrail.pacing import checkpoint
 
 _PIECE = re.compile(
-    r"\\(?:[pPxuUb]\{[^}]*\}|[pP].|x\w{2}|u\w{4}|U\w{8}|.)|\(\?P?<[^>]*>|\(\?[-a-zA-Z]*[:)]"
+    r"\\(?:[pPxuUb]\{[^}]{0,99}\}|[pP].|x\w{2}|u\w{4}|U\w{8}|.)|\(\?P?<[^>(]*>|\(\?[-a-zA-Z]*[:)]"
     r"|\{\s*\d+\s*(?:,\s*\d*\s*)?\}|.",
     re.DOTALL,
 )
@@ -62,8 +63,11 @@ def _rewritten(pattern: str) -> Iterator[str]:
             scopes[-1],
         )
         at += len(piece)
+        checkpoint()
         if "x" in flags and (piece.isspace() or piece == "#"):
-            at = at if piece != "#" else (pattern + "\n").index("\n", at)
+            if piece == "#":
+                line_end = pattern.find("\n", at)
+                at = len(pattern) if line_end < 0 else line_end
             continue
         if piece[0] == "(":
             if piece[-1] in ":)":
@@ -109,6 +113,7 @@ def _members(piece: str, flags: frozenset[str]) -> Charset:
     members, ranges = [], list(charsets.ANY)
     for low, high in ranges:
         text = charsets.every_character()[low : high + 1]
+        checkpoint(1 + len(text) // 2048)
         if has_only(text):
             members.append((low, high))
         elif has_any(text):

@@ -10,6 +10,9 @@ from tokenrail.grammar.regex.derivatives import Edges, edges, is_final
 from tokenrail.grammar.regex.terms import Kind, Term
 from tokenrail.pacing import checkpoint
 
+# Copying text is quick, but it also takes memory.
+_CHARACTERS_PER_UNIT = 512
+
 
 def _too_hard() -> limits.LimitError:
     fix = "Use fewer lookaheads, or smaller counts beside them."
@@ -78,6 +81,7 @@ def _matches_from(
             heapq.heappop(queue)
             continue
         text += character
+        checkpoint(1 + len(text) // _CHARACTERS_PER_UNIT)
         if is_final(term):
             yield text
         for charset, target in live_edges(term):
@@ -95,15 +99,26 @@ def _spell(term: Term) -> str:
             pieces.append(charsets.plainest(head.args[0]))
         elif head.kind is Kind.ALT:
             options = [option for option in head.args if option.least == head.least]
-            pieces.append(min(map(_spell, options), key=lambda text: (len(text.encode()), text)))
+            checkpoint(len(head.args) // 8)
+            spelled = map(_spell_once, options)
+            pieces.append(min(spelled, key=lambda text: (len(text.encode()), text)))
         elif head.kind is Kind.REPEAT:
-            pieces.append(_spell(head.args[0]) * head.args[1])
+            pieces.append(_spell_once(head.args[0]) * head.args[1])
         else:
-            pieces.append(_spell(head))
+            pieces.append(_spell_once(head))
         if rest is None:
             break
         term = rest
-    return "".join(pieces)
+    text = "".join(pieces)
+    checkpoint(len(pieces) // 16 + len(text) // _CHARACTERS_PER_UNIT)
+    return text
+
+
+def _spell_once(term: Term) -> str:
+    """`_spell` for a part, which many others may share."""
+    if "shortest" not in term.memo:
+        term.memo["shortest"] = _spell(term)
+    return term.memo["shortest"]
 
 
 def _search(start: Term) -> str | None:
@@ -130,6 +145,7 @@ def _search(start: Term) -> str | None:
             for hard in (*reached, *(entry[3] for entry in queue)):
                 hard.memo["too hard"] = not hard.is_basic
             raise _too_hard()
+        checkpoint(len(edges(term)) // 8)
         for charset, target in edges(term):
             known = target.memo.get("shortest", "")
             if known is not None and target not in reached:
@@ -161,7 +177,7 @@ def _lengthen(start: Term, at_least: int) -> str | None:
         return start.memo[key]
     layer, work = {start: ""}, 0
     for length in range(at_least):
-        checkpoint()
+        checkpoint(1 + len(layer))
         following: dict[Term, str] = {}
         for term, text in layer.items():
             ending = shortest(term) or ""

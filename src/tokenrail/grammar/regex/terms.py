@@ -13,6 +13,7 @@ from tokenrail.pacing import checkpoint
 
 _MOST_INTERNED, _MOST_KEPT = 300_000, 30_000
 _NEVER = 1 << 60
+_PARTS_PER_UNIT = 16
 
 
 class Kind(enum.Enum):
@@ -99,6 +100,7 @@ def chars(charset: Charset) -> Term:
 
 
 def literal(text: str) -> Term:
+    checkpoint(len(text) // 4)
     return cat(*[chars(charsets.of_text(character)) for character in text])
 
 
@@ -112,6 +114,10 @@ def pair(head: Term, tail: Term) -> Term:
     if head.kind is Kind.AHEAD and tail.kind is Kind.CAT and tail.args[0].kind is Kind.AHEAD:
         # Without this, a lookahead in a loop would pile up without end.
         return pair(ahead(both(head.args[0], tail.args[0].args[0])), tail.args[1])
+    if head.kind is Kind.REPEAT and tail.kind is Kind.REPEAT and head.args[0] is tail.args[0]:
+        # x{a,b}x{c,d} is x{a+c,b+d}: one counter in place of every way to split the text.
+        (body, low, high), (_, more_low, more_high) = head.args, tail.args
+        return repeat(body, low + more_low, high and more_high and high + more_high)
     args = (head, tail)
     return _make(Kind.CAT, args, args, head.least + tail.least)
 
@@ -131,11 +137,23 @@ def chain(term: Term) -> list[Term]:
             pending += reversed(part.args)
         else:
             parts.append(part)
+            # Shared parts can make a chain twice as long at each level.
+            if not len(parts) % _PARTS_PER_UNIT:
+                checkpoint()
     return parts
 
 
 def _flatten(kind: Kind, terms: Iterable[Term]) -> dict[Term, None]:
-    return {part: None for term in terms for part in (term.args if term.kind is kind else (term,))}
+    parts: list[Term] = []
+    for term in terms:
+        if term.kind is kind:
+            checkpoint(len(term.args) // _PARTS_PER_UNIT)
+            parts += term.args
+        else:
+            parts.append(term)
+    if len(parts) > _PARTS_PER_UNIT:
+        checkpoint(len(parts) // _PARTS_PER_UNIT)
+    return dict.fromkeys(parts)
 
 
 def either(*options: Term) -> Term:

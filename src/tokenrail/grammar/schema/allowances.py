@@ -1,16 +1,20 @@
 """A guess at the tokens that a real value takes, beyond those of the shortest one."""
 
 from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.memo import memoised
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape
+from tokenrail.pacing import checkpoint
 
 _WORD, _SCALAR, _LIST = 2, 6, 16
 _KEY_AND_MARKS = 6
 _DEEPEST = 3
 
 
+@memoised
 def member_allowance(shape: Object, index: int, depth: int = 0) -> int:
     """An optional member has no place in the shortest output, so its key counts too."""
     shapes = shape.node(index).live_shapes
+    checkpoint(1 + len(shapes) // 4)
     own = max((_allowance(each, depth) for each in shapes), default=0)
     return own + (_KEY_AND_MARKS if shapes and index not in shape.required else 0)
 

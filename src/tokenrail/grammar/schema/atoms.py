@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from tokenrail.grammar.schema.validator import Schema
+from tokenrail.pacing import checkpoint
 
 Atoms = tuple[dict, ...]
 
@@ -51,8 +52,10 @@ def type_of(value: Any) -> int:
 def identity(value: Any) -> Hashable:
     """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
     if isinstance(value, list):
+        checkpoint(len(value) // 16)
         return (ARRAY, *map(identity, value))
     if isinstance(value, dict):
+        checkpoint(len(value) // 16)
         return frozenset((key, identity(member)) for key, member in value.items())
     return (BOOLEAN, value) if isinstance(value, bool) else value
 
@@ -63,6 +66,7 @@ def listed_values(atoms: Iterable[dict]) -> dict[Hashable, Any] | None:
     for atom in atoms:
         for values in (atom.get("enum"), [atom["const"]] if "const" in atom else None):
             if values is not None:
+                checkpoint(len(values) // 16)
                 listed = {identity(value): value for value in values}
                 if allowed is not None:
                     listed = {key: value for key, value in allowed.items() if key in listed}

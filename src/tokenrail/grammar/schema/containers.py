@@ -23,7 +23,7 @@ from tokenrail.grammar.schema.scalars import (
     string_lexeme,
 )
 from tokenrail.grammar.schema.validator import Schema
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
 if TYPE_CHECKING:
     from tokenrail.grammar.schema.nodes import Node, Normaliser
@@ -31,11 +31,14 @@ if TYPE_CHECKING:
 _STRINGS = {"type": "string"}
 # With more patterns than this, the classes of keys are too many to list.
 _MOST_SPLITTING_PATTERNS, _MOST_KEY_CLASSES = 2, 256
+# The bits that offer a unique array's strings grow with the square of their number.
+_MOST_CHOICES = 20_000
 _ABOUT_OTHER_KEYS = frozenset(["additionalProperties", "unevaluatedProperties", "propertyNames"])
 
 
 def _joined(parts: list[bytes], brackets: bytes) -> bytes:
     size = sum(map(len, parts))
+    checkpoint(min(size, limits.SHORTEST_OUTPUT_BYTES) // 1024)
     limits.require(size, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
     return brackets[:1] + b",".join(parts) + brackets[1:]
 
@@ -47,6 +50,7 @@ class Array(Shape):
         self.memo: dict[Hashable, Any] = {}
         self.low, self.high = keywords.counts(atoms, "Items")
         rules = [keywords.item_schemas(atom) for atom in atoms]
+        checkpoint(len(rules) * max((len(first) for first, _ in rules), default=0) // 8)
         self.first = [
             normaliser.node([first[index] if index < len(first) else rest for first, rest in rules])
             for index in range(max((len(first) for first, _ in rules), default=0))
@@ -88,7 +92,8 @@ class Array(Shape):
             return None
         shape = shapes[0]
         is_plain = isinstance(shape, Listed) and shape.is_quoted and not shape.checks
-        return shape.values if isinstance(shape, Listed) and is_plain else None
+        is_few = isinstance(shape, Listed) and len(shape.values) <= _MOST_CHOICES
+        return shape.values if isinstance(shape, Listed) and is_plain and is_few else None
 
     @cached_property
     def words(self) -> tuple[Words, dict[int, int]]:
@@ -128,6 +133,7 @@ class Array(Shape):
         )
         nodes: list[Node] = []
         while not self.may_close(count + len(nodes), hits):
+            checkpoint()
             options = list(self.options(count + len(nodes), hits))
             if not options or (hits < self.least_hits and options[-1][1] == hits):
                 return None
@@ -135,6 +141,7 @@ class Array(Shape):
             nodes.append(node)
             if count + len(nodes) > len(self.first) and not self.hit:
                 nodes += [node] * (self.low - count - len(nodes))
+        checkpoint(len(nodes) // 64)
         if self.is_unique:
             return self._distinct_items(nodes, seen)
         examples = {node: node.example() or b"" for node in set(nodes)}
@@ -143,6 +150,7 @@ class Array(Shape):
     def _distinct_items(self, nodes: list["Node"], seen: Container[Hashable]) -> list[bytes] | None:
         unseen = {node: node.supply.besides(seen) for node in nodes}
         # A node with few values chooses first, or another might take its only one.
+        checkpoint(len(unseen) ** 2 // 32)
         scarcity = {
             node: sum(map(bool, map(node.supply.get, range(len(unseen))))) for node in unseen
         }
@@ -179,6 +187,7 @@ def _words(texts: list[str]) -> tuple[Words, dict[int, int]]:
 def _ways_to_match(count: int) -> list[Matched]:
     if count <= _MOST_SPLITTING_PATTERNS:
         return list(itertools.product((True, False), repeat=count))
+    checkpoint(count * count // 128)
     return [tuple(at == own for at in range(count)) for own in range(-1, count)]
 
 
@@ -202,13 +211,13 @@ class Object(Shape):
                 self._list_ends += [len(self.indices)] * (len(self.indices) - len(self._list_ends))
         self._add(itertools.chain(required, *[rule[0] for rule in self._rules], listed or ()))
         limits.require(len(self.indices), "properties of one object", limits.PROPERTIES)
+        checkpoint(len(self.indices) // 8)
         self.names = list(self.indices)
         self.required = sorted(self.indices[name] for name in required)
         self._is_open = listed is None
         # Whether a key that is passed over is gone. `minProperties` might need it later.
         self.is_ordered = normaliser.key_order == "strict" and self.low <= len(required)
         self._nodes: dict[int, Node] = {}
-        self.allowances: dict[int, int] = {}
         self._lists_its_keys = normaliser.is_closed and self._says_nothing_of_other_keys(atoms)
 
     def _says_nothing_of_other_keys(self, atoms: Atoms) -> bool:
@@ -275,6 +284,7 @@ class Object(Shape):
     def node(self, index: int) -> "Node":
         if index not in self._nodes:
             name = self.names[index]
+            checkpoint((len(self._rules) + len(self._patterns)) // 8)
             is_named = self._name_term is EVERYTHING or derivatives.matches(self._name_term, name)
             is_named = is_named and (self.source is None or self.source.has(name))
             schemas: list[Schema] = [is_named and (name.isascii() or bool(spellings(name)))]
@@ -291,6 +301,7 @@ class Object(Shape):
 
     def node_matching(self, matched: Matched) -> "Node":
         """What the value satisfies of an undeclared key that matches just those patterns."""
+        checkpoint((len(self._rules) + len(matched)) // 16)
         flags, schemas = iter(matched), []
         for _, patterns, others in self._rules:
             schemas += [schema for _, schema in patterns if next(flags)] or [others]
@@ -354,6 +365,7 @@ class Object(Shape):
             return [self.node(self.indices[name])]
         if not (self._is_open and derivatives.matches(self._name_term, name)):
             return []
+        checkpoint(len(self._patterns) // 4)
         node = self.node_matching(tuple(derivatives.matches(p, name) for p in self._patterns))
         return [] if False in node.schemas else [node]
 
@@ -391,6 +403,7 @@ class Object(Shape):
 
     def missing(self, owed: list[int], count: int, seen: Container[str]) -> list[bytes] | None:
         """The fewest members that let the object close, or None if none do."""
+        checkpoint(len(owed) // 4)
         members = [(self.names[index], self.node(index).example()) for index in owed]
         if count + len(members) < self.low:
             limits.require(self.low, "properties of one object", limits.PROPERTIES)
@@ -398,9 +411,12 @@ class Object(Shape):
             members += itertools.islice(spare, self.low - count - len(members))
         if count + len(members) < self.low or any(value is None for _, value in members):
             return None
+        size = sum(len(value or b"") for _, value in members)
+        limits.require(size, "bytes of the shortest output", limits.SHORTEST_OUTPUT_BYTES)
         return [json.dumps(k, ensure_ascii=False).encode() + b":" + (v or b"") for k, v in members]
 
     def _spare_members(self, seen: Container[str]) -> Iterator[tuple[str, bytes | None]]:
+        checkpoint(len(self.names) // 8)
         required = set(self.required)
         optional = [
             (name, example)

@@ -16,6 +16,7 @@ from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.schema import formats, pydantic_types
+from tokenrail.grammar.schema.explaining import is_quick_to_explain
 from tokenrail.grammar.schema.validator import Keywords, Schema, Validator, pointer_of
 from tokenrail.pacing import cached_property, checkpoint
 
@@ -56,11 +57,13 @@ def _require_short_references(root: Schema) -> None:
     path, seen = [iter([root])], set()
     while path:
         limits.require(len(path), "references that follow one another", limits.REFERENCE_DEPTH)
+        checkpoint()
         if (part := next(path[-1], None)) is None:
             path.pop()
         elif id(part) not in seen:
             seen.add(id(part))
-            own = (each.get("$ref") for each, _, is_schema in walk(part) if is_schema)
+            own = [each.get("$ref") for each, _, is_schema in walk(part) if is_schema]
+            checkpoint(len(own) // 8)
             path.append(filter(None, (_at_pointer(root, reference) for reference in own)))
 
 
@@ -105,6 +108,7 @@ class Document:
             return [schema for schema in schemas if keyword in schema]
 
         self._has_facts = is_of_type and bool(users_of(TYPE_KEYWORD))
+        self._has_references = any(f'"{keyword}"' in text for keyword in REFERENCES)
         self.has_unevaluated = any(map(users_of, ("unevaluatedItems", "unevaluatedProperties")))
         for schema in users_of("nullable"):
             if schema["nullable"] is True:
@@ -121,7 +125,7 @@ class Document:
         added = [name for name in names if json.dumps(name) in text]
         used = [schema["format"] for schema in users_of("format")] if added else []
         checks = {name: formats.check_for(name) for name in added if name in used}
-        self.validator = Validator(self.root, keywords, checks)
+        self.validator = Validator(self.root, len(text), keywords, checks)
         self.draft = self.validator.draft
         self._id_keyword = "id" if self.draft == 4 else "$id"
         self._later_keywords = {
@@ -140,6 +144,10 @@ class Document:
 
     def problem(self, value: Any, source: Source | None) -> str | None:
         """What the validator has against `value`, if anything."""
+        if _validated(self.validator.is_valid, value, source):
+            return None
+        if self._has_references and not is_quick_to_explain(self.root, value, self.target):
+            return "the value does not satisfy the schema"
         return _validated(self.validator.problem, value, source)
 
     def is_free_of_quotes(self, schema: Schema) -> bool:
@@ -189,6 +197,7 @@ class Document:
         while place := self._places.get(id(part)):
             places.append(place)
             part = place[0]
+        checkpoint(len(places) // 8)
         return places
 
     def has(self, schema: Schema) -> bool:
@@ -211,6 +220,7 @@ class Document:
     def _base(self, schema: dict) -> str:
         base = _DEFAULT_BASE
         for resource in reversed(self._resources(schema)):
+            checkpoint(2)
             base = urldefrag(urljoin(base, self._own_id(resource))).url or base
         return base
 
@@ -248,7 +258,9 @@ class Document:
         mark = (
             ("$dynamicAnchor", anchor) if keyword == "$dynamicRef" else ("$recursiveAnchor", True)
         )
-        return sum(schema.get(mark[0]) == mark[1] for schema in self._schemas()) < 2
+        schemas = self._schemas()
+        checkpoint(len(schemas) // 4)
+        return sum(schema.get(mark[0]) == mark[1] for schema in schemas) < 2
 
     def test_for(self, schema: Schema) -> Test:
         """A validator for a part of this document, or for a schema built from such parts."""
@@ -283,6 +295,7 @@ class Check:
         return self._document.test_for(self._schema)
 
     def passes(self, written: bytes | bytearray, source: Source | None) -> bool:
+        checkpoint(1 + len(written) // 256)
         try:
             return self._test(json.loads(written), source)
         except (ValueError, RecursionError, jsonschema_rs.ReferencingError):

@@ -7,6 +7,7 @@ from tokenrail.grammar.regex.terms import EMPTY, NOTHING, Term, cat, either, lit
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String, spellings
+from tokenrail.pacing import checkpoint
 
 _DEEPEST = 3
 _MOST_LISTED = 200
@@ -16,6 +17,7 @@ _COMMA, _COLON, _QUOTE = cat(literal(","), _SPACE), cat(literal(":"), _SPACE), l
 
 def texts_of(node: Node, depth: int = 0) -> Term:
     """Valid texts alone. A term cannot count or recurse, so some values are left out."""
+    checkpoint(1 + len(node.shapes))
     shapes = [shape for shape in node.shapes if depth < _DEEPEST or not _is_container(shape)]
     exact = [shape for shape in shapes if _is_regular(shape)]
     listed = itertools.islice(node.supply.besides(()), _MOST_LISTED * (exact != shapes))

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Iterator
 
+from tokenrail.grammar import limits
 from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Listed
+from tokenrail.pacing import checkpoint
 
 _DEEPEST = 4
 _MOST_CHOICES = 200
@@ -24,8 +26,13 @@ def description_of(node: Node) -> str:
     return " ".join(next((text for text in texts if isinstance(text, str)), "").split())
 
 
-def kind_of(node: Node, depth: int = 0) -> str:
+def kind_of(node: Node) -> str:
     """What to write, where that is not just any string or an object."""
+    return limits.within_work("to list its fields", limits.COMPILE_WORK, _kind_of, node)
+
+
+def _kind_of(node: Node, depth: int = 0) -> str:
+    checkpoint(2 + len(node.live_shapes))
     formats = (
         (node.normaliser.document.facts_of(atom) or atom).get("format") for atom in _atoms(node)
     )
@@ -40,29 +47,32 @@ def kind_of(node: Node, depth: int = 0) -> str:
         kinds += [_TYPES[each] for each in types if each in _TYPES]
     for shape in node.live_shapes:
         if isinstance(shape, Array):
-            each = kind_of(shape.rest, depth + 1) if depth < _DEEPEST else ""
+            each = _kind_of(shape.rest, depth + 1) if depth < _DEEPEST else ""
             kinds.append(f"list, each {each}" if each else "list")
     return " or ".join(dict.fromkeys(kinds))
 
 
-def field_lines(node: Node, outer: tuple[list[str], ...] = ()) -> Iterator[str]:
-    """One for each key of the objects in `node`, with their own fields indented below it.
+def field_lines(node: Node) -> list[str]:
+    """A line for each key of the objects in `node`, with their own fields indented below it."""
+    return limits.within_work("to list its fields", limits.COMPILE_WORK, lambda: list(_lines(node)))
 
-    `outer` has the keys of the containers around it, so that a recursive one is listed once.
-    """
+
+def _lines(node: Node, outer: tuple[list[str], ...] = ()) -> Iterator[str]:
+    """The lines of `node`. `outer` has the keys around it, so that recursion is listed once."""
+    checkpoint()
     if len(outer) > _DEEPEST:
         return
     for shape in node.live_shapes:
         if isinstance(shape, Array):
             for item in [*shape.first, shape.rest]:
-                yield from field_lines(item, (*outer, [])) if item.schemas else ()
+                yield from _lines(item, (*outer, [])) if item.schemas else ()
         elif isinstance(shape, Object) and shape.names not in outer:
             for index, name in enumerate(shape.names):
                 if (member := shape.node(index)).example() is None:
                     continue
-                kind, description = kind_of(member), description_of(member)
+                kind, description = _kind_of(member), description_of(member)
                 yield f"- {name}{kind and f' ({kind})'}{description and f': {description}'}"
-                yield from (f"  {line}" for line in field_lines(member, (*outer, shape.names)))
+                yield from (f"  {line}" for line in _lines(member, (*outer, shape.names)))
 
 
 def _atoms(node: Node) -> list[dict]:

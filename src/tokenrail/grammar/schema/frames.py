@@ -30,12 +30,14 @@ from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.patterned_keys import PatternedKeys
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
 from tokenrail.grammar.schema.written import Seen, last_bare, last_value
+from tokenrail.pacing import checkpoint
 
 _NOTHING_SEEN = Seen()
 _OPENERS = {Array: "[", Object: "{", String: '"'}
 _WITH_LEXEME = (String, Listed)
 # The bytes held in reserve for making a key new.
 _KEY_MARGIN = 8
+_KEYS_PER_UNIT = 64
 _MOST_SOLUTIONS = 8
 _AMPLE_TOKENS = 256
 _BEGUN_NUMERAL = re.compile(r"-?\d{1,400}(?:\.\d{0,400})?")
@@ -322,6 +324,9 @@ class Members(_Container):
             self.used,
         )
         members.seen = self.seen if name is None else self.seen.plus(name)
+        if len(self.required_left) > _KEYS_PER_UNIT:
+            # This is for `choices` and `owed` too, which go through them once more.
+            checkpoint(len(self.required_left) // _KEYS_PER_UNIT)
         if index is not None:
             members.required_left = [other for other in self.required_left if other != index]
             members.used |= self.shape.words[1][index]
@@ -369,13 +374,11 @@ class Members(_Container):
 
         A model mostly keeps to the schema's order, so a key that it passed over gets none.
         """
-        bits, allowances, total = self.shape.words[1], self.shape.allowances, 0
+        bits, total = self.shape.words[1], 0
         for index in reversed(range(len(self.shape.names))):
             if self.used & bits.get(index, 0) or total > _AMPLE_TOKENS:
                 break
-            if index not in allowances:
-                allowances[index] = member_allowance(self.shape, index)
-            total += allowances[index]
+            total += member_allowance(self.shape, index)
         return total
 
     def _missing(self) -> list[bytes] | None:

@@ -23,6 +23,8 @@ _COMBINATORS = frozenset(
 # References can double either of these at each level.
 _MOST_OPTIONS, _MOST_ATOMS = 20_000, 2_000
 _MOST_COMBINED_OPTIONS = 3
+# Copying them is quick, but it also takes memory.
+_ATOMS_PER_UNIT = 64
 _MOST_COMPARED_ALTERNATIVES = 200
 _MOST_PRODUCT_PAIRS = 16 * limits.ALTERNATIVES
 
@@ -65,6 +67,7 @@ class Logic:
 
     def _checked(self, alternatives: list[Atoms], schema: Schema, keyword: str) -> list[Atoms]:
         check = {Extra.CHECK: Check(self._document, schema, schema, keyword)}
+        checkpoint(sum(map(len, alternatives)) // _ATOMS_PER_UNIT)
         return [(*alternative, check) for alternative in alternatives]
 
     def _expand(self, schema: Schema) -> list[Atoms]:
@@ -81,7 +84,10 @@ class Logic:
             except Cancelled:
                 del self._alternatives[id(schema)]
                 raise
-        return self._alternatives[id(schema)][1]
+        alternatives = self._alternatives[id(schema)][1]
+        # Whoever asks for them goes through them all.
+        checkpoint(1 + len(alternatives) // 16)
+        return alternatives
 
     def _combine(self, schema: dict) -> list[Atoms]:
         alternatives: list[Atoms] = [(schema,)]
@@ -148,9 +154,11 @@ class Logic:
             self._document.drop_foreign_keywords(schema)
             self._negations[id(schema)] = schema, list(ways_to_break(schema, self._document))
         ways = self._negations[id(schema)][1]
+        checkpoint(len(ways) // 8)
         alternatives = [alternative for way in ways for alternative in self._expand(way)]
         if not self._document.has_unevaluated:
             return alternatives
+        checkpoint(sum(map(len, alternatives)) // 8)
         return [tuple({**atom, Extra.UNDER_NOT: atom} for atom in each) for each in alternatives]
 
     def _exactly_one(self, context: list[Atoms], schema: dict) -> list[Atoms]:
@@ -165,6 +173,7 @@ class Logic:
             )
         chosen: list[Atoms] = []
         for index, alternatives in enumerate(options):
+            checkpoint(len(options) // 64)
             rivals = [each for other, each in enumerate(schema["oneOf"]) if other != index]
             for alternative in alternatives:
                 try:
@@ -180,6 +189,7 @@ class Logic:
 
     def _without(self, alternative: Atoms, rivals: list[Schema]) -> list[Atoms]:
         remaining = [alternative]
+        checkpoint(len(rivals) // 8)
         for rival in rivals:
             if any(self._may_hold(alternative + each) for each in self._expand(rival)):
                 remaining = self._product(remaining, self._none_of(rival))
@@ -194,6 +204,7 @@ class Logic:
             raise _TooMany
         if len(first) == 1 and not 1 < len(second) <= limits.ALTERNATIVES:
             # Too few or too many to be worth pruning.
+            checkpoint((len(first[0]) * len(second) + sum(map(len, second))) // _ATOMS_PER_UNIT)
             return [first[0] + each for each in second]
         may_grow = min(len(first), len(second)) > 1
         if may_grow and len(first) * len(second) > _MOST_PRODUCT_PAIRS:
@@ -205,13 +216,14 @@ class Logic:
 
     def _may_hold(self, alternative: Atoms) -> bool:
         """False only if a glance shows that no value satisfies all the atoms."""
-        checkpoint()
+        checkpoint(1 + len(alternative) // 4)
         summary = _Summary()
         for atom in alternative:
             summary &= self._own_summary(atom)
         if summary.types != OBJECT:
             return summary.types != 0
         for name in {name for atom in alternative for name in atom.get("required", ())}:
+            checkpoint(len(alternative) // 8)
             member = _Summary()
             for atom in alternative:
                 if name in atom.get("properties", ()):
@@ -234,7 +246,12 @@ class Logic:
             return _Summary(ALL_TYPES if schema else 0)
         if id(schema) not in self._summaries:
             self._summaries[id(schema)] = schema, _Summary()
-            self._summaries[id(schema)] = schema, self._summarise(schema)
+            try:
+                checkpoint()
+                self._summaries[id(schema)] = schema, self._summarise(schema)
+            except Cancelled:
+                del self._summaries[id(schema)]
+                raise
         return self._summaries[id(schema)][1]
 
     def _summarise(self, schema: dict) -> _Summary:
@@ -256,6 +273,7 @@ class Logic:
 
 def _unevaluated(schema: dict, alternative: Atoms) -> Iterator[dict]:
     """`unevaluated*` as `additional*`, now that it is known which schemas hold."""
+    checkpoint(1 + sum(1 + len(atom.get("properties", ())) for atom in alternative) // 16)
     evaluating = [atom for atom in alternative if Extra.UNDER_NOT not in atom]
     if "unevaluatedProperties" in schema and all(
         "additionalProperties" not in a for a in evaluating

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from tokenrail.grammar.schema import numbers
+from tokenrail.pacing import checkpoint
 
 
 def endings(written: str, step: Fraction, interval: numbers.Interval) -> Iterator[str]:
@@ -15,6 +16,7 @@ def endings(written: str, step: Fraction, interval: numbers.Interval) -> Iterato
     least, most = [b and -b for b in reversed(bounds)] if is_negative else bounds
     places = numbers.multiples_of(step)[1]
     for low, high in _magnitudes(digits):
+        checkpoint(2)
         if most is not None and low > most:
             return
         for count in itertools.count(math.ceil(max(low, least or 0) / step)):

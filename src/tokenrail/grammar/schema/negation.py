@@ -9,6 +9,7 @@ from tokenrail.grammar.schema import atoms, formats
 from tokenrail.grammar.schema.atoms import Extra
 from tokenrail.grammar.schema.document import Check, Document
 from tokenrail.grammar.schema.validator import Schema
+from tokenrail.pacing import checkpoint
 
 _COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
 _CHECKED = {
@@ -81,6 +82,7 @@ def _ways_to_break_members(schema: dict) -> Iterator[Schema]:
         yield {"type": "object", "required": [name], "not": needed}
     first, rest = atoms.item_schemas(schema)
     for index, item in enumerate(first):
+        checkpoint(index // 64)
         yield {
             "type": "array",
             "minItems": index + 1,

@@ -37,7 +37,7 @@ from tokenrail.grammar.schema.pydantic_types import StringRule
 from tokenrail.grammar.schema.scalars import Listed, NumberRules, Shape, String
 from tokenrail.grammar.schema.supply import Supply
 from tokenrail.grammar.schema.validator import Schema
-from tokenrail.pacing import NO_LIMIT, Cancelled, cached_property, checkpoint, current_meter
+from tokenrail.pacing import Cancelled, OutOfWork, cached_property, checkpoint, current_meter
 
 logger = logging.getLogger("tokenrail")
 _UNKNOWN, _SEEKING = b"?", b"..."
@@ -111,23 +111,26 @@ class Normaliser:
         meter = current_meter()
         if not self._depth:
             self._began = meter.work
-        if self._work + meter.work - self._began > limits.COMPILE_WORK:
+        left = limits.COMPILE_WORK - (self._work + meter.work - self._began)
+        if left < 0:
             raise limits.too_much_work("to compile", limits.COMPILE_WORK)
         # It may happen during a mask, but is no part of that one's work.
-        outer, meter.most_work = meter.most_work, NO_LIMIT
-        began = meter.work
+        began, outer = meter.work, meter.most_work
+        meter.most_work = began + left
         self._depth += 1
         try:
             yield
+        except OutOfWork:
+            raise limits.too_much_work("to compile", limits.COMPILE_WORK) from None
         finally:
             self._depth -= 1
-            meter.most_work = outer + meter.work - began
+            meter.most_work = outer if self._depth else outer + meter.work - began
             if not self._depth:
                 self._work += meter.work - self._began
 
     def give_up(self, node: "Node", reason: str) -> None:
         """Some or all of the node's values are past a limit, and will never be written."""
-        is_new = reason not in self._given_up.values()
+        is_new = reason != self.passed_limit and reason not in self._given_up.values()
         self.passed_limit = self._given_up[node] = reason
         if self._has_started and is_new:
             logger.warning(_NEVER_WRITTEN, self._place_of(node), reason)
@@ -143,6 +146,9 @@ class Normaliser:
 
     def never_written(self) -> dict[str, str]:
         """Why, by place. A part that is simply `false` is not listed."""
+        return limits.within_work("to survey a schema", limits.COMPILE_WORK, self._never_written)
+
+    def _never_written(self) -> dict[str, str]:
         found = {}
         for node in itertools.islice(self.root.reachable(), _MOST_SURVEYED_NODES):
             if node.example() is None and False not in node.schemas:
@@ -179,17 +185,24 @@ class Normaliser:
             path.append(failed[0])
 
     def run_time_checks(self) -> list[str]:
+        """The places that masks alone do not enforce. "#" stands for all that is past a limit."""
         places: dict[str, None] = {}
+        try:
+            limits.within_work("to survey a schema", limits.COMPILE_WORK, self._find_checks, places)
+        except LimitError:
+            places["#"] = None
+        return list(places)
+
+    def _find_checks(self, places: dict[str, None]) -> None:
         for count, node in enumerate(self.root.reachable()):
-            if count > _MOST_SURVEYED_NODES:
-                return [*places, "#"]
+            limits.require(count, "parts of a schema to survey", _MOST_SURVEYED_NODES)
             for shape in node.live_shapes:
                 places |= {check.place: None for check in shape.checks}
                 if isinstance(shape, Array) and shape.is_unique and shape.choices is None:
                     places[shape.unique_place] = None
-        return list(places)
 
     def shapes_of(self, atoms: Atoms) -> list[Shape]:
+        checkpoint(2 + len(atoms) // 2)
         types = ALL_TYPES
         for atom in atoms:
             types &= keywords.types_of(atom)
@@ -228,6 +241,7 @@ class Normaliser:
     def _listed_shapes(self, atoms: Atoms, types: int, values: list[Any]) -> Iterator[Shape]:
         if texts := [value for value in values if isinstance(value, str)]:
             free = String(tuple(a for a in atoms if Extra.EXCLUDED not in a), self)
+            checkpoint(len(texts) // 4)
             admitted = filter(free.admits, texts)
             written = {text: scalars.spellings(text, not free.source) for text in admitted}
             if free.checks:
@@ -246,6 +260,8 @@ class Normaliser:
             rules = NumberRules(atoms, types, self.document)
             yield rules.listed(list(filter(rules.admits, amounts)))
         for value in values:
+            if isinstance(value, list | dict):
+                checkpoint(2 + len(value) + len(atoms) // 2)
             if isinstance(value, list):
                 items = [{"const": item} for item in value]
                 yield Array(
@@ -311,6 +327,7 @@ class Node:
 
     def admits(self, value: Any, source: Source | None = None) -> bool:
         """Whether the validator takes `value`, with its quotes from `source` if there is one."""
+        checkpoint()
         return all(test(value, source) for test in self._tests)
 
     @cached_property
@@ -321,6 +338,7 @@ class Node:
         """It and the nodes of its parts. Each is compiled as it is reached."""
         nodes, seen = [self], {self}
         for node in nodes:
+            checkpoint()
             yield node
             for shape in node.live_shapes:
                 if isinstance(shape, Array | Object):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tokenrail.grammar.regex import python, terms
 from tokenrail.grammar.regex.terms import EMPTY, NOTHING, Term, cat, either, literal, repeat
+from tokenrail.pacing import checkpoint
 
 # A value, and whether it is itself outside the range.
 Bound = tuple[int | float, bool]
@@ -59,6 +60,7 @@ def multiples_of(step: Fraction) -> tuple[int, int]:
     """`step` as a modulus and a number of decimal places."""
     places = 0
     while (step * 10**places).denominator > 1:
+        checkpoint()
         places += 1
     return int(step * 10**places), places
 
@@ -113,6 +115,7 @@ def _inside(bound: Bound | None, inward: float) -> Decimal | None:
 
 def _scientific(interval: Interval) -> Term:
     """Numerals such as 2.5e-07, for each power of ten that lies wholly in `interval`."""
+    checkpoint(len(_EXPONENTS) // 8)
     options = []
     for sign in (1, -1):
         inside = [interval.holds(sign * power) for power in _powers()]
@@ -154,6 +157,7 @@ def _same_length(first: str, last: str) -> Term:
     split = next((i for i in range(len(first)) if first[i] != last[i]), None)
     if split is None:
         return literal(first)
+    checkpoint(len(first))
     at_least = at_most = rest = EMPTY
     for count, index in enumerate(range(len(first) - 1, split, -1), 1):
         low, high = int(first[index]), int(last[index])
@@ -193,6 +197,7 @@ def _magnitudes(low: Decimal, high: Decimal | None) -> Term:
 
 def _places(first: str, last: str | None, may_end: bool = True) -> Term:
     """The digits after the point, from `0.first` up to `0.last`, or up to 1 for None."""
+    checkpoint()
     if not first and not last:
         return repeat(_DIGIT if last is None else _digit_range(0, 0), 0 if may_end else 1)
     low, high = int(first[:1] or 0), 10 if last is None else int(last[:1] or 0)

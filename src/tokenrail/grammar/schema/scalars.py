@@ -19,7 +19,7 @@ from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema import formats, multiples, numbers, pydantic_types
 from tokenrail.grammar.schema.atoms import BOOLEAN, FRACTION, INTEGER, NULL, Atoms, Extra
 from tokenrail.grammar.schema.document import Check, Document
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
 if TYPE_CHECKING:
     from tokenrail.grammar.schema.nodes import Normaliser
@@ -190,6 +190,7 @@ class NumberRules:
         def is_multiple(step: int | float) -> bool:
             return numbers.exact(value) % numbers.exact(step) == 0
 
+        checkpoint(len(self._steps) + len(self._not_steps) + len(self._excluded) // 512)
         return (
             self._interval.holds(value)
             and value not in self._excluded
@@ -198,6 +199,7 @@ class NumberRules:
         )
 
     def listed(self, values: list[int | float]) -> Listed:
+        checkpoint(len(values) // 2)
         written = {json.dumps(value) for value in values}
         # 1 and 1.0 are equal, but only a schema that asks for numbers expects to get the second.
         is_float = self._types & FRACTION and self._types != keywords.ALL_TYPES
@@ -264,6 +266,7 @@ class NumberRules:
         last = math.inf if high is None else math.floor(high)
         start, reach = int(min(max(first, 0), last)), _MOST_LISTED_MULTIPLES
         counts = range(int(max(first, start - reach)), int(min(last, start + reach)) + 1)
+        checkpoint(len(counts) // 2)
         values = (count * step for count in sorted(counts, key=abs))
         return [int(value) if value.denominator == 1 else float(value) for value in values]
 

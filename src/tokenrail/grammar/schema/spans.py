@@ -8,6 +8,7 @@ from tokenrail.grammar.core.recognizer import Path, Span
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
+from tokenrail.pacing import checkpoint
 
 _MOST_OCCURRENCES = 256
 
@@ -30,6 +31,7 @@ def spans_of(root: Node, source: Source | None, value: Any) -> dict[Path, Span]:
 
 def _quotes(nodes: list[Node], value: Any, path: Path) -> Iterator[tuple[Path, str]]:
     shapes = [shape for node in dict.fromkeys(nodes) for shape in node.live_shapes]
+    checkpoint(1 + len(shapes) // 8)
     if isinstance(value, str):
         if any(shape.is_quote for shape in shapes):
             yield path, value

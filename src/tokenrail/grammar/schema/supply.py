@@ -46,8 +46,14 @@ class Supply:
         return self._found[index] if index < len(self._found) else None
 
     def besides(self, seen: Container[Hashable]) -> Iterator[Found]:
-        values = itertools.takewhile(bool, map(self.get, itertools.count()))
-        return (value for value in values if value and value.identity not in seen)
+        """The values whose identities are not in `seen`."""
+        for index in itertools.count():
+            if (value := self.get(index)) is None:
+                return
+            if index % 16 == 15:
+                checkpoint()
+            if value.identity not in seen:
+                yield value
 
     def may_exceed(self, count: int, seen: Container[Hashable]) -> bool:
         """False only if `seen`, which has `count` values, is known to have them all."""
@@ -72,7 +78,7 @@ class Supply:
     def _distinct(self) -> Iterator[Found]:
         known, misses = set(), 0
         for text in heapq.merge(*map(self._passing, self._node.shapes), key=len):
-            checkpoint()
+            checkpoint(1 + len(text) // 64)
             value = identity(json.loads(text))
             misses = misses + 1 if value in known else 0
             if misses > _MOST_MISSES:
@@ -86,7 +92,7 @@ class Supply:
         misses, source = 0, self._node.normaliser.source
         try:
             for text in self._candidates(shape):
-                checkpoint()
+                checkpoint(1 + len(text or b"") // 64)
                 if text and all(check.passes(text, source) for check in shape.checks):
                     misses = 0
                     yield text

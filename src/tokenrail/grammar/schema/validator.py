@@ -9,8 +9,9 @@ from typing import Any
 import jsonschema_rs
 
 from tokenrail.errors import ConstraintError
+from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex import ecma
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
 Schema = Any
 # For each of tokenrail's own keywords: what is wrong with a value, given the keyword's own.
@@ -36,6 +37,7 @@ _MARKS = {"2020-12": 2020, "2019-09": 2019, "draft-07": 7, "draft-06": 6, "draft
 # Real patterns such as `\w{1,500}` are past the default size.
 _PATTERNS = jsonschema_rs.FancyRegexOptions(size_limit=200_000_000)
 _MOST_REWRITTEN_PATTERNS = 100
+_UNITS_PER_BUILD, _CHARACTERS_PER_UNIT = 10, 256
 _URI = "tokenrail:///schema"
 _MOST_MESSAGE_CHARACTERS = 300
 
@@ -87,9 +89,12 @@ def _shorten(message: str) -> str:
 
 
 class Validator:
-    """Checks `schema` itself, and then values. It may respell patterns of `schema` in place."""
+    """Checks `schema` itself, and then values. It may respell patterns of `schema` in place.
 
-    def __init__(self, schema: Schema, keywords: Keywords, formats: Formats) -> None:
+    `size` is the number of characters in its text.
+    """
+
+    def __init__(self, schema: Schema, size: int, keywords: Keywords, formats: Formats) -> None:
         declared = schema.get("$schema") if isinstance(schema, dict) else None
         named = [draft for mark, draft in _MARKS.items() if mark in str(declared)]
         if "draft-03" in str(declared):
@@ -97,12 +102,15 @@ class Validator:
         if isinstance(declared, str) and not named:
             del schema["$schema"]
         self._schema, self._keywords, self._formats = schema, keywords, formats
+        self._size = size
         errors = []
         # A schema that names no draft gets the latest one whose syntax it has.
         for self.draft in named or (2020, 7, 4):
             try:
                 self._validator = self._compile()
                 return
+            except LimitError:
+                raise
             except (ValueError, jsonschema_rs.ReferencingError) as error:
                 errors.append(error)
         raise ConstraintError(_explain_schema_error(errors[0]))
@@ -114,6 +122,7 @@ class Validator:
             except jsonschema_rs.ValidationError as error:
                 if not self._mend(error):
                     raise
+                checkpoint(_UNITS_PER_BUILD + self._size // _CHARACTERS_PER_UNIT)
         return _build(self._schema, self.draft, self._keywords, self._formats)
 
     def _mend(self, error: Any) -> bool:
@@ -154,7 +163,15 @@ class Validator:
 
     def test_for(self, part: Schema) -> Callable[[Any], bool]:
         """`part` is of draft 2020-12, and reaches into the schema through `reference`."""
+        checkpoint(_UNITS_PER_BUILD + self._size // (16 * _CHARACTERS_PER_UNIT))
         return _build(part, 2020, self._keywords, self._formats, registry=self._registry).is_valid
+
+    def is_valid(self, value: Any) -> bool:
+        try:
+            return self._validator.is_valid(value)
+        except ValueError:
+            # It is no JSON, as a string with a lone surrogate is not.
+            return False
 
     def problem(self, value: Any) -> str | None:
         """What is wrong with `value`, if anything."""

@@ -4,6 +4,8 @@ import itertools
 import threading
 from collections.abc import Collection, Hashable
 
+from tokenrail.pacing import checkpoint
+
 _QUOTE, _BACKSLASH = b'"\\'
 _BARE = frozenset(b"+-.0123456789Eaeflnrstu")
 # Outputs on several threads may grow one set.
@@ -72,4 +74,5 @@ def last_value(text: bytearray) -> bytearray:
         else:
             depth += (text[start] in b"]}") - (text[start] in b"[{")
         if depth == 0:
+            checkpoint((len(text) - start) // 64)
             return text[start:]

@@ -21,7 +21,7 @@ from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.layout import layout
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String
-from tokenrail.pacing import cached_property
+from tokenrail.pacing import cached_property, checkpoint
 
 # Where no quotes stand around a key, it can only be a word.
 _BARE_KEY = python.parse(r"[\w.$@-]{1,64}")
@@ -57,6 +57,7 @@ def members_of(
     members: list[Symbol] = []
     required = 0
     for index, name in enumerate(shape.names):
+        checkpoint(1 + len(shape.required) // 512)
         written = member(literal(name), shape.node(index), name)
         if index in shape.required:
             if written is NOTHING:

@@ -14,6 +14,10 @@ _KIND_NAMES = {
 }
 
 
+class PlacedError(ConstraintError):
+    """An error whose message already says where in the tag it is."""
+
+
 class Fields:
     """One object, and where it stands in the tag."""
 
@@ -24,7 +28,7 @@ class Fields:
         self._unread = {name: value for name, value in given.items() if value is not None}
 
     def error(self, problem: str) -> ConstraintError:
-        return ConstraintError(f"The structural tag is malformed at {self.place}: {problem}.")
+        return PlacedError(f"The structural tag is malformed at {self.place}: {problem}.")
 
     def has(self, name: str) -> bool:
         return name in self._unread

@@ -15,8 +15,9 @@ from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex import python, terms
 from tokenrail.grammar.regex.terms import EMPTY, NOTHING
 from tokenrail.grammar.structural import styled
-from tokenrail.grammar.structural.fields import Fields
+from tokenrail.grammar.structural.fields import Fields, PlacedError
 from tokenrail.grammar.structural.styles import STYLES
+from tokenrail.pacing import checkpoint
 from tokenrail.types.constraints import JsonSchema
 
 _COUNTS = {"optional": (0, 1), "star": (0, None), "plus": (1, None)}
@@ -90,15 +91,16 @@ class _Formats:
             self._readers[name] = functools.partial(self._repeat, counts=counts)
 
     def read(self, own: Fields, ends: _Ends) -> Expression:
+        checkpoint()
         kind = own.take("type", str, default="tag" if own.has("begin") else "")
         if kind not in self._readers:
             raise own.error(f"its type is {kind!r}; give one of {', '.join(self._readers)}")
         try:
             expression = self._readers[kind](own, ends)
+        except PlacedError:
+            raise
         except ConstraintError as error:
-            if " at #" in str(error) and str(error).startswith(("The structural", "In the struct")):
-                raise
-            raise type(error)(f"In the structural tag at {own.place}: {error}") from None
+            raise PlacedError(f"In the structural tag at {own.place}: {error}") from None
         own.require_all_read()
         return expression
 
@@ -198,6 +200,7 @@ class _Formats:
         tags, triggers = self._tags(own), own.items("triggers", str)
         bodies: dict[str, list[Expression]] = {trigger: [] for trigger in triggers}
         for tag in tags:
+            checkpoint(len(bodies) // 64)
             found = [trigger for trigger in bodies if (tag.begin or "").startswith(trigger)]
             if len(found) != 1:
                 raise own.error(

@@ -8,6 +8,7 @@ from typing import Any
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.structural.styles import Element, Tags
+from tokenrail.pacing import checkpoint
 
 
 def object_of(elements: list[Element], node: Node, style: Tags) -> dict[str, Any]:
@@ -34,6 +35,7 @@ def _readings(element: Element, node: Node, style: Tags) -> list[Any]:
     def may_be(json_type: str) -> bool:
         return element.type_name == style.types.get(json_type)
 
+    checkpoint(1 + len(element.text) // 256)
     readings: list[Any] = []
     if style.item_opener and not element.text.strip():
         if may_be("object"):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tokenrail.errors import ConstraintError
+from tokenrail.grammar import limits
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.context import Context
 from tokenrail.grammar.cfg.expressions import Expression, options, sequence
@@ -34,7 +35,8 @@ def arguments(schema: JsonSchema, style: Style, context: Context) -> Symbol:
     writer = kind(style, root, context)
     # The top is built at once, so that the context learns of the control tokens in it.
     symbol = rules.build(writer.body(node))
-    context.has_judges |= any(map(_is_loose, node.reachable()))
+    with limits.charged():
+        context.has_judges |= any(map(_is_loose, node.reachable()))
     if not (_is_loose(node) or recognizer.needs_proof()):
         return symbol
     return context.judged(symbol, lambda text: not recognizer.problem(writer.as_json(text, node)))

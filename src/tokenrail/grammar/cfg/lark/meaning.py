@@ -7,7 +7,15 @@ from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.context import Context
-from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
+from tokenrail.grammar.cfg.expressions import (
+    Alternation,
+    Concatenation,
+    Expression,
+    Repetition,
+    options,
+    repetition,
+    sequence,
+)
 from tokenrail.grammar.cfg.lark import terminals
 from tokenrail.grammar.cfg.lark.syntax import Definition, Node, Syntax, Tree, json_after
 from tokenrail.grammar.cfg.reader import Token
@@ -35,6 +43,7 @@ class _Meaning:
         self._rules: dict[str, Expression] = {}
         self._terminals: dict[str, Expression] = {}
         self._instances: dict[tuple, str] = {}
+        self._arguments: dict[Expression, str] = {}
         self._pending: list[tuple[str, Definition, _Arguments]] = []
         settings = tree.options or {}
         for name in settings.keys() - _KNOWN_OPTIONS:
@@ -125,7 +134,7 @@ class _Meaning:
 
     def _instance(self, node: Node, arguments: _Arguments) -> str:
         definition = self._definition(node.token, len(node.parts))
-        values = tuple(self._as_rule(part, arguments) for part in node.parts)
+        values = tuple(self._as_leaf(self._as_rule(part, arguments)) for part in node.parts)
         if (key := (node.token.text, values)) not in self._instances:
             limits.require(len(self._instances), "uses of templates", limits.TEMPLATE_USES)
             # No rule can have this name.
@@ -134,6 +143,14 @@ class _Meaning:
                 (name, definition, dict(zip(definition.parameters, values, strict=True)))
             )
         return self._instances[key]
+
+    def _as_leaf(self, argument: Expression) -> Expression:
+        """A template's argument, by name if it has parts. Those could double at each use."""
+        if not isinstance(argument, Concatenation | Alternation | Repetition):
+            return argument
+        name = self._arguments.setdefault(argument, f" argument {len(self._arguments)}")
+        self._rules[name] = argument
+        return name
 
     def _as_terminal(self, node: Node) -> Expression:
         checkpoint()

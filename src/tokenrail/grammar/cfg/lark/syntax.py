@@ -57,7 +57,7 @@ class Syntax(Reader):
         rf"|(?P<name>{_NAME}(?:\.\w+)*)"
         r'|(?P<literal>"(?:[^"\\\n]|\\.)*+"(?:i(?!\w))?)|(?P<regex>/(?:[^/\\]|\\.)++/[imslux]*)'
         rf"|(?P<quantifier>(?!\{{\s*\}}){QUANTIFIER}|~\s*\d+(?:\s*\.\.\s*\d+)?)"
-        r"|(?P<token><\[[^\]]*\]>|<[^<>\s]+>)|(?P<close>[)\]},])|(?P<mark>[(\[{|&~]|->|\.\.?)",
+        r"|(?P<token><\[[^\]<]*\]>|<[^<>\s]+>)|(?P<close>[)\]},])|(?P<mark>[(\[{|&~]|->|\.\.?)",
         re.DOTALL,
     )
 

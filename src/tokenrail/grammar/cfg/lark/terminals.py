@@ -3,18 +3,19 @@
 import functools
 import re
 from collections.abc import Callable
-from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
 from tokenrail.errors import ConstraintError
+from tokenrail.grammar import limits
 from tokenrail.grammar.cfg import expressions
 from tokenrail.grammar.cfg.lark.syntax import Node, Syntax
 from tokenrail.grammar.regex import automata, python, rust, terms
 from tokenrail.grammar.regex.terms import Term
+from tokenrail.pacing import checkpoint
 
-_LAZY = re.compile(r"(?:\\.|\[\^?\]?(?:\\.|[^\]])*+\]|\(\?|(?![*+?}]\?).)*+[*+?}]\?", re.DOTALL)
+_LAZY = re.compile(r"(?:\\.|\[\^?\]?(?:\\.|[^\]])*+\]?|\(\?|(?![*+?}]\?).)*+[*+?}]\?", re.DOTALL)
 _GLOBAL_FLAGS = re.compile(r"\(\?([aimsux]+)\)")
-_POSIX_CLASS = re.compile(r"\[[^\]]*\[:\^?[a-z]+:\]")
+_POSIX_CLASS = re.compile(r"(?:^|\])[^][]*+\[[^\]]*\[:\^?[a-z]+:\]")
 _WORD = re.compile(r"\s+|\w+|[^\w\s]+")
 
 
@@ -51,6 +52,7 @@ class Patterns:
 
     def is_lazy(self, node: Node) -> bool:
         """llguidance reads a lazy quantifier as any other."""
+        checkpoint()
         if node.kind in ("regex", "pattern"):
             return not self._is_rust and bool(_LAZY.match(node.value or node.token.text))
         if node.kind == "name" and (name := node.token.text) not in self._is_lazy:
@@ -62,6 +64,9 @@ class Patterns:
 
     def _pattern(self, node: Node) -> str:
         token, parts = node.token, [self._pattern(part) for part in node.parts]
+        size = sum(map(len, parts)) + len(token.text)
+        limits.require(size, "characters of a regex", limits.PATTERN_CHARACTERS)
+        checkpoint(1 + size // 256)
         match node.kind:
             case "pattern":
                 return f"(?:{node.value})"
@@ -97,7 +102,7 @@ class Patterns:
 def _longest_first(pattern: str) -> tuple[int, int]:
     """The order in which Lark tries a terminal's options."""
     try:
-        least, most = _parser.parse(python.portable(pattern)).getwidth()
+        least, most = python.syntax_tree(pattern).getwidth()
     except (re.error, ValueError, OverflowError):
         return 0, 0
     return -most, -least
