@@ -26,7 +26,7 @@ _REMEMBERED_STATES = 512
 
 
 class Planner:
-    """For one output and its forks."""
+    """Searches for plans, for one output and its forks."""
 
     def __init__(self, recognizer: Recognizer, vocabulary: Vocabulary) -> None:
         self.recognizer, self._vocabulary = recognizer, vocabulary
@@ -38,13 +38,13 @@ class Planner:
     def plan(
         self, position: Position, text: bytearray, room: int | None, effort: Effort
     ) -> list[int] | None:
-        """A plan of at most `room` tokens. For None, the shortest that is found."""
+        """Find a plan of at most `room` tokens, or the shortest one if `room` is None."""
         return self._best(position, text, room, effort)[0]
 
     def ending(
         self, position: Position, text: bytearray, room: int | None, effort: Effort
     ) -> bytes | None:
-        """What that plan spells."""
+        """Like `plan`, but returns the bytes that the plan spells."""
         return self._best(position, text, room, effort)[1]
 
     def _best(
@@ -69,6 +69,7 @@ class Planner:
         return best
 
     def is_ending(self, position: Position, text: bytearray, ending: bytes) -> bool:
+        """Whether `ending` makes `text` a valid output, run-time checks included."""
         text = text.copy()
         reached = position.after(ending, text)
         return reached is not None and self.recognizer.is_whole(reached, text)
@@ -77,7 +78,7 @@ class Planner:
 def _unchecked_ending(
     vocabulary: Vocabulary, state: Lexeme, thens: tuple[Continuation, ...]
 ) -> tuple[int, bytes]:
-    """The ending of the fewest tokens if every check passes, after the number of those."""
+    """The fewest tokens that end the output if every check passes, and the bytes they spell."""
     endings = itertools.islice(completion.completions({state: thens}), _MOST_ENDINGS)
     spelled = [(vocabulary.fewest_tokens(ending), ending) for ending in endings]
     sizes = [(len(tokens), ending) for tokens, ending in spelled if tokens is not None]
@@ -85,13 +86,17 @@ def _unchecked_ending(
 
 
 def reserve_after(thens: tuple[Continuation, ...], is_wary: bool) -> int:
-    """Bytes, and so tokens, that are enough after a lexeme. The wary trust no validator."""
+    """An upper bound on the bytes, and so the tokens, needed to end after a lexeme.
+
+    With `is_wary`, a way that passes a validator counts as endless.
+    """
     if len(thens) == 1 and not is_wary:
         return thens[0].reserve
     return min(ENDLESS if is_wary and then.pending & OPAQUE else then.reserve for then in thens)
 
 
 def reserve_at(position: Position, is_wary: bool) -> int:
+    """An upper bound on the bytes needed to end from `position`. See `reserve_after`."""
     if position.is_final:
         return 0
     sizes = (state.reserve + reserve_after(t, is_wary) for state, t in position.threads.items())
@@ -99,7 +104,7 @@ def reserve_at(position: Position, is_wary: bool) -> int:
 
 
 def are_far(branches: Iterable[Branch], scanner: Scanner, room: int, is_wary: bool) -> bool:
-    """Whether `room` is enough after any of their tokens, which is known without a plan."""
+    """Whether the reserves alone show that `room` is enough after any token of `branches`."""
     for branch in branches:
         size = branch.scan.reserve
         if (scanner.reserve(branch) if size is None else size) + reserve_after(
@@ -110,7 +115,7 @@ def are_far(branches: Iterable[Branch], scanner: Scanner, room: int, is_wary: bo
 
 
 class BudgetSieve(Sieve):
-    """`room` is the tokens that may follow the one that is about to be drawn."""
+    """Keeps the tokens after which the output can end within `room` more tokens."""
 
     def __init__(
         self, scanner: Scanner, parse: Parse, planner: Planner, room: int, is_wary: bool

@@ -22,7 +22,7 @@ _QUOTE = ord('"')
 def forbid_failing(
     words: np.ndarray, branches: list[Branch], scanner: Scanner, parse: Parse, needs_proof: bool
 ) -> None:
-    """Afterwards the parser takes every token of `words`."""
+    """Clear from `words` the tokens that fail a run-time check."""
     suspects: set[int] = set()
     closing = set()
     for branch in branches:
@@ -58,6 +58,7 @@ def _may_fail(
     scanner: Scanner,
     text: bytearray,
 ) -> list[int]:
+    """The tokens of `branch` that could fail one of `checks`, and so must be parsed singly."""
     taken = [check.taken() for check in checks]
     # Past another check, `taken` lacks the value which that one has just let through.
     if branch.lexeme.is_in_string and None not in taken and not branch.is_past_check:
@@ -73,22 +74,27 @@ def _may_fail(
 
 
 def _cannot_close_here(branch: Branch, scanner: Scanner, text: bytearray) -> bool:
+    """Whether the checks refuse the branch's string as it stands."""
     is_at_hand = branch.trie is scanner.vocabulary.trie and branch.lexeme.step(_QUOTE) is not None
     return is_at_hand and all(t.is_check and t.settle(text + b'"') is None for t in branch.thens)
 
 
 def _forbid_closing(
-    words: np.ndarray, own: Branch, branches: list[Branch], scanner: Scanner
+    words: np.ndarray, refused: Branch, branches: list[Branch], scanner: Scanner
 ) -> None:
-    """After a declared key, hundreds of tokens would close it as an undeclared one."""
+    """Clear the tokens that close `refused`'s string here, unless another branch has them.
+
+    After a declared key, hundreds of tokens would close it as an undeclared one.
+    """
     kept = scanner.vocabulary.not_starting_with_quote.copy()
     for branch in branches:
-        if branch.origin is not own.origin:
+        if branch.origin is not refused.origin:
             branch.scan.add_to(kept)
     words &= kept
 
 
 def _ending_the_lexeme(branch: Branch, scanner: Scanner) -> list[int]:
+    """The tokens that end exactly where the branch's lexeme does."""
     groups = [g for g in scanner.groups(branch) if g.state.label != UNFINISHED]
     return [token for group in groups if not group.state.first for token in group.tokens.tolist()]
 
@@ -100,7 +106,10 @@ def may_be_dead_end(thens: tuple[Continuation, ...]) -> bool:
 def forbid_dead_ends(
     words: np.ndarray, branches: list[Branch], scanner: Scanner, parse: Parse
 ) -> bool:
-    """False if it is plain that there are none."""
+    """Clear the tokens after which the checks refuse every way to go on.
+
+    Returns False if it is plain that there are none.
+    """
     risky = [branch for branch in branches if branch.thens[0].pending & DEAD_END]
     if not risky or all(map((sieve := _DeadEndSieve(scanner, parse)).is_safe, risky)):
         return False
@@ -109,7 +118,7 @@ def forbid_dead_ends(
 
 
 class _DeadEndSieve(Sieve):
-    """It drops a token only on proof that the checks refuse every way to go on after it."""
+    """Drops a token only on proof that the checks refuse every way to go on after it."""
 
     keeps_unknown = True
 
@@ -130,7 +139,10 @@ class _DeadEndSieve(Sieve):
         return b"" if group.state.variety >= self._enough(branch) else True
 
     def _enough(self, branch: Branch) -> int:
-        """No search could try this many ways, and the output has fewer values to repeat."""
+        """The number of ways to go on that rules out a dead end.
+
+        No search could try so many, and the output has fewer values to repeat.
+        """
         if any(then.has_solutions for then in branch.thens):
             return ENDLESS
         return _TRIES_PER_TOKEN + len(self._parse.text)

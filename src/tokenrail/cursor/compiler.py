@@ -27,13 +27,18 @@ class GrammarBackend(Protocol):
     """A class that a plugin registers. One instance serves one vocabulary."""
 
     def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
-        """`token_bytes` is empty for each token that no mask may allow."""
+        """Prepare for a vocabulary.
+
+        `token_bytes` is empty for each token that no mask may allow.
+        """
 
     def compile(self, grammar: ExportedGrammar) -> Callable[[], MaskSource] | None:
-        """What makes a matcher, or None to leave the masks to tokenrail's own parser."""
+        """Return a function that makes matchers, or None to leave the masks to tokenrail."""
 
 
 class CompiledConstraint:
+    """A constraint made ready for one tokenizer, from which matchers are made."""
+
     def __init__(
         self, recognizer: Recognizer, scanner: Scanner, name: str, backend: GrammarBackend
     ) -> None:
@@ -49,7 +54,9 @@ class CompiledConstraint:
             ) from error
 
     def matcher(self, max_tokens: int | None = None) -> Matcher:
-        """With `max_tokens`, the masks allow only tokens after which the output can end in time.
+        """Make a matcher for one output.
+
+        With `max_tokens`, the masks allow only tokens after which the output can end in time.
 
         The stop token counts, unless the shortest output needs every token.
         """
@@ -68,7 +75,7 @@ class CompiledConstraint:
                 f"budget is {max_tokens}. Raise it."
             )
         has_stop = bool(self.vocabulary.stop_ids) and needed < max_tokens
-        cursor = self.cursor(CursorOptions(int(max_tokens) - has_stop), State.CLOSING)
+        cursor = self.cursor(CursorOptions(int(max_tokens) - int(has_stop)), State.CLOSING)
         cursor.remember(plan)
         return Matcher(cursor, self.vocabulary.words)
 
@@ -78,7 +85,7 @@ class CompiledConstraint:
         return Cursor(self.recognizer, self._scanner, source, options, state)
 
     def fewest_tokens(self, begun: bytes = b"") -> int:
-        """0 if no output was found ahead of time, which leaves the model to find one."""
+        """The length of the shortest output that is found, or 0 if the model must find one."""
         plan = (
             self.cursor(CursorOptions(begun=begun)).shortest_plan()
             if begun
@@ -89,24 +96,25 @@ class CompiledConstraint:
     @cached_property
     def _shortest_plan(self) -> list[int] | None:
         # No search would save more than a few tokens of so long an output.
-        own = self.recognizer.symbol.shortest()
-        if len(own) > _LONGEST_SEARCHED_OUTPUT and not self.recognizer.needs_proof():
-            return self.vocabulary.fewest_tokens(own)
+        shortest = self.recognizer.symbol.shortest()
+        if len(shortest) > _LONGEST_SEARCHED_OUTPUT and not self.recognizer.needs_proof():
+            return self.vocabulary.fewest_tokens(shortest)
         return Cursor(self.recognizer, self._scanner, None, CursorOptions()).shortest_plan()
 
     def plainly_needs(self, max_tokens: int) -> int:
-        """A number of tokens over `max_tokens` that no output is under, or 0. It plans nothing."""
+        """A lower bound on any output's tokens if that is far over `max_tokens`, or else 0."""
         least = -(-len(self.recognizer.symbol.shortest()) // self.vocabulary.longest)
         return least if least > 2 * max_tokens else 0
 
     @cached_property
     def run_time_checks(self) -> list[str]:
         """The places in the schema that masks alone do not enforce, as JSON pointers."""
-        return self.recognizer.run_time_checks() + ["#"] * self._exported.is_loose
+        places = self.recognizer.run_time_checks()
+        return [*places, "#"] if self._exported.is_loose else places
 
 
 class Compiler:
-    """Everything that is worked out once for a tokenizer."""
+    """Compiles constraints for one tokenizer, and holds what they all share."""
 
     def __init__(self, tokenizer: Tokenizer, spells_markers: bool) -> None:
         token_bytes = tokenizer.reply_bytes if spells_markers else tokenizer.token_bytes
@@ -142,8 +150,10 @@ _lock = threading.Lock()
 
 
 def compiler_for(tokenizer: Tokenizer, spells_markers: bool = False) -> Compiler:
-    """With `spells_markers`, think and tool markers may be written even if they are control
-    tokens."""
+    """The tokenizer's compiler, made on first use.
+
+    With `spells_markers`, think and tool markers may be written even if they are control tokens.
+    """
     spells_markers = spells_markers and tokenizer.reply_bytes is not tokenizer.token_bytes
     with _lock:
         known = _compilers.setdefault(tokenizer, {})

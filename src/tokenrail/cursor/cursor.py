@@ -39,7 +39,7 @@ def _planning(function: Callable[..., _Result], *arguments: object) -> _Result:
 
 
 class State(enum.Enum):
-    """A cursor only moves down this list."""
+    """How far the budget binds the masks. A cursor only moves down this list."""
 
     FREE = "The masks ignore the budget, so an output that fits is never touched."
     CLOSING = "The masks allow only tokens after which a plan still fits."
@@ -47,13 +47,15 @@ class State(enum.Enum):
 
 
 class _Plan(NamedTuple):
-    """`tokens` make the output whole and valid after its first `length`, within the budget."""
+    """Tokens that complete the output after its first `length` tokens, within the budget."""
 
     length: int
     tokens: list[int]
 
 
 class _Mask(NamedTuple):
+    """A mask that a sieve narrowed, kept so that `accept` agrees with it."""
+
     position: Position
     words: np.ndarray
     sieve: BudgetSieve | None
@@ -62,6 +64,8 @@ class _Mask(NamedTuple):
 
 
 class _Scanned(NamedTuple):
+    """The scanner's result for a parser state, before run-time checks and the budget."""
+
     threads: Threads
     words: np.ndarray
     branches: list[Branch]
@@ -69,7 +73,9 @@ class _Scanned(NamedTuple):
 
 
 class Cursor:
-    """`accept` takes exactly the tokens that `fill` allows, unless another back end allows fewer.
+    """Tracks one output through its constraint: fills masks, accepts tokens and finds forced ones.
+
+    `accept` takes exactly the tokens that `fill` allows, unless another back end allows fewer.
 
     A host that cannot take tokens back starts it `CLOSING`. The engine starts it `FREE`, and calls
     `retreat` if the output meets its budget or a dead end.
@@ -101,7 +107,7 @@ class Cursor:
         self._plan: _Plan | None = None
         # The tokens that led nowhere, by the length at which they were written.
         self._bans: dict[int, tuple[int, ...]] = {}
-        self._retreats = self._rescues = self._next_settling = self._last_roomy = 0
+        self._retreats = self._rescues = self._next_settling = self._last_ample = 0
         self._scanned: _Scanned | None = None
         # The last mask that a sieve narrowed.
         self._mask: _Mask | None = None
@@ -122,8 +128,8 @@ class Cursor:
         """How many more tokens fit. What they repeat of the prompt is not counted."""
         used, healed, ends = len(self.tokens), self._options.healed_size, self._parse.lengths
         if healed and (joint := bisect.bisect_left(ends, healed)) < len(ends):
-            own = self._vocabulary.fewest_tokens(bytes(self._parse.text[healed : ends[joint]]))
-            used += len(own or ()) - joint
+            unhealed = self._vocabulary.fewest_tokens(bytes(self._parse.text[healed : ends[joint]]))
+            used += len(unhealed or ()) - joint
         elif healed:
             used = HEALING_SURCHARGE
         return self._options.max_tokens - used
@@ -137,7 +143,7 @@ class Cursor:
         if len(words) > self._vocabulary.words:
             words[self._vocabulary.words :] = 0
             words = words[: self._vocabulary.words]
-        self._fill_own(words)
+        self._fill_native(words)
         if self._follower:
             self._follower.narrow(words, len(self.tokens))
         if self._parse.position.is_final and self.is_whole:
@@ -146,8 +152,8 @@ class Cursor:
             for token in filter(self._parse.may_stop_with, self._vocabulary.stop_ids):
                 allow(words, token)
 
-    def _fill_own(self, words: np.ndarray) -> None:
-        """All of the mask but the stop tokens."""
+    def _fill_native(self, words: np.ndarray) -> None:
+        """Write the native parser's mask, without the stop tokens."""
         position = self._parse.position
         if self._mask and self._mask.position is position:
             words[:] = self._mask.words
@@ -179,7 +185,10 @@ class Cursor:
         return checks.forbid_dead_ends(words, branches, self._scanner, self._parse)
 
     def _scan(self, words: np.ndarray) -> tuple[list[Branch], bool]:
-        """What the parser allows if every check passes, and whether any check is in sight."""
+        """Write the mask as if every check passed.
+
+        Returns its branches, and whether any has a check.
+        """
         threads, last = self._parse.position.threads, self._scanned
         # Inside a string, token after token leaves the parser as it was.
         if last and last.threads == threads:
@@ -192,17 +201,19 @@ class Cursor:
         return branches, has_checks
 
     def unbudgeted_mask(self) -> np.ndarray | None:
-        """After `fill`: the mask before the budget narrowed it, or None if it did not."""
+        """The last `fill`'s mask before the budget narrowed it, or None if it did not."""
         mask = self._mask
         return mask.unbudgeted if mask and mask.position is self._parse.position else None
 
     def _rewrite_ahead(self) -> bytes:
+        """The bytes of the current rewrite that are still to be written."""
         text, rewrite = self._parse.text, self.rewrite.text if self.rewrite else b""
         return (
             rewrite[len(text) :] if len(text) < len(rewrite) and rewrite.startswith(text) else b""
         )
 
     def _keep_to(self, data: bytes, words: np.ndarray) -> None:
+        """Narrow `words` to the tokens that spell `data`, unless that would leave none."""
         lexeme = Words([(data[: self._vocabulary.longest], 0)]).offering()
         kept = allowed_among(
             words, np.array(self._scanner.tokens_along(lexeme, self._vocabulary.trie), np.int32)
@@ -213,10 +224,12 @@ class Cursor:
                 allow(words, token)
 
     def _are_far(self, branches: list[Branch]) -> bool:
+        """Whether the budget is far enough that every token of `branches` leaves room to end."""
         # After a retreat the model would only walk into the same check again.
         return budget.are_far(branches, self._scanner, self._room_to_plan - 1, bool(self._retreats))
 
     def _fit_to_budget(self, words: np.ndarray, branches: list[Branch]) -> BudgetSieve:
+        """Narrow `words` to the tokens after which a plan still fits the budget."""
         room, is_wary = self._room_to_plan - 1, bool(self._retreats)
         sieve = BudgetSieve(self._scanner, self._parse, self._planner, room, is_wary)
         plan, unbudgeted = self._known_plan(), words.copy()
@@ -255,9 +268,9 @@ class Cursor:
         return True
 
     def _push_if_in_mask(self, token: int) -> bool:
-        """Take it, together with the plan that got it into the mask."""
+        """Take `token` if the mask allows it, and keep the plan that got it into the mask."""
         words = np.empty(self._vocabulary.words, np.int32)
-        self._fill_own(words)
+        self._fill_native(words)
         if not allows(words, token):
             return False
         mask = self._mask if self._mask and self._mask.position is self._parse.position else None
@@ -343,18 +356,21 @@ class Cursor:
         return ()
 
     def settle(self) -> int:
-        """How many tokens will never be taken back: as many as can cheaply be promised."""
+        """Mark as final the tokens that are cheaply known never to be taken back.
+
+        Returns their number.
+        """
         return _planning(self._settle)
 
     def _settle(self) -> int:
         length, position = len(self.tokens), self._parse.position
         if rescuer := self._active_rescuer():
             if length >= self._next_settling:
-                is_roomy = rescuer.is_roomy(self._parse, self.room)
-                self._last_roomy = length if is_roomy else self._last_roomy
+                has_ample_room = rescuer.has_ample_room(self._parse, self.room)
+                self._last_ample = length if has_ample_room else self._last_ample
                 self._put_off_settling()
-            rescuer.pass_what_is_owed(self._parse)
-            self.settled = max(self.settled, rescuer.floor(self._parse, self._last_roomy))
+            rescuer.skip_required_repeat(self._parse)
+            self.settled = max(self.settled, rescuer.floor(self._parse, self._last_ample))
             return self.settled
         needs_proof = self._recognizer.needs_proof()
         is_far = not needs_proof and budget.reserve_at(position, True) <= self._room_to_plan
@@ -368,6 +384,7 @@ class Cursor:
         return self.settled
 
     def _put_off_settling(self) -> None:
+        """Wait longer before the next search for a plan, the more bytes this one had to read."""
         read = budget.reserve_at(self._parse.position, False)
         if read > self.room:
             read = min(read, self._options.max_tokens * 4)
@@ -377,7 +394,10 @@ class Cursor:
         return self._rescuer if self.state is State.FREE and self._rescues < _MOST_RESCUES else None
 
     def retreat(self) -> bool:
-        """The output is not whole and cannot go on. Go back to where it can, if anywhere."""
+        """Go back from a dead end or a spent budget to where the output can finish.
+
+        Returns False if there is no such place.
+        """
         most = limits.PLAN_WORK + limits.WORK_PER_TOKEN_UNDONE * len(self.tokens)
         return limits.within_work("to find a way to end", most, self._retreat)
 
@@ -395,12 +415,13 @@ class Cursor:
         return not is_out_of_room and self.state is State.FREE and self._ban_a_recent_token()
 
     def _rescue(self) -> bool:
+        """Give up a runaway value or the whitespace, to make room. Returns whether that worked."""
         rescuer = self._active_rescuer()
         if not rescuer or not (found := rescuer.rewrite(self._parse, self.room, self.settled)):
             return False
         self.rewrite, self.settled = found
         self._rescues += 1
-        self._bans, self._last_roomy, self._next_settling = {}, self.settled, 0
+        self._bans, self._last_ample, self._next_settling = {}, self.settled, 0
         self.was_cut_short |= self.rewrite.cut is not None
         self.rollback(len(self.tokens) - self.rewrite.length)
         self.remember(self.rewrite.plan)
@@ -419,10 +440,10 @@ class Cursor:
         while True:
             plan = scout._known_plan()
             if plan is None:
-                own = Effort(min(effort.tries, budget.TRIES_PER_PLAN))
-                effort.tries -= own.tries
-                plan = scout._search(own)
-                effort.tries += own.tries
+                share = Effort(min(effort.tries, budget.TRIES_PER_PLAN))
+                effort.tries -= share.tries
+                plan = scout._search(share)
+                effort.tries += share.tries
             if plan is not None and scout._is_ended_by(plan):
                 self.rollback(len(self.tokens) - len(scout.tokens))
                 self.remember(plan)
@@ -432,6 +453,7 @@ class Cursor:
             scout._pop(1)
 
     def _ban_a_recent_token(self) -> bool:
+        """Go back a few tokens and forbid the one written there. Each retreat goes further."""
         count = min(1 + self._retreats // 4, len(self.tokens) - self.settled)
         if self._retreats > _MOST_BLIND_RETREATS or not count:
             return False
@@ -442,7 +464,7 @@ class Cursor:
         return True
 
     def shortest_plan(self) -> list[int] | None:
-        """The shortest way to end that is found, whatever the budget."""
+        """The shortest way to end that the search finds, whatever the budget."""
         parse, effort = self._parse, Effort(budget.TRIES_PER_MASK)
         return _planning(self._planner.plan, parse.position, parse.text, None, effort)
 

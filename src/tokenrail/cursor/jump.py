@@ -9,6 +9,8 @@ from tokenrail.grammar.masks.vocabulary import Vocabulary
 
 
 class Jump(NamedTuple):
+    """Forced tokens. A longer token may replace the `likely` ones, but not the `certain` ones."""
+
     # What the tokenizer writes whatever follows, and the rest, which a longer token may replace.
     certain: tuple[int, ...] = ()
     likely: tuple[int, ...] = ()
@@ -18,6 +20,8 @@ NO_JUMP = Jump()
 
 
 class Jumper:
+    """Tokenises forced text as the model's tokenizer would."""
+
     def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]]) -> None:
         self._vocabulary, self._encode = vocabulary, encode
         self.jump = functools.lru_cache(maxsize=8192)(self.jump_once)
@@ -33,8 +37,7 @@ class Jumper:
         return Jump(tokens)
 
     def tokens_after(self, previous: bytes, data: bytes) -> tuple[int, ...]:
-        """The tokenizer's own tokens for the whole characters of `data`; none if it has no exact
-        ones."""
+        """Tokenise the whole characters of `data`. Empty if no tokens spell exactly those."""
         try:
             text = codecs.getincrementaldecoder("utf-8")().decode(data)
         except UnicodeDecodeError:

@@ -19,19 +19,22 @@ class MaskSource(Protocol):
 
 
 class Follower:
-    """Keeps a source beside an output. Once it refuses a token, it has no say until a rollback."""
+    """Feeds an output's tokens to a back end's matcher.
+
+    Once that refuses a token, it has no say until a rollback.
+    """
 
     def __init__(self, source: MaskSource, taken: int = 0) -> None:
         self._source, self._taken = source, taken
 
     def narrow(self, words: np.ndarray, length: int) -> None:
-        """The source may allow too much, so it only takes tokens away, and never the last."""
+        """Take from `words` the tokens that the back end forbids, unless that would leave none."""
         if self._taken == length and words.any():
-            own = np.zeros_like(words)
-            self._source.fill(own)
-            own &= words
-            if own.any():
-                words[:] = own
+            narrowed = np.zeros_like(words)
+            self._source.fill(narrowed)
+            narrowed &= words
+            if narrowed.any():
+                words[:] = narrowed
 
     def accept(self, token: int, length: int) -> None:
         if self._taken == length and self._source.accept(token):

@@ -10,6 +10,8 @@ from tokenrail.errors import RequestError
 
 
 class Matcher:
+    """Follows one output through a constraint: fill a mask, draw a token, accept it."""
+
     def __init__(self, cursor: Cursor, words: int) -> None:
         self._cursor, self._words = cursor, words
         # The last tensor's row, as an array. Making that view takes as long as a quick mask.

@@ -15,6 +15,8 @@ _HEAD_BYTES = 128
 
 @dataclass(frozen=True)
 class CursorOptions:
+    """One output's budget, its beginning, and the markers of its reasoning and tool calls."""
+
     max_tokens: int = UNLIMITED
     # If not, the output is cut off at `max_tokens`.
     must_finish: bool = True
@@ -45,6 +47,7 @@ class CursorOptions:
         )
 
     def is_thinking(self, text: bytearray) -> bool:
+        """Whether `text` has begun its reasoning and not yet closed it."""
         return self._has_reasoning(text) and self.think_close not in text
 
     def json_start(self, text: bytearray) -> int | None:

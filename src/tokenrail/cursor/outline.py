@@ -14,7 +14,7 @@ _PARTS = re.compile(rb'("(?:[^"\\]+|\\.?)*+("?))(\s*:)?|[][{},]|[^\s\][{},:"]+',
 
 @dataclass(eq=False)
 class Value:
-    """Its text runs from `start` to `end`, which is that of the whole text while it `is_open`."""
+    """One JSON value, from `start` to `end`. While it `is_open`, it ends with the whole text."""
 
     path: tuple[str | int, ...]
     start: int
@@ -38,7 +38,7 @@ class Value:
 
 
 class Outline:
-    """`values` are in the order in which they begin. What follows the first one is ignored."""
+    """The first JSON value of a text and all the values in it, in the order in which they begin."""
 
     def __init__(self, text: bytes | bytearray, start: int = 0) -> None:
         self.values: list[Value] = []
@@ -60,17 +60,21 @@ class Outline:
                 value = _begun(part, mark, parents[-1] if parents else None, key)
                 self.values.append(value)
                 self._owners.append((lead, value))
-                parents += [value] * value.is_container
+                if value.is_container:
+                    parents.append(value)
                 key, lead = None, part.end()
             if not parents:
                 break
 
     def owner_of(self, offset: int) -> Value:
-        """The field that a byte counts for: its key, its value and the comma after it."""
+        """The value that the byte at `offset` belongs to.
+
+        Its key and the comma after it count too.
+        """
         return self._owners[max(bisect.bisect(self._owners, offset, key=_first) - 1, 0)][1]
 
     def around(self, offset: int) -> Iterator[Value]:
-        """The values whose own text has that byte, outermost first."""
+        """The values whose text includes the byte at `offset`, outermost first."""
         siblings = self.values[:1]
         while index := bisect.bisect(siblings, offset, key=lambda value: value.start):
             if offset >= (value := siblings[index - 1]).end:
@@ -84,6 +88,7 @@ def _first(pair: tuple[int, Value]) -> int:
 
 
 def _begun(part: re.Match, mark: bytes, parent: Value | None, key: str | None) -> Value:
+    """Make the value that starts at `part`, and add it to its parent."""
     path = (*parent.path, len(parent.children) if key is None else key) if parent else ()
     value = Value(path, part.start(), len(part.string), mark)
     if not value.is_container:

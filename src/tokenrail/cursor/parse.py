@@ -18,7 +18,10 @@ _NOTHING_FORESEEN: tuple[bytes, list[Position]] = (b"", [])
 
 
 class Parse:
-    """`begun` stands before the first token, and must be the start of a valid output."""
+    """The text of one output so far, with the parser's position in it.
+
+    `begun` stands before the first token, and must be the start of a valid output.
+    """
 
     def __init__(self, recognizer: Recognizer, begun: bytes = b"") -> None:
         self.recognizer, self.text = recognizer, bytearray()
@@ -39,6 +42,7 @@ class Parse:
 
     @property
     def is_whole(self) -> bool:
+        """Whether the text is a complete, valid output."""
         if self.position.is_final and self._judged[0] is not self.position:
             self._judged = self.position, self.recognizer.is_whole(self.position, self.text)
         return self.position.is_final and self._judged[1]
@@ -54,13 +58,14 @@ class Parse:
         return None if position is None else (position, text)
 
     def may_stop_with(self, token: int) -> bool:
-        """A grammar that names a stop token may also end with it."""
+        """Whether the stop token `token` may come next. A grammar may also name it as its end."""
         if self.is_whole or not self.recognizer.token_names:
             return self.is_whole
         reached = self.peek(b"", token)
         return reached is not None and reached[0].is_final
 
     def stop(self, token: int) -> bool:
+        """End the output with the stop token `token`. Returns False if it cannot end here."""
         may_stop = self.may_stop_with(token)
         if may_stop:
             self._add(_STOPPED, b"", token)
@@ -109,12 +114,17 @@ class Parse:
         return tokens.after_token(position, token, data, names.spellings[token], text)
 
     def _read(self, data: bytes, token: int | None, text: bytearray) -> Position | None:
+        """The position after one token, or None.
+
+        If nothing can follow, the validator must agree.
+        """
         position, recognizer = self._after(self.position, data, token, text), self.recognizer
         if position is None or position.threads or not recognizer.needs_proof():
             return position
         return position if recognizer.is_whole(position, text) else None
 
     def pop(self, count: int) -> None:
+        """Undo the last `count` tokens, reading again from the nearest position that was kept."""
         lengths, positions = self.lengths, self._positions
         kept = len(lengths) - 1 - count
         if count < 0 or kept < 0:
@@ -143,7 +153,7 @@ class Parse:
         return twin
 
     def forced_bytes(self, first: bytes = b"") -> tuple[bytes, int]:
-        """`first` and the bytes that must follow it, and a bit for each that may follow those."""
+        """`first` and the bytes forced after it, and a bit for each byte that may follow those."""
         length = len(self.text)
         try:
             return limits.within_work("for one token", limits.STEP_WORK, self._read_forced, first)

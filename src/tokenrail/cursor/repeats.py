@@ -26,7 +26,7 @@ _LONGEST_NUMERAL = 400
 def closing_a_repeat(
     branch: Branch, text: bytearray, taken: Iterable[Collection], vocabulary: Vocabulary
 ) -> dict[str, list[int]] | None:
-    """Those that close the branch's string as one of `taken`, by what they add to it first.
+    """The tokens that close the branch's string as one of `taken`, by the text that they add.
 
     None if the string is inside a character.
     """
@@ -44,7 +44,7 @@ def closing_a_repeat(
 
 
 def spelling_a_string(branch: Branch, text: bytearray, others: bytes, scanner: Scanner) -> set[int]:
-    """Those that go on with the branch's string as one in `others`, or as a declared key, does."""
+    """The tokens that continue the branch's string towards one in `others`, or a declared key."""
     written = _written(branch, text, scanner.vocabulary)
     start = (_UNESCAPED_ASCII.match(written) or [b""])[0].decode()
     # What lies between two strings counts too, as reasoning may have left a quote unpaired.
@@ -60,7 +60,7 @@ def spelling_a_string(branch: Branch, text: bytearray, others: bytes, scanner: S
 def spelling_a_number(
     tokens: list[int], text: bytearray, ending: bytes, vocabulary: Vocabulary
 ) -> Iterator[int]:
-    """Those that, between `text` and `ending`, write a number that one of the two has too."""
+    """The tokens that, put between `text` and `ending`, repeat a number from either."""
     numbers, start = set(map(float, _NUMERAL.findall(text + b" " + ending))), last_bare(text)
     for token in tokens:
         data, rest = bytes(start) + vocabulary.token_bytes[token], ending[:_LONGEST_NUMERAL]
@@ -71,16 +71,17 @@ def spelling_a_number(
 
 @functools.lru_cache(maxsize=4096)
 def _only(text: str) -> lexemes.Lexeme:
-    """The rest of a JSON string that is `text`, in any spelling."""
+    """The lexeme for the rest of a JSON string that is `text`, in any spelling."""
     return lexemes.text(terms.literal(text), encodings.JSON)
 
 
 def _written(branch: Branch, text: bytearray, vocabulary: Vocabulary) -> bytes:
-    """A branch on any trie but the whole vocabulary's begins its string inside the token."""
+    """The branch's string so far. It is empty if the string begins inside the token."""
     return open_string(text) if branch.trie is vocabulary.trie else b""
 
 
 def _decoded(written: bytes) -> str | None:
+    """The value of a JSON string's inside, or None if it ends within a character or an escape."""
     with contextlib.suppress(ValueError):
         text = json.loads(b'"' + written + b'"') if b"\\" in written else written.decode()
         # Half of a surrogate pair cannot be encoded.
@@ -89,6 +90,7 @@ def _decoded(written: bytes) -> str | None:
 
 
 def _string_ends(trie: Trie, vocabulary: Vocabulary) -> dict[str, list[int]]:
+    """The tokens of `trie` that close a JSON string, by the text that they add to it first."""
     if trie.string_ends is None:
         ends: dict[str, list[int]] = {}
         for token, data in vocabulary.entries_with_quote(trie):

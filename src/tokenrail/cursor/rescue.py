@@ -36,6 +36,8 @@ _STRINGS_AND_GAPS = re.compile(rb'("(?:[^"\\]+|\\.?)*+"?)|[ \n]+')
 
 
 class Rewrite(NamedTuple):
+    """A text that an output is to have in place of its own, and how to get there."""
+
     # How many tokens stay, and the whole text that the output is to have.
     length: int
     text: bytes
@@ -48,32 +50,36 @@ class Rewrite(NamedTuple):
 
 
 class Rescuer:
-    """For one output. `room` is always the tokens that fit after the end of `parse`."""
+    """Finds the rewrites of one output. `room` is the tokens that fit after the end of `parse`."""
 
     def __init__(self, options: CursorOptions, planner: Planner, vocabulary: Vocabulary) -> None:
         self._options, self._planner, self._vocabulary = options, planner, vocabulary
         # The token from which on the text is a copy of some earlier part. It only grows.
         self._onset = 0
 
-    def floor(self, parse: Parse, roomy: int) -> int:
-        """`roomy` is the last number of tokens at which the output was so."""
+    def floor(self, parse: Parse, last_ample: int) -> int:
+        """The number of tokens that no rewrite will change.
+
+        `last_ample` is the last length, in tokens, at which `has_ample_room` held.
+        """
         text, lengths, start = parse.text, parse.lengths, self._options.json_start(parse.text)
         if start is None:
-            return roomy
+            return last_ample
         while self._onset < len(lengths) - 1:
             offset = lengths[self._onset]
             if offset >= start and text.find(text[offset:], start) < offset:
                 break
             self._onset += 1
-        return min(roomy, max(self._onset - _COMMA * (b"[" in text), 0))
+        before_repeat = self._onset - _COMMA if b"[" in text else self._onset
+        return min(last_ample, max(before_repeat, 0))
 
-    def pass_what_is_owed(self, parse: Parse) -> None:
-        """A stream need not hold back a repeat that no cut could take away."""
+    def skip_required_repeat(self, parse: Parse) -> None:
+        """Move the floor past a repeat that the schema requires, as no cut could remove it."""
         if _must_go_on(parse):
             self._onset = len(parse.lengths) - 1
 
-    def is_roomy(self, parse: Parse, room: int) -> bool:
-        """Whether whatever may have to be given up can still lie ahead."""
+    def has_ample_room(self, parse: Parse, room: int) -> bool:
+        """Whether there is so much room that nothing written so far will have to be given up."""
         start, kept = self._options.json_start(parse.text), 0
         if start is not None and room < 2 * _MOST_KEPT:
             # After the first bracket alone, it is not yet known what the layout will cost.
@@ -94,11 +100,11 @@ class Rescuer:
         if (start := self._options.json_start(parse.text)) is None:
             return None
         scout, length = parse.fork(), len(parse.lengths) - 1
-        roomy = length
-        while roomy > settled and not self.is_roomy(scout, room + length - roomy):
+        last_ample = length
+        while last_ample > settled and not self.has_ample_room(scout, room + length - last_ample):
             scout.pop(1)
-            roomy -= 1
-        floor = max(self.floor(parse, roomy), settled)
+            last_ample -= 1
+        floor = max(self.floor(parse, last_ample), settled)
         rewrite = next(filter(None, self._rewrites(parse, room, start, parse.lengths[floor])), None)
         self._onset = floor
         return rewrite and (rewrite, floor)
@@ -106,6 +112,10 @@ class Rescuer:
     def _rewrites(
         self, parse: Parse, room: int, start: int, floor: int
     ) -> Iterator[Rewrite | None]:
+        """Try each kind of rewrite, in order of preference.
+
+        None stands for one that does not fit.
+        """
         text, lengths = bytes(parse.text), parse.lengths
         outline, onset = Outline(text, start), lengths[self._onset]
         if len(lengths) - 1 - self._onset >= _SHORTEST_REPEAT:
@@ -123,7 +133,7 @@ class Rescuer:
             yield self._best(parse, room, _cuts(value, parse, floor, value.end - 2))
 
     def _compacted(self, parse: Parse, room: int, start: int) -> Rewrite | None:
-        """As much of the text, without its whitespace, as leaves room to end."""
+        """Rewrite the output without its whitespace, keeping as much as leaves room to end."""
         compact = _STRINGS_AND_GAPS.sub(rb"\1", parse.text[start:])
         if self._options.compact is None or compact == parse.text[start:]:
             return None
@@ -145,7 +155,7 @@ class Rescuer:
         return None
 
     def _best(self, parse: Parse, room: int, cuts: Iterable[tuple[int, bytes]]) -> Rewrite | None:
-        """The first that leaves the fields to come their allowance, or else the last that fits."""
+        """Choose the first cut that leaves later fields their allowance, or the last that fits."""
         scout, best = parse.fork(), None
         for offset, written in cuts:
             length = bisect.bisect(parse.lengths, offset) - 1
@@ -173,7 +183,7 @@ def _chain(position: Position) -> Iterator[Continuation]:
 
 
 def _must_go_on(parse: Parse) -> bool:
-    """Whether it is after a comma, in lists that are all too short to be closed."""
+    """Whether the text ends in a comma, inside lists that are all too short to be closed."""
     if not parse.text.endswith(b",") or any(each.is_in_string for each in parse.position.threads):
         return False
     lists = [then for then in _chain(parse.position) if isinstance(then, Items)]

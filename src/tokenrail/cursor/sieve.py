@@ -1,4 +1,4 @@
-"""Narrow a mask to the tokens that have a way to end, with as few looks at single tokens as can be.
+"""Narrow a mask to the tokens that have a way to end, parsing as few single tokens as possible.
 
 Tokens that leave the parser in one state share their fate, unless a run-time check reads them.
 """
@@ -13,15 +13,15 @@ from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch, Group
 
-# A group of up to this many tokens has no spokesman.
+# A group of up to this many tokens is judged token by token.
 _FEW_TOKENS = 4
 # Of the tokens that a validator must see one by one, those past this many get no look.
 _MOST_LOOKS = 2048
-_SPOKESMAN_CANDIDATES = 64
+_REPRESENTATIVE_CANDIDATES = 64
 
 
 class Sieve:
-    """For one mask. A subclass says what counts as a way to end."""
+    """Narrows one mask. A subclass says what counts as a way to end."""
 
     # Whether a token stays when nothing is known about it.
     keeps_unknown = False
@@ -33,11 +33,11 @@ class Sieve:
         self._of_tokens: dict[int, bytes | None] = {}
 
     def is_safe(self, branch: Branch) -> bool:
-        """Whether all its tokens stay without a look."""
+        """Whether all the tokens of `branch` stay, so that none need be judged."""
         raise NotImplementedError
 
     def judge_state(self, branch: Branch, group: Group) -> bytes | bool:
-        """An ending for the whole group, False if it has none, or True if that needs a look."""
+        """An ending for the whole group, False if it has none, or True if that needs parsing."""
         raise NotImplementedError
 
     def judge_token(self, token: int) -> bytes | None:
@@ -45,12 +45,13 @@ class Sieve:
         raise NotImplementedError
 
     def ending_after(self, token: int) -> bytes | None:
-        """What kept `token` in the mask, if it was looked at."""
+        """The ending that kept `token` in the mask, if one was found."""
         if token in self._of_tokens:
             return self._of_tokens[token]
         return next((ending for tokens, ending in self._of_groups if token in tokens), None)
 
     def narrow(self, words: np.ndarray, branches: list[Branch]) -> None:
+        """Clear from `words` the tokens of `branches` that have no way to end."""
         sure, likely = np.zeros((2, len(words)), np.int32)
         suspects: list[int] = []
         unknown: list[np.ndarray] = []
@@ -70,7 +71,7 @@ class Sieve:
                     suspects += group.tokens.tolist()
                 elif _is_read_by_check(branch):
                     unknown.append(group.tokens)
-                elif (ending := self._judge_spokesman(group, words)) is not None:
+                elif (ending := self._judge_representative(group, words)) is not None:
                     self._keep(group, ending, likely)
                     endings.add(ending)
                     if pending & REPEATS and not branch.lexeme.is_in_string:
@@ -97,13 +98,14 @@ class Sieve:
         self._of_groups.append((group.tokens, ending))
 
     def _look(self, token: int) -> bytes | None:
+        """`judge_token`, remembered."""
         if token not in self._of_tokens:
             self._of_tokens[token] = self.judge_token(token)
         return self._of_tokens[token]
 
-    def _judge_spokesman(self, group: Group, words: np.ndarray) -> bytes | None:
-        """The longest token speaks for the group, as it is the least likely to repeat anything."""
-        spaced = group.tokens[:: len(group.tokens) // _SPOKESMAN_CANDIDATES + 1].tolist()
+    def _judge_representative(self, group: Group, words: np.ndarray) -> bytes | None:
+        """Judge a group by its longest token, which is the least likely to repeat anything."""
+        spaced = group.tokens[:: len(group.tokens) // _REPRESENTATIVE_CANDIDATES + 1].tolist()
         token_bytes = self._vocabulary.token_bytes
         for token in sorted(spaced, key=lambda token: -len(token_bytes[token])):
             if allows(words, token):
@@ -117,6 +119,7 @@ class Sieve:
 
 
 def _pending(branch: Branch) -> int:
+    """The flags of all the run-time checks that wait for the branch's lexeme."""
     pending = 0
     for then in branch.thens:
         pending |= then.pending

@@ -38,11 +38,11 @@ _Moved = tuple[Lexeme, tuple[Continuation, ...]]
 
 
 class TooTangled(Exception):
-    """The states are too many, or a run-time check is within reach, which a joint cannot show."""
+    """A joint has too many states, or reaches a run-time check, which it cannot show."""
 
 
 class Joints:
-    """Equal parser states are one lexeme, so that they share their scans."""
+    """Makes joints. Equal parser states get the same one, so that they share their scans."""
 
     def __init__(self, closures: Closures) -> None:
         self._closures = closures
@@ -50,7 +50,7 @@ class Joints:
         self._limit = threading.local()
 
     def allow_more(self, count: int | None) -> None:
-        """How many new states this thread may make."""
+        """Limit this thread to `count` new states. None lifts the limit."""
         self._limit.size = None if count is None else len(self._known) + count
 
     def __len__(self) -> int:
@@ -90,7 +90,7 @@ class Joints:
 
 
 class Joint(Lexeme):
-    """It ends where the whole output may, so nothing follows it."""
+    """A parser state as one lexeme. It ends where the whole output may, so nothing follows it."""
 
     def __init__(
         self, joints: Joints, threads: Threads, is_final: bool, readers: Sequence[Lexeme]

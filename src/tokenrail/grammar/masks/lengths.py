@@ -14,7 +14,10 @@ _SLACK = 64
 
 
 class Lengths:
-    """An *outcome* is a state that some tokens leave the lexeme in, and the characters they add."""
+    """The tokens that a lexeme reads whole, grouped by outcome.
+
+    An *outcome* is a state that some tokens leave the lexeme in, and the characters that they add.
+    """
 
     def __init__(self, lexeme: Lexeme, trie: Trie, walker: Walker, vocabulary: Vocabulary) -> None:
         count, exits = walker.walk(lexeme, trie, counts=True)
@@ -46,6 +49,7 @@ class Lengths:
         self.size = self._tokens.nbytes + self.exits.nbytes + 100 * len(self._outcomes)
 
     def deciding_counts(self, lexeme: Counted) -> tuple[int, int | None]:
+        """The lexeme's bounds, without a maximum that is too far off to affect any token."""
         is_far = lexeme.high is None or lexeme.high > lexeme.low + self._reach + _SLACK
         return lexeme.low, None if is_far else lexeme.high
 

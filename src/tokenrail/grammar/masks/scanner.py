@@ -46,7 +46,7 @@ _NOTHING_READ = Scan(())
 
 
 class _Scattered(Exception):
-    """The lexeme can end in too many places."""
+    """Raised when a lexeme can end in so many places that a joint scan is cheaper."""
 
 
 class Scanner:
@@ -82,7 +82,7 @@ class Scanner:
         trie.scans[lexeme] = scan
 
     def allow(self, words: np.ndarray, threads: Threads) -> tuple[list[Branch], bool]:
-        """In `words`, which is empty, set each token that `threads` can read if every check passes.
+        """Set in the empty mask `words` each token that `threads` can read if every check passes.
 
         Returns the branches, and whether any of them waits for a check or passes one.
         """
@@ -99,6 +99,7 @@ class Scanner:
         return found
 
     def _allow(self, words: np.ndarray, threads: Threads) -> tuple[list[Branch], bool]:
+        """Scan lexeme by lexeme, or jointly where that is cheaper and possible."""
         try:
             if not (self._scattering and tuple(threads) in self._scattering):
                 try:
@@ -113,9 +114,11 @@ class Scanner:
             return self._by_lexeme(words, threads, True)
 
     def _jointly(self, words: np.ndarray, threads: Threads) -> list[Branch]:
+        """Scan the whole parser state as one lexeme."""
         trie, known = self.vocabulary.trie, len(self._joints)
         branches = [
-            Branch(self._scan_of(own, trie), trie, own, threads[own], False) for own in threads
+            Branch(self._scan_of(lexeme, trie), trie, lexeme, threads[lexeme], False)
+            for lexeme in threads
         ]
         try:
             self._joints.allow_more(_MOST_JOINTS)
@@ -129,7 +132,10 @@ class Scanner:
         return branches
 
     def _wanted_by(self, lexeme: Lexeme, trie: Trie) -> np.ndarray:
-        """A joint scan is only for the tokens that no lexeme of its own reads whole."""
+        """The entries that a walk must visit.
+
+        A joint skips the tokens that its lexemes read whole.
+        """
         if not isinstance(lexeme, Joint):
             return ALL_WANTED
         words = np.zeros(self.vocabulary.words, np.int32)
@@ -140,6 +146,7 @@ class Scanner:
     def _by_lexeme(
         self, words: np.ndarray, threads: Threads, at_any_cost: bool
     ) -> tuple[list[Branch], bool]:
+        """Scan each lexeme, then what follows it over the remainders of the tokens, and so on."""
         branches, visited, pending_checks = [], set(), 0
         root = self.vocabulary.trie
         pending = [(root, lexeme, thens, False, lexeme) for lexeme, thens in threads.items()]
@@ -233,6 +240,7 @@ class Scanner:
     def _remainders(
         self, scan: Scan, trie: Trie, label: int, first: int, at_any_cost: bool
     ) -> Trie | None:
+        """The trie of the tokens' rests after the lexeme's end that begin with one of `first`."""
         rest = None
         if first and len(nodes := scan.exits(trie, label, first)):
             if len(nodes) > _MOST_EXITS and not at_any_cost:
@@ -246,15 +254,18 @@ class Scanner:
         return rest
 
     def _trie_of(self, entries: np.ndarray, may_repeat: bool) -> Trie | None:
-        """Equal remainders are one trie, so that the scans of it are shared too."""
+        """The trie of `entries`.
+
+        Equal remainders get one trie, so that its scans are shared too.
+        """
         checkpoint(1 + entries.shape[1] // _ENTRIES_PER_UNIT // 8)
         if may_repeat:
             entries = entries[:, np.unique(entries[1], return_index=True)[1]]
         key = entries[1].tobytes()
         if key and key not in self._tries:
             checkpoint(4 + entries.shape[1] // _ENTRIES_PER_UNIT)
-            own = self._tries[key] = self.vocabulary.trie_of(entries)
-            self._cached_bytes += _ENTRY_BYTES + own.nodes.nbytes + 3 * own.tokens.nbytes
+            trie = self._tries[key] = self.vocabulary.trie_of(entries)
+            self._cached_bytes += _ENTRY_BYTES + trie.nodes.nbytes + 3 * trie.tokens.nbytes
         return self._tries.get(key)
 
     def _scan_of(self, lexeme: Lexeme, trie: Trie) -> Scan:
@@ -280,7 +291,10 @@ class Scanner:
         return scan
 
     def _scan_token(self, lexeme: OneToken, trie: Trie) -> WalkedScan:
-        """It reads no part of a token. Whether a stop token may come is the cursor's to say."""
+        """Scan a lexeme that reads one whole token by its id.
+
+        Stop tokens are left to the cursor.
+        """
         ids = lexeme.ids if trie is self.vocabulary.trie else lexeme.ids[:0]
         ids = ids[~np.isin(ids, self.vocabulary.stop_ids)]
         scan = WalkedScan(ids, _NO_EXITS, trie, self.vocabulary.words)
@@ -288,6 +302,7 @@ class Scanner:
         return scan
 
     def _scan_counted(self, lexeme: Counted, trie: Trie) -> Scan:
+        """Scan a lexeme with bounds on its length, from one walk that serves all bounds."""
         if (lengths := self._lengths.get((lexeme.inner, trie))) is None:
             walker = self._walkers.borrow()
             lengths = Lengths(lexeme.inner, trie, walker, self.vocabulary)
@@ -302,7 +317,10 @@ class Scanner:
 
 
 class ScopedScanner(Scanner):
-    """The scanner of one `Scope`. It keeps what rests on that text, and `shared` the rest."""
+    """The scanner of one `Scope`.
+
+    It caches the scans of that text, and `shared` caches the rest.
+    """
 
     _most_bytes = _CACHE_BYTES_OF_SOURCE
 
@@ -348,10 +366,10 @@ def _stays_endless(lexeme: Lexeme) -> bool:
     return True
 
 
-def _scan_words(own: WordChoice, trie: Trie, word_count: int) -> Scan:
-    offered = own.bits.to_bytes((own.bits.bit_length() + 7) // 8, "little")
+def _scan_words(choice: WordChoice, trie: Trie, word_count: int) -> Scan:
+    offered = choice.bits.to_bytes((choice.bits.bit_length() + 7) // 8, "little")
     tokens, exits = walk.walk_words(
-        trie.nodes, trie.tokens, *own.table.packed, offered, own.start, own.depth
+        trie.nodes, trie.tokens, *choice.table.packed, offered, choice.start, choice.depth
     )
     checkpoint(1 + len(offered) // 8)
     return WalkedScan(tokens, exits, trie, word_count, may_prune=False)
@@ -359,7 +377,7 @@ def _scan_words(own: WordChoice, trie: Trie, word_count: int) -> Scan:
 
 @functools.cache
 def _load_loops() -> None:
-    """Use each of the numba loops once, or loading it would hold up some later mask."""
+    """Call each numba loop once, so that loading it does not hold up a later mask."""
     sample = Vocabulary([b"a", b"ab"], ())
     any_text, trie = lexemes.text(terms.EVERYTHING), sample.trie
     walker = Walker(sample.longest)

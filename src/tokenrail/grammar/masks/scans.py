@@ -57,7 +57,7 @@ class Scan:
         raise NotImplementedError
 
     def _needed(self, trie: Trie, nodes: np.ndarray) -> np.ndarray:
-        """The places of those of `nodes` that lead to a token which is not read whole."""
+        """The indices in `nodes` of those that lead to a token which is not read whole."""
         return walk.leading_to_unset(trie.nodes, trie.tokens, self.words, nodes)
 
     def add_to(self, words: np.ndarray) -> None:
@@ -72,6 +72,8 @@ def _wanted(first: int) -> np.ndarray:
 
 
 class WalkedScan(Scan):
+    """A scan made by walking a trie. `exits` has a row of nodes and a row of their labels."""
+
     __slots__ = ("_exits",)
 
     def __init__(
@@ -82,7 +84,6 @@ class WalkedScan(Scan):
         word_count: int,
         may_prune: bool = True,
     ) -> None:
-        """`exits` has a row of nodes and one of their labels."""
         super().__init__(())
         self.is_pruned = (
             may_prune and exits.shape[1] > _MOST_EXITS_OF_WHOLE_TOKENS and len(tokens) > 0
@@ -100,11 +101,13 @@ class WalkedScan(Scan):
             self.size += self._exits.nbytes
 
     def exits(self, trie: Trie, label: int, first: int) -> np.ndarray:
-        own = self._exits
-        return own[0].take(walk.wanted_exits(trie.nodes, own, label, _wanted(first)))
+        exits = self._exits
+        return exits[0].take(walk.wanted_exits(trie.nodes, exits, label, _wanted(first)))
 
 
 class CountedScan(Scan):
+    """The scan of a lexeme that must read `low` to `high` more characters."""
+
     __slots__ = ("counts", "lengths")
 
     def __init__(self, lengths: "Lengths", low: int, high: int | None) -> None:

@@ -16,8 +16,10 @@ _NONE = np.empty(0, np.int32)
 
 
 class Trie:
-    """Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's
-    bytes."""
+    """A trie of tokens, or of their remainders.
+
+    Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's bytes.
+    """
 
     __slots__ = ("first", "kinds", "nodes", "scans", "starts", "string_ends", "tokens")
 
@@ -35,6 +37,8 @@ class Trie:
 
 
 class Vocabulary:
+    """The bytes of each token, and their trie. Stop tokens have no bytes."""
+
     def __init__(self, token_bytes: Sequence[bytes | None], stop_ids: Iterable[int]) -> None:
         self.stop_ids = tuple(stop_ids)
         self.size = max(len(token_bytes), max(self.stop_ids, default=0) + 1)
@@ -113,9 +117,9 @@ class Vocabulary:
             return self._spelling(text)
         spelling: list[int] = []
         for at, part in enumerate(MARKED.split(text)):
-            if (own := [int(part)] if at % 2 else self._spelling(part)) is None:
+            if (tokens := [int(part)] if at % 2 else self._spelling(part)) is None:
                 return None
-            spelling += own
+            spelling += tokens
         return spelling
 
     def _spelling(self, text: bytes) -> list[int] | None:

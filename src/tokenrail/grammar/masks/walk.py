@@ -24,7 +24,7 @@ KINDS = [b"abcdef", bytes(range(103, 123)), b"ABCDEF", bytes(range(71, 91)), b"0
 KINDS += [*(bytes([byte]) for byte in b" _-./,:;()'\"\\\n=*<>{}[]"), b"!#$%&+?@^`|~", b"\t\r"]
 KIND_BITS = np.array(
     [
-        1 << next((at for at, own in enumerate(KINDS) if byte in own), len(KINDS))
+        1 << next((at for at, kind in enumerate(KINDS) if byte in kind), len(KINDS))
         for byte in range(256)
     ],
     np.int32,
@@ -286,7 +286,10 @@ def leading_to_unset(
 def entries_under(
     nodes: np.ndarray, tokens: np.ndarray, starts: np.ndarray, chosen: np.ndarray, read: np.ndarray
 ) -> np.ndarray:
-    """See `Vocabulary.remainders`. `read` may be empty."""
+    """The entries under the `chosen` nodes, as `Vocabulary.remainders` gives them.
+
+    `read` may be empty.
+    """
     count = 0
     for node in chosen:
         count += nodes[nodes[node, SKIP], FIRST] - nodes[node, FIRST]

@@ -23,8 +23,9 @@ _QUOTE = ord('"')
 
 
 @functools.lru_cache(maxsize=256)
-def _whole_kinds(own: bytes) -> int:
-    return sum(1 << at for at, kind in enumerate(walk.KINDS) if not kind.translate(None, own))
+def _whole_kinds(looping: bytes) -> int:
+    """A bit for each of `walk.KINDS` whose bytes are all in `looping`."""
+    return sum(1 << at for at, kind in enumerate(walk.KINDS) if not kind.translate(None, looping))
 
 
 class _Buffers(threading.local):
@@ -61,7 +62,9 @@ class Walker:
         wanted_before: np.ndarray = ALL_WANTED,
         counts: bool = False,
     ) -> tuple[int, np.ndarray]:
-        """How many columns of `found` are filled, and the exits. See `walk.walk` for both.
+        """Run `lexeme` down `trie`. Returns how many columns of `found` it filled, and the exits.
+
+        See `walk.walk` for both. Only with `counts` are the characters of each token counted.
 
         Only with `counts` are the characters of each token counted.
         """
@@ -91,17 +94,17 @@ class Walker:
         return found, self._exits[:3, :exits]
 
     def name_last_states(self, count: int) -> None:
-        """Afterwards the state of each token of `found` is a lexeme, also inside a character."""
+        """Give a lexeme as its state to each token of `found` that ends inside a character."""
         inside = np.flatnonzero(self.found[3, :count])
         if len(inside):
             pairs = self.found[1, inside].astype(np.int64) << 32 | self.found[3, inside]
             distinct, which = np.unique(pairs, return_inverse=True)
             states = self.states
-            own = [
+            lexemes = [
                 MidCharacter(states[pair >> 32], states[pair & 0xFFFFFFFF].by_character()[1])
                 for pair in distinct.tolist()
             ]
-            self.found[1, inside] = np.array(list(map(self._number, own)))[which]
+            self.found[1, inside] = np.array(list(map(self._number, lexemes)))[which]
 
     def _number(self, state: Lexeme | CharacterState) -> int:
         number = self._numbers.get(state)
@@ -154,7 +157,7 @@ class Walker:
 
 
 class Walkers:
-    """Each thread borrows a walker of its own, so that a slow scan makes no other wait."""
+    """A pool of walkers. Each thread borrows one, so that a slow scan makes no other wait."""
 
     def __init__(self, longest_token: int, is_for_source: bool = False) -> None:
         self._longest_token = longest_token
@@ -169,6 +172,9 @@ class Walkers:
             return Walker(self._longest_token, self._rows)
 
     def give_back(self, walker: Walker) -> None:
-        """Keep it for a later walk, unless it is full. After an error it need not come back."""
+        """Keep `walker` for a later walk, unless it is full.
+
+        After an error it need not come back.
+        """
         if len(self._idle) < _MOST_IDLE_WALKERS and len(walker.states) <= self._most_states:
             self._idle.append(walker)
