@@ -138,7 +138,10 @@ COSTLY = {
     "negated tuple": lambda: JsonSchema({"not": {"prefixItems": [{"const": 1}] * 9000}}),
     "patterned keys": lambda: JsonSchema(
         fields(
-            2000, {}, patternProperties=dict.fromkeys(words(300, "aN.*b"), True), required=keys(2000)
+            2000,
+            {},
+            patternProperties=dict.fromkeys(words(300, "aN.*b"), True),
+            required=keys(2000),
         )
     ),
     "dynamic references": lambda: JsonSchema(
