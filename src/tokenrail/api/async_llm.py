@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
-from tokenrail.api.base import BaseLLM, Conversation, Examples, RawPrompt
+from typing_extensions import TypeForm
+
+from tokenrail.api.base import BaseLLM, ConstraintLike, Conversation, Examples, RawPrompt
 from tokenrail.api.progress import ProgressBar
 from tokenrail.api.service import prepare_async
 from tokenrail.tasks.classify import classify, score
@@ -27,7 +29,7 @@ class AsyncLLM(BaseLLM):
         self,
         prompts: RawPrompt | Iterable[RawPrompt],
         *,
-        constraint: type[T] | Any = None,
+        constraint: ConstraintLike[T] = None,
         progress: bool | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> list[Result[T]]:
@@ -38,7 +40,7 @@ class AsyncLLM(BaseLLM):
         self,
         conversations: Conversation | Sequence[Conversation],
         *,
-        constraint: type[T] | Any = None,
+        constraint: ConstraintLike[T] = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
@@ -62,7 +64,7 @@ class AsyncLLM(BaseLLM):
         self,
         prompt_or_messages: RawPrompt | Conversation,
         *,
-        constraint: type[T] | Any = None,
+        constraint: ConstraintLike[T] = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
@@ -88,17 +90,43 @@ class AsyncLLM(BaseLLM):
             async for piece in pieces:
                 yield piece
 
+    @overload
     async def extract(
         self,
         texts: str | Iterable[str],
-        record: type[T] | Any,
+        record: TypeForm[T],
         *,
         examples: Examples | None = None,
         instructions: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool | None = None,
         **sampling: Unpack[SamplingOptions],
-    ) -> list[Output[T]]:
+    ) -> list[Output[T]]: ...
+
+    @overload
+    async def extract(
+        self,
+        texts: str | Iterable[str],
+        record: object,
+        *,
+        examples: Examples | None = None,
+        instructions: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> list[Output[Any]]: ...
+
+    async def extract(
+        self,
+        texts: str | Iterable[str],
+        record: object,
+        *,
+        examples: Examples | None = None,
+        instructions: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> list[Output[Any]]:
         """As `LLM.extract`."""
         call = extract(
             self._model.abilities,

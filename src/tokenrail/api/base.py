@@ -1,6 +1,8 @@
 """What `LLM` and `AsyncLLM` have in common: how they are made, and their arguments' types."""
 
 import os
+import types
+import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -8,11 +10,25 @@ from tokenrail.api.service import Service
 from tokenrail.config import read_config
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.types.backend import BackendType
-from tokenrail.types.messages import Message
+from tokenrail.types.constraints import Constraint
+from tokenrail.types.messages import Function, Message
+from tokenrail.types.results import T
 
 # A text, or token ids.
 RawPrompt: TypeAlias = str | Sequence[int]
 Conversation: TypeAlias = Sequence[Message]
+# What may stand for a constraint. With `Any` in the union, a type checker would infer no `T`.
+ConstraintLike: TypeAlias = (
+    type[T]
+    | Constraint
+    | Mapping[str, Any]
+    | Sequence[Any]
+    | os.PathLike[str]
+    | Function
+    | types.UnionType
+    | typing._SpecialForm
+    | None
+)
 # Pairs of a text and its record.
 Examples: TypeAlias = Iterable[tuple[str, object]] | Mapping[str, object]
 

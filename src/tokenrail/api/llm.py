@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
-from tokenrail.api.base import BaseLLM, Conversation, Examples, RawPrompt
+from typing_extensions import TypeForm
+
+from tokenrail.api.base import BaseLLM, ConstraintLike, Conversation, Examples, RawPrompt
 from tokenrail.api.progress import ProgressBar
 from tokenrail.api.service import prepare
 from tokenrail.tasks.classify import classify, score
@@ -28,7 +30,7 @@ class LLM(BaseLLM):
         self,
         prompts: RawPrompt | Iterable[RawPrompt],
         *,
-        constraint: type[T] | Any = None,
+        constraint: ConstraintLike[T] = None,
         progress: bool | None = None,
         **sampling: Unpack[SamplingOptions],
     ) -> list[Result[T]]:
@@ -39,7 +41,7 @@ class LLM(BaseLLM):
         self,
         conversations: Conversation | Sequence[Conversation],
         *,
-        constraint: type[T] | Any = None,
+        constraint: ConstraintLike[T] = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
@@ -63,7 +65,7 @@ class LLM(BaseLLM):
         self,
         prompt_or_messages: RawPrompt | Conversation,
         *,
-        constraint: type[T] | Any = None,
+        constraint: ConstraintLike[T] = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
@@ -82,17 +84,43 @@ class LLM(BaseLLM):
         )
         return self._service.pieces(prepare(lambda: self._model.prepare(query)))
 
+    @overload
     def extract(
         self,
         texts: str | Iterable[str],
-        record: type[T] | Any,
+        record: TypeForm[T],
         *,
         examples: Examples | None = None,
         instructions: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool | None = None,
         **sampling: Unpack[SamplingOptions],
-    ) -> list[Output[T]]:
+    ) -> list[Output[T]]: ...
+
+    @overload
+    def extract(
+        self,
+        texts: str | Iterable[str],
+        record: object,
+        *,
+        examples: Examples | None = None,
+        instructions: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> list[Output[Any]]: ...
+
+    def extract(
+        self,
+        texts: str | Iterable[str],
+        record: object,
+        *,
+        examples: Examples | None = None,
+        instructions: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> list[Output[Any]]:
         """Give one record for each text, greedily by default.
 
         `record` is what `JsonSchema` takes, and `examples` are pairs of a text and its record. A

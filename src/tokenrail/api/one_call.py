@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, Unpack, overload
 
-from tokenrail.api.base import Conversation, RawPrompt
+from tokenrail.api.base import ConstraintLike, Conversation, RawPrompt
 from tokenrail.api.llm import LLM
 from tokenrail.chat.messages import is_chat
 from tokenrail.errors import RequestError
@@ -77,7 +77,7 @@ def doubt_about(output: Output[Any]) -> str | None:
 def generate(
     model: Any,
     prompt: RawPrompt | Conversation,
-    constraint: type[T] | Any = None,
+    constraint: ConstraintLike[T] = None,
     *,
     raw: bool = False,
     n: Literal[1] | None = None,
@@ -89,7 +89,7 @@ def generate(
 def generate(
     model: Any,
     prompt: RawPrompt | Conversation,
-    constraint: type[T] | Any = None,
+    constraint: ConstraintLike[T] = None,
     *,
     raw: bool = False,
     n: int,

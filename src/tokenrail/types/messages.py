@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
 
 
-class _Function(Protocol):
+class Function(Protocol):
     """Any `def`. A type checker finds no callable type for a list of functions that differ."""
 
     @property
@@ -18,7 +18,7 @@ class _Function(Protocol):
 # In OpenAI's form: a "role", a "content", and perhaps "tool_calls" and others.
 Message: TypeAlias = Mapping[str, Any]
 # In OpenAI's form, or a Python function with type hints and a docstring.
-Tool: TypeAlias = Mapping[str, Any] | Callable[..., object] | _Function
+Tool: TypeAlias = Mapping[str, Any] | Callable[..., object] | Function
 # A mode, one tool or its name, or OpenAI's "allowed_tools".
 ToolChoice: TypeAlias = Literal["none", "auto", "required"] | str | Tool
 
