@@ -151,6 +151,36 @@ def model_that_wishes(text, tokenizer):
     return model
 
 
+def model_that_answers(answers_to, tokenizer):
+    """`answers_to(prompt)` has each answer that it may give to a chat, with its probability."""
+
+    def next_logits(ids):
+        prompt, _, done = tokenizer.decode(ids).rpartition("assistant\n")
+        chances = torch.full([len(tokenizer)], 1e-20)
+        for answer, chance in answers_to(prompt).items():
+            if answer.startswith(done):
+                chances[[*tokenizer.encode(answer[len(done) :]), 2][0]] += chance
+        return chances.log()
+
+    def forward(input_ids, logits_to_keep, **_):
+        ids = input_ids[0]
+        rows = [next_logits(ids[: len(ids) - back]) for back in reversed(range(logits_to_keep))]
+        return types.SimpleNamespace(logits=torch.stack(rows)[None])
+
+    model = tiny_model("gpt2")
+    model.forward = forward
+    return model
+
+
+def tokens_read(llm, monkeypatch):
+    """A list that gets the length of each run of tokens that the model reads from now on."""
+    read, queue = [], llm._engine.runner.queue
+    monkeypatch.setattr(
+        llm._engine.runner, "queue", lambda *work: read.append(len(work[1])) or queue(*work)
+    )
+    return read
+
+
 def save_checkpoint(model, folder):
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)

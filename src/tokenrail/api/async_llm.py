@@ -15,7 +15,7 @@ from tokenrail.tasks.driver import Call, only
 from tokenrail.tasks.extract import extract
 from tokenrail.tasks.generate import chat, generate, query_for
 from tokenrail.types.messages import Tool, ToolChoice
-from tokenrail.types.results import Output, Piece, Result, T
+from tokenrail.types.results import Output, Piece, Result, Shares, T
 from tokenrail.types.sampling import SamplingOptions
 
 
@@ -147,7 +147,7 @@ class AsyncLLM(BaseLLM):
         calibrate: bool | RawPrompt | Conversation | None = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool | None = None,
-    ) -> list[dict[Any, float]]:
+    ) -> list[Shares]:
         """As `LLM.classify`."""
         call = classify(prompts_or_conversations, labels, calibrate, chat_template_kwargs)
         return await self._run(call, progress)

@@ -14,7 +14,7 @@ from tokenrail.tasks.driver import Call, only
 from tokenrail.tasks.extract import extract
 from tokenrail.tasks.generate import chat, generate, query_for
 from tokenrail.types.messages import Tool, ToolChoice
-from tokenrail.types.results import Output, Piece, Result, T
+from tokenrail.types.results import Output, Piece, Result, Shares, T
 from tokenrail.types.sampling import SamplingOptions
 
 
@@ -145,7 +145,7 @@ class LLM(BaseLLM):
         calibrate: bool | RawPrompt | Conversation | None = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool | None = None,
-    ) -> list[dict[Any, float]]:
+    ) -> list[Shares]:
         """For each prompt, give how likely each label is as the whole answer.
 
         `calibrate` corrects for the model's liking of some labels: True takes that from the mean

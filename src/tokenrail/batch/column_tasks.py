@@ -6,17 +6,18 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from tokenrail.api.service import Service
 from tokenrail.batch.task import RESULT_COLUMNS, BatchTask, Results, as_text, seed_of_row
 from tokenrail.errors import RequestError
 from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.schema.options import Option
 from tokenrail.grammar.schema.text_fields import record_shape
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.models.base import Abilities
 from tokenrail.pacing import cached_property
-from tokenrail.tasks.decide import Decision
+from tokenrail.tasks.decide import Decider
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.extract import Extraction
+from tokenrail.tasks.questions import which_label
 from tokenrail.types.constraints import Choice, JsonSchema
 
 _CONFIDENCE_PLACES = 4
@@ -85,6 +86,9 @@ class ExtractTask(ColumnTask):
         schema = self.schema.identity()
         return {"extract": self.column, "constraint": schema, **super().stamp(), **self.sampling}
 
+    def set_up(self, abilities: Abilities) -> list[Task[None]]:
+        return [self.extraction.measure_priors(abilities)]
+
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
         text, seed = self._text(fields), seed_of_row(self.sampling, key)
         output = yield from self.extraction.task(abilities, text, seed)
@@ -105,28 +109,28 @@ class ExtractTask(ColumnTask):
 @dataclass(frozen=True, kw_only=True)
 class ClassifyTask(ColumnTask):
     labels: Choice
-    calibrate: bool = False
+    # The flag as it was given. The prior is corrected unless it is False.
+    calibrate: bool | None = None
 
     @cached_property
-    def _decision(self) -> Decision:
-        return Decision(self.labels, self.examples, self.instructions)
+    def _decider(self) -> Decider:
+        options = [Option(label) for label in self.labels.values]
+        question = which_label(options, self.instructions or "", self.examples)
+        return Decider([question], is_corrected=self.calibrate is not False)
 
     @property
     def result_columns(self) -> list[str]:
         return ["label", "label_confidence", *RESULT_COLUMNS]
 
     def stamp(self) -> dict[str, Any]:
-        labels = self.labels.values
-        return {"classify": self.column, "choice": labels, "calibrate": self.calibrate} | (
-            super().stamp()
-        )
+        # Earlier releases recorded false where neither flag was given, and their batches resume.
+        flags = {"calibrate": bool(self.calibrate), "no_calibrate": self.calibrate is False or None}
+        return {"classify": self.column, "choice": self.labels.values, **flags, **super().stamp()}
 
-    def set_up(self, service: Service) -> None:
-        if self.calibrate:
-            service.run(self._decision.measure_prior())
+    def set_up(self, abilities: Abilities) -> list[Task[None]]:
+        return [self._decider.measure_priors(abilities)]
 
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
-        shares = yield from self._decision.task(self._text(fields))
-        label = max(shares, key=shares.__getitem__)
-        results = {"label": label, "label_confidence": _rounded(shares[label])}
+        ((label, confidence, _),) = yield from self._decider.decide(abilities, self._text(fields))
+        results = {"label": label, "label_confidence": _rounded(confidence)}
         return results | {"text": label, "value": label, "valid": True, "finish_reason": "stop"}

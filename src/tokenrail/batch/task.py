@@ -55,14 +55,15 @@ class BatchTask(abc.ABC):
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
         """The task that gives one row's results. Whatever it raises becomes that row's error."""
 
-    def set_up(self, service: Service) -> None:  # noqa: B027 (most kinds need nothing)
-        """Ask the model what all rows need, before the first of them."""
+    def set_up(self, abilities: Abilities) -> list[Task[None]]:
+        """The tasks to run before the first row. They only save work, so they may fail."""
+        return []
 
     def run(
         self, service: Service, rows: Iterable[tuple[Any, Row]]
     ) -> Iterator[tuple[Row, Results]]:
         """Give each row with its results, in order. A row has a key, which its seed depends on."""
-        self.set_up(service)
+        list(service.outcomes(self.set_up(service.model.abilities)))
         started: collections.deque[Row] = collections.deque()
 
         def tasks() -> Iterator[Task[Results]]:

@@ -28,7 +28,9 @@ _column_options = options.Group(
     click.option("--examples", type=Path, help="A file with that column and the right answers."),
     click.option("--instructions", help="More for the prompt of --extract or --classify."),
     click.option(
-        "--calibrate", is_flag=True, default=None, help="Correct for the model's liking of a label."
+        "--calibrate/--no-calibrate",
+        default=None,
+        help="Whether --classify corrects for the model's liking of a label. By default it does.",
     ),
 )
 

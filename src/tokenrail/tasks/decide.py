@@ -1,47 +1,209 @@
-"""Give a text one of some labels, with a prompt of tokenrail's own."""
+"""Put questions with a few possible answers to a text, and find how likely each answer is."""
 
-import itertools
+import dataclasses
+import heapq
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tokenrail.tasks.classify import corrected, shares_of
-from tokenrail.tasks.driver import Call, Task, only
+from tokenrail.errors import MustReason, PromptTooLong, RequestError
+from tokenrail.models.base import Abilities
+from tokenrail.tasks.classify import shares_in
+from tokenrail.tasks.driver import Task
 from tokenrail.tasks.inputs import without_thinking
 from tokenrail.types.constraints import Choice
 from tokenrail.types.query import Query, Scoring
+from tokenrail.types.results import Output
+from tokenrail.types.sampling import SamplingParams
 
 _NO_CONTENT = "N/A"
+# Of many options, one that cannot have this fraction of the best one's probability is estimated.
+_TOLERANCE = 0.25
+# So many of the labels that have stems are read whole.
+_SHORTLIST = 8
+# The prior of a long label that is not in the prompt may truly be this small.
+_LEAST_PRIOR = 1e-9
+_GREEDY = SamplingParams(temperature=0)
 
 
-class Decision:
-    """What is the same for all the texts of one call."""
+class Question(NamedTuple):
+    """What to ask of any text. The model answers with `beginning` and one of `spellings`."""
+
+    values: Sequence[Any]
+    spellings: tuple[str, ...]
+    prompt_about: Callable[[str], str]
+    beginning: str = ""
+    # For labels that the prompt does not list: each one's first words, which no other has. They
+    # are scored first, and only the likeliest few labels are then read whole.
+    stems: tuple[str, ...] = ()
+
+
+class Decision(NamedTuple):
+    """The answer to a question. A model that wrote it gives no `probabilities`."""
+
+    value: Any
+    confidence: float | None
+    probabilities: dict[Any, float] | None = None
+
+
+class _Weights(NamedTuple):
+    """The logs of what takes out the prior: in a question's first round, and of whole labels."""
+
+    first: tuple[float, ...]
+    whole: tuple[float, ...]
+
+
+class Decider:
+    """Asks the same questions of each text of a call."""
 
     def __init__(
-        self, labels: Choice, examples: list[tuple[str, str]], instructions: str | None
+        self,
+        questions: Sequence[Question],
+        template_options: Mapping[str, Any] | None = None,
+        is_corrected: bool = True,
     ) -> None:
-        self._labels, self._examples, self._instructions = labels, examples, instructions
-        self._prior: dict[str, float] | None = None
+        self._questions, self._template_options = questions, without_thinking(template_options)
+        # One with a single option needs no model.
+        self._asked = [question for question in questions if len(question.values) > 1]
+        # One for each of those. None until the priors are measured.
+        self._weights: list[_Weights] | None = None
+        if not (is_corrected and self._asked):
+            self._weights = [_Weights((), ())] * len(self._asked)
 
-    def measure_prior(self) -> Call[None]:
-        """Find the model's liking of each label, which is divided out from then on."""
-        self._prior = yield from only(shares_of(self._query(_NO_CONTENT)))
+    def measure_priors(self, abilities: Abilities) -> Task[None]:
+        """Find the model's liking of each option, from a text with no content.
 
-    def task(self, text: str) -> Task[dict[str, float]]:
-        """Each label's probability."""
-        shares = yield from shares_of(self._query(text))
-        return corrected(shares, self._prior) if self._prior else shares
+        Run it before the texts. If it fails, each of them tries again, and fails or not alone.
+        """
+        if self._weights is not None or not abilities.can_score:
+            return
+        priors = yield from self._shares(_NO_CONTENT, [(q, _first_goal(q)) for q in self._asked])
+        weights = []
+        for question, prior in zip(self._asked, priors, strict=True):
+            # "No" or "other" may be right for an empty text too, so no option gains without bound.
+            first = whole = _log_weights(question.values, prior, 0.25 / len(prior) ** 2)
+            if question.stems:
+                asked = [(question, Scoring(question.spellings))]
+                (of_whole,) = yield from self._shares(_NO_CONTENT, asked)
+                whole = _log_weights(question.values, of_whole, _LEAST_PRIOR)
+            weights.append(_Weights(first, whole))
+        self._weights = weights
 
-    def _query(self, text: str) -> Query:
-        # A small model answers better when the question follows the text.
-        labels = ", ".join(self._labels.values)
-        ask = f"Which label fits this text best: {labels}? Answer with the label alone."
-        turns = []
-        for document, label in [*self._examples, (text, "")]:
-            turns += [f"Text: {document}\n\n{ask}", label]
-        turns[0] = "\n\n".join(filter(None, [self._instructions, turns[0]]))
-        roles = itertools.cycle(["user", "assistant"])
-        return Query(
-            [{"role": next(roles), "content": turn} for turn in turns[:-1]],
-            is_chat=True,
-            chat_template_kwargs=without_thinking(None),
-            is_from_task=True,
-            goal=Scoring(self._labels.values),
+    def decide(
+        self, abilities: Abilities, text: str, sampling: SamplingParams = _GREEDY
+    ) -> Task[list[Decision]]:
+        """Answer each question: by scoring its options, or else by having the model write one."""
+        if (decisions := (yield from self.score(abilities, text))) is not None:
+            return decisions
+        outputs = yield from self._write(text, sampling)
+        return self._with_unasked(list(map(_written, self._asked, outputs)))
+
+    def score(self, abilities: Abilities, text: str) -> Task[list[Decision] | None]:
+        """Answer each question by scoring its options. None if the model cannot do that."""
+        if not abilities.can_score:
+            return None
+        try:
+            yield from self.measure_priors(abilities)
+            pairs = list(zip(self._asked, self._weights or (), strict=True))
+            goals = [(q, _first_goal(q, _TOLERANCE, weights.first)) for q, weights in pairs]
+            every = yield from self._shares(text, goals)
+        except MustReason:
+            return None
+        decisions = []
+        for (question, weights), shares in zip(pairs, every, strict=True):
+            if question.stems:
+                shares = yield from self._with_shortlist_read(text, question, weights.whole, shares)
+            decisions.append(_likeliest(question, shares))
+        return self._with_unasked(decisions)
+
+    def _with_shortlist_read(
+        self, text: str, question: Question, weights: tuple[float, ...], shares: list[float]
+    ) -> Task[list[float]]:
+        """Read the labels with the likeliest stems whole, and divide their shares anew."""
+        best = heapq.nlargest(_SHORTLIST, range(len(shares)), key=shares.__getitem__)
+        goal = Scoring(
+            tuple(question.spellings[index] for index in best),
+            log_weights=tuple(weights[index] for index in best) if weights else (),
         )
+        (parts,) = yield from self._shares(text, [(question, goal)])
+        total = sum(shares[index] for index in best)
+        new = {index: total * part for index, part in zip(best, parts, strict=True)}
+        return [new.get(index, share) for index, share in enumerate(shares)]
+
+    def _shares(self, text: str, asked: list[tuple[Question, Scoring]]) -> Task[list[list[float]]]:
+        results = yield [
+            self._query(question.prompt_about(text), goal=goal, beginning=question.beginning)
+            for question, goal in asked
+        ]
+        return [shares_in(result, goal) for result, (_, goal) in zip(results, asked, strict=True)]
+
+    def _write(self, text: str, sampling: SamplingParams) -> Task[list[Output[Any]]]:
+        queries = [
+            self._query(
+                f"{question.prompt_about(text)}\n{_how_to_answer(question)}",
+                constraint=Choice(question.spellings),
+                sampling=sampling,
+            )
+            for question in self._asked
+        ]
+        with_logprobs = sampling.model_copy(update={"logprobs": 0})
+        try:
+            results = yield [dataclasses.replace(each, sampling=with_logprobs) for each in queries]
+        except PromptTooLong:
+            raise
+        except RequestError:
+            # Some servers refuse to give logprobs.
+            results = yield queries
+        return [result.outputs[0] for result in results]
+
+    def _query(self, prompt: str, **fields: Any) -> Query:
+        return Query(
+            [{"role": "user", "content": prompt}],
+            is_chat=True,
+            chat_template_kwargs=self._template_options,
+            is_from_task=True,
+            **fields,
+        )
+
+    def _with_unasked(self, decisions: list[Decision]) -> list[Decision]:
+        made = iter(decisions)
+        return [
+            next(made) if len(question.values) > 1 else _likeliest(question, [1.0])
+            for question in self._questions
+        ]
+
+
+def _first_goal(
+    question: Question, tolerance: float = 0.0, log_weights: tuple[float, ...] = ()
+) -> Scoring:
+    return Scoring(question.stems or question.spellings, not question.stems, tolerance, log_weights)
+
+
+def _how_to_answer(question: Question) -> str:
+    if question.stems:
+        return f"Answer with one of these alone: {', '.join(question.spellings)}."
+    return "Give the answer alone."
+
+
+def _log_weights(values: Sequence[Any], prior: list[float], floor: float) -> tuple[float, ...]:
+    """What divides out the prior. None is left as it is, as it is right for an empty text."""
+    shares = [share for value, share in zip(values, prior, strict=True) if value is not None]
+    count, total = len(shares), sum(shares) or 1.0
+    return tuple(
+        0.0 if value is None else -math.log(count * max(share / total, floor))
+        for value, share in zip(values, prior, strict=True)
+    )
+
+
+def _likeliest(question: Question, shares: list[float]) -> Decision:
+    best = max(range(len(shares)), key=shares.__getitem__)
+    probabilities = dict(zip(question.values, shares, strict=True))
+    return Decision(question.values[best], shares[best], probabilities)
+
+
+def _written(question: Question, output: Output[Any]) -> Decision:
+    if not output.valid:
+        raise RequestError(f"The model gave none of the labels: {output.error}.")
+    total = sum(entry.constrained_logprob for entry in output.logprobs or ())
+    confidence = math.exp(total) if output.logprobs and total <= 0 else None
+    return Decision(question.values[question.spellings.index(output.value)], confidence)

@@ -1,4 +1,4 @@
-"""`extract`: probe a record's optional texts, and then have the model write the rest."""
+"""`extract`: decide a record's choices, probe its optional texts, and have the rest written."""
 
 import dataclasses
 import json
@@ -14,7 +14,9 @@ from tokenrail.grammar.schema.text_fields import record_shape, text_fields
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks import probes
+from tokenrail.tasks.decide import Decider
 from tokenrail.tasks.driver import Call, Task
+from tokenrail.tasks.extract_choices import ChoiceField, Chosen, choice_fields, chosen, whole_choice
 from tokenrail.tasks.extract_prompt import ExtractPrompt
 from tokenrail.tasks.inputs import listed, without_thinking
 from tokenrail.tasks.probes import Verdict
@@ -29,7 +31,10 @@ def extract(
 ) -> Call[list[Output[Any]]]:
     """One output for each text. `options` are those of `Extraction`."""
     extraction = Extraction(record, **options)
-    outcomes = yield [extraction.task(abilities, text) for text in _texts(texts)]
+    texts = _texts(texts)
+    if extraction.has_choices and len(texts) > 1:
+        yield [extraction.measure_priors(abilities)]
+    outcomes = yield [extraction.task(abilities, text) for text in texts]
     return [_failed(each.error) if each.error else each.unwrap() for each in outcomes]
 
 
@@ -73,7 +78,8 @@ class Extraction:
     ) -> None:
         if isinstance(record, Constraint) and not isinstance(record, JsonSchema):
             raise RequestError(
-                f"record is a {type(record).__name__}. Give a class or a JSON Schema, or use chat."
+                f"record is a {type(record).__name__}. Give a class, a Literal or a JSON Schema, "
+                "or use chat."
             )
         given = {name: value for name, value in (sampling or {}).items() if value is not None}
         self._params = SamplingParams(**{"temperature": 0, **given})
@@ -88,6 +94,28 @@ class Extraction:
         self._template_options = chat_template_kwargs
         if not self._params.thinking_budget:
             self._template_options = without_thinking(chat_template_kwargs)
+        self._choices = self._find_choices(instructions)
+        questions = [question for field in self._choices for question in field.questions]
+        self._decider = Decider(questions, self._template_options)
+
+    def _find_choices(self, instructions: str | None) -> list[ChoiceField]:
+        params, options = self._params, self._template_options
+        may_reason = not isinstance(options, Mapping) or options.get("enable_thinking") is not False
+        # Scoring draws no token, so it could honour none of these.
+        if params.temperature or params.logit_bias or may_reason:
+            return []
+        if self._is_plain_record:
+            return list(choice_fields(self._schema, self._prompt))
+        whole = whole_choice(self._schema, self._prompt, instructions)
+        return [whole] if whole and params.logprobs is None else []
+
+    @property
+    def has_choices(self) -> bool:
+        return bool(self._choices)
+
+    def measure_priors(self, abilities: Abilities) -> Task[None]:
+        """Ask the model once for what each text would otherwise have to."""
+        return self._decider.measure_priors(abilities)
 
     def task(self, abilities: Abilities, text: str, seed: int | None = None) -> Task[Output[Any]]:
         """Extract from one text. `seed` takes the place of the call's own."""
@@ -109,21 +137,45 @@ class Extraction:
             source=text,
             is_from_task=True,
         )
+        choices = yield from self._choose(abilities, text, params)
+        if choices and not self._is_plain_record:
+            return self._output_with(choices[0])
         # With no mask to hold a model to it, a tighter schema would only fail good records.
-        if not (self._is_plain_record and abilities.can_probe):
+        if not (self._is_plain_record and (abilities.can_probe or choices)):
             return (yield from _output_of(query))
-        verdicts = yield from self._probe(query, text)
+        verdicts = (yield from self._probe(query, text)) if abilities.can_probe else {}
         # Each of these needs fewer tokens than the one before.
         for has_room in (True, False):
-            schema = self._as_settled(verdicts, has_room)
+            schema = self._as_settled(choices, verdicts, has_room)
             try:
                 output = yield from _output_of(dataclasses.replace(query, constraint=schema))
             except PromptTooLong:
                 raise
             except TokenrailError:
                 continue
-            return _with_verdicts(output, verdicts)
+            return _with_verdicts(_with_choices(output, choices), verdicts)
         return (yield from _output_of(query))
+
+    def _choose(
+        self, abilities: Abilities, text: str, params: SamplingParams
+    ) -> Task[list[Chosen]]:
+        """Decide the choices. A model that cannot score writes any but a lone label as JSON."""
+        if not self._choices:
+            return []
+        if self._is_plain_record or self._choices[0].labels:
+            decisions = yield from self._decider.score(abilities, text)
+        else:
+            decisions = yield from self._decider.decide(abilities, text, params)
+        return chosen(self._choices, decisions) if decisions else []
+
+    def _output_with(self, whole: Chosen) -> Output[Any]:
+        """The output of a record that is decided as a whole, for which no token was written."""
+        text = json.dumps(whole.value, ensure_ascii=False)
+        try:
+            value = self._schema.value_of(text)
+        except ValueError as error:
+            return Output(text, [], "stop", valid=False, error=" ".join(str(error).split()))
+        return Output(text, [], "stop", valid=True, value=value, fields=whole.reports)
 
     def _probe(self, query: Query, text: str) -> Task[dict[str, Verdict]]:
         """Ask for each text field on its own, if any of them is optional."""
@@ -150,8 +202,10 @@ class Extraction:
         written = {field: output for field, output in outputs.items() if output.logprobs}
         return absent | probes.verdicts(written, Source.of(text), self._sharing)
 
-    def _as_settled(self, verdicts: dict[str, Verdict], has_room: bool) -> JsonSchema:
-        """The schema with the probes' verdicts in it. If it has no other field, it needs no pass.
+    def _as_settled(
+        self, choices: list[Chosen], verdicts: dict[str, Verdict], has_room: bool
+    ) -> JsonSchema:
+        """The schema with the choices and verdicts in it. With no other field, it needs no pass.
 
         With room, each field that may be null is written, as it is in the examples.
         """
@@ -161,13 +215,22 @@ class Extraction:
             field = properties.get(name)
             if isinstance(field, dict) and field.get("default") is None:
                 required[name] = None
-        settled = {name: each for name, each in verdicts.items() if not each.is_open}
-        for name, verdict in settled.items():
-            if verdict.text or name in required:
-                properties[name] = {"allOf": [properties[name], {"const": verdict.text}]}
+        settled = {name: each.text for name, each in verdicts.items() if not each.is_open}
+        for field, value, _ in choices:
+            assert field.name is not None
+            settled[field.name] = value
+            if field.is_nullable:
+                # Left out, it would take its default.
+                required[field.name] = None
+        for name, value in settled.items():
+            if value is not None or name in required:
+                properties[name] = {"allOf": [properties[name], {"const": value}]}
                 required[name] = None
             else:
                 properties[name] = False
+        if settled and all(each is False for each in properties.values()):
+            # A schema whose properties are all `false` lists no keys, and would let in any.
+            root["properties"] = {name: {"not": {}} for name in properties}
         whitespace = self._schema.whitespace
         if whitespace == "default" and not has_room:
             whitespace = "compact"
@@ -182,6 +245,13 @@ class Extraction:
 def _output_of(query: Query) -> Task[Output[Any]]:
     (result,) = yield [query]
     return result.outputs[0]
+
+
+def _with_choices(output: Output[Any], choices: list[Chosen]) -> Output[Any]:
+    """Put the decisions' reports in place of those of the tokens that were forced for them."""
+    for choice in choices:
+        output.fields |= {key: each for key, each in choice.reports.items() if key in output.fields}
+    return output
 
 
 def _with_verdicts(output: Output[Any], verdicts: dict[str, Verdict]) -> Output[Any]:

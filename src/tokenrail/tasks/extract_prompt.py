@@ -39,6 +39,7 @@ class ExtractPrompt:
         self._prefix = "\n\n".join(filter(None, [*self._task(instructions), *shown]))
 
     def about(self, text: str) -> str:
+        """The prompt that asks for the text's record."""
         return f"{self._prefix}\n\n{_question(text)}"
 
     def _task(self, instructions: str | None) -> list[str]:

@@ -5,10 +5,12 @@ import enum
 import json
 import os
 import re
+import types
+import typing
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from tokenrail.convert import sql
 from tokenrail.convert.decimals import with_decimals_as_text
@@ -201,6 +203,19 @@ class JsonSchema(Constraint):
             self._describe(self._type)
         return self._adapter.validate_json(with_decimals_as_text(text, self.source))
 
+    def enums(self) -> list[enum.EnumType]:
+        """The Enums in its type, if it is of one."""
+        if self._type is None:
+            return []
+        if self._adapter is None:
+            self._describe(self._type)
+        parts, seen = [self._adapter.core_schema], set()
+        for part in parts:
+            if isinstance(part, dict | list | tuple) and id(part) not in seen:
+                seen.add(id(part))
+                parts += part.values() if isinstance(part, dict) else part
+        return list(dict.fromkeys(part for part in parts if isinstance(part, enum.EnumType)))
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_adapter": None}
 
@@ -216,18 +231,40 @@ class Regex(Constraint):
         return self.pattern, self.flags
 
 
-class Choice(Constraint):
-    """One of some strings, or of an Enum's values; the output's `value` is then the member."""
+def _literal_values(given: Any) -> list[Any] | None:
+    """The values of a `Literal`, or of a union of them. None for anything else."""
+    origin, parts = typing.get_origin(given), typing.get_args(given)
+    if origin is Literal:
+        return list(parts)
+    if origin is Annotated:
+        return _literal_values(parts[0])
+    if type(given).__name__ == "TypeAliasType":
+        return _literal_values(given.__value__)
+    if origin in (typing.Union, types.UnionType):
+        found = [[None] if part is type(None) else _literal_values(part) for part in parts]
+        return None if None in found else [value for each in found for value in each or ()]
+    return None
 
-    def __init__(self, values: Iterable[str] | type[enum.Enum]) -> None:
-        if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-            raise ConstraintError(f"Choice got {values!r}. Give a list of strings, or an Enum.")
-        self._meanings = {
-            str(value.value)
-            if isinstance(value, enum.Enum)
-            else _require_text(value, "A choice"): value
-            for value in values
-        }
+
+class Choice(Constraint):
+    """One of some strings, or of the values of an Enum or a `Literal`.
+
+    The output's `value` is then the member, or the literal's own value.
+    """
+
+    def __init__(self, values: Iterable[str] | type[enum.Enum] | Any) -> None:
+        literals = _literal_values(values)
+        # A type with arguments, such as `list[str]`, is iterable too.
+        is_listed = isinstance(values, Iterable) and not typing.get_origin(values)
+        if literals is None and (isinstance(values, str | bytes) or not is_listed):
+            raise ConstraintError(
+                f"Choice got {values!r}. Give a list of strings, an Enum or a Literal."
+            )
+        self._meanings = {}
+        for value in literals or values:
+            text = value.value if isinstance(value, enum.Enum) else value
+            is_typed = literals or isinstance(value, enum.Enum)
+            self._meanings[str(text) if is_typed else _require_text(text, "A choice")] = value
         self.values = tuple(self._meanings)
         if not self.values:
             raise ConstraintError("Choice got no values. Give at least one.")

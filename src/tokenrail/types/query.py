@@ -1,9 +1,11 @@
 """One request to a model, as plain data: no compiled parser, no callback, nothing of one model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenrail.errors import RequestError
 from tokenrail.types.constraints import Constraint
 from tokenrail.types.messages import Tool, ToolChoice
 from tokenrail.types.sampling import SamplingParams
@@ -32,6 +34,17 @@ class Scoring:
     labels: tuple[str, ...]
     # Whether a label counts only where the answer ends after it, and then in any usual spelling.
     is_whole_answer: bool = True
+    # A label that has at most this fraction of the best one's share may get an estimate.
+    tolerance: float = 0.0
+    # What the asker will add to each label's score before it takes the shares, if anything.
+    log_weights: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.tolerance < 1:
+            raise RequestError(f"tolerance is {self.tolerance}. Give one from 0 to below 1.")
+        weights = self.log_weights
+        if len(weights) not in (0, len(self.labels)) or not all(map(math.isfinite, weights)):
+            raise RequestError("log_weights must have a finite number for each label, or none.")
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,16 @@ class Result(Generic[T]):
         return f"Result(outputs={self.outputs!r})"
 
 
+class Shares(dict[Any, float]):
+    """Each label's probability for one prompt. It is empty if the prompt could not be scored."""
+
+    # Why it is empty.
+    error: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Shares(error={self.error!r})" if self.error else super().__repr__()
+
+
 class CallPiece(NamedTuple):
     """More of the JSON text of one call's arguments."""
 

@@ -7,6 +7,7 @@ from tokenrail.grammar import limits
 from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
+from tokenrail.grammar.schema.options import alternatives_of, described_options, description_in
 from tokenrail.grammar.schema.scalars import Listed
 from tokenrail.pacing import checkpoint
 
@@ -22,8 +23,10 @@ _TYPES = {keywords.BOOLEAN: "true or false", keywords.INTEGER: "integer", keywor
 
 
 def description_of(node: Node) -> str:
-    texts = (atom.get("description") for atom in _atoms(node))
-    return " ".join(next((text for text in texts if isinstance(text, str)), "").split())
+    """The value's own description, which is not that of one of its options."""
+    of_options = {option.description for option in described_options(node)}
+    texts = (description_in((atom,)) for atom in _atoms(node))
+    return next((text for text in texts if text and text not in of_options), "")
 
 
 def kind_of(node: Node) -> str:
@@ -62,6 +65,8 @@ def _lines(node: Node, outer: tuple[list[str], ...] = ()) -> Iterator[str]:
     checkpoint()
     if len(outer) > _DEEPEST:
         return
+    for value, description in described_options(node):
+        yield f"- {json.dumps(value, ensure_ascii=False)}: {description}"
     for shape in node.live_shapes:
         if isinstance(shape, Array):
             for item in [*shape.first, shape.rest]:
@@ -76,5 +81,4 @@ def _lines(node: Node, outer: tuple[list[str], ...] = ()) -> Iterator[str]:
 
 
 def _atoms(node: Node) -> list[dict]:
-    with node.normaliser.lock:
-        return [atom for each in node.normaliser.logic.all_of(node.schemas) for atom in each]
+    return [atom for atoms in alternatives_of(node) for atom in atoms]

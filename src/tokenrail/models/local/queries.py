@@ -1,5 +1,6 @@
 """Turn a query into what the engine takes."""
 
+import functools
 import hashlib
 
 from tokenrail.chat.messages import checked, text_of
@@ -7,7 +8,7 @@ from tokenrail.engine.request import Request
 from tokenrail.errors import MustReason, RequestError
 from tokenrail.grammar.reply import Reply
 from tokenrail.models.base import Answer
-from tokenrail.models.local.labels import score_labels
+from tokenrail.models.local.labels import label_trie, score_labels
 from tokenrail.models.local.probes import probe_request
 from tokenrail.models.local.requests import ChatOptions, RequestBuilder
 from tokenrail.models.local.rounds import RoundsQuery
@@ -15,6 +16,7 @@ from tokenrail.types.query import Probe, Query, Scoring
 
 # A query as requests for the engine, or its answer if it needs no pass of the model.
 Compiled = Request | RoundsQuery | Answer
+_MOST_TRIES = 64
 
 
 class QueryCompiler:
@@ -22,6 +24,8 @@ class QueryCompiler:
         self._builder = builder
         # A digest of the last prompt of a goal, and its tokens: a text's probes all have the same.
         self._recent: tuple[bytes, list[int]] = (b"", [])
+        # The texts of a call have the same labels.
+        self._label_trie = functools.lru_cache(_MOST_TRIES)(functools.partial(label_trie, builder))
 
     def compile(self, query: Query) -> Compiled:
         """Tokenise the prompt and compile the constraint. Bad input raises."""
@@ -54,7 +58,7 @@ class QueryCompiler:
 
     def _scoring(self, query: Query, goal: Scoring) -> RoundsQuery:
         builder, text = self._builder, query.prompt
-        if not goal.is_whole_answer:
+        if not (goal.is_whole_answer or query.is_from_task):
             options = query.chat_template_kwargs
             prompt = (
                 builder.encode_chat(text, None, options) if query.is_chat else builder.encode(text)
@@ -68,7 +72,14 @@ class QueryCompiler:
         else:
             prompt, gaps = self._up_to_answer(query), ["", " "]
         builder.room_after(prompt)
-        rounds = score_labels(builder, goal, prompt, [gap + query.beginning for gap in gaps])
+        # A recurrent model can go on only from where this ends, and must read at least a token.
+        shared_length = len(prompt) if query.beginning else len(prompt) - 1
+        if query.beginning:
+            prompt, gaps = prompt + builder.tokens_after(prompt, gaps[-1] + query.beginning), [""]
+        trie = self._label_trie(
+            goal.labels, goal.is_whole_answer, prompt[-1], tuple(gaps), not query.beginning
+        )
+        rounds = score_labels(builder, goal, prompt, shared_length, trie)
         return RoundsQuery(prompt, next(rounds), rounds)
 
     def _up_to_answer(self, query: Query) -> list[int]:

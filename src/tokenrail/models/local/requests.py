@@ -32,7 +32,7 @@ from tokenrail.types.constraints import JsonSchema, as_constraint
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, THINKING_MAX_TOKENS, SamplingParams
 
-_ENDS_A_LABEL = re.compile(rb' *[\n\r]|[.,;!?"*)]+(?:\s|$)|' + "。|，".encode())
+_ENDS_A_LABEL = re.compile(rb' *[\n\r]|[.,;!?"*)}\]]+(?:\s|$)|' + "。|，".encode())
 
 
 class ChatOptions(NamedTuple):
@@ -115,24 +115,44 @@ class RequestBuilder(Prompts):
         own = self._framed(Reply(), prompt, self._tokenizer.family, True).format
         return prompt + (self._tokenizer.encode(own.before_answer) if own.before_answer else [])
 
-    def _tokens_after(self, prompt: list[int], text: str) -> list[int]:
-        """Some tokenizers put a space before a text of its own."""
+    def tokens_after(self, prompt: list[int], text: str) -> list[int]:
+        """Encode a text that follows `prompt`. Alone, some tokenizers put a space before it."""
         previous = self._tokenizer.bytes_of(prompt[-1]) if prompt else b""
         tokens = self._jumper(False).tokens_after(previous, text.encode())
         return list(tokens) or self._tokenizer.encode_plain(text)
 
-    def of_label(self, prompt: list[int], label: str, has_end: bool = False) -> Request:
-        """With `has_end`, one more token is scored, under the mask of those that end a label."""
-        script, end_mask = self._tokenizer.encode_plain(label), None
-        if has_end:
-            end_mask = self._label_ends
-            script = [*self._tokens_after(prompt, label), first_allowed(end_mask)]
-        self.room_after(prompt + script[:-1])
+    def encode_label(self, label: str) -> list[int]:
+        """The tokens that a label has as a text of its own."""
+        return self._tokenizer.encode_plain(label)
+
+    def of_labels(
+        self,
+        prompt: list[int],
+        shared_length: int,
+        scored: tuple[int, ...],
+        followers: tuple[int, ...] | None,
+    ) -> Request:
+        """The request to score some tokens after `prompt`.
+
+        With `followers`, there is one more entry. Its mask has the tokens that end a label, and
+        its `top` has the followers.
+        """
+        end_mask = None if followers is None else self._label_ends
+        if end_mask is not None:
+            scored = (*scored, first_allowed(end_mask))
         params = SamplingParams(logprobs=0, temperature=0, seed=0)
-        request = Request(
-            prompt, params, len(script), (), frozenset(), Reply(), scored_tokens=tuple(script)
+        return Request(
+            prompt,
+            params,
+            len(scored),
+            (),
+            frozenset(),
+            Reply(),
+            scored_tokens=scored,
+            last_mask=end_mask,
+            watched_tokens=followers or (),
+            shared_length=shared_length,
         )
-        return dataclasses.replace(request, last_mask=end_mask, shared_length=len(prompt) - 1)
 
     @cached_property
     def _label_ends(self) -> np.ndarray:
@@ -158,7 +178,7 @@ class RequestBuilder(Prompts):
         is_over: Callable[[bytearray, list[Logprob]], bool],
     ) -> Request:
         """What the model writes after `shared` and `start`, with logprobs and no verdict."""
-        prompt, tokenizer = shared + self._tokens_after(shared, start), self._tokenizer
+        prompt, tokenizer = shared + self.tokens_after(shared, start), self._tokenizer
         max_tokens = min(params.max_tokens or DEFAULT_MAX_TOKENS, self.room_after(prompt))
         self._require_known_tokens(params)
         previous = tokenizer.bytes_of(prompt[-1])

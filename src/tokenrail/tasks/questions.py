@@ -1,0 +1,125 @@
+"""The wording of the questions that `decide` asks: which label fits, and yes or no."""
+
+import collections
+import itertools
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokenrail.grammar.schema.options import Option
+from tokenrail.tasks.decide import Question
+
+# Pairs of a text and its right value.
+Examples = Sequence[tuple[str, Any]]
+
+# Given a longer list, a small model copies from it with little regard for the text.
+_MOST_LISTED = 30
+# In words.
+_LONGEST_STEM = 16
+# Left to begin by itself, a small model writes a sentence and no label.
+_BEGINNING = 'The label that fits best is "'
+
+
+def which_label(
+    options: Sequence[Option],
+    instructions: str,
+    examples: Examples = (),
+    *,
+    is_text_first: bool = False,
+) -> Question:
+    """A question whose values are those of the options.
+
+    What comes first stays cached. So the text is last, unless it is to be asked many questions.
+    """
+    values, names = [option.value for option in options], _names_of(options)
+    shown = [f"Text: {text}\nLabel: {names[values.index(value)]}" for text, value in examples]
+    needs_list = any(option.description or option.value is None for option in options)
+    is_listed = needs_list or bool(examples) or len(options) <= _MOST_LISTED
+    task = _paragraphs(instructions, _listed(options, names) if is_listed else "", *shown)
+
+    def prompt_about(text: str) -> str:
+        parts = (f"Text: {text}", task) if is_text_first else (task, f"Text: {text}")
+        return _paragraphs(*parts, "Which label fits this text best?")
+
+    return Question(values, names, prompt_about, _BEGINNING, () if is_listed else _stems(names))
+
+
+def yes_or_no(question: str, examples: Examples = ()) -> Question:
+    """A question whose values are True and False. It may be given as a statement."""
+    if "?" not in question and "？" not in question:
+        question = f"{question}\nIs this true?".lstrip()
+    shown = [f"Text: {text}\n{question} {'Yes' if value else 'No'}." for text, value in examples]
+
+    def prompt_about(text: str) -> str:
+        return _paragraphs(*shown, f"Text: {text}", f"{question} Answer yes or no.")
+
+    return Question((True, False), ("yes", "no"), prompt_about)
+
+
+def has_label(prompt_about: Callable[[str], str], field: str | None, label: Any) -> Question:
+    """Whether one label of a set fits, as the beginning of JSON in which each label is a key."""
+    keys = [_as_text(label)] if field is None else [field, _as_text(label)]
+    beginning = " ".join(f"{{{_as_json(key)}:" for key in keys)
+    return Question((True, False), (" true", " false"), prompt_about, beginning)
+
+
+def field_value(prompt_about: Callable[[str], str], field: str, values: Sequence[Any]) -> Question:
+    """The value of one field, as the beginning of a record's JSON."""
+    # A tokenizer joins a string's closing quote to what follows it, so that counts as its end.
+    spellings = tuple(f" {_as_json(value)}".removesuffix('"') for value in values)
+    return Question(values, spellings, prompt_about, f"{{{_as_json(field)}:")
+
+
+def _names_of(options: Sequence[Option]) -> tuple[str, ...]:
+    """How the options are shown: as plain words, unless two would then look the same."""
+    values = [option.value for option in options]
+    for spell in (_as_words, _as_text):
+        names = tuple(map(spell, values))
+        if len(set(names)) == len(names) and all(name and name == name.strip() for name in names):
+            return names
+    return tuple(map(_as_json, values))
+
+
+def _stems(names: Sequence[str]) -> tuple[str, ...]:
+    """Each name's fewest first words that begin no other, or else all of it."""
+    starts = [
+        [name[: word.end()] for word in itertools.islice(re.finditer(r"\S+", name), _LONGEST_STEM)]
+        for name in names
+    ]
+    counts = collections.Counter(itertools.chain(*starts))
+    return tuple(
+        next((start for start in own if counts[start] == 1), name)
+        for name, own in zip(names, starts, strict=True)
+    )
+
+
+def _as_words(value: Any) -> str:
+    if value is None:
+        return "none of these"
+    return " ".join(_as_text(value).replace("_", " ").split())
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else _as_json(value)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _listed(options: Sequence[Option], names: Sequence[str]) -> str:
+    task = "Classify the text with one of these labels:"
+    if not any(
+        option.description or "," in name for option, name in zip(options, names, strict=True)
+    ):
+        return f"{task} {', '.join(names)}."
+    lines = [
+        f"- {name}: {option.description}" if option.description else f"- {name}"
+        for option, name in zip(options, names, strict=True)
+    ]
+    return "\n".join([task, *lines])
+
+
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
