@@ -14,6 +14,8 @@ GRAMMAR_CHARACTERS = 1_000_000
 NESTING = 200
 REPETITION = 1_000_000
 REFERENCE_DEPTH = 5_000
+# The ways in which references and combinators may lead the validator to one part of a value.
+ROUTES = 1_000_000
 TEMPLATE_USES = 2_000
 PROPERTIES = 5_000
 SHORTEST_OUTPUT_BYTES = 4_000_000

@@ -15,8 +15,7 @@ from tokenrail.convert.subschemas import DATA_KEYWORDS, REFERENCES, Place, subsc
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar import limits
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.schema import formats, pydantic_types
-from tokenrail.grammar.schema.explaining import is_quick_to_explain
+from tokenrail.grammar.schema import formats, pydantic_types, routes
 from tokenrail.grammar.schema.validator import Keywords, Schema, Validator, pointer_of
 from tokenrail.pacing import cached_property, checkpoint
 
@@ -27,6 +26,8 @@ _DRAFT_OF_KEYWORD = {
     **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], 2019),
     "prefixItems": 2020,
 }
+# So few references cannot make as many as `limits.ROUTES`.
+_FEW_REFERENCES = 36
 # `urljoin` only joins under a scheme that it knows.
 _DEFAULT_BASE = "https://schema.invalid/"
 # The validator is shared by all texts, so its check of a quote finds the source here.
@@ -108,12 +109,12 @@ class Document:
             return [schema for schema in schemas if keyword in schema]
 
         self._has_facts = is_of_type and bool(users_of(TYPE_KEYWORD))
-        self._has_references = any(f'"{keyword}"' in text for keyword in REFERENCES)
+        self._references = sum(text.count(f'"{keyword}"') for keyword in REFERENCES)
         self.has_unevaluated = any(map(users_of, ("unevaluatedItems", "unevaluatedProperties")))
         for schema in users_of("nullable"):
             if schema["nullable"] is True:
                 _expand_nullable(schema)
-        if text.count('"$ref"') > limits.REFERENCE_DEPTH:
+        if self._references > limits.REFERENCE_DEPTH:
             _require_short_references(self.root)
         keywords: Keywords = {}
         for schema in users_of(QUOTE_KEYWORD):
@@ -144,11 +145,20 @@ class Document:
 
     def problem(self, value: Any, source: Source | None) -> str | None:
         """What the validator has against `value`, if anything."""
+        self._require_few_routes()
         if _validated(self.validator.is_valid, value, source):
             return None
-        if self._has_references and not is_quick_to_explain(self.root, value, self.target):
+        if self._references and not routes.is_quick_to_explain(self.root, value, self.target):
             return "the value does not satisfy the schema"
         return _validated(self.validator.problem, value, source)
+
+    def _require_few_routes(self) -> None:
+        if self._references > _FEW_REFERENCES:
+            limits.require(self._routes, "routes through references to one value", limits.ROUTES)
+
+    @cached_property
+    def _routes(self) -> int:
+        return routes.most_routes(self.root, self.target)
 
     def is_free_of_quotes(self, schema: Schema) -> bool:
         """Whether `schema` is a part of this document from which no quote can be reached."""
@@ -264,6 +274,7 @@ class Document:
 
     def test_for(self, schema: Schema) -> Test:
         """A validator for a part of this document, or for a schema built from such parts."""
+        self._require_few_routes()
         return functools.partial(_validated, self.validator.test_for(self._by_reference(schema)))
 
     def _by_reference(self, part: Any) -> Any:

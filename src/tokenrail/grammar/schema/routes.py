@@ -1,7 +1,8 @@
-"""Whether the validator can be asked why a value is invalid.
+"""Bounds on the validator's work, which can be neither counted nor interrupted.
 
-To say whether it is valid, jsonschema-rs follows a reference once for each part of the value. To
-say why not, it follows every route there, and their number can double at each level.
+References and combinators can lead to one subschema by many routes, and their number can double at
+each level. To say whether a value is valid, jsonschema-rs may take every route that is not
+recursive. To say why it is not, it takes the recursive ones too.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from tokenrail.convert.subschemas import REFERENCES
 from tokenrail.grammar.schema.validator import Schema
+from tokenrail.pacing import checkpoint
 
 # The visits to a schema with a part of the value that an explanation may make.
 _MOST_VISITS = 100_000
@@ -20,8 +22,40 @@ _ON_ANY_ITEM = ("items", "additionalItems", "unevaluatedItems", "contains")
 _Target = Callable[[dict, str], Schema | None]
 
 
+def most_routes(root: Schema, target: _Target) -> int:
+    """An upper bound on the routes to any one part of any value, with no recursive one counted."""
+    routes: dict[int, int] = {}
+    # A schema comes up twice: to list its subschemas, and then to add up their routes.
+    pending: list[tuple[Schema, tuple[list[Schema], list[Schema]] | None]] = [(root, None)]
+    while pending:
+        schema, subschemas = pending.pop()
+        if subschemas:
+            together, apart = ([routes.get(id(each), 0) for each in part] for part in subschemas)
+            routes[id(schema)] = max(1, sum(together) + max(apart, default=0))
+        elif isinstance(schema, dict) and id(schema) not in routes:
+            checkpoint()
+            routes[id(schema)] = 0
+            subschemas = _subschemas(schema, target)
+            pending.append((schema, subschemas))
+            pending += [(each, None) for part in subschemas for each in part]
+    return routes.get(id(root), 1)
+
+
+def _subschemas(schema: dict, target: _Target) -> tuple[list[Schema], list[Schema]]:
+    """The subschemas that may all apply to one value, and those of which only one does."""
+    together = [target(schema, name) for name in REFERENCES if isinstance(schema.get(name), str)]
+    for keyword in schema.keys() & {*_ON_THE_VALUE, "contains"}:
+        together += _as_list(schema[keyword])
+    for keyword in schema.keys() & {*_BY_KEY, "patternProperties"}:
+        together += _as_dict(schema[keyword]).values()
+    apart = list(_as_dict(schema.get("properties")).values())
+    for keyword in schema.keys() & {"prefixItems", *_ON_ANY_ITEM, *_ON_ANY_MEMBER} - {"contains"}:
+        apart += _as_list(schema[keyword])
+    return together, apart
+
+
 def is_quick_to_explain(root: Schema, value: Any, target: _Target) -> bool:
-    """Walks the routes that the validator would, until they are too many."""
+    """Whether the routes to the parts of `value` are so few that the validator may take all."""
     pending, visits = [(root, value)], 0
     targets: dict[tuple[int, str], Schema] = {}
     while pending and visits + len(pending) <= _MOST_VISITS:
