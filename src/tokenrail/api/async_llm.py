@@ -20,7 +20,7 @@ from tokenrail.types.sampling import SamplingOptions
 
 
 class AsyncLLM(BaseLLM):
-    """The arguments and methods of `LLM`, as coroutines that never block the event loop.
+    """`LLM` for asyncio: the same arguments, and its methods as coroutines that never block.
 
     Tasks share one batch. Cancelling one stops its work and frees its place.
     """

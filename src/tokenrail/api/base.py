@@ -34,6 +34,8 @@ Examples: TypeAlias = Iterable[tuple[str, object]] | Mapping[str, object]
 
 
 class BaseLLM:
+    """What `LLM` and `AsyncLLM` share: their arguments, and the model that these load."""
+
     def __init__(
         self,
         model: Any,

@@ -9,7 +9,10 @@ _DELAY_SECONDS = 2
 
 
 class ProgressBar(Watcher):
-    """With `is_shown` None, it shows only on a terminal, and only once a call has taken a while."""
+    """Shows how many of a call's items are done.
+
+    With `is_shown` None, it shows only on a terminal, and only once a call has taken a while.
+    """
 
     def __init__(self, is_shown: bool | None) -> None:
         if not isinstance(is_shown, bool | None):

@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 
 class Service:
-    """`settings` are the arguments of `LLM`."""
+    """Holds a model, and runs calls on it from threads or an event loop.
+
+    `settings` are the arguments of `LLM`.
+    """
 
     def __init__(self, **settings: Any) -> None:
         self.config = EngineConfig(**settings)
@@ -101,7 +104,10 @@ class Service:
         _raise_what_spoilt(event)
 
     async def pieces_async(self, prepared: Any) -> AsyncGenerator[Piece, None]:
-        """The same for an event loop. Cancelling the task that waits cancels the query too."""
+        """Like `pieces`, for an event loop.
+
+        Cancelling the task that waits cancels the query too.
+        """
         loop = asyncio.get_running_loop()
         arrived: asyncio.Queue[Piece | Answer] = asyncio.Queue()
 
@@ -140,7 +146,7 @@ def prepare(build: Callable[[], T]) -> T:
 
 
 async def prepare_async(build: Callable[[], T]) -> T:
-    """The same on a new thread, as slow requests could fill a pool. Cancelling stops it."""
+    """Like `prepare`, on a new thread, as slow requests could fill a pool. Cancelling stops it."""
     pacing.make_way()
     job = pacing.Job(time.monotonic() + pacing.FOREGROUND_SECONDS)
     future: concurrent.futures.Future[T] = concurrent.futures.Future()

@@ -15,7 +15,7 @@ _BLOCKS_PER_ACTOR = 4
 
 
 class _Actor:
-    """Rows travel pickled, as their cells need not share a type."""
+    """Runs the task on blocks of rows. They travel pickled, as cells need not share a type."""
 
     def __init__(self, settings: dict[str, Any], task: BatchTask) -> None:
         self._service, self._task = Service(**settings), task
@@ -26,6 +26,8 @@ class _Actor:
 
 
 class Cluster:
+    """Runs a task's rows on Ray actors, and gives their results in order."""
+
     def __init__(
         self, address: str, actors: int | None, settings: dict[str, Any], task: BatchTask
     ) -> None:

@@ -15,6 +15,8 @@ _LONGEST_CELL = 2**31 - 1
 
 
 class Record(NamedTuple):
+    """The cells of one CSV record, which may span several lines."""
+
     line_number: int
     cells: list[str]
     # A cell opens a quote that is never properly closed. The record is then its first line alone.

@@ -26,7 +26,10 @@ def _rows(path: Path, needed: list[str], encoding: str | None) -> Iterator[dict[
 def read_records(
     path: Path, column: str, schema: JsonSchema, encoding: str | None
 ) -> list[tuple[str, Any]]:
-    """In place of the fields' columns, a column `record` may hold the whole record."""
+    """Read the examples of `extract`, as pairs of a text and its record.
+
+    In place of the fields' columns, a column `record` may hold the whole record.
+    """
     shape, examples = record_shape(root_of(schema)), []
     indices = shape.indices if shape else {}
     for fields in _rows(path, [column], encoding):

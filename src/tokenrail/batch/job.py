@@ -28,6 +28,8 @@ _LOG_SECONDS = 30
 
 
 class Summary(NamedTuple):
+    """How many rows a batch has, how many an earlier run did, and how many failed."""
+
     rows: int
     resumed: int
     # Of the rows that this run did.
@@ -35,7 +37,7 @@ class Summary(NamedTuple):
 
 
 def output_names(columns: Iterable[str], results: Iterable[str] = RESULT_COLUMNS) -> dict[str, str]:
-    """An input column that has a result's name gets a prefix."""
+    """Each input column's name in the output. One that has a result's name gets a prefix."""
     names, results = {name: name for name in columns}, list(results)
     for name in results:
         while name in names and (
@@ -46,7 +48,10 @@ def output_names(columns: Iterable[str], results: Iterable[str] = RESULT_COLUMNS
 
 
 def _backend_of(settings: dict[str, Any]) -> str:
-    """Each back end turns a seed into other tokens, and the default depends on the machine."""
+    """The back end to record in the state file.
+
+    Each turns a seed into other tokens, and the default depends on the machine.
+    """
     if settings.get("base_url"):
         return "served"
     from tokenrail.kernels.backends import default_backend
@@ -91,7 +96,7 @@ def _claim(writer: Writer, state: Path, stamp: dict[str, Any]) -> None:
 
 
 def _require_own_rows(writer: Writer, state: Path) -> None:
-    """The state file may have outlived its output."""
+    """Refuse an output that no batch wrote, as the state file may have outlived its own."""
     if writer.journal.exists() and writer.journal.stat().st_size:
         with writer.journal.open("rb") as file:
             first = file.readline()

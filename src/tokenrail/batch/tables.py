@@ -8,6 +8,8 @@ _MOST_TITLE_ROWS = 20
 
 
 class Row(NamedTuple):
+    """One row's cells by column, and why it could not be read, if so."""
+
     fields: dict[str, Any]
     # Why the row cannot be read.
     error: str | None = None

@@ -20,6 +20,8 @@ _open_files: "weakref.WeakValueDictionary[tuple, GgufFile]" = weakref.WeakValueD
 
 
 class TensorPlace(NamedTuple):
+    """Where one tensor lies in a GGUF file."""
+
     path: Path
     offset: int
     size: int

@@ -42,8 +42,8 @@ def check(argument: str | None, text: str | None, path: str | None, **values: An
     has_model = settings.get("model") or settings.get("tokenizer")
     tokenizer = load_configured_tokenizer(settings) if has_model else ByteTokenizer()
     backend = grammar_backend_named(settings.get("grammar_backend"))
-    own = constraint.for_tokens(tokenizer.token_names) if has_model else constraint
-    compiled = compiler_for(tokenizer).compile(recognizer_of(own), *backend)
+    compilable = constraint.for_tokens(tokenizer.token_names) if has_model else constraint
+    compiled = compiler_for(tokenizer).compile(recognizer_of(compilable), *backend)
     click.echo(f"The constraint compiles.\nGrammar back end: {compiled.grammar_backend}")
     click.echo(f"Checked at run time: {', '.join(compiled.run_time_checks) or 'nothing'}")
     for place, reason in compiled.recognizer.never_written().items():

@@ -70,7 +70,10 @@ def generate(
 
 @contextlib.contextmanager
 def _with_few_collections() -> Iterator[None]:
-    """The garbage collector takes a third of a short run, going over what the imports made."""
+    """Run the garbage collector less often meanwhile.
+
+    It takes a third of a short run, going over what the imports made.
+    """
     before = gc.get_threshold()
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
@@ -84,7 +87,7 @@ def _with_few_collections() -> Iterator[None]:
 
 
 def _as_json(output: Any) -> str:
-    """The value of a class is written as plain data."""
+    """An output as JSON, in which the value of a class is plain data."""
     fields = dataclasses.asdict(dataclasses.replace(output, value=None))
     value = pydantic_core.to_jsonable_python(output.value, fallback=str)
     return json.dumps(fields | {"value": value}, ensure_ascii=False)

@@ -32,6 +32,8 @@ _CLASS = re.compile(r"(?:[\w.]{1,200}|[^{]{1,200}\.py):[\w.]{1,200}")
 
 
 class Group:
+    """Some flags that several commands share."""
+
     def __init__(self, *options: Callable[[Any], Any]) -> None:
         self._options = options
         self.names = [option.name or "" for option in click.command()(self(lambda: None)).params]
@@ -43,8 +45,8 @@ class Group:
 
     def take(self, values: Values) -> Values:
         """Remove this group's values, and return those that were given."""
-        own = {name: values.pop(name) for name in self.names}
-        return {name: value for name, value in own.items() if value is not None and value != ()}
+        taken = {name: values.pop(name) for name in self.names}
+        return {name: value for name, value in taken.items() if value is not None and value != ()}
 
 
 _BACKENDS = ", ".join(f"{each.value} ({', '.join(each.aliases)})" for each in BackendType)
@@ -139,7 +141,7 @@ def take_settings(values: Values, needs_model: bool = True) -> Values:
 
 
 def _imported(name: str) -> Any:
-    """`module:Class` or `file.py:Class`. The current folder is searched too, as Python would."""
+    """Import `module:Class` or `file.py:Class`. The current folder is searched too."""
     module, _, attribute = name.rpartition(":")
     file = Path(module) if module.endswith(".py") else None
     sys.path.insert(0, str((file.parent if file else Path()).resolve()))

@@ -12,6 +12,8 @@ _EXACT_TYPES = ("decimal", "fraction")
 
 
 class _Numeral(float):
+    """A JSON number, kept as its text."""
+
     text: str
 
 

@@ -81,7 +81,7 @@ def within_work(
 
 @contextlib.contextmanager
 def charged() -> Iterator[None]:
-    """The work inside counts against the limit around it, even if it has a limit of its own.
+    """Count the work inside against the limit around it, even if it has a limit of its own.
 
     So many parts cannot each use up a limit. They are charged afterwards, as a part is cached for
     all its users and must not depend on what one of them has left.

@@ -85,13 +85,16 @@ class Source:
         return array("i", itertools.accumulate(begins, initial=0))
 
     def lexeme(self, rules: Lexeme | None) -> Lexeme:
-        """The rest of a JSON string that `rules` takes too. It has no moves if no quote does."""
+        """The lexeme for the rest of a JSON string that is a quote, and that `rules` takes too.
+
+        It has no moves if there is no such quote.
+        """
         first = _Quoting(_Quotes(self), self.starts, rules, is_empty=True)
         # Fields with the same rules then share their masks.
         return self._lexemes.setdefault(rules, first)
 
     def spans(self, quote: str) -> Iterator[tuple[int, int]]:
-        """Where `quote` stands, in characters."""
+        """Yield each place where `quote` stands as whole words, in characters."""
         checkpoint(len(self.text) // _SEARCHED_CHARACTERS_PER_UNIT)
         start = self.text.find(quote) if quote else -1
         while start >= 0:
@@ -104,7 +107,7 @@ class Source:
         return any(self.spans(quote))
 
     def quotes(self) -> Iterator[str]:
-        """All of them, those of fewer words first."""
+        """Yield every possible quote, those of fewer words first."""
         starts = [index for index, flag in enumerate(self._may_start) if flag]
         ends = [index for index, flag in enumerate(self._may_end) if flag]
         for skipped in range(len(ends)):
@@ -146,7 +149,10 @@ class _Quotes:
 
 
 class _Quoting(Lexeme):
-    """It keeps no moves, or a cached first state would hold on to all that were ever reached."""
+    """A state inside a quote: the offsets in the source at which it may go on.
+
+    It keeps no moves, or a cached first state would hold on to all that were ever reached.
+    """
 
     __slots__ = ("_hash", "_is_empty", "_offsets", "_quotes", "_rules")
 
@@ -213,7 +219,7 @@ class _Quoting(Lexeme):
         return 1
 
     def _rests(self, characters: int) -> Iterator[tuple[int, int]]:
-        """For each place, the offsets of the shortest way to end in that many more or over."""
+        """For each offset, the span of the shortest way to end in at least `characters` more."""
         source, characters = self._quotes.source, max(characters, self._is_empty)
         for count, start in enumerate(self._offsets, 1):
             if not count % _OFFSETS_PER_UNIT:

@@ -203,7 +203,7 @@ def _of_grammar(constraint: Grammar | StructuralTag) -> Recognizer:
 
 
 def _warmed(symbol: Symbol) -> Symbol:
-    """Takes the first step, so that a constraint too deep for it is refused when it compiles."""
+    """Take the first step, so that a constraint too deep for it is refused when it compiles."""
     for lexeme in machine.Position.start(symbol).threads:
         lexeme.step(0)
     return symbol

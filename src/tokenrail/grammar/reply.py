@@ -30,6 +30,8 @@ from tokenrail.types.tools import ToolCall
 
 
 class Parts(NamedTuple):
+    """A reply's text, split into its reasoning, its content and its tool calls."""
+
     reasoning: str | None
     content: str
     calls: list[ToolCall]
@@ -41,7 +43,7 @@ class Parts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """What a request asks for."""
+    """What a request asks its reply to be: the constraint, the tools, and the family's markers."""
 
     constraint: Constraint | None = None
     tools: tuple[tuple[str, JsonSchema], ...] = ()
@@ -64,8 +66,8 @@ class Reply:
 
     @property
     def has_markers(self) -> bool:
-        own = self.format
-        return bool(self.may_think or self.tools or own.before_answer or own.after_answer)
+        markers = self.format
+        return bool(self.may_think or self.tools or markers.before_answer or markers.after_answer)
 
     @property
     def is_judged(self) -> bool:
@@ -96,16 +98,18 @@ class Reply:
 
     def after_reasoning(self, text: str) -> tuple[str | None, int | None]:
         """The reasoning, and where the rest begins. That is None while the reasoning is open."""
-        own = self.format
-        start = 0 if self.is_thinking else own.reasoning_start(text) if own.may_open else None
+        markers = self.format
+        start = (
+            0 if self.is_thinking else markers.reasoning_start(text) if markers.may_open else None
+        )
         if start is None:
             return None, 0
-        reasoning, closed, rest = text[start:].partition(own.think_close)
-        blanks = BLANKS if own.think_gap else ""
+        reasoning, closed, rest = text[start:].partition(markers.think_close)
+        blanks = BLANKS if markers.think_gap else ""
         return reasoning.strip(blanks), len(text) - len(self._past_gap(rest)) if closed else None
 
     def _past_gap(self, text: str) -> str:
-        """A constrained answer may begin with blanks of its own, and so gets no gap before it."""
+        """`text` without the blanks after the reasoning, unless the answer has its own."""
         return text.lstrip(BLANKS) if self.format.think_gap and not self.has_own_blanks else text
 
     @property
@@ -117,10 +121,10 @@ class Reply:
 
     def split(self, text: str) -> Parts:
         reasoning, start = self.after_reasoning(text)
-        text, own, syntax = "" if start is None else text[start:], self.format, self.syntax
-        is_answer = bool(own.before_answer) and text.startswith(own.before_answer)
-        text = text.removeprefix(own.before_answer)
-        bare = text.lstrip(BLANKS) if own.call_gap else text.removeprefix(syntax.lead)
+        text, markers, syntax = "" if start is None else text[start:], self.format, self.syntax
+        is_answer = bool(markers.before_answer) and text.startswith(markers.before_answer)
+        text = text.removeprefix(markers.before_answer)
+        bare = text.lstrip(BLANKS) if markers.call_gap else text.removeprefix(syntax.lead)
         if syntax.is_at_start or self.constraint:
             # Such content may spell the trigger, but it cannot begin as the calls do.
             has_calls = not is_answer and bare.startswith(syntax.trigger)
@@ -130,7 +134,7 @@ class Reply:
             content, calls = syntax.parse(bare if syntax.is_at_start else text, self._tests)
             # Where the trigger is JSON, so may a constrained answer be.
             if calls or not (self.constraint and syntax.is_at_start):
-                content = self._without_end(content.rstrip(BLANKS) if own.call_gap else content)
+                content = self._without_end(content.rstrip(BLANKS) if markers.call_gap else content)
                 return Parts(reasoning, content, calls, True, start or 0)
         return Parts(reasoning, self._without_end(text), [], False, start or 0)
 
@@ -139,7 +143,7 @@ class Reply:
         return {name: functools.partial(self.satisfies, schema) for name, schema in self.tools}
 
     def calls_so_far(self, text: str) -> list[tuple[str, str]]:
-        """`text` begins with the trigger."""
+        """Each call's name and arguments so far. `text` begins with the trigger."""
         return calls_so_far(self.syntax, text, self._tests, self._is_text)
 
     def _is_text(self, tool: str, key: str) -> bool | None:
@@ -233,41 +237,45 @@ def _any_start_of(pieces: tuple[str, ...]) -> Term:
 
 
 def _reply(reply: Reply, constrained: Symbol | None) -> Expression:
-    own, calls = reply.format, _calls(reply) if reply.tools else NOTHING
+    markers, calls = reply.format, _calls(reply) if reply.tools else NOTHING
     if not reply.may_think:
         return _answer_or_calls(reply, constrained, calls, after_reasoning=False)
     rest = _answer_or_calls(reply, constrained, calls, after_reasoning=True)
-    thought = terms.pair(terms.without(own.think_close), literal(own.think_close))
+    thought = terms.pair(terms.without(markers.think_close), literal(markers.think_close))
     if reply.is_thinking:
         return sequence(thought, rest)
     unthought = _answer_or_calls(reply, constrained, calls, after_reasoning=False)
-    return options(sequence(_gap(own.think_gap), literal(own.think_open), thought, rest), unthought)
+    return options(
+        sequence(_gap(markers.think_gap), literal(markers.think_open), thought, rest), unthought
+    )
 
 
 def _answer_or_calls(
     reply: Reply, constrained: Symbol | None, calls: Expression, after_reasoning: bool
 ) -> Expression:
-    own, syntax = reply.format, reply.syntax
-    gap = _gap(own.think_gap if after_reasoning else 0)
-    ending = _any_start_of(own.after_answer)
-    lead = terms.pair(_gap(own.call_gap), literal(syntax.lead))
-    alone = sequence(EMPTY if own.call_gap or reply.has_own_blanks else gap, lead, calls)
+    markers, syntax = reply.format, reply.syntax
+    gap = _gap(markers.think_gap if after_reasoning else 0)
+    ending = _any_start_of(markers.after_answer)
+    lead = terms.pair(_gap(markers.call_gap), literal(syntax.lead))
+    alone = sequence(EMPTY if markers.call_gap or reply.has_own_blanks else gap, lead, calls)
     if reply.least_calls:
         return alone
     if constrained:
-        if own.answer_end:
-            ending = terms.optional(terms.pair(literal(own.answer_end), _ending_after_marker(own)))
+        if markers.answer_end:
+            ending = terms.optional(
+                terms.pair(literal(markers.answer_end), _ending_after_marker(markers))
+            )
         gap = EMPTY if reply.has_own_blanks else gap
-        return options(sequence(gap, literal(own.before_answer), constrained, ending), alone)
+        return options(sequence(gap, literal(markers.before_answer), constrained, ending), alone)
     # Free text must not be mistaken for the start of reasoning, or of a call.
     starts = [
-        own.think_open * (own.may_open and not after_reasoning),
+        markers.think_open * (markers.may_open and not after_reasoning),
         syntax.trigger * bool(reply.tools),
     ]
     marker = terms.either(*map(literal, filter(None, starts)))
     text = terms.negate(terms.cat(_gap(None), marker, EVERYTHING))
-    if own.before_answer:
-        text = terms.cat(gap, literal(own.before_answer), EVERYTHING)
+    if markers.before_answer:
+        text = terms.cat(gap, literal(markers.before_answer), EVERYTHING)
     if syntax.is_at_start or not reply.tools:
         return options(text, alone)
     return options(
@@ -275,8 +283,8 @@ def _answer_or_calls(
     )
 
 
-def _ending_after_marker(own: ReplyFormat) -> Term:
-    return _any_start_of(own.after_answer[len(pieces(own.answer_end)) :])
+def _ending_after_marker(markers: ReplyFormat) -> Term:
+    return _any_start_of(markers.after_answer[len(pieces(markers.answer_end)) :])
 
 
 def _fixed(text: str, name: str = "") -> Term:
@@ -308,13 +316,13 @@ def _calls(reply: Reply) -> Expression:
         arguments: Expression = value
         if rules_of_input := dict(reply.custom_tools).get(name):
             with limits.charged():
-                own = recognizer_of(rules_of_input)
-            if own.has_tokens:
+                recognizer = recognizer_of(rules_of_input)
+            if recognizer.has_tokens:
                 raise ConstraintError(
                     f"The grammar of tool {name!r} names tokens, but a tool's input is text. "
                     "Quote their texts."
                 )
-            arguments = _custom_input(own.symbol, syntax)
+            arguments = _custom_input(recognizer.symbol, syntax)
         elif tags := syntax.arguments:
             arguments = options(*[tagged(shape, syntax, tags) for shape in objects])
         body = sequence(_fixed(syntax.after_name, name), arguments)

@@ -37,7 +37,7 @@ def _grammar_of(custom: Mapping[str, Any]) -> Constraint | None:
 
 
 def as_function(tool: Any) -> Any:
-    """Models know only functions, so a custom tool is one with a single string."""
+    """A tool as a function, which is all that models know. A custom one takes a single string."""
     if (custom := _custom_of(tool)) is None:
         return tool
     rules = _grammar_of(custom) and custom["format"]["grammar"]["definition"]

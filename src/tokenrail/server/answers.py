@@ -21,6 +21,8 @@ from tokenrail.types.results import Logprob, Output, Piece
 
 
 class Answer:
+    """Writes the response to one request of an OpenAI route, whole or as a stream."""
+
     id_prefix = whole_object = chunk_object = ""
 
     def __init__(self, dispatcher: Dispatcher, body: OpenAIBody, requests: list[Request]) -> None:
@@ -139,6 +141,8 @@ def _event(data: dict[str, Any]) -> str:
 
 
 class EventStream(StreamingResponse):
+    """A response of server-sent events, whose generator is closed if the client leaves."""
+
     def __init__(self, events: AsyncIterator[str]) -> None:
         super().__init__(
             events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
@@ -151,6 +155,8 @@ class EventStream(StreamingResponse):
 
 
 class ChatAnswer(Answer):
+    """The response of /v1/chat/completions."""
+
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def content(
@@ -167,7 +173,10 @@ class ChatAnswer(Answer):
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
     def _calls(self, piece: Piece) -> Iterator[dict[str, Any]]:
-        """A function's arguments come in pieces, and a custom tool's input whole."""
+        """Yield a piece's tool calls.
+
+        A function's arguments come in pieces, and a custom tool's input whole.
+        """
         custom = dict(self.requests[0].reply.custom_tools)
         for number, call_id, name, text in piece.calls:
             place: dict[str, Any] = {"index": number} if self.body.stream else {}
@@ -175,8 +184,8 @@ class ChatAnswer(Answer):
             self._arguments[call_id] = self._arguments.get(call_id, "") + text
             if name in custom:
                 if (whole := custom_input(self._arguments[call_id])) is not None:
-                    own = {"name": name, "input": whole}
-                    yield place | {"id": call_id, "type": "custom", "custom": own}
+                    call = {"name": name, "input": whole}
+                    yield place | {"id": call_id, "type": "custom", "custom": call}
             elif is_begun:
                 yield place | {"function": {"arguments": text}}
             else:
@@ -189,6 +198,8 @@ class ChatAnswer(Answer):
 
 
 class CompletionAnswer(Answer):
+    """The response of /v1/completions."""
+
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def content(

@@ -97,6 +97,8 @@ def _content(block: Block) -> Data:
 
 
 class _Answer(BlockAnswer):
+    """The response of /v1/messages."""
+
     def _begun(self) -> Data:
         return {
             "id": f"msg_{secrets.token_hex(12)}",

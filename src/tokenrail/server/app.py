@@ -69,7 +69,7 @@ def create_app(dispatcher: Dispatcher) -> fastapi.FastAPI:
 
 
 def require_free_port(host: str, port: int) -> None:
-    """Asked before the model loads, which can take minutes."""
+    """Refuse a port that is taken, before the model loads, which can take minutes."""
     try:
         socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -13,6 +13,8 @@ Kind = Literal["reasoning", "text", "call", "custom"]
 
 @dataclass
 class Block:
+    """One part of a reply: its reasoning, its text, or a tool call."""
+
     kind: Kind
     index: int
     # Of a call, its arguments in JSON. Of a custom tool's, that until it is over.
@@ -25,7 +27,7 @@ Event = tuple[Literal["start", "delta", "stop"], Block, str]
 
 
 def as_piece(output: Output, index: int = 0) -> Piece:
-    """The whole output at once."""
+    """A finished output as one piece of a stream."""
     calls = [
         CallPiece(at, call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
         for at, call in enumerate(output.tool_calls)
@@ -35,7 +37,7 @@ def as_piece(output: Output, index: int = 0) -> Piece:
 
 
 def custom_input(arguments: str) -> str | None:
-    """None until the call is whole."""
+    """The input in a custom tool's arguments, or None until the call is whole."""
     try:
         return json.loads(arguments)["input"]
     except ValueError:
@@ -43,7 +45,10 @@ def custom_input(arguments: str) -> str | None:
 
 
 def is_cut_off(output: Output) -> bool:
-    """Clients know no other way to say that an output is not whole."""
+    """Whether to report that the output ran out of tokens.
+
+    An invalid output is reported so too, as clients know no other way to say that it is not whole.
+    """
     is_broken = output.valid is False and output.finish_reason != "tool_calls"
     return is_broken or output.finish_reason == "length"
 
@@ -54,6 +59,8 @@ def verdict_of(output: Output) -> dict[str, Any]:
 
 
 class Blocks:
+    """Gathers an output's pieces into blocks, and gives the events of each."""
+
     def __init__(self, request: Request) -> None:
         self._custom = dict(request.reply.custom_tools)
         self.all: list[Block] = []

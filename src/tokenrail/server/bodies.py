@@ -95,17 +95,24 @@ class Body(SampledBody):
         guided = {
             kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")
         }
-        own = [("json", self.json_schema), ("grammar", self.grammar or None)]
-        return constraint_of(self.response_format, self.structured_outputs, [*guided.items(), *own])
+        given = [("json", self.json_schema), ("grammar", self.grammar or None)]
+        return constraint_of(
+            self.response_format, self.structured_outputs, [*guided.items(), *given]
+        )
 
     def sampling(self, *, masks_alone: bool, **defaults: Any) -> SamplingParams:
-        """With `masks_alone`, the samples are the policy's own, as RL needs."""
+        """The request's sampling options, over `defaults`.
+
+        With `masks_alone`, the samples are the policy's own, as RL needs.
+        """
         if masks_alone:
             defaults |= {"on_length": "truncate", "jump_forward": False}
         return SamplingParams(**defaults | self.sampling_options())
 
 
 class ChatTemplateFields(pydantic.BaseModel):
+    """The fields that choose a chat template and its arguments."""
+
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
@@ -129,6 +136,8 @@ class StreamOptions(pydantic.BaseModel):
 
 
 class OpenAIBody(Body):
+    """The fields that OpenAI's two completion routes share."""
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     ignore_eos: bool | None = None
@@ -145,6 +154,8 @@ class OpenAIBody(Body):
 
 
 class ChatBody(OpenAIBody, ChatFields):
+    """The body of /v1/chat/completions."""
+
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -160,6 +171,8 @@ class ChatBody(OpenAIBody, ChatFields):
 
 
 class CompletionBody(OpenAIBody):
+    """The body of /v1/completions."""
+
     prompt: str | list[str] | list[pydantic.StrictInt] | list[list[pydantic.StrictInt]]
     logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     echo: bool | None = None
@@ -184,7 +197,7 @@ class RolloutBody(Body):
     generation_kwargs: dict[str, Any] | None = None
 
     def resolved(self) -> Self:
-        """With `generation_kwargs` laid over the other fields, and the regex over both."""
+        """The body with `generation_kwargs` laid over its other fields, and the regex over both."""
         fields = self.model_dump(exclude_unset=True) | (self.generation_kwargs or {})
         if "guided_decoding" in fields:
             fields["structured_outputs"] = fields.pop("guided_decoding")

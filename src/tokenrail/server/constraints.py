@@ -53,7 +53,10 @@ def constraint_of(
     structured_outputs: dict[str, Any] | None,
     guided: list[tuple[str, Any]],
 ) -> Constraint | None:
-    """`guided` has the kind and the value of each field that holds one constraint."""
+    """The request's one constraint, if any, in whichever spelling it has.
+
+    `guided` has the kind and the value of each field that holds one constraint.
+    """
     found = [(kind, value) for kind, value in guided if value is not None]
     found += _of_response_format(response_format) if response_format is not None else []
     options = {

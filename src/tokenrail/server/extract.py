@@ -22,6 +22,8 @@ class Example(pydantic.BaseModel):
 
 
 class ExtractBody(SampledBody, ChatTemplateFields):
+    """The body of /v1/extract."""
+
     texts: str | list[str]
     record_schema: dict[str, Any] | pydantic.StrictBool = Field(alias="schema")
     examples: list[Example] | None = None
@@ -29,7 +31,7 @@ class ExtractBody(SampledBody, ChatTemplateFields):
 
 
 def _as_json(output: Output[Any]) -> str:
-    """The value is the model's own JSON text, so that no digit of a number is lost."""
+    """One output as JSON. Its value is the model's own text, so no digit of a number is lost."""
     fields = {pointer: dataclasses.asdict(report) for pointer, report in output.fields.items()}
     rest = {"valid": output.valid, "error": output.error, "fields": fields}
     value = output.text if output.valid else "null"

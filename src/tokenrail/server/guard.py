@@ -13,6 +13,8 @@ _OPEN_PATHS = ("/", "/health", "/health/", "/metrics")
 
 
 class Guard:
+    """ASGI middleware that checks the key and the body's size, and counts the responses."""
+
     def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics) -> None:
         self._app, self._settings, self._metrics = app, settings, metrics
 

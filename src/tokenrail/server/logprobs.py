@@ -19,7 +19,7 @@ def alternatives(entry: Logprob, is_constrained: bool) -> tuple[Logprob, ...]:
 
 
 class LogprobWriter:
-    """For one choice, whose entries come in order."""
+    """Writes one choice's logprobs in OpenAI's formats. Its entries must come in order."""
 
     def __init__(
         self, tokenizer: Tokenizer, is_constrained: bool, as_ids: bool, with_details: bool = False
@@ -63,7 +63,10 @@ class LogprobWriter:
         return {"content": content, "refusal": None}
 
     def for_completion(self, entries: list[Logprob], first: int | None = None) -> dict[str, Any]:
-        """`first` is the token that an echoed prompt begins with, which nothing predicts."""
+        """The logprobs as /v1/completions has them.
+
+        `first` is the token that an echoed prompt begins with, which nothing predicts.
+        """
         unscored = [] if first is None else [Logprob(first, 0.0, 0.0)]
         offsets = []
         for entry in [*unscored, *entries]:

@@ -25,8 +25,10 @@ def _with_stop_ids(request: Request, body: OpenAIBody) -> Request:
     if request.compiled:
         name = "ignore_eos" if body.ignore_eos else "stop_token_ids"
         raise Refusal(f"{name} cannot be combined with a constraint or tools. Remove it.", name)
-    own = () if body.ignore_eos else request.stop_ids
-    return dataclasses.replace(request, stop_ids=frozenset([*own, *(body.stop_token_ids or ())]))
+    default_ids = () if body.ignore_eos else request.stop_ids
+    return dataclasses.replace(
+        request, stop_ids=frozenset([*default_ids, *(body.stop_token_ids or ())])
+    )
 
 
 def chat_request(dispatcher: Dispatcher, body: ChatBody) -> Request:

@@ -56,12 +56,12 @@ def _as_chat(body: Data) -> Data:
 
 
 def _tool(tool: Data) -> Data:
-    kind, own = tool["type"], {key: value for key, value in tool.items() if key != "type"}
+    kind, fields = tool["type"], {key: value for key, value in tool.items() if key != "type"}
     if kind not in ("function", "custom"):
         raise Refusal(f"tools has one of type {kind!r}. Use function or custom tools.", "tools")
-    if (own.get("format") or {}).get("type") == "grammar":
-        own["format"] = {"type": "grammar", "grammar": own["format"]}
-    return {"type": kind, kind: {key: value for key, value in own.items() if value is not None}}
+    if (fields.get("format") or {}).get("type") == "grammar":
+        fields["format"] = {"type": "grammar", "grammar": fields["format"]}
+    return {"type": kind, kind: {key: value for key, value in fields.items() if value is not None}}
 
 
 def _choice(choice: Data) -> Data:
@@ -71,7 +71,7 @@ def _choice(choice: Data) -> Data:
 
 
 def _add_item(messages: list[Data], item: Data) -> None:
-    """The items of one turn of the model's make up one message."""
+    """Add an item of `input` to `messages`. Those of one turn of the model's make one message."""
     kind = item.get("type") or "message"
     if kind in ("function_call_output", "custom_tool_call_output"):
         content = text_parts(item["output"], "input")
@@ -97,6 +97,8 @@ def _add_item(messages: list[Data], item: Data) -> None:
 
 
 class _Answer(BlockAnswer):
+    """The response of /v1/responses."""
+
     def __init__(
         self, dispatcher: Dispatcher, chat: ChatBody, request: Request, body: Data
     ) -> None:
@@ -124,8 +126,8 @@ class _Answer(BlockAnswer):
         if block.call_id:
             return item | {"call_id": block.call_id, "name": block.name, key: block.text}
         item["content"] = [self._part(block)] if is_done else []
-        own: Data = {"role": "assistant"} if block.kind == "text" else {"summary": []}
-        return item | own
+        fields: Data = {"role": "assistant"} if block.kind == "text" else {"summary": []}
+        return item | fields
 
     def whole(self, output: Output) -> Data:
         read, written = len(self.request.prompt), len(output.token_ids)

@@ -8,6 +8,8 @@ from tokenrail.types.validation import Settings
 
 
 class ServerSettings(Settings):
+    """The server's name for its model, its key and its limits."""
+
     served_model_name: str
     api_key: str | None = Field(default=None, min_length=1)
     logprobs_mode: Literal["raw", "constrained"] = "raw"

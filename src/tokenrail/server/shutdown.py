@@ -13,6 +13,8 @@ _POLL_SECONDS = 0.2
 
 
 class DrainingServer(uvicorn.Server):
+    """A server that finishes the requests under way when it is told to stop."""
+
     def __init__(self, config: uvicorn.Config, has_work: Callable[[], bool]) -> None:
         super().__init__(config)
         self._has_work = has_work

@@ -23,7 +23,7 @@ _UNREPORTED = ("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"
 
 
 def text_parts(content: Any, field: str) -> str:
-    """A string, or a list of parts that are all text."""
+    """The text of `content`, which is a string or a list of parts that are all text."""
     if content is None or isinstance(content, str):
         return content or ""
     for part in content:
@@ -35,7 +35,7 @@ def text_parts(content: Any, field: str) -> str:
 
 
 def as_response_format(given: Data | None) -> Data | None:
-    """On these routes the schema stands beside the type."""
+    """Translate a format whose schema stands beside its type into a `response_format`."""
     if given and given["type"] == "json_schema":
         return {"type": "json_schema", "json_schema": {"schema": given["schema"]}}
     return given
@@ -63,6 +63,8 @@ async def prepared(
 
 
 class BlockAnswer:
+    """Writes a response that is made of blocks, whole or as a stream."""
+
     def __init__(self, dispatcher: Dispatcher, chat: ChatBody, request: Request) -> None:
         self.dispatcher, self.chat, self.request = dispatcher, chat, request
         self.blocks = Blocks(request)

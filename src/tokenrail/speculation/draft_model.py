@@ -10,6 +10,8 @@ from tokenrail.types.backend import BackendType
 
 
 class ModelDrafter(Drafter):
+    """Guesses with a smaller model."""
+
     def __init__(self, runner: Runner, backend: BackendType, *limits: int) -> None:
         super().__init__(*limits)
         self._runner, self._backend = runner, backend

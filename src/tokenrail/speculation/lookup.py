@@ -36,6 +36,8 @@ class _Text:
 
 
 class LookupDrafter(Drafter):
+    """Guesses the tokens that followed the same n-gram earlier in the sequence."""
+
     def __init__(self, vocabulary: Vocabulary, sizes: range, *limits: int) -> None:
         super().__init__(*limits)
         self._vocabulary, self._sizes = vocabulary, sizes

@@ -31,6 +31,8 @@ _GRAMMAR_FOLDERS = (_PACKAGE / "grammars", _PACKAGE.parent.parent / "grammars")
 
 
 class Constraint:
+    """What an output must obey. It is plain data, and equal constraints compile once."""
+
     # Whether it is a schema that was made for one text, and may hold its words. It is compiled with
     # that text's `Source`, and no shared cache keeps it.
     is_one_off = False
@@ -356,7 +358,7 @@ KINDS: dict[str, Callable[[Any], Constraint]] = {
 
 
 def require_no_quotes(constraint: Constraint) -> None:
-    """For where there is no prompt."""
+    """Refuse a constraint that has quotes, where there is no text to quote from."""
     if constraint.has_quotes:
         raise ConstraintError(
             f"A Quote ({QUOTE_KEYWORD}) needs a text to quote from, and there is none here. Use "
@@ -365,7 +367,7 @@ def require_no_quotes(constraint: Constraint) -> None:
 
 
 def as_constraint(given: Any) -> Constraint:
-    """Lets a bare schema, pydantic class or Enum stand for its constraint."""
+    """The constraint that `given` stands for. It may be a bare schema, pydantic class or Enum."""
     if isinstance(given, Constraint):
         return given
     if isinstance(given, enum.EnumType):

@@ -9,6 +9,8 @@ from tokenrail.errors import RequestError
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call that a model made: a tool's name, its arguments, and an id."""
+
     name: str
     arguments: dict[str, Any]
     id: str = field(default="", compare=False)

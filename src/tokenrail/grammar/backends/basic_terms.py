@@ -41,7 +41,7 @@ def exactly(term: Term) -> Term | None:
 
 
 def _written_size(term: Term, known: dict[Term, int]) -> int:
-    """Eliminating states shares parts, which a text has to repeat."""
+    """The number of parts in `term` once its shared parts are written out each time."""
     if term not in known:
         parts = chain(term) if term.kind is Kind.CAT else term.args
         known[term] = 1 + sum(_written_size(p, known) for p in parts if isinstance(p, Term))

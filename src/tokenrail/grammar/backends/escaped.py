@@ -9,7 +9,10 @@ from tokenrail.grammar.regex.terms import Term
 
 
 def escaped(symbol: Symbol) -> Symbol:
-    """A lookahead may be lost on the way, so the result needs a judge."""
+    """The symbol for the texts of `symbol`, escaped for a JSON string.
+
+    A lookahead may be lost on the way, so the result needs a judge.
+    """
     definitions = Lowering(symbol, is_flat=False).definitions
     return rules.build("r0", {name: _escaped(body) for name, body in definitions.items()})
 

@@ -39,7 +39,7 @@ def _limited(write: Callable[_Arguments, str]) -> Callable[_Arguments, str]:
 
 
 class _Regex:
-    """The syntax of Rust's regex crate."""
+    """Writes expressions in the syntax of Rust's regex crate."""
 
     empty, joiner, group = "", "", "(?:{})"
 
@@ -108,6 +108,8 @@ class _Regex:
 
 
 class _Gbnf(_Regex):
+    """Writes expressions in GBNF."""
+
     empty, joiner, group = '""', " ", "({})"
 
     def _charset(self, charset: Charset) -> str:
@@ -117,8 +119,16 @@ class _Gbnf(_Regex):
 
 
 class _GbnfWithLoops(_Gbnf):
-    """xgrammar's masks are a thousand times quicker for `r ::= a r | b r | c` than for `(a | b)*
-    c`."""
+    """Writes GBNF in which a loop is a recursive rule.
+
+    xgrammar's masks are a thousand times quicker for `r ::= a r
+
+    b r
+
+    c` than for `(a
+
+    b)* c`.
+    """
 
     def __init__(self) -> None:
         super().__init__(_LARGEST_GBNF_COUNT)
@@ -142,19 +152,24 @@ class _GbnfWithLoops(_Gbnf):
 
 
 class _Lark(_Gbnf):
-    """Each character is a terminal, so that a greedy lexer has nothing to decide."""
+    """Writes Lark with a terminal for each character, so a greedy lexer has nothing to decide."""
 
     def _charset(self, charset: Charset) -> str:
         return f"/{_Regex._charset(self, charset)}/"
 
 
 class _LarkWithLexemes(_Lark):
+    """Writes Lark with a terminal for each term."""
+
     def _term(self, term: Term) -> str:
         return self.empty if term is EMPTY else f"/{_Regex().write(term)}/"
 
 
 class ExportedGrammar:
-    """Each notation may allow more than the constraint, as tokenrail checks every token itself."""
+    """A constraint in the notations that other grammar back ends read.
+
+    Each may allow more than the constraint does, as tokenrail checks every token itself.
+    """
 
     def __init__(self, symbol: Symbol) -> None:
         self._symbol = symbol
@@ -188,7 +203,10 @@ class ExportedGrammar:
 
     @_limited
     def regex(self, most_states: int = sys.maxsize) -> str:
-        """Raises ConstraintError if the constraint is recursive, or its automaton is too large."""
+        """The constraint as one regex.
+
+        Raises ConstraintError if the constraint is recursive, or its automaton is too large.
+        """
         term = expressions.inline_regular_rules(self._lower(is_flat=True).definitions).get("r0")
         if term is None:
             raise ConstraintError("it is recursive, so no regex describes it")

@@ -15,6 +15,8 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 class _Source:
+    """An llguidance matcher as a `MaskSource`."""
+
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 
@@ -55,6 +57,8 @@ class _Tokens:
 
 
 class LLGuidanceBackend:
+    """Gets masks from llguidance."""
+
     def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
         self._tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(_Tokens(token_bytes, tokenizer))

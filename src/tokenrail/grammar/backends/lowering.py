@@ -36,7 +36,10 @@ def _any_of(parts: Iterable[Expression]) -> Expression:
 
 
 class Lowering:
-    """`definitions` has the rules, the first being the start. `is_loose` says they allow too much.
+    """Rewrites a symbol as plain context-free rules.
+
+    `definitions` has the rules, the first being the start. `is_loose` says that they allow too
+    much.
 
     With `is_flat`, a value that may be anything is a scalar, so that the rules do not recurse.
     """

@@ -5,6 +5,8 @@ from tokenrail.tokenizer.base import Tokenizer
 
 
 class NativeBackend:
+    """Leaves the masks to tokenrail's own parser."""
+
     def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
         pass
 

@@ -19,6 +19,8 @@ _END = "\U0010fffe\U0010ffff"
 
 
 class _Source:
+    """A place in an outlines-core index as a `MaskSource`."""
+
     def __init__(self, index: Any, states: list[int]) -> None:
         self._index, self._states = index, states
 
@@ -41,6 +43,8 @@ class _Source:
 
 
 class OutlinesBackend:
+    """Gets masks from outlines-core."""
+
     def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
         # SGLang pins a release from before this interface.
         version = importlib.metadata.version("outlines-core")

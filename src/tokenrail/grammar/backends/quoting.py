@@ -22,7 +22,10 @@ _QUOTE = literal('"')
 
 
 def gbnf_with_quotes(symbol: Symbol) -> str:
-    """It may allow more than the constraint does. Raises ConstraintError if it is too large."""
+    """Write `symbol` as GBNF in which each quote is a span of its source.
+
+    It may allow more than the constraint does. Raises ConstraintError if it is too large.
+    """
     return _QuotingGrammar(symbol).gbnf()
 
 

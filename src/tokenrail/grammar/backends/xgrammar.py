@@ -13,6 +13,8 @@ from tokenrail.tokenizer.base import Tokenizer
 
 
 class _Source:
+    """An xgrammar matcher as a `MaskSource`."""
+
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 
@@ -30,6 +32,8 @@ class _Source:
 
 
 class XGrammarBackend:
+    """Gets masks from xgrammar."""
+
     def __init__(self, token_bytes: list[bytes], tokenizer: Tokenizer) -> None:
         stop_ids = list(tokenizer.stop_ids) or None
         info = xgrammar.TokenizerInfo(token_bytes, xgrammar.VocabType.RAW, stop_token_ids=stop_ids)

@@ -38,7 +38,7 @@ Definitions = dict[str, Expression]
 def across_terms(
     start: Expression, definitions: Definitions
 ) -> tuple[Expression, Definitions] | None:
-    """None if the rules can stay as they are."""
+    """Rewrite the rules so that no term looks outside itself. None if they can stay as they are."""
     leaves = _leaves(start, definitions)
     if not any(map(automata.has_assertion, leaves)):
         return None
@@ -56,6 +56,8 @@ def _leaves(start: Expression, definitions: Definitions) -> list[Term]:
 
 
 class _Rewriter:
+    """Splits each rule by the situations in which it begins and ends."""
+
     def __init__(self, plain: PlainRules, leaves: list[Term]) -> None:
         self._plain, self._leaves = plain, leaves
         self._watched = tuple(sorted({charset for leaf in leaves for charset in leaf.behind}))
@@ -75,8 +77,8 @@ class _Rewriter:
         return charsets.of(span for edges in steps for chars, _ in edges for span in chars)
 
     def is_needed(self) -> bool:
-        own = filter(automata.has_assertion, self._leaves)
-        ends = {end for leaf in own for end in self._term(leaf, self._start)}
+        asserting = filter(automata.has_assertion, self._leaves)
+        ends = {end for leaf in asserting for end in self._term(leaf, self._start)}
         return self._looks_behind or ends != {self._start} or self._is_narrowed
 
     def result(self) -> tuple[Expression, Definitions]:
@@ -118,18 +120,20 @@ class _Rewriter:
         return {begin: EMPTY} if item is EMPTY else {**self._term(item, begin)}
 
     def _symbol(self, item: Expression, begin: _Situation) -> dict[_Situation, Expression]:
-        """A token, or JSON. Its first character must settle what is owed."""
+        """Read a token or JSON, whose first character must settle any open assertion."""
         assert isinstance(item, Symbol)
         first = Position.start(item).next_bytes
         starts = charsets.of((byte, byte) for byte in range(128) if first >> byte & 1)
         edges = derivatives.step(*begin)[0]
-        own = {automata.settled(to) for chars, to in edges if charsets.intersect(chars, starts)}
+        outcomes = {
+            automata.settled(to) for chars, to in edges if charsets.intersect(chars, starts)
+        }
         is_covered = not charsets.intersect(
             starts, charsets.complement(charsets.of(r for c, _ in edges for r in c))
         )
-        if not self._looks_behind and begin.owed is not EVERYTHING and own <= {NOTHING}:
+        if not self._looks_behind and begin.owed is not EVERYTHING and outcomes <= {NOTHING}:
             return {}
-        if not self._looks_behind and own <= {EVERYTHING} and is_covered:
+        if not self._looks_behind and outcomes <= {EVERYTHING} and is_covered:
             return {self._start: item}
         raise ConstraintError(
             "A lookahead, a lookbehind or a word boundary that sees past its terminal cannot look "
@@ -137,7 +141,7 @@ class _Rewriter:
         )
 
     def _term(self, term: Term, begin: _Situation) -> dict[_Situation, Term]:
-        """Its texts, by the situation that they leave."""
+        """The texts of `term` from `begin`, by the situation that they leave."""
         if (term, begin) not in self._of_terms:
             first = (terms.pair(terms.ahead(begin.owed), term), begin.previous)
             automaton = automata.explore(first, self._watched, self._is_plain)
@@ -145,8 +149,8 @@ class _Rewriter:
             finals = defaultdict(list)
             for state, end in ends.items():
                 finals[end].append(state)
-            own = {end: automaton.ending_in(states) for end, states in finals.items()}
-            self._of_terms[term, begin] = {end: each[first] for end, each in own.items()}
+            by_end = {end: automaton.ending_in(states) for end, states in finals.items()}
+            self._of_terms[term, begin] = {end: each[first] for end, each in by_end.items()}
         return self._of_terms[term, begin]
 
     def _is_plain(self, term: Term) -> bool:
@@ -155,7 +159,10 @@ class _Rewriter:
     def _situations(
         self, conditions: dict[State, Term], follows: Charset
     ) -> dict[State, _Situation]:
-        """Where the term may end. A condition that the next character settles gets one form."""
+        """The situation after each state in which a term may end.
+
+        Conditions that the next character settles alike get one form.
+        """
         verdicts = {}
         for state, condition in conditions.items():
             checkpoint(2)

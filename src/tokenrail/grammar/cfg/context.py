@@ -22,7 +22,10 @@ Reference = str | int | range
 
 
 class Context:
-    """Without `names` any token will do, which is enough to tell whether a grammar compiles."""
+    """Resolves a grammar's tokens and JSON Schemas, and records which it has used.
+
+    Without `names` any token will do, which is enough to tell whether a grammar compiles.
+    """
 
     def __init__(
         self, names: TokenNames | None, compile_schema: Callable[[JsonSchema], Recognizer]
@@ -40,13 +43,13 @@ class Context:
         return self.schemas[-1]
 
     def json(self, schema: JsonSchema) -> Symbol:
-        own = self.schema(schema)
+        recognizer = self.schema(schema)
         # Whether the masks leave something to the final judge is known once all of it is compiled.
         with limits.charged():
-            has_checks = bool(own.run_time_checks())
-        if has_checks and own.needs_proof():
-            return self.judged(own.symbol, lambda text: own.problem(text) is None)
-        return own.symbol
+            has_checks = bool(recognizer.run_time_checks())
+        if has_checks and recognizer.needs_proof():
+            return self.judged(recognizer.symbol, lambda text: recognizer.problem(text) is None)
+        return recognizer.symbol
 
     def judged(self, symbol: Symbol, passes: Callable[[str], bool]) -> Symbol:
         self.has_judges = True
@@ -56,7 +59,7 @@ class Context:
         return self._token_set(tuple(references), False)
 
     def other_than(self, references: Iterable[Reference]) -> Expression:
-        """Any other token but a stop token."""
+        """Any one token that is neither among `references` nor a stop token."""
         return self._token_set(tuple(references), True)
 
     def _make_token_set(self, references: tuple[Reference, ...], is_negated: bool) -> Expression:

@@ -40,7 +40,7 @@ def on_tokens(
 
 
 def _around(call: Expression, free: Term, loops: bool) -> Expression:
-    """`call` begins with its own free text."""
+    """Free text with one call in it, or any number if `loops`. `call` has its own leading text."""
     if call is NOTHING:
         return free
     return sequence(repetition(call), free) if loops else options(call, free)

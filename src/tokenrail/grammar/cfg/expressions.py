@@ -82,7 +82,7 @@ def substring(chunks: Iterable[str]) -> Term:
 
 
 def leaves_of(expression: Expression) -> list[Term | Symbol | str]:
-    """Its terms, symbols and names of rules."""
+    """The terms, symbols and names of rules in `expression`."""
     leaves: list[Term | Symbol | str] = []
     pending, seen = [expression], set()
     for part in pending:
@@ -119,7 +119,10 @@ def substitute(expression: Expression, known: dict[str, Term]) -> Expression:
 
 
 def inline_regular_rules(definitions: dict[str, Expression]) -> dict[str, Term]:
-    """Long lexemes make for cheap masks. Returns the rules that became terms."""
+    """Turn the regular rules into terms, and write them out where they are used. Returns them.
+
+    Long lexemes make for cheap masks.
+    """
     checkpoint(len(definitions) // 2)
     regular: dict[str, Term] = {}
     waiting = {name: _names_in(body) - {name} for name, body in definitions.items()}

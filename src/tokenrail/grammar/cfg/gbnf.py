@@ -22,6 +22,8 @@ def is_gbnf(source: str) -> bool:
 
 
 class _Gbnf(Reader):
+    """Reads a grammar in GBNF."""
+
     pattern = re.compile(
         rf"(?P<blank>\s+|#[^\n]*)|(?P<head>{_HEAD})|(?P<macro>(?:{'|'.join(macros.NAMES)})\()"
         rf"|(?P<name>{_NAME})"
@@ -59,9 +61,9 @@ class _Gbnf(Reader):
         self, name: str, head: Token, attributes: str, definitions: dict[str, Expression]
     ) -> Expression:
         def body() -> Term:
-            if (own := expressions.inline_regular_rules(dict(definitions)).get(name)) is None:
+            if (term := expressions.inline_regular_rules(dict(definitions)).get(name)) is None:
                 raise self.error(head, "a rule with these options cannot be recursive")
-            return own
+            return term
 
         def terminal(_: str) -> Term:
             raise self.error(head, "suffix and stop are options of Lark's rules alone")
@@ -125,7 +127,7 @@ class _Gbnf(Reader):
             raise self.error(token, str(error).rstrip(".")) from None
 
     def _arguments(self, depth: int) -> tuple[list[macros.Value], dict[str, macros.Value]]:
-        """Up to the closing bracket."""
+        """Read a macro's arguments, up to the closing bracket."""
         limits.require(depth, "nesting", limits.NESTING)
         values, named = [], {}
         while not self.take_if(")"):

@@ -13,6 +13,8 @@ from tokenrail.grammar.regex import python, terms
 
 @dataclass(frozen=True)
 class RuleName:
+    """A macro's argument that names a rule, as against a string."""
+
     text: str
 
 

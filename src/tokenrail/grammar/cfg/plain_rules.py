@@ -15,7 +15,7 @@ _MOST_ROUNDS = 256
 
 
 class PlainRules:
-    """An item is a term, a symbol, or the name of a rule."""
+    """A grammar with two items in each option. An item is a term, a symbol or a rule's name."""
 
     def __init__(self, start: Expression, definitions: dict[str, Expression]) -> None:
         self.options: dict[str, list[tuple[Expression, Expression]]] = {}

@@ -31,7 +31,10 @@ class Token(NamedTuple):
 
 
 class Reader:
-    """A subclass gives the pattern of its tokens, with one named group for each kind."""
+    """Reads the tokens of a grammar's text, and what GBNF and Lark have in common.
+
+    A subclass gives the pattern of its tokens, with one named group for each kind.
+    """
 
     pattern: re.Pattern[str]
 
@@ -73,7 +76,10 @@ class Reader:
         return self.upcoming.text == text and bool(self._tokens.pop())
 
     def tokens_named(self, token: Token, context: Context) -> Expression:
-        """Of `<name>` or `<[1,5-9]>`. With `!` before it or `^` before the ids, any other token."""
+        """The model's tokens that `<name>` or `<[1,5-9]>` stands for.
+
+        With `!` before it or `^` before the ids, it stands for any other token.
+        """
         is_negated, text = token.text.startswith("!"), token.text.removeprefix("!")
         references: list[Reference] = [text]
         if text.startswith("<[") and text.endswith("]>"):
@@ -93,21 +99,21 @@ class Reader:
     ) -> Term | None:
         """A rule's texts under its options, or None if those change nothing."""
         # Captures only name parts of the text.
-        own = {key: value for key, value in _ATTRIBUTE.findall(written) if "capture" not in key}
-        for key in own.keys() - {"lazy", "suffix", "stop", "max_chars"}:
+        given = {key: value for key, value in _ATTRIBUTE.findall(written) if "capture" not in key}
+        for key in given.keys() - {"lazy", "suffix", "stop", "max_chars"}:
             raise self.error(head, f"the option {key} is not supported; remove it")
-        if not own:
+        if not given:
             return None
         term = body()
-        if "max_chars" in own:
-            most = self.counts(Token("", f"{{{own['max_chars']}}}", head.position))[0]
+        if "max_chars" in given:
+            most = self.counts(Token("", f"{{{given['max_chars']}}}", head.position))[0]
             term = terms.both(term, terms.repeat(ANY, 0, most))
-        if own.get("stop", '""') != '""':
+        if given.get("stop", '""') != '""':
             # The stop itself is no part of the output.
-            term = terms.both(term, terms.negate(terms.containing(terminal(own["stop"]))))
-        if "suffix" in own:
-            term = terms.pair(term, terminal(own["suffix"]))
-        if own.keys() & {"lazy", "suffix"}:
+            term = terms.both(term, terms.negate(terms.containing(terminal(given["stop"]))))
+        if "suffix" in given:
+            term = terms.pair(term, terminal(given["suffix"]))
+        if given.keys() & {"lazy", "suffix"}:
             term = terms.both(term, terms.negate(terms.cat(term, ANY, EVERYTHING)))
         return term
 

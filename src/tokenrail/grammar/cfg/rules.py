@@ -28,14 +28,14 @@ def _readable(item: Item) -> lexemes.Lexeme | Symbol:
 
 
 def _reader_of(part: Expression) -> lexemes.Lexeme | Symbol:
-    """For a term, or the parts that it is split into."""
+    """The lexeme of a term, or the symbol for the parts that one was split into."""
     if isinstance(part, Term):
         return runs.lexeme_of(part)
     return _build(part, {})
 
 
 class Rule(Symbol):
-    """Any of `options`, between `low` and `high` times."""
+    """A symbol that reads any of `options`, between `low` and `high` times."""
 
     __slots__ = ("_readers", "high", "low", "one_round", "options")
 
@@ -51,7 +51,10 @@ class Rule(Symbol):
     def read_once(self, then: Continuation) -> list[Step]:
         if self._readers is None:
             self._readers = [tuple(map(_readable, option)) for option in self.options]
-        return [(own[0], InRule(own, 1, then) if len(own) > 1 else then) for own in self._readers]
+        return [
+            (items[0], InRule(items, 1, then) if len(items) > 1 else then)
+            for items in self._readers
+        ]
 
     def shortest(self) -> bytes:
         return (self.one_round or b"") * self.low
@@ -62,6 +65,8 @@ class Rule(Symbol):
 
 
 class _Rounds(Continuation):
+    """What remains of a repeated rule after `count` rounds."""
+
     __slots__ = ("_count", "_rule", "_then")
     has_twins = True
 
@@ -143,11 +148,12 @@ def _build(start: Expression, definitions: dict[str, Expression]) -> Rule:
 
 
 def _find_shortest(rules: list[Rule]) -> None:
-    own = set(rules)
+    """Find each rule's shortest text, and drop the options that have none."""
+    members = set(rules)
     callers = defaultdict(set)
     for rule in rules:
         for option in rule.options:
-            for item in own.intersection(option):
+            for item in members.intersection(option):
                 callers[item].add(rule)
 
     def spell(item: Item) -> bytes | None:

@@ -18,6 +18,8 @@ _SHORTEST_RUN = 4
 
 
 class _Outline(NamedTuple):
+    """Whether a term has a run, and how its parts meet the commonest letter."""
+
     has_run: bool
     # Whether a match may begin with that letter, and whether a whole match may go on with it.
     begins: bool
@@ -40,12 +42,15 @@ def lexeme_of(term: Term) -> lexemes.Lexeme:
 
 
 def split(term: Term) -> Expression:
-    """The same texts. It stays whole where a token could end one of its parts almost anywhere."""
+    """An equal expression in which each counted run is a term of its own.
+
+    `term` stays whole where a token could end one of its parts almost anywhere.
+    """
     if (
         not (term.is_basic and term.has_counts)
         or _is_run(term)
-        or not (own := _outline(term)).has_run
-        or not own.is_clean
+        or not (outline := _outline(term)).has_run
+        or not outline.is_clean
     ):
         return term
     if term.kind is Kind.REPEAT:
@@ -85,15 +90,15 @@ def _find_outline(term: Term) -> _Outline:
         )
     parts = term.args if term.kind is not Kind.CAT else terms.chain(term)
     checkpoint(len(parts) // 8)
-    own = list(map(_outline, parts))
-    has_run, is_clean = any(o.has_run for o in own), all(o.is_clean for o in own)
+    outlines = list(map(_outline, parts))
+    has_run, is_clean = any(o.has_run for o in outlines), all(o.is_clean for o in outlines)
     if term.kind is not Kind.CAT:
-        begins = any(o.begins for o in own)
-        goes_on = any(o.goes_on for o in own) or (begins and not term.least)
+        begins = any(o.begins for o in outlines)
+        goes_on = any(o.goes_on for o in outlines) or (begins and not term.least)
         return _Outline(has_run, begins, goes_on, is_clean)
     begins = goes_on = False
     is_empty_so_far = True
-    for part, outline in zip(parts, own, strict=True):
+    for part, outline in zip(parts, outlines, strict=True):
         is_clean &= not (has_run and goes_on and outline.begins)
         begins |= is_empty_so_far and outline.begins
         goes_on = outline.goes_on or (goes_on and not part.least)

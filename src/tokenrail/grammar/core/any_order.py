@@ -8,7 +8,9 @@ from tokenrail.pacing import checkpoint
 
 
 class AnyOrder(Symbol):
-    """`required` has a bit for each member that must come. `other` may come any number of times.
+    """A symbol that reads `members` in any order, each at most once.
+
+    `required` has a bit for each member that must come. `other` may come any number of times.
 
     With `is_ordered` they keep the order of `members` after all, and `other` comes last.
     """
@@ -36,7 +38,7 @@ class AnyOrder(Symbol):
         return self.missing(0, 0)
 
     def missing(self, used: int, count: int) -> bytes:
-        """The fewest members that let it end."""
+        """The text of the fewest members that let it end, after `count` others."""
         checkpoint(len(self.members) // 16)
         unused = [at for at in range(len(self.members)) if not used >> at & 1]
         unused.sort(key=lambda at: not self.required >> at & 1)
@@ -46,6 +48,8 @@ class AnyOrder(Symbol):
 
 
 class _Between(Continuation):
+    """What remains of an `AnyOrder` after the `used` members."""
+
     __slots__ = ("_count", "_symbol", "_then", "_used")
 
     def __init__(self, symbol: AnyOrder, used: int, count: int, then: Continuation) -> None:

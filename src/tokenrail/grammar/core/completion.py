@@ -22,14 +22,14 @@ _READABLE = (string.ascii_lowercase + string.digits + string.ascii_uppercase).en
 
 
 class Effort:
-    """How many more bytes a search may try. It is no time, so no result depends on the load."""
+    """How many more bytes a search may try. It is not a time, so no result depends on the load."""
 
     def __init__(self, tries: int) -> None:
         self.tries = tries
 
 
 def completions(threads: Threads, text: bytearray | None = None, until: int = 0) -> Iterator[bytes]:
-    """A few ways to end, shortest first, each of which takes every part's shortest text.
+    """Yield a few ways to end, shortest first, each of which takes every part's shortest text.
 
     Without `text`, the checks ahead are taken to pass. With `until`, a way ends as soon as none of
     those flags is pending.
@@ -113,7 +113,7 @@ def search(position: Position, text: bytearray, effort: Effort, until: int = 0) 
 
 
 def _moves(threads: Threads, text: bytearray) -> Iterator[tuple[list[int], Lexeme, tuple]]:
-    """Those that could change what a check says, with the plainest bytes first."""
+    """The moves that could change what a check says, with the plainest bytes first."""
     for lexeme, thens in threads.items():
         if all(then.is_check and then.solutions(text) == [] for then in thens):
             continue

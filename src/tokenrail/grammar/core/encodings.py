@@ -65,6 +65,8 @@ _SURROGATE_PAIR = _form(
 
 
 class Encoding:
+    """All the forms in which a character may be written."""
+
     def __init__(self, *forms: Form) -> None:
         self.forms = forms
 

@@ -14,6 +14,8 @@ from tokenrail.grammar.core.machine import (
 
 
 class Judged(Symbol):
+    """A symbol whose texts are those of `inner` for which `passes` holds."""
+
     __slots__ = ("inner", "passes")
 
     def __init__(self, inner: Symbol, passes: Callable[[str], bool]) -> None:
@@ -27,7 +29,7 @@ class Judged(Symbol):
 
 
 class _Beginning(Then):
-    """It refuses nothing. It is a check only to see where the part begins."""
+    """Notes where a judged part begins. It is a check only to see the text, and refuses nothing."""
 
     __slots__ = ("_symbol", "_then")
     is_check = True
@@ -41,6 +43,8 @@ class _Beginning(Then):
 
 
 class _Verdict(Then):
+    """Runs a judged part's validator where the part ends."""
+
     __slots__ = ("_start", "_symbol")
     is_check = True
 

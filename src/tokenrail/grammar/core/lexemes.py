@@ -25,7 +25,10 @@ _QUOTE, _BACKSLASH = b'"\\'
 
 
 class Lexeme:
-    """`label` is UNFINISHED, or tells what follows which of the lexeme's words has ended."""
+    """A state of a byte automaton.
+
+    `label` is UNFINISHED, or tells what follows which of the lexeme's words has ended.
+    """
 
     __slots__ = ("_first", "_moves", "_reserve", "_variety", "label")
     # Whether the next byte begins a character. A closing quote counts as one.
@@ -52,7 +55,7 @@ class Lexeme:
         return self._first
 
     def first_bytes(self) -> int | None:
-        """The same, unless it may end here, as what follows it then counts too."""
+        """`first`, or None if the lexeme may end here, as what follows it then counts too."""
         return self.first if self.label == UNFINISHED else None
 
     def step(self, byte: int) -> "Lexeme | None":
@@ -90,12 +93,12 @@ class Lexeme:
 
     @property
     def some_label(self) -> int:
-        """One that it can end with."""
+        """A label that the lexeme can end with."""
         return 0
 
     @property
     def reserve(self) -> int:
-        """Bytes that are enough to end it."""
+        """An upper bound on the bytes that are needed to end the lexeme."""
         if not hasattr(self, "_reserve"):
             self._reserve = max((len(text) for text, _ in self.endings()), default=ENDLESS)
         return self._reserve
@@ -138,11 +141,11 @@ class Lexeme:
 
     @property
     def least_characters(self) -> int | None:
-        """A number such that it can end after any that is no lower, if one is known."""
+        """A count such that the lexeme can end after any that is no lower, if one is known."""
         return None
 
     def edges(self) -> Edges | None:
-        """Its moves but a closing quote, if it is about to read a whole character."""
+        """The moves on whole characters, but for a closing quote. None inside a character."""
         return None
 
     def _find_moves(self) -> Moves:
@@ -153,7 +156,7 @@ CLOSED = Lexeme(0, [])
 
 
 class ByCharacter(Lexeme):
-    """One that has `edges`. It steps by the table of its characters, which many states share."""
+    """A lexeme that has `edges`. It steps by a table of characters that many states share."""
 
     __slots__ = ("_looping", "_node", "_targets")
     at_boundary = True
@@ -196,10 +199,10 @@ class ByCharacter(Lexeme):
     def looping_bytes(self) -> bytes:
         if self._looping is None:
             node, targets = self.by_character()
-            own = (
+            looping = (
                 written for written, to in node.moves if isinstance(to, int) and targets[to] is self
             )
-            self._looping = b"".join(own)
+            self._looping = b"".join(looping)
         return self._looping
 
     def after_quote(self) -> Lexeme | None:
@@ -229,8 +232,8 @@ class Text(ByCharacter):
         return True
 
     def edges(self) -> Edges:
-        own, encoding = search.live_edges(self.term), self.encoding
-        return tuple([chars for chars, _ in own]), [text(target, encoding) for _, target in own]
+        live, encoding = search.live_edges(self.term), self.encoding
+        return tuple([chars for chars, _ in live]), [text(target, encoding) for _, target in live]
 
     def after_quote(self) -> Lexeme | None:
         return CLOSED if self.is_in_string and derivatives.is_final(self.term) else None
@@ -260,7 +263,7 @@ def text(term: Term, written_as: Encoding = UTF8) -> Text:
 
 
 class MidCharacter(Lexeme):
-    """Inside a character, which leads to one of `targets`.
+    """A state inside a character, which leads to one of `targets`.
 
     They are made when asked for and compare by value, as a class such as `\\w` has hundreds.
     """
@@ -295,8 +298,8 @@ class MidCharacter(Lexeme):
 
     @property
     def least_characters(self) -> int | None:
-        own = [self._targets[index].least_characters for index in self._node.charsets]
-        return None if None in own else min(each or 0 for each in own)
+        counts = [self._targets[index].least_characters for index in self._node.charsets]
+        return None if None in counts else min(each or 0 for each in counts)
 
     def endings(self, at_least: int = 0) -> Iterable[Ending]:
         options = [
@@ -380,9 +383,11 @@ class Counted(Lexeme):
         return counted(target, low, high) if target.fits(low, high) else None
 
     def edges(self) -> Edges | None:
-        if self.is_in_string or (own := self.inner.edges()) is None:
+        if self.is_in_string or (edges := self.inner.edges()) is None:
             return None
-        kept = [(chars, to) for chars, each in zip(*own, strict=True) if (to := self._enter(each))]
+        kept = [
+            (chars, to) for chars, each in zip(*edges, strict=True) if (to := self._enter(each))
+        ]
         return tuple(chars for chars, _ in kept), [to for _, to in kept]
 
     @property

@@ -47,7 +47,7 @@ class Symbol:
         raise NotImplementedError
 
     def first_bytes(self) -> int | None:
-        """One bit for each byte that it can begin with, if it is a leaf."""
+        """One bit for each byte that the symbol can begin with, if it is a leaf."""
         return None
 
     @property
@@ -56,7 +56,7 @@ class Symbol:
 
     @property
     def is_endless(self) -> bool:
-        """Whether it is known to have more texts than any output could use up."""
+        """Whether the symbol is known to have more texts than any output could use up."""
         return False
 
 
@@ -79,7 +79,7 @@ class Continuation:
         return self
 
     def taken(self) -> list[Collection] | None:
-        """For a check that refuses only repeats, collections that hold all that it refuses."""
+        """Collections that hold all that this check refuses, if it refuses only repeats."""
         return None
 
     @property
@@ -88,24 +88,27 @@ class Continuation:
         return False
 
     def solutions(self, text: bytearray) -> list[bytes] | None:
-        """Some ways to end the checked value, if they can be worked out. If none, none exists."""
+        """Some ways to end the checked value: empty if there are none, None if unknown."""
         return None
 
     def first_bytes(self) -> int | None:
-        """`Closure.first` of it alone, if that is known and no check is near."""
+        """The bytes that may come next, a bit for each, if that is known and no check is near."""
         return None
 
     def rank(self) -> tuple[Hashable, int] | None:
-        """Of those with the same first value, the one with the lowest second allows the most."""
+        """A key and a count.
+
+        Of continuations with the same key, the lowest count allows the most.
+        """
         return None
 
     def owed(self) -> tuple[int, "Continuation"]:
-        """Bytes that are enough to get to a continuation nearer to the end, and that one."""
+        """A continuation nearer to the end, after an upper bound on the bytes that lead to it."""
         raise NotImplementedError
 
     @property
     def reserve(self) -> int:
-        """Bytes that are enough to get to the end. It is far cheaper to know than a way there."""
+        """An upper bound on the bytes to the end, which is far cheaper to know than a way there."""
         if hasattr(self, "_reserve"):
             return self._reserve
         unknown, then = [], self
@@ -119,7 +122,7 @@ class Continuation:
         return total
 
     def chain(self) -> Iterator["Continuation"]:
-        """It and those after it, along one way to the end."""
+        """Yield this continuation and those after it, along one way to the end."""
         then = self
         while type(then) is not End:
             yield then
@@ -136,6 +139,8 @@ class Continuation:
 
 
 class End(Continuation):
+    """The continuation after the whole output."""
+
     __slots__ = ()
 
     def __init__(self) -> None:
@@ -143,6 +148,8 @@ class End(Continuation):
 
 
 class Then(Continuation):
+    """Read `item`, if there is one, and go on with `then`."""
+
     __slots__ = ("_step",)
 
     def __init__(self, item: Lexeme | Symbol | None, then: Continuation) -> None:
@@ -206,7 +213,10 @@ class _Return(Continuation):
         return [(None, caller) for caller in self.callers]
 
     def skip_tail_calls(self) -> None:
-        """Without this, each end of a right-recursive rule would climb through every level."""
+        """Replace each caller that only returns with its own callers.
+
+        Without this, each end of a right-recursive rule would climb through every level.
+        """
         seen: dict[Continuation, None] = {}
         pending = self.callers[::-1]
         while pending:
@@ -226,7 +236,7 @@ class Closure:
     __slots__ = ("checks", "first", "is_final", "threads")
 
     def __init__(self, steps: Iterable[Step], label: int, text: bytearray | None) -> None:
-        """Without `text`, every check is taken to pass."""
+        """Follow `steps` up to their lexemes. Without `text`, every check is taken to pass."""
         self.is_final = False
         self.checks: tuple[Continuation, ...] = ()
         threads: Threads = {}

@@ -22,7 +22,7 @@ def marked(token: int) -> bytes:
 
 
 class OneToken(Lexeme):
-    """Any one of the sorted `ids`. A plan takes `planned`."""
+    """A lexeme that reads any one of the sorted `ids`. A plan takes `planned`."""
 
     __slots__ = ("_planned", "ids")
 
@@ -43,6 +43,8 @@ class OneToken(Lexeme):
 
 
 class TokenSet(Symbol):
+    """The symbol of a `OneToken`."""
+
     __slots__ = ("_lexeme", "_planned")
 
     def __init__(self, ids: np.ndarray, planned: int) -> None:

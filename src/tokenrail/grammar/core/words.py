@@ -43,7 +43,10 @@ class Words:
         return bits
 
     def offering(self, bits: int | None = None, start: int = 0, depth: int = 0) -> Lexeme:
-        """Bit `i` offers word `start + i`, whose first `depth` bytes are already read."""
+        """The lexeme that reads some of the words.
+
+        Bit `i` offers word `start + i`, whose first `depth` bytes are already read.
+        """
         if bits is None:
             bits = (1 << len(self.words)) - 1
         skipped = (bits & -bits).bit_length() - 1
@@ -58,7 +61,7 @@ class Words:
 
 @functools.lru_cache(maxsize=256)
 def shared_words(words: tuple[Ending, ...]) -> Words:
-    """One list for equal words, so that all texts share its scans."""
+    """The one `Words` for these words, so that all texts share its scans."""
     return Words(words, is_shared=True)
 
 
@@ -84,7 +87,7 @@ class WordChoice(Lexeme):
         return [(prefix[-1:], offering(bits, at, depth)) for prefix, bits, at in self._branches()]
 
     def _branches(self) -> Iterator[tuple[bytes, int, int]]:
-        """For each next byte: the words' start through it, and their bits and first place."""
+        """Yield for each next byte the words' prefix through it, their bits and first index."""
         words, depth = self.table.words, self.depth
         bits, start = self.bits & ~(self.label != UNFINISHED), self.start
         while bits:
@@ -124,7 +127,7 @@ class WordChoice(Lexeme):
 
     @property
     def reserve(self) -> int:
-        """It is enough for any later state too."""
+        """An upper bound on the bytes to the end, which holds for any later state too."""
         return self.table.longest - self.depth
 
     def _count_ways(self) -> int:

@@ -16,6 +16,8 @@ _MOST_STATES_TO_SIMPLIFY = 2000
 
 
 class Automaton(NamedTuple):
+    """A term's states, their transitions, and the conditions under which each may end."""
+
     # A state that is not here is plain: it needs no taking apart.
     edges: dict[State, list[tuple[Charset, State]]]
     # What the text after the term must match, if the term is to end in that state.
@@ -36,14 +38,16 @@ class Automaton(NamedTuple):
         final = set(finals)
         kinds = self._alike({s: s in final if s in self.edges else s[0] for s in live})
         examples = {kind: state for state, kind in kinds.items()}
-        own = {
+        term_of = {
             kind: terms.state(state in final) if state in self.edges else state[0]
             for kind, state in examples.items()
         }
         for kind, state in examples.items():
             if state in self.edges:
-                terms.set_edges(own[kind], [(c, own[to]) for to, c in self._moves(state, kinds)])
-        return {state: own[kind] for state, kind in kinds.items()}
+                terms.set_edges(
+                    term_of[kind], [(c, term_of[to]) for to, c in self._moves(state, kinds)]
+                )
+        return {state: term_of[kind] for state, kind in kinds.items()}
 
     def _moves(self, state: State, kinds: dict[State, int]) -> tuple[tuple[int, Charset], ...]:
         spans = defaultdict(list)
@@ -52,12 +56,13 @@ class Automaton(NamedTuple):
                 spans[kinds[target]].append(charset)
         checkpoint(1 + len(spans) // 4)
         united = {
-            to: own[0] if len(own) == 1 else charsets.of(sum(own, ())) for to, own in spans.items()
+            to: sets[0] if len(sets) == 1 else charsets.of(sum(sets, ()))
+            for to, sets in spans.items()
         }
         return tuple(sorted(united.items()))
 
     def _alike(self, marks: dict[State, object]) -> dict[State, int]:
-        """The same number for the states that no text tells apart."""
+        """Number the states, so that those which no text tells apart get the same number."""
         count = 0
         while True:
             numbers: dict[object, int] = {}
@@ -90,7 +95,10 @@ def explore(
 
 
 def has_assertion(term: Term) -> bool:
-    """A lookahead inside an intersection or a complement sees no further than that."""
+    """Whether `term` has a lookahead or a lookbehind that may see outside it.
+
+    A lookahead inside an intersection or a complement sees no further than that.
+    """
     pending, seen = [term], {term}
     for part in pending:
         if part.behind or part.kind is Kind.AHEAD:
@@ -109,13 +117,13 @@ def kinds_of_previous(watched: tuple[Charset, ...]) -> list[Previous]:
 
 
 def looks_behind(term: Term) -> bool:
-    """Whether the character before it matters."""
+    """Whether the character before `term` matters to it."""
     steps = [derivatives.step(term, each) for each in kinds_of_previous(tuple(term.behind))]
     return any(step != steps[0] for step in steps)
 
 
 def settled(condition: Term) -> Term:
-    """EVERYTHING or NOTHING, if that is what it comes to."""
+    """`condition`, or EVERYTHING or NOTHING if it always or never holds."""
     if condition.behind:
         return condition
     if not search.is_live(condition):
@@ -128,25 +136,25 @@ def self_contained(term: Term) -> Term | None:
     if term.is_basic or looks_behind(term):
         return term if term.is_basic else None
     try:
-        own = explore(
+        automaton = explore(
             (term, None), tuple(term.behind), lambda t: t.is_basic, _MOST_STATES_TO_SIMPLIFY
         )
     except limits.LimitError:
         return None
-    conditions = {state: settled(condition) for state, condition in own.conditions.items()}
+    conditions = {state: settled(condition) for state, condition in automaton.conditions.items()}
     if not {EVERYTHING, NOTHING}.issuperset(conditions.values()):
         return None
     finals = [state for state, condition in conditions.items() if condition is EVERYTHING]
-    return own.ending_in(finals).get((term, None), NOTHING)
+    return automaton.ending_in(finals).get((term, None), NOTHING)
 
 
 def to_its_end(term: Term, letter: str) -> Term:
     """`term`, but where it could go on with `letter`, it ends only if it cannot go on at all."""
     if has_assertion(term):
         return term
-    own = explore((term, None), (), lambda _: False)
+    automaton = explore((term, None), (), lambda _: False)
     finals = defaultdict(list)
-    for state, condition in own.conditions.items():
+    for state, condition in automaton.conditions.items():
         if condition is EVERYTHING:
             onward = charsets.of(span for chars, _ in search.live_edges(state[0]) for span in chars)
             finals[onward if charsets.contains(onward, ord(letter)) else ()].append(state)
@@ -155,5 +163,5 @@ def to_its_end(term: Term, letter: str) -> Term:
     options = []
     for onward, states in finals.items():
         stop = terms.ahead(terms.negate(terms.pair(terms.chars(onward), EVERYTHING)))
-        options.append(terms.pair(own.ending_in(states)[term, None], stop))
+        options.append(terms.pair(automaton.ending_in(states)[term, None], stop))
     return terms.either(*options)

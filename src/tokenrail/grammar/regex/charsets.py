@@ -115,7 +115,7 @@ def members(charset: Charset) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=8192)
 def plain_members(charset: Charset) -> str:
-    """Its ASCII letters and digits, or else a few other members. The plainest comes first."""
+    """The ASCII letters and digits of `charset`, or else a few others, the plainest first."""
     readable = [c for c in _READABLE if contains(charset, ord(c))]
     others = itertools.islice(members(charset), len(_READABLE))
     return "".join(readable or dict.fromkeys([plainest(charset), *others]))
@@ -123,7 +123,7 @@ def plain_members(charset: Charset) -> str:
 
 @functools.cache
 def every_character() -> str:
-    """Each code point at its own index."""
+    """A string with each code point at its own index."""
     return np.arange(LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 

@@ -37,6 +37,7 @@ def _without_counts(term: Term) -> _Parts:
 
 
 def either(options: list[Term]) -> Term:
+    """Like `terms.either`, but options that differ only in a count become one."""
     joined = terms.either(*options)
     if joined.kind is not Kind.ALT or sum(option.has_counts for option in joined.args) < 2:
         return joined
@@ -55,6 +56,7 @@ def either(options: list[Term]) -> Term:
 
 
 def _joined_at(options: list[_Parts], place: int) -> list[_Parts]:
+    """Join the options that differ only in the count at `place`."""
     kept: list[_Parts] = []
     alike: dict[tuple, list[tuple[int, int]]] = {}
     for parts in options:
@@ -66,6 +68,6 @@ def _joined_at(options: list[_Parts], place: int) -> list[_Parts]:
             kept.append(parts)
     for (before, body, after), ranges in alike.items():
         for low, high in charsets.united(ranges):
-            own = terms.repeat(body, low, None if high == _NO_LIMIT else high)
-            kept.append((*before, own, *after) if own is not EMPTY else (*before, *after))
+            joined = terms.repeat(body, low, None if high == _NO_LIMIT else high)
+            kept.append((*before, joined, *after) if joined is not EMPTY else (*before, *after))
     return kept

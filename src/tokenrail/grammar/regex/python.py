@@ -38,7 +38,7 @@ _REFUSALS = {
 
 
 class _Unsupported(Exception):
-    """Its argument is a key of `_REFUSALS`."""
+    """A construct that no automaton can enforce. Its argument is a key of `_REFUSALS`."""
 
 
 class _Mode(NamedTuple):
@@ -57,7 +57,7 @@ def parse(
     loose: bool = False,
     is_part: bool = False,
 ) -> Term:
-    """What `re.fullmatch` accepts, or with `search` the texts in which `re.search` finds a match.
+    """The term for what `re.fullmatch` accepts, or with `search` for what `re.search` does.
 
     With `loose`, backreferences and long lookbehinds let more through in place of being refused.
     With `is_part` other text may stand around it, so an anchor at its end still says something.
@@ -98,13 +98,13 @@ def syntax_tree(pattern: str, flags: int = 0) -> Any:
 
 
 def portable(pattern: str) -> str:
-    """With Python's spelling for what other engines have: \\p{...}, \\x{...}, \\z and (?<name>."""
+    """Respell in Python's syntax what other engines have: \\p{...}, \\x{...}, \\z and (?<name>."""
 
     def escape(text: str, is_in_class: bool) -> str:
         letter, argument = text[1:2], text[2:].strip("{}")
         if letter in ("p", "P") and argument:
-            own = charsets.with_property(argument)
-            spelled = charsets.spell(own if letter == "p" else charsets.complement(own))
+            members = charsets.with_property(argument)
+            spelled = charsets.spell(members if letter == "p" else charsets.complement(members))
             return spelled[1:-1] if is_in_class else spelled
         if letter in ("x", "u") and argument:
             return f"\\U{int(argument, 16):08x}"
@@ -119,7 +119,10 @@ def portable(pattern: str) -> str:
 
 
 def _top_level(items: list, mode: _Mode, search: bool, at_start: bool, at_end: bool) -> Term:
-    """Anchors at the two ends need no assertion, which keeps most patterns basic."""
+    """The term of a whole pattern.
+
+    Anchors at the two ends need no assertion, which keeps most patterns basic.
+    """
 
     def is_anchor(item: tuple, names: tuple[str, ...]) -> bool:
         return str(item[0]) == "AT" and str(item[1]) in names

@@ -33,7 +33,7 @@ _ANCHORS |= {r"\<": _STARTS, r"\>": _ENDS, r"\b{start}": _STARTS, r"\b{end}": _E
 
 
 def searcher(pattern: str) -> Callable[[str], bool]:
-    """Whether pydantic finds a match in a text."""
+    """A function that says whether pydantic finds a match of `pattern` in a text."""
     schema = pydantic_core.core_schema.str_schema(pattern=pattern, regex_engine="rust-regex")
     return pydantic_core.SchemaValidator(schema).isinstance_python
 
@@ -107,9 +107,9 @@ def _class_end(pattern: str, start: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _members(piece: str, flags: frozenset[str]) -> Charset:
-    """Halve each range of characters until `piece` matches all of it or none."""
-    own = f"(?{''.join(sorted(flags))}{'' if 'u' in flags else '-u'}:{piece})"
-    has_any, has_only = searcher(own), searcher(rf"\A{own}+\z")
+    """The characters that `piece` matches, by halving each range until all or none of it does."""
+    pattern = f"(?{''.join(sorted(flags))}{'' if 'u' in flags else '-u'}:{piece})"
+    has_any, has_only = searcher(pattern), searcher(rf"\A{pattern}+\z")
     members, ranges = [], list(charsets.ANY)
     for low, high in ranges:
         text = charsets.every_character()[low : high + 1]

@@ -20,7 +20,7 @@ def _too_hard() -> limits.LimitError:
 
 
 def is_live(term: Term) -> bool:
-    """False only if `term` is known to match nothing."""
+    """Whether `term` may match something. It is False only if that is known not to be so."""
     if term.is_basic:
         return True
     try:
@@ -61,7 +61,7 @@ def has_match(term: Term, low: int, high: int | None) -> bool:
 
 
 def matches(term: Term) -> Iterator[str]:
-    """Every match once. Those of plain characters come first, from the shortest up."""
+    """Yield every match once. Those of plain characters come first, from the shortest up."""
     plain = set()
     for text in _matches_from(term, charsets.plain_members):
         plain.add(text)
@@ -122,7 +122,7 @@ def _spell_once(term: Term) -> str:
 
 
 def _search(start: Term) -> str | None:
-    """A* over the automaton. Of equal estimates the deepest goes first."""
+    """Find a shortest match by A* over the automaton. Of equal estimates the deepest goes first."""
     order = itertools.count()
     queue: list[tuple] = [(start.least, 0, 0, start, None, "")]
     reached: dict[Term, tuple[Term | None, str]] = {}
@@ -158,7 +158,7 @@ def _search(start: Term) -> str | None:
 
 
 def can_stretch(term: Term) -> bool:
-    """Whether it is known to have a match of every length from `term.least` on."""
+    """Whether `term` is known to have a match of every length from `term.least` on."""
     return term.is_basic and bool(_loop(term))
 
 

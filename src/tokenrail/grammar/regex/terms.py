@@ -36,7 +36,7 @@ class Kind(enum.Enum):
 
 
 class Term:
-    """`least` is a lower bound on a match's length, and exact in a basic term.
+    """A regular expression. `least` is a lower bound on a match's length, exact in a basic term.
 
     A basic term has only EMPTY, CHARS, CAT, ALT and REPEAT in it, so it always has a match.
     """
@@ -65,7 +65,7 @@ _permanent: dict[tuple, Term] = {}
 
 
 def forget_old_terms() -> None:
-    """Between two constraints, so that the terms of all the earlier ones do not pile up."""
+    """Empty the table of interned terms if it has grown large. Call it between two constraints."""
     if len(_interned) > _MOST_KEPT:
         _start_afresh()
 
@@ -230,8 +230,8 @@ def state(is_final: bool) -> Term:
     return Term(Kind.STATE, (is_final, []), (), 0 if is_final else 1)
 
 
-def set_edges(own: Term, edges: list[tuple[Charset, Term]]) -> None:
-    own.args[1][:] = edges
+def set_edges(state: Term, edges: list[tuple[Charset, Term]]) -> None:
+    state.args[1][:] = edges
 
 
 def containing(term: Term) -> Term:

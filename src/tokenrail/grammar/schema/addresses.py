@@ -44,7 +44,7 @@ def _numbers(values: Any) -> str:
 
 
 def _ipv4_networks() -> str:
-    """No bit may be set past the prefix."""
+    """The pattern of IPv4 networks, in which no bit is set past the prefix."""
     options = [f"{IPV4}(?:/32)?"]
     for length in range(32):
         whole, bits = divmod(length, 8)

@@ -12,11 +12,14 @@ _DEEPEST = 3
 
 @memoised
 def member_allowance(shape: Object, index: int, depth: int = 0) -> int:
-    """An optional member has no place in the shortest output, so its key counts too."""
+    """The tokens to allow for one member.
+
+    An optional member has no place in the shortest output, so its key counts too.
+    """
     shapes = shape.node(index).live_shapes
     checkpoint(1 + len(shapes) // 4)
-    own = max((_allowance(each, depth) for each in shapes), default=0)
-    return own + (_KEY_AND_MARKS if shapes and index not in shape.required else 0)
+    for_value = max((_allowance(each, depth) for each in shapes), default=0)
+    return for_value + (_KEY_AND_MARKS if shapes and index not in shape.required else 0)
 
 
 def _allowance(shape: Shape, depth: int) -> int:

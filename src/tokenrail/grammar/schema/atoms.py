@@ -25,6 +25,8 @@ _TYPE_OF_CLASS |= {list: ARRAY, dict: OBJECT}
 
 
 class Extra(enum.Enum):
+    """The keys that tokenrail adds to atoms, for what no keyword says."""
+
     TYPES = "a mask of the types above"
     EXCLUDED = "scalars that the value must not be"
     NOT_PATTERN = "a term that a string must not match"
@@ -50,7 +52,7 @@ def type_of(value: Any) -> int:
 
 
 def identity(value: Any) -> Hashable:
-    """Equal for values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    """A key that is equal for values that JSON Schema calls equal: 1 and 1.0, not 1 and true."""
     if isinstance(value, list):
         checkpoint(len(value) // 16)
         return (ARRAY, *map(identity, value))

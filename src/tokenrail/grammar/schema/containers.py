@@ -44,7 +44,7 @@ def _joined(parts: list[bytes], brackets: bytes) -> bytes:
 
 
 class Array(Shape):
-    """With `contains`, an item is a `hit` or else is `rest`, and the hits are counted."""
+    """The shape of arrays. With `contains`, an item is a `hit` or `rest`, and hits are counted."""
 
     def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
         self.memo: dict[Hashable, Any] = {}
@@ -185,14 +185,19 @@ def _words(texts: list[str]) -> tuple[Words, dict[int, int]]:
 
 
 def _ways_to_match(count: int) -> list[Matched]:
+    """The sets of patterns that a key may match: all sets of a few, or else none or one."""
     if count <= _MOST_SPLITTING_PATTERNS:
         return list(itertools.product((True, False), repeat=count))
     checkpoint(count * count // 128)
-    return [tuple(at == own for at in range(count)) for own in range(-1, count)]
+    return [tuple(at == only for at in range(count)) for only in range(-1, count)]
 
 
 class Object(Shape):
-    """A key waits for the required keys before it in its `properties`; undeclared ones for all."""
+    """The shape of objects.
+
+    A key waits for the required keys before it in its `properties`, and an undeclared key for all
+    of them.
+    """
 
     def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
         self._normaliser = normaliser
@@ -289,9 +294,9 @@ class Object(Shape):
             is_named = is_named and (self.source is None or self.source.has(name))
             schemas: list[Schema] = [is_named and (name.isascii() or bool(spellings(name)))]
             for declared, patterns, others in self._rules:
-                own = [declared[name]] if name in declared else []
-                own += [schema for term, schema in patterns if derivatives.matches(term, name)]
-                schemas += own or [others]
+                applying = [declared[name]] if name in declared else []
+                applying += [schema for term, schema in patterns if derivatives.matches(term, name)]
+                schemas += applying or [others]
             self._nodes[index] = self._normaliser.node(schemas)
         return self._nodes[index]
 
@@ -300,7 +305,7 @@ class Object(Shape):
         return [term for _, patterns, _ in self._rules for term, _ in patterns]
 
     def node_matching(self, matched: Matched) -> "Node":
-        """What the value satisfies of an undeclared key that matches just those patterns."""
+        """The node for the value of an undeclared key that matches just the `matched` patterns."""
         checkpoint((len(self._rules) + len(matched)) // 16)
         flags, schemas = iter(matched), []
         for _, patterns, others in self._rules:
@@ -337,7 +342,7 @@ class Object(Shape):
             self._name_term,
             self._patterns,
             examples,
-            lambda own: bool(self.node_matching(own).example()),
+            lambda matched: bool(self.node_matching(matched).example()),
         )
 
     def undeclared(self) -> list[tuple[Term, "Node"]]:
@@ -348,7 +353,7 @@ class Object(Shape):
         ]
 
     def key_lexeme(self, term: Term) -> Lexeme:
-        """For one class of undeclared keys."""
+        """The lexeme for the class of undeclared keys that match `term`."""
         if term not in self._key_lexemes:
             self._key_lexemes.setdefault(term, string_lexeme(term, self.source))
         return self._key_lexemes[term]
@@ -360,7 +365,7 @@ class Object(Shape):
         return (quote for quote in dict.fromkeys(quotes) if derivatives.matches(term, quote))
 
     def member_nodes(self, name: str) -> list["Node"]:
-        """What the value of that key satisfies."""
+        """The nodes that the value of the key `name` may have. Empty if that key is not allowed."""
         if name in self.indices:
             return [self.node(self.indices[name])]
         if not (self._is_open and derivatives.matches(self._name_term, name)):

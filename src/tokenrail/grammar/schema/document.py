@@ -54,7 +54,10 @@ def _expand_nullable(schema: dict) -> None:
 
 
 def _require_short_references(root: Schema) -> None:
-    """The validator's time grows with the square of a chain of references, with no checkpoint."""
+    """Refuse a long chain of references.
+
+    The validator's time grows with the square of its length, with no checkpoint.
+    """
     path, seen = [iter([root])], set()
     while path:
         limits.require(len(path), "references that follow one another", limits.REFERENCE_DEPTH)
@@ -63,13 +66,13 @@ def _require_short_references(root: Schema) -> None:
             path.pop()
         elif id(part) not in seen:
             seen.add(id(part))
-            own = [each.get("$ref") for each, _, is_schema in walk(part) if is_schema]
-            checkpoint(len(own) // 8)
-            path.append(filter(None, (_at_pointer(root, reference) for reference in own)))
+            references = [each.get("$ref") for each, _, is_schema in walk(part) if is_schema]
+            checkpoint(len(references) // 8)
+            path.append(filter(None, (_at_pointer(root, reference) for reference in references)))
 
 
 def _at_pointer(part: Any, reference: Any) -> Any:
-    """None if it leads nowhere."""
+    """The part that a reference's JSON pointer leads to, or None if it leads nowhere."""
     try:
         for step in reference.partition("#")[2].split("/")[1:]:
             key = unquote(step).replace("~1", "/").replace("~0", "~")
@@ -193,7 +196,10 @@ class Document:
         return atom.get(TYPE_KEYWORD) if self._has_facts else None
 
     def drop_foreign_keywords(self, schema: dict) -> None:
-        """A later draft's keyword is enforced too, unless it is plainly used for something else."""
+        """Remove from `schema` each later draft's keyword that is plainly used for something else.
+
+        The others are enforced.
+        """
         for key in self._later_keywords.intersection(schema):
             if not jsonschema_rs.meta.is_valid({key: schema[key]}):
                 del schema[key]
@@ -211,7 +217,7 @@ class Document:
         return places
 
     def has(self, schema: Schema) -> bool:
-        """False for a schema that was made up, as for a negation."""
+        """Whether `schema` is a part of the document, and not made up, as for a negation."""
         return id(schema) in self._places
 
     def pointer(self, schema: Schema) -> str:
@@ -239,9 +245,9 @@ class Document:
         """Schemas by base URI and anchor."""
         named = {}
         for schema in self._schemas():
-            own = self._own_id(schema)
+            schema_id = self._own_id(schema)
             anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")]
-            anchors += [own.partition("#")[2]] if own or schema is self.root else []
+            anchors += [schema_id.partition("#")[2]] if schema_id or schema is self.root else []
             for anchor in anchors:
                 if isinstance(anchor, str):
                     named[self._base(schema), anchor] = schema

@@ -16,7 +16,7 @@ _COMMA, _COLON, _QUOTE = cat(literal(","), _SPACE), cat(literal(":"), _SPACE), l
 
 
 def texts_of(node: Node, depth: int = 0) -> Term:
-    """Valid texts alone. A term cannot count or recurse, so some values are left out."""
+    """A term for valid JSON texts of `node`. It cannot count or recurse, so some are left out."""
     checkpoint(1 + len(node.shapes))
     shapes = [shape for shape in node.shapes if depth < _DEEPEST or not _is_container(shape)]
     exact = [shape for shape in shapes if _is_regular(shape)]
@@ -54,7 +54,7 @@ def _term(shape: Shape, depth: int) -> Term:
 
 
 def _string(term: Term) -> Term:
-    """With no escapes in it."""
+    """A JSON string that matches `term` and has no escapes."""
     return cat(_QUOTE, terms.both(term, python.parse(r'[^"\\\x00-\x1f]*')), _QUOTE)
 
 
@@ -71,10 +71,12 @@ def _items(shape: Array, depth: int) -> Term:
 
 
 def _members(shape: Object, depth: int) -> Term:
-    """The named keys in their order. Where there are none, any keys."""
+    """An object's members: the named keys in their order, or any keys if it names none."""
     if not shape.names:
-        own = [cat(_string(key), _COLON, texts_of(node, depth)) for key, node in shape.undeclared()]
-        return terms.optional(cat(either(*own), terms.repeat(cat(_COMMA, either(*own)))))
+        members = [
+            cat(_string(key), _COLON, texts_of(node, depth)) for key, node in shape.undeclared()
+        ]
+        return terms.optional(cat(either(*members), terms.repeat(cat(_COMMA, either(*members)))))
     first, later = NOTHING if shape.required else EMPTY, EMPTY
     for index, name in reversed(list(enumerate(shape.names))):
         key = either(*[literal(word.decode()) for word in sorted(spellings(name))])

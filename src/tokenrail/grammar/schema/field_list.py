@@ -30,7 +30,7 @@ def description_of(node: Node) -> str:
 
 
 def kind_of(node: Node) -> str:
-    """What to write, where that is not just any string or an object."""
+    """Describe what to write for `node`. Empty for just any string or an object."""
     return limits.within_work("to list its fields", limits.COMPILE_WORK, _kind_of, node)
 
 

@@ -32,7 +32,7 @@ class Format(NamedTuple):
 
 
 def format_named(name: object) -> Format | None:
-    """None if nothing has registered `name`, which is then only an annotation."""
+    """The format of that name. None if nothing has registered it, so it is only an annotation."""
     formats = installed().formats
     if not isinstance(name, str) or name not in formats.claims:
         return None

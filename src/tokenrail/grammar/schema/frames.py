@@ -61,9 +61,9 @@ class Value(Symbol):
     def first_bytes(self) -> int | None:
         if self._first == -1:
             # Before a listed number stands only the gap, which may be empty.
-            own = [self._opener(shape).first_bytes() for shape in self.node.live_shapes]
+            firsts = [self._opener(shape).first_bytes() for shape in self.node.live_shapes]
             self._first = (
-                None if None in own else functools.reduce(int.__or__, filter(None, own), 0)
+                None if None in firsts else functools.reduce(int.__or__, filter(None, firsts), 0)
             )
         return self._first
 
@@ -97,7 +97,7 @@ class Value(Symbol):
 
 
 class SpacedOrIndented(Value):
-    """The default whitespace. The first gap decides the layout, and every later one is forced.
+    """A value in the default whitespace. Its first gap decides the layout, and the rest is forced.
 
     Small models answer better in the layout that they would choose, and most choose to indent.
     """
@@ -121,7 +121,7 @@ def value(node: Node, layout: Layout, gap: Term = EMPTY) -> Value:
 
 
 class _Checked(Then):
-    """After a value that has run-time checks."""
+    """Runs a value's run-time checks where the value ends."""
 
     __slots__ = ("_shape", "_source")
     is_check = True
@@ -151,7 +151,7 @@ class _Checked(Then):
 
 
 class _Container(Continuation):
-    """Inside an array or an object, after its opening bracket or after `count` members."""
+    """What remains of an array or an object, after its opening bracket or `count` members."""
 
     __slots__ = ("count", "layout", "seen", "then")
     closer = ""
@@ -187,6 +187,8 @@ class _Container(Continuation):
 
 
 class Items(_Container):
+    """What remains of an array."""
+
     __slots__ = ("hits", "offered", "shape")
     closer = "]"
 
@@ -254,7 +256,7 @@ def _item_size(shape: Array, layout: Layout) -> int:
 
 
 class _Chosen(Continuation):
-    """After one of a unique array's listed strings."""
+    """Follows one of a unique array's listed strings, and takes it off the list."""
 
     __slots__ = ("_items",)
 
@@ -272,7 +274,7 @@ class _Chosen(Continuation):
 
 
 class _Distinct(Then):
-    """After an item of any other unique array."""
+    """Follows an item of any other unique array, and refuses a repeat."""
 
     __slots__ = ("_hits", "_items")
     is_check = True
@@ -301,6 +303,8 @@ class _Distinct(Then):
 
 
 class Members(_Container):
+    """What remains of an object."""
+
     __slots__ = ("required_left", "shape", "used")
     closer = "}"
 
@@ -406,7 +410,7 @@ def _value_size(node: Node, layout: Layout) -> int:
 
 
 class _Named(Continuation):
-    """After a key that the schema names."""
+    """Follows a key that the schema names."""
 
     __slots__ = ("_members",)
 
@@ -427,7 +431,7 @@ class _Named(Continuation):
 
 
 class _Undeclared(Continuation):
-    """After any other key: the guard against a repeat, and against a named key in disguise."""
+    """Follows any other key, and refuses a repeat or a named key in disguise."""
 
     __slots__ = ("_members", "_node")
     is_check = True
@@ -458,7 +462,7 @@ class _Undeclared(Continuation):
 
 
 class _Patterned(_Undeclared):
-    """After a key of `PatternedKeys`. The label says which patterns it has matched."""
+    """Follows a key of `PatternedKeys`. The label says which patterns it has matched."""
 
     __slots__ = ("_keys",)
 
@@ -482,5 +486,8 @@ class _Patterned(_Undeclared):
 
 @memoised
 def _patterned_size(shape: Object, layout: Layout) -> int:
-    """A value under several patterns is taken to need no more than all their values together."""
+    """Bytes that are enough for the value of any patterned key.
+
+    A value under several patterns is taken to need no more than all their values together.
+    """
     return CHECK_MARGIN + sum(_value_size(node, layout) for _, node in shape.undeclared())

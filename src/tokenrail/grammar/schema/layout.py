@@ -46,7 +46,7 @@ class Layout:
         return layout(self._mode, self._depth + 1) if self._mode == "indented" else self
 
     def restyle(self, compact: bytes, is_inside: bool = False) -> bytes:
-        """A compact value with the least whitespace of this mode.
+        """Give a compact JSON value the least whitespace of this mode.
 
         With `is_inside`, the text is instead the end of a container that has members.
         """

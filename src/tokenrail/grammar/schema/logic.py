@@ -47,7 +47,10 @@ class _Summary(NamedTuple):
 
 
 class Logic:
-    """Caches go by `id`, and hold on to each schema so that its id stays its own."""
+    """Flattens the schemas of one document into alternatives.
+
+    Its caches go by `id`, and hold on to each schema so that its id stays its own.
+    """
 
     def __init__(self, document: Document) -> None:
         self._document = document
@@ -215,7 +218,10 @@ class Logic:
         return joined
 
     def _may_hold(self, alternative: Atoms) -> bool:
-        """False only if a glance shows that no value satisfies all the atoms."""
+        """Whether some value may satisfy all the atoms.
+
+        False only if a glance shows that none does.
+        """
         checkpoint(1 + len(alternative) // 4)
         summary = _Summary()
         for atom in alternative:

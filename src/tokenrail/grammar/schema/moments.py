@@ -48,7 +48,7 @@ def _bounds(facts: dict[str, Any], kind: type) -> dict[str, Any]:
 
 
 def _beyond(text: str, is_later: bool) -> Term:
-    """Of the texts in the layout of `text`, those that sort after it, or before it."""
+    """The texts in the layout of `text` that sort after it, or with `is_later` False before it."""
     term = NOTHING
     for character in reversed(text):
         digits = (ord(character) + 1, ord("9")) if is_later else (ord("0"), ord(character) - 1)
@@ -67,7 +67,7 @@ def date_term(facts: dict[str, Any]) -> Term:
 
 
 def _offsets(wanted: str | int | None, zone: datetime.tzinfo | None = None) -> Term:
-    """With `zone`, no other offset than its own."""
+    """The UTC offsets that `wanted` allows. With `zone`, only that zone's."""
     if isinstance(wanted, int):
         zone = datetime.timezone(wanted * _SECOND)
     offset = ascii_term(f"Z|[-+]{CLOCK}")
@@ -130,7 +130,7 @@ def duration_term(facts: dict[str, Any]) -> Term:
 
 
 def _durations(seconds: numbers.Interval) -> Term:
-    """Those of no sign that lie in `seconds`."""
+    """The unsigned durations that lie in `seconds`."""
     options = []
     for size, start, unit, smaller in _UNITS:
         most = _MOST_DAYS if unit == "D" else _MOST_SECONDS // size

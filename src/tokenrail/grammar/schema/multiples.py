@@ -10,7 +10,10 @@ from tokenrail.pacing import checkpoint
 
 
 def endings(written: str, step: Fraction, interval: numbers.Interval) -> Iterator[str]:
-    """Short ones first. `written` has a digit, and no exponent."""
+    """Yield the ways to end `written` as a multiple of `step`, short ones first.
+
+    `written` has a digit, and no exponent.
+    """
     is_negative, digits = written.startswith("-"), written.removeprefix("-")
     bounds = [bound and numbers.exact(bound[0]) for bound in interval]
     least, most = [b and -b for b in reversed(bounds)] if is_negative else bounds

@@ -129,14 +129,14 @@ class Normaliser:
                 self._work += meter.work - self._began
 
     def give_up(self, node: "Node", reason: str) -> None:
-        """Some or all of the node's values are past a limit, and will never be written."""
+        """Record that some or all of the node's values are past a limit, so never written."""
         is_new = reason != self.passed_limit and reason not in self._given_up.values()
         self.passed_limit = self._given_up[node] = reason
         if self._has_started and is_new:
             logger.warning(_NEVER_WRITTEN, self._place_of(node), reason)
 
     def start(self) -> None:
-        """The schema is taken. From now on, a part that is given up is no cause to refuse it."""
+        """Mark the schema as accepted. From now on, a part that is given up only logs a warning."""
         self._has_started = True
         for node, reason in list(self._given_up.items())[:1]:
             logger.warning(_NEVER_WRITTEN, self._place_of(node), reason)
@@ -145,7 +145,10 @@ class Normaliser:
         return max(map(self.document.pointer, node.schemas), key=len, default="#")
 
     def never_written(self) -> dict[str, str]:
-        """Why, by place. A part that is simply `false` is not listed."""
+        """The parts of the schema that are never written, by place, each with the reason.
+
+        A part that is simply `false` is not listed.
+        """
         return limits.within_work("to survey a schema", limits.COMPILE_WORK, self._never_written)
 
     def _never_written(self) -> dict[str, str]:
@@ -301,6 +304,8 @@ class SourceNormaliser(Normaliser):
 
 
 class Node:
+    """All that one JSON value must satisfy."""
+
     def __init__(self, normaliser: Normaliser, schemas: list[Schema]) -> None:
         self.normaliser, self.schemas = normaliser, schemas
         self._example: bytes | None = _UNKNOWN
@@ -335,7 +340,7 @@ class Node:
         return list(map(self.normaliser.document.test_for, self.schemas))
 
     def reachable(self) -> Iterator["Node"]:
-        """It and the nodes of its parts. Each is compiled as it is reached."""
+        """Yield this node and those of its parts. Each is compiled as it is reached."""
         nodes, seen = [self], {self}
         for node in nodes:
             checkpoint()

@@ -29,6 +29,8 @@ _TINY = Decimal("1e-40")
 
 
 class Interval(NamedTuple):
+    """A range of numbers, which may be open at either end."""
+
     low: Bound | None = None
     high: Bound | None = None
 
@@ -86,7 +88,7 @@ def fractions(interval: Interval) -> Term:
 
 
 def precise_decimals(interval: Interval, places: int) -> Term:
-    """Those whose digits up to `places` after the point all survive in a float."""
+    """The decimals in `interval` whose digits up to `places` after the point survive in a float."""
     reach = 10 ** max(_FLOAT_DIGITS - places, 0)
     return decimals(interval.above((-reach, True)).below((reach, True)))
 

@@ -30,9 +30,10 @@ def _charsets_in(term: Term) -> Iterable[charsets.Charset]:
 
 
 class PatternedKeys:
-    """`is_usable` says whether a key that matches just those patterns can have a value.
+    """Reads an undeclared key against many patterns at once.
 
-    `examples` are some keys that can.
+    `is_usable` says whether a key that matches just those patterns can have a value. `examples` are
+    some keys that can.
     """
 
     def __init__(
@@ -43,9 +44,9 @@ class PatternedKeys:
         is_usable: Callable[[Matched], bool],
     ) -> None:
         self._is_usable, self._examples = is_usable, examples
-        own = dict.fromkeys(each for term in (name, *patterns) for each in _charsets_in(term))
+        used = dict.fromkeys(each for term in (name, *patterns) for each in _charsets_in(term))
         # No pattern tells two characters of one class apart.
-        self._classes = [charset for charset, _ in charsets.partition((charsets.ANY, *own))]
+        self._classes = [charset for charset, _ in charsets.partition((charsets.ANY, *used))]
         self._samples = list(map(charsets.plainest, self._classes))
         self._rows: dict[Term, tuple[Term, ...]] = {}
         self._states: dict[_Rests, _Key | None] = {}
@@ -55,7 +56,7 @@ class PatternedKeys:
         self.start = self._state((name, *patterns))
 
     def _row(self, term: Term) -> tuple[Term, ...]:
-        """Where each class leads."""
+        """The term that each class of characters leads to from `term`."""
         if term not in self._rows:
             checkpoint(len(self._classes) // 4)
             edges = search.live_edges(term)
@@ -80,7 +81,7 @@ class PatternedKeys:
         return charsets.of(span for at in members for span in self._classes[at])
 
     def closed(self, rests: _Rests) -> Lexeme | None:
-        """What a quote leads to."""
+        """The lexeme after the key's closing quote, or None if the key cannot end here."""
         is_name, *matched = map(derivatives.is_final, rests)
         if is_name and (key := tuple(matched)) not in self._closed:
             is_usable = self._is_usable(key)
@@ -89,13 +90,16 @@ class PatternedKeys:
         return self._closed[tuple(matched)] if is_name else None
 
     def _state(self, rests: _Rests) -> "_Key | None":
-        """None if no plain way to end is found. Some valid keys are then never written."""
+        """The state for `rests`, or None if no plain way to end is found.
+
+        Some valid keys are then never written.
+        """
         checkpoint()
         ending = next(filter(None, (self._ending(rests, text) for text in self._ways(rests))), None)
         return self._states.setdefault(rests, ending and _Key(self, rests, ending))
 
     def _ways(self, rests: _Rests) -> Iterable[str]:
-        """The end itself, a way to match each pattern or several, and a way to escape them."""
+        """Texts that may end the key: none, a match of each pattern, and ways to escape them."""
         yield ""
         try:
             wanted = [terms.both(rests[0], rest) for rest in rests if rest is not EVERYTHING]
@@ -108,7 +112,9 @@ class PatternedKeys:
     def _ending(self, rests: _Rests, text: str) -> Ending | None:
         for character in text:
             at = next(
-                i for i, own in enumerate(self._classes) if charsets.contains(own, ord(character))
+                i
+                for i, charset in enumerate(self._classes)
+                if charsets.contains(charset, ord(character))
             )
             rests = tuple(self._row(rest)[at] for rest in rests)
         closed = self.closed(rests)

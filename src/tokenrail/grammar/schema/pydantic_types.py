@@ -42,6 +42,8 @@ _TERMS: dict[str, Callable[[Facts], Term]] = {
 
 
 class StringRule(NamedTuple):
+    """What a pydantic type asks of a string. If `is_loose`, a run-time check follows the term."""
+
     term: Term
     longest: int | None = None
     is_loose: bool = False
@@ -95,7 +97,10 @@ def _searching(facts: Facts, loose: bool = False) -> Term | None:
 
 
 def _encoded(encoding: str, least: int, most: int | None) -> Term:
-    """From `least` to `most` bytes. For the sake of `Base64Str`, those of base 64 are ASCII."""
+    """The term for `least` to `most` bytes in hex or base 64.
+
+    For the sake of `Base64Str`, those of base 64 are ASCII.
+    """
     if encoding == "hex":
         return terms.repeat(ascii_term(f"{HEX}{{2}}"), least, most)
     extra = "-_" if encoding == "base64url" else "+/"
@@ -115,7 +120,7 @@ def _encoded(encoding: str, least: int, most: int | None) -> Term:
 
 
 def numeral_term(facts: Facts, has_step: bool) -> Term:
-    """What a Decimal's limits on digits leave. Zeros at the end do not count."""
+    """The numerals within a Decimal's limits on digits. Zeros at the end do not count."""
     digits, places = facts.get("max_digits"), facts.get("decimal_places")
     if digits is None and places is None:
         return ascii_term(rf"-?\d{{1,{_EXACT_DIGITS}}}(?:\.\d+)?") if has_step else EVERYTHING

@@ -79,7 +79,7 @@ def string_lexeme(
 
 
 class Bare(Shape):
-    """Values that have no quotes or brackets."""
+    """The shape of values that have no quotes or brackets: numbers, booleans and null."""
 
     def __init__(self, term: Term, known: bytes | None = None) -> None:
         self.term, self._known = term, known
@@ -90,7 +90,7 @@ class Bare(Shape):
 
 
 class Listed(Shape):
-    """The strings, or else the numbers, of an enum."""
+    """The shape of an enum's strings, or else of its numbers."""
 
     is_shared = False
 
@@ -106,6 +106,8 @@ class Listed(Shape):
 
 
 class String(Shape):
+    """The shape of strings that are not listed."""
+
     def __init__(self, atoms: Atoms, normaliser: "Normaliser") -> None:
         document = normaliser.document
         self.low, self.high = keywords.counts(atoms, "Length")
@@ -170,6 +172,8 @@ class String(Shape):
 
 
 class NumberRules:
+    """All that some atoms ask of a number."""
+
     def __init__(self, atoms: Atoms, types: int, document: Document) -> None:
         self._types, self._document = types, document
         self._interval = numbers.Interval()

@@ -38,12 +38,12 @@ def _quotes(nodes: list[Node], value: Any, path: Path) -> Iterator[tuple[Path, s
     elif isinstance(value, dict):
         objects = [shape for shape in shapes if isinstance(shape, Object)]
         for key, member in value.items():
-            own = [node for shape in objects for node in shape.member_nodes(key)]
-            yield from _quotes(own, member, (*path, key))
+            inner = [node for shape in objects for node in shape.member_nodes(key)]
+            yield from _quotes(inner, member, (*path, key))
     elif isinstance(value, list):
         arrays = [shape for shape in shapes if isinstance(shape, Array)]
         for index, item in enumerate(value):
-            own = [
+            inner = [
                 shape.first[index] if index < len(shape.first) else shape.rest for shape in arrays
             ]
-            yield from _quotes(own, item, (*path, index))
+            yield from _quotes(inner, item, (*path, index))

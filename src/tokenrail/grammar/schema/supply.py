@@ -29,7 +29,7 @@ class Found(NamedTuple):
 
 
 class Supply:
-    """Each value is valid and in compact JSON. They are found as they are asked for."""
+    """Lists a node's distinct valid values in compact JSON, finding each when it is asked for."""
 
     def __init__(self, node: "Node") -> None:
         self._node = node
@@ -56,7 +56,7 @@ class Supply:
                 yield value
 
     def may_exceed(self, count: int, seen: Container[Hashable]) -> bool:
-        """False only if `seen`, which has `count` values, is known to have them all."""
+        """Whether the node may have a value outside `seen`, which has `count` values."""
         return bool(self.get(count) or not self.is_whole or next(self.besides(seen), None))
 
     def _search_through(self, index: int) -> None:

@@ -23,7 +23,7 @@ class TextField(NamedTuple):
 
 
 def record_shape(root: Node) -> Object | None:
-    """None unless the value is always one kind of object."""
+    """The shape of `root`, if its value is always one kind of object."""
     shapes = root.live_shapes
     return shapes[0] if len(shapes) == 1 and isinstance(shapes[0], Object) else None
 

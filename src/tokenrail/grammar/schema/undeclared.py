@@ -22,7 +22,7 @@ class _Search:
         self._known: dict[tuple[Node, int], Path | None] = {}
 
     def in_any(self, nodes: list[Node], value: Any) -> Path | None:
-        """None if `value` has no such key under one of `nodes`."""
+        """The path of an undeclared key in `value`, or None if it has none under one of `nodes`."""
         if not isinstance(value, dict | list):
             return None
         if len(nodes) > 1:

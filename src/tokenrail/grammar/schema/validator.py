@@ -67,10 +67,10 @@ class _Keyword:
 
 
 def _build(schema: Schema, draft: int, keywords: Keywords, formats: Formats, **options: Any) -> Any:
-    own: dict[str, Any] = {k: functools.partial(_Keyword, each) for k, each in keywords.items()}
+    classes: dict[str, Any] = {k: functools.partial(_Keyword, each) for k, each in keywords.items()}
     return _CLASSES[draft](
         schema,
-        keywords=own,
+        keywords=classes,
         formats=_later_formats(draft) | formats or None,
         validate_formats=True,
         pattern_options=_PATTERNS,
@@ -162,7 +162,7 @@ class Validator:
         return {"$ref": _URI + quoted_pointer}
 
     def test_for(self, part: Schema) -> Callable[[Any], bool]:
-        """`part` is of draft 2020-12, and reaches into the schema through `reference`."""
+        """A validator for `part`, which is of draft 2020-12 and may use `reference`."""
         checkpoint(_UNITS_PER_BUILD + self._size // (16 * _CHARACTERS_PER_UNIT))
         return _build(part, 2020, self._keywords, self._formats, registry=self._registry).is_valid
 
@@ -216,7 +216,7 @@ _DECODER = json.JSONDecoder(
 
 
 def read_json(text: str) -> Any:
-    """Raises ValueError for all that is not JSON, which includes NaN and repeated keys."""
+    """Parse strict JSON. Raises ValueError for all else, which includes NaN and repeated keys."""
     try:
         return _DECODER.decode(text)
     except RecursionError:

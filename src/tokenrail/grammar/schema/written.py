@@ -50,7 +50,7 @@ def _opening_quote(text: bytearray, end: int) -> int:
 
 
 def open_string(text: bytearray) -> bytes:
-    """What the string that `text` ends inside has so far."""
+    """The bytes so far of the string that `text` ends inside."""
     return bytes(text[_opening_quote(text, len(text)) + 1 :])
 
 

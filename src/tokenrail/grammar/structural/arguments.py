@@ -31,8 +31,8 @@ _ESCAPED = {quote: python.parse(rf"[^{quote}\\\x00-\x1f]") for quote in "'\""}
 
 
 def texts_of(node: Node) -> Term:
-    """The strings of `node`."""
-    own = []
+    """The term for the strings that `node` allows, unquoted."""
+    texts = []
     for shape in node.live_shapes:
         if isinstance(shape, String) and shape.source:
             raise ConstraintError(
@@ -40,10 +40,10 @@ def texts_of(node: Node) -> Term:
                 "enforced. Make the parameter a plain string."
             )
         if isinstance(shape, String):
-            own.append(shape.whole_term)
+            texts.append(shape.whole_term)
         elif isinstance(shape, Listed) and shape.is_quoted:
-            own += map(literal, shape.values)
-    return terms.either(*own)
+            texts += map(literal, shape.values)
+    return terms.either(*texts)
 
 
 def live(term: Term) -> Term:
@@ -53,7 +53,10 @@ def live(term: Term) -> Term:
 def members_of(
     shape: Object, separator: Term, member: Callable[[Term, Node, str | None], Expression]
 ) -> Expression:
-    """`member` writes a key and its value. It also gets the key's name, if the schema has it."""
+    """The members of an object, with `separator` between them.
+
+    `member` writes a key and its value. It also gets the key's name, if the schema has it.
+    """
     members: list[Symbol] = []
     required = 0
     for index, name in enumerate(shape.names):
@@ -75,7 +78,10 @@ def members_of(
 
 
 def items_of(shape: Array, separator: Term, item: Callable[[Node], Expression]) -> Expression:
-    """`contains` and `uniqueItems` are left to the judge."""
+    """The items of an array, with `separator` between them.
+
+    `contains` and `uniqueItems` are left to the judge.
+    """
 
     def written(node: Node) -> Expression:
         return options(item(node), item(shape.hit) if shape.hit else NOTHING)
@@ -96,9 +102,9 @@ def tagged(shape: Object, syntax: ToolSyntax, tags: TaggedArguments) -> Expressi
             text = live(terms.both(texts_of(node), terms.without(*syntax.string_stops(closer))))
             yield sequence(literal(opening), text, literal(closer))
         for type_name, opening in tags.others:
-            own = node.without_strings() if tags.has_bare_strings else node
-            own = own.of_type(type_name) if type_name else own
-            yield sequence(literal(opening), _in_notation(own, syntax), literal(tags.after_other))
+            typed = node.without_strings() if tags.has_bare_strings else node
+            typed = typed.of_type(type_name) if type_name else typed
+            yield sequence(literal(opening), _in_notation(typed, syntax), literal(tags.after_other))
 
     def member(key: Term, node: Node, _: str | None) -> Expression:
         return sequence(literal(tags.before_key), key, options(*values(node)))
@@ -172,11 +178,13 @@ class Notated(Symbol):
         return NOTHING
 
     def _bare(self, term: Term) -> Term:
-        own = [
+        constants = [
             word for word in _PYTHON_CONSTANTS if search.is_live(terms.both(term, literal(word)))
         ]
-        in_python = [literal(_PYTHON_CONSTANTS[word]) for word in own if self._notation.has_python]
-        return terms.either(term if self._notation.quote or not own else NOTHING, *in_python)
+        in_python = [
+            literal(_PYTHON_CONSTANTS[word]) for word in constants if self._notation.has_python
+        ]
+        return terms.either(term if self._notation.quote or not constants else NOTHING, *in_python)
 
     def _member(self, key: Term, node: Node, _: str | None) -> Expression:
         written = key if self._notation.quote else self._string(key)

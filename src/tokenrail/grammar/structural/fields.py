@@ -19,7 +19,7 @@ class PlacedError(ConstraintError):
 
 
 class Fields:
-    """One object, and where it stands in the tag."""
+    """One JSON object of a structural tag, whose fields are taken and checked one by one."""
 
     def __init__(self, given: Any, place: str) -> None:
         self.place = place

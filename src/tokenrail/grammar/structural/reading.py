@@ -23,7 +23,10 @@ def object_of(elements: list[Element], node: Node, style: Tags) -> dict[str, Any
 
 
 def value_of(element: Element, nodes: list[Node], style: Tags) -> Any:
-    """Tags may write two values alike, such as 1 and "1". The first that the schema has wins."""
+    """The value that `element` stands for.
+
+    Tags may write two values alike, such as 1 and "1". The first that the schema allows wins.
+    """
     readings = [(node, value) for node in nodes for value in _readings(element, node, style)]
     for node, value in readings:
         if node.admits(value):

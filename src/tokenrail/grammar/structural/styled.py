@@ -43,7 +43,7 @@ def arguments(schema: JsonSchema, style: Style, context: Context) -> Symbol:
 
 
 def _is_loose(node: Node) -> bool:
-    """Whether its own keywords, as against those of its parts, ask for more than the rules do."""
+    """Whether the keywords of `node` itself ask for more than the rules enforce."""
     return any(
         shape.checks
         or (isinstance(shape, Array) and (shape.is_unique or shape.hit))
@@ -70,6 +70,8 @@ class Styled(Symbol):
 
 
 class _Writer:
+    """Makes the rules that write a schema's values in one style."""
+
     def __init__(self, style: Style, root: frames.Value, context: Context) -> None:
         self.style, self._layout, self._text = style, root.layout, context.text
         self._gap = root.layout.before_separator
@@ -81,7 +83,7 @@ class _Writer:
         return self._symbols.get(node) or self._symbols.setdefault(node, Styled(node, self))
 
     def _judged(self, written: Expression, node: Node, read: Callable[[str], Any]) -> Symbol:
-        """Each value is judged where it ends, so that the model can still put it right."""
+        """`written`, with a check where the value ends, so the model can still put it right."""
         return Judged(rules.build(written), lambda text: node.admits(read(text)))
 
     def body(self, node: Node) -> Expression:
@@ -92,12 +94,12 @@ class _Writer:
 
 
 def _scalars(node: Node) -> Term:
-    """All but the strings."""
-    own = [shape.term for shape in node.live_shapes if isinstance(shape, Bare)]
+    """The term for the numbers, booleans and null that `node` allows."""
+    scalars = [shape.term for shape in node.live_shapes if isinstance(shape, Bare)]
     for shape in node.live_shapes:
         if isinstance(shape, Listed) and not shape.is_quoted:
-            own += [literal(word.decode()) for word in shape.written]
-    return terms.either(*own)
+            scalars += [literal(word.decode()) for word in shape.written]
+    return terms.either(*scalars)
 
 
 class _BareKeyWriter(_Writer):
@@ -107,15 +109,17 @@ class _BareKeyWriter(_Writer):
         quote, gap = self._text(self.style.quote), self._gap
         comma = terms.cat(gap, literal(","), gap)
         string = shared.live(terms.both(shared.texts_of(node), terms.without(self.style.quote)))
-        own = [sequence(quote, string, quote), _scalars(node)]
+        kinds = [sequence(quote, string, quote), _scalars(node)]
         for shape in node.live_shapes:
             if isinstance(shape, Array):
-                own.append(self._between("[]", shared.items_of(shape, comma, self.symbol)))
+                kinds.append(self._between("[]", shared.items_of(shape, comma, self.symbol)))
             elif isinstance(shape, Object):
-                own.append(self._between("{}", shared.members_of(shape, comma, self._member)))
+                kinds.append(self._between("{}", shared.members_of(shape, comma, self._member)))
         if not _is_loose(node):
-            return options(*own)
-        return self._judged(options(*own), node, lambda text: json.loads(self.as_json(text, node)))
+            return options(*kinds)
+        return self._judged(
+            options(*kinds), node, lambda text: json.loads(self.as_json(text, node))
+        )
 
     def _between(self, brackets: str, inner: Expression) -> Expression:
         return sequence(literal(brackets[0]), self._gap, inner, self._gap, literal(brackets[1]))
@@ -131,17 +135,17 @@ class _TagWriter(_Writer):
     style: Tags
 
     def body(self, node: Node) -> Expression:
-        """The containers of `node`."""
+        """The arrays and objects that `node` allows."""
         gap, item_gap = self._gap, self._gap if self.style.pads_items else EMPTY
-        own = []
+        containers = []
         for shape in node.live_shapes:
             if isinstance(shape, Array):
-                own.append(
+                containers.append(
                     sequence(item_gap, shared.items_of(shape, item_gap, self._item), item_gap)
                 )
             elif isinstance(shape, Object):
-                own.append(sequence(gap, shared.members_of(shape, gap, self._member), gap))
-        return options(NOTHING, *own)
+                containers.append(sequence(gap, shared.members_of(shape, gap, self._member), gap))
+        return options(NOTHING, *containers)
 
     def _member(self, key: Term, node: Node, name: str | None) -> Expression:
         if name is not None:
@@ -181,13 +185,13 @@ class _TagWriter(_Writer):
         is_any_string = any(isinstance(s, String) and s.is_plain for s in node.live_shapes)
         yield "string", string if is_any_string else terms.cat(gap, string, gap)
         for json_type in JSON_TYPES[1:]:
-            own = node.of_type(json_type)
+            typed = node.of_type(json_type)
             if json_type not in ("array", "object"):
-                yield json_type, terms.cat(gap, _scalars(own), gap)
+                yield json_type, terms.cat(gap, _scalars(typed), gap)
             elif style.item_opener:
-                yield json_type, self.symbol(own)
-            elif own.example() is not None:
-                yield json_type, sequence(gap, frames.value(own, self._layout), gap)
+                yield json_type, self.symbol(typed)
+            elif typed.example() is not None:
+                yield json_type, sequence(gap, frames.value(typed, self._layout), gap)
 
     def as_json(self, text: str, node: Node) -> str:
         return json.dumps(reading.object_of(self.style.elements(text), node, self.style))

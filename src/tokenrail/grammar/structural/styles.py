@@ -16,7 +16,7 @@ _BARE_KEY = re.compile(r"([{,]\s*)([^\s:,{}\[\]]+)(?=\s*:)")
 
 
 def parts_of(template: str) -> list[str]:
-    """Its placeholders and the texts between them."""
+    """Split `template` into its placeholders and the texts between them."""
     return list(filter(None, _PLACEHOLDERS.split(template)))
 
 
@@ -32,7 +32,10 @@ class Element:
 
 @dataclass(frozen=True, eq=False)
 class Tags:
-    """Each member stands between two tags. A string is bare, and any other value is JSON."""
+    """A style in which each member stands between two tags.
+
+    A string is bare, and any other value is JSON.
+    """
 
     opener: str
     closer: str
@@ -87,8 +90,8 @@ class Tags:
 
 
 def _pattern(template: str) -> re.Pattern[str]:
-    own = "".join(_PATTERNS.get(part) or re.escape(part) for part in parts_of(template))
-    return re.compile(rf"\s*+(?P<tag>{own})", re.DOTALL)
+    pattern = "".join(_PATTERNS.get(part) or re.escape(part) for part in parts_of(template))
+    return re.compile(rf"\s*+(?P<tag>{pattern})", re.DOTALL)
 
 
 def _matches(patterns: list[re.Pattern[str]], text: str, at: int) -> Iterator[re.Match[str]]:
@@ -97,7 +100,7 @@ def _matches(patterns: list[re.Pattern[str]], text: str, at: int) -> Iterator[re
 
 @dataclass(frozen=True)
 class BareKeys:
-    """Like JSON, but keys have no quotes, and a string stands unescaped between two of `quote`."""
+    """A style like JSON, but with unquoted keys, and strings unescaped between two of `quote`."""
 
     quote: str
 

@@ -37,6 +37,8 @@ _DEFAULT_LOOKUP = SpeculativeConfig(
 
 
 class Assembly(NamedTuple):
+    """The parts of a local model."""
+
     tokenizer: Tokenizer
     backend: BackendType
     requests: RequestBuilder
@@ -94,7 +96,7 @@ def assemble(config: EngineConfig) -> Assembly:
 
 
 def _device(config: EngineConfig) -> torch.device:
-    """For a model that is given by name."""
+    """The device to load a model on, if it is given by name."""
     if not config.quantization:
         wants_cuda = torch.cuda.is_available() and config.backend is not BackendType.CPU
         return torch.device("cuda" if wants_cuda else "cpu")

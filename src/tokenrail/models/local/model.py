@@ -19,7 +19,10 @@ from tokenrail.types.sampling import derived_seed
 
 
 class LocalModel(Model[Compiled]):
-    """`requests` checks and compiles at the level of tokens, and `engine` takes what that gives."""
+    """A model in this process.
+
+    `requests` checks and compiles at the level of tokens, and `engine` takes what that gives.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         self.tokenizer, self.backend, self.requests, self.engine = assemble(config)
@@ -54,6 +57,8 @@ class LocalModel(Model[Compiled]):
 
 
 class LocalSession(Session[Compiled]):
+    """One caller's queries with the engine."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._caller = engine, engine.open_caller()
         self._items: dict[int, _LocalItem] = {}

@@ -27,13 +27,15 @@ _NOT_TEMPLATE_OPTIONS = (
 
 
 class Prompts:
+    """Tokenises prompts for one model, and refuses those that do not fit its context."""
+
     def __init__(self, tokenizer: Tokenizer, width: int, context: int) -> None:
         self._tokenizer, self._width, self._context = tokenizer, width, context
 
     def encode(
         self, prompt: Any, add_special_tokens: bool = True, keep_last: int | None = None
     ) -> list[int]:
-        """With `keep_last`, only that many of the last tokens."""
+        """The ids of a text or a list of ids. With `keep_last`, only that many from the end."""
         if isinstance(prompt, str) and _characters_in(prompt) and not keep_last:
             self._require_room_for(prompt)
         return self._encode(prompt, add_special_tokens)[-(keep_last or 0) :]
@@ -133,7 +135,7 @@ class Prompts:
 
 
 def _characters_in(value: Any) -> int:
-    """Of all its strings, each of which must be text."""
+    """Count the characters of all strings in `value`. A lone surrogate is refused."""
     if isinstance(value, Mapping | list | tuple):
         return sum(map(_characters_in, value.values() if isinstance(value, Mapping) else value))
     if not isinstance(value, str):

@@ -20,6 +20,8 @@ _MOST_TRIES = 64
 
 
 class QueryCompiler:
+    """Turns queries into the engine's requests."""
+
     def __init__(self, builder: RequestBuilder) -> None:
         self._builder = builder
         # A digest of the last prompt of a goal, and its tokens: a text's probes all have the same.

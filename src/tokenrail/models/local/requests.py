@@ -36,6 +36,8 @@ _ENDS_A_LABEL = re.compile(rb' *[\n\r]|[.,;!?"*)}\]]+(?:\s|$)|' + "。|，".enco
 
 
 class ChatOptions(NamedTuple):
+    """What a chat takes besides its messages: tools, and the template's arguments."""
+
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
@@ -48,6 +50,8 @@ _NO_OPTIONS = ChatOptions()
 
 
 class RequestBuilder(Prompts):
+    """Builds the engine's requests: it tokenises prompts and compiles constraints."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -91,29 +95,31 @@ class RequestBuilder(Prompts):
         )
 
     def _framed(self, reply: Reply, prompt: list[int], family: Family, begins_turn: bool) -> Reply:
-        """With the markers that can still come after this prompt."""
-        own, tail = family.format, self._tail(prompt).decode(errors="replace").rstrip()
-        markers = filter(is_marker, pieces(own.think_close + own.before_answer))
+        """`reply`, with the markers that can still come after `prompt`."""
+        form, tail = family.format, self._tail(prompt).decode(errors="replace").rstrip()
+        markers = filter(is_marker, pieces(form.think_close + form.before_answer))
         if reply.constraint and not reply.tools and any(map(reply.constraint.mentions, markers)):
             # The constraint lays out the reasoning itself.
             return reply
-        if own.think_open and tail.endswith(own.think_open):
-            own = dataclasses.replace(own, may_open=False)
-            return dataclasses.replace(reply, format=own, is_thinking=True)
+        if form.think_open and tail.endswith(form.think_open):
+            form = dataclasses.replace(form, may_open=False)
+            return dataclasses.replace(reply, format=form, is_thinking=True)
         if not begins_turn:
             return reply
-        may_open = own.may_open and not tail.endswith(own.think_close)
-        before_answer = "" if tail.endswith(own.before_answer) else own.before_answer
-        own = dataclasses.replace(own, may_open=may_open, before_answer=before_answer)
-        return dataclasses.replace(reply, format=own)
+        may_open = form.may_open and not tail.endswith(form.think_close)
+        before_answer = "" if tail.endswith(form.before_answer) else form.before_answer
+        form = dataclasses.replace(form, may_open=may_open, before_answer=before_answer)
+        return dataclasses.replace(reply, format=form)
 
     def opens_reasoning(self, prompt: list[int]) -> bool:
         return self._framed(Reply(), prompt, self._tokenizer.family, False).is_thinking
 
     def up_to_answer(self, prompt: list[int]) -> list[int]:
         """A chat's prompt, and what the model writes first if it is to answer at once."""
-        own = self._framed(Reply(), prompt, self._tokenizer.family, True).format
-        return prompt + (self._tokenizer.encode(own.before_answer) if own.before_answer else [])
+        markers = self._framed(Reply(), prompt, self._tokenizer.family, True).format
+        return prompt + (
+            self._tokenizer.encode(markers.before_answer) if markers.before_answer else []
+        )
 
     def tokens_after(self, prompt: list[int], text: str) -> list[int]:
         """Encode a text that follows `prompt`. Alone, some tokenizers put a space before it."""
@@ -165,7 +171,7 @@ class RequestBuilder(Prompts):
         return words
 
     def of_prompt_logprobs(self, prompt: list[int], count: int) -> Request:
-        """Its output has an entry for each token of `prompt` after the first."""
+        """The request to score each token of `prompt` after the first."""
         params, rest = SamplingParams(logprobs=count, temperature=0, seed=0), tuple(prompt[1:])
         return Request(prompt[:1], params, len(rest), (), frozenset(), Reply(), scored_tokens=rest)
 
@@ -177,7 +183,7 @@ class RequestBuilder(Prompts):
         params: SamplingParams,
         is_over: Callable[[bytearray, list[Logprob]], bool],
     ) -> Request:
-        """What the model writes after `shared` and `start`, with logprobs and no verdict."""
+        """The request to continue `shared` and `start`, with logprobs and no verdict."""
         prompt, tokenizer = shared + self.tokens_after(shared, start), self._tokenizer
         max_tokens = min(params.max_tokens or DEFAULT_MAX_TOKENS, self.room_after(prompt))
         self._require_known_tokens(params)

@@ -37,6 +37,8 @@ def parse(source: str, context: Context) -> rules.Rule:
 
 
 class _Meaning:
+    """Turns the syntax tree of a Lark grammar into rules."""
+
     def __init__(self, syntax: Syntax, tree: Tree, context: Context) -> None:
         self._syntax, self._tree, self._context = syntax, tree, context
         self._patterns = terminals.Patterns(syntax, self._terminal_body, tree.options is not None)
@@ -67,9 +69,9 @@ class _Meaning:
         return rules.build(start, self._rules, sees_across=True)
 
     def _as_ignored(self, node: Node) -> Expression:
-        """No rule reads the words of a comment."""
-        own = self._as_terminal(node)
-        return automata.to_its_end(own, "e") if isinstance(own, Term) else own
+        """The terminal of an `%ignore`. It runs to its end, so no rule reads a comment's words."""
+        terminal = self._as_terminal(node)
+        return automata.to_its_end(terminal, "e") if isinstance(terminal, Term) else terminal
 
     def _definition(self, token: Token, argument_count: int = 0) -> Definition:
         if (found := self._tree.definitions.get(token.text)) is None:
@@ -89,17 +91,17 @@ class _Meaning:
             # One that refers to itself is a rule in which nothing is skipped.
             self._terminals[name] = name
             definition = self._tree.definitions[name]
-            own = self._with_attributes(definition) or self._as_terminal(definition.body)
-            self._terminals[name] = own if isinstance(own, Term) else name
-            self._rules[name] = own
+            body = self._with_attributes(definition) or self._as_terminal(definition.body)
+            self._terminals[name] = body if isinstance(body, Term) else name
+            self._rules[name] = body
         return self._terminals[name]
 
     def _with_attributes(self, definition: Definition) -> Expression | None:
-        """None if it has none that change its texts."""
+        """A definition's texts under its options, such as `lazy`. None if those change nothing."""
 
         def terminal(text: str) -> Term:
-            own = Syntax(text)
-            return self._regular(self._as_terminal(own.alone()), definition.token, "its value")
+            syntax = Syntax(text)
+            return self._regular(self._as_terminal(syntax.alone()), definition.token, "its value")
 
         def body() -> Term:
             return self._regular(self._as_terminal(definition.body), definition.token, "its rule")
@@ -112,8 +114,8 @@ class _Meaning:
         return expression
 
     def _body(self, definition: Definition, arguments: _Arguments) -> Expression:
-        own = self._with_attributes(definition)
-        return self._skipping(own) if own else self._as_rule(definition.body, arguments)
+        terminal = self._with_attributes(definition)
+        return self._skipping(terminal) if terminal else self._as_rule(definition.body, arguments)
 
     def _skipping(self, terminal: Expression) -> Expression:
         return sequence(*(self._ignored, terminal)[:: 1 if self._skips_first else -1])
@@ -174,8 +176,8 @@ class _Meaning:
                 return self._context.json(self._schema(token))
             case "nested":
                 return _Meaning(self._syntax, node.value, self._context).rule()
-            case "structured" if own := terminals.structured(json_after(token)):
-                return own
+            case "structured" if substrings := terminals.structured(json_after(token)):
+                return substrings
             case "structured":
                 raise self._syntax.error(token, "%regex takes substring_chunks, _words or _chars")
             case "template":
@@ -184,11 +186,11 @@ class _Meaning:
 
     def _schema(self, token: Token) -> JsonSchema:
         schema = json_after(token)
-        own: Any = schema.get("x-guidance", {}) if isinstance(schema, dict) else {}
+        settings: Any = schema.get("x-guidance", {}) if isinstance(schema, dict) else {}
         try:
-            separators = own.get("item_separator", ","), own.get("key_separator", ":")
-            is_flexible = own.get("whitespace_flexible", True)
-            if "whitespace_pattern" not in own and (separators in _LAYOUTS):
+            separators = settings.get("item_separator", ","), settings.get("key_separator", ":")
+            is_flexible = settings.get("whitespace_flexible", True)
+            if "whitespace_pattern" not in settings and (separators in _LAYOUTS):
                 return JsonSchema(
                     schema, whitespace="flexible" if is_flexible else _LAYOUTS[separators]
                 )

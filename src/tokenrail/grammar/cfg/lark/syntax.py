@@ -25,7 +25,10 @@ _REFUSED = {
 
 
 class Node(NamedTuple):
-    """`kind` is sequence, options, and, not, repeat, template, or the kind of an atom's token."""
+    """A node of the syntax tree.
+
+    `kind` is sequence, options, and, not, repeat, template, or the kind of an atom's token.
+    """
 
     kind: str
     token: Token
@@ -34,6 +37,8 @@ class Node(NamedTuple):
 
 
 class Definition(NamedTuple):
+    """A rule, a template or a terminal, as it is written."""
+
     token: Token
     body: Node
     parameters: tuple[str, ...] = ()
@@ -42,6 +47,8 @@ class Definition(NamedTuple):
 
 @dataclass
 class Tree:
+    """A whole Lark grammar, as it is written."""
+
     definitions: dict[str, Definition] = field(default_factory=dict)
     ignored: list[Node] = field(default_factory=list)
     # None unless the grammar says that it is llguidance's.
@@ -49,6 +56,8 @@ class Tree:
 
 
 class Syntax(Reader):
+    """Reads a Lark grammar into a syntax tree."""
+
     pattern = re.compile(
         r"(?P<blank>\s+|(?://|#)[^\n]*|\\ *\r?\n)"
         rf"|(?P<head>(?:(?<![^\s{{])[?!]{{1,2}})?{_NAME}(?:\{{[\w\s,]+\}})?{_PRIORITY}"
@@ -90,7 +99,7 @@ class Syntax(Reader):
         return tree
 
     def alone(self) -> Node:
-        """The whole source, as the body of a rule."""
+        """Read the whole source as the body of one rule."""
         return self._options(0)
 
     def _add(self, tree: Tree, name: str, definition: Definition) -> None:
@@ -118,11 +127,13 @@ class Syntax(Reader):
         elif token.text == "%import":
             self._import(tree)
         elif token.text in ("%override", "%extend"):
-            name, own = self._definition(depth)
+            name, definition = self._definition(depth)
             if (known := tree.definitions.get(name)) is None:
-                raise self.error(own.token, f"{name!r} is not defined")
-            both = known._replace(body=Node("options", own.token, (own.body, known.body)))
-            tree.definitions[name] = own if token.text == "%override" else both
+                raise self.error(definition.token, f"{name!r} is not defined")
+            both = known._replace(
+                body=Node("options", definition.token, (definition.body, known.body))
+            )
+            tree.definitions[name] = definition if token.text == "%override" else both
         elif isinstance(options := json_after(token), dict):
             is_own = token.text.startswith("%llguidance")
             tree.options = (tree.options or {}) | options if is_own or options else tree.options
@@ -210,6 +221,6 @@ class Syntax(Reader):
 
 
 def json_after(token: Token) -> Any:
-    """Of a directive, or None if it has none."""
+    """The JSON that follows a directive, or None if it has none."""
     match = _WITH_JSON.match(token.text)
     return json.loads(token.text[match.end() :]) if match else None

@@ -20,7 +20,10 @@ _WORD = re.compile(r"\s+|\w+|[^\w\s]+")
 
 
 class Patterns:
-    """`body_of` gives what a name stands for, or None if that is no terminal."""
+    """Compiles terminals through their regexes.
+
+    `body_of` gives what a name stands for, or None if that is no terminal.
+    """
 
     def __init__(
         self, syntax: Syntax, body_of: Callable[[str], Node | None], is_rust: bool
@@ -29,7 +32,7 @@ class Patterns:
         self._is_lazy: dict[str, bool] = {}
 
     def term(self, node: Node) -> Term:
-        """Of a lazy terminal or of an atom. A lazy one reads what `re.match` would."""
+        """The term of an atom or of a lazy terminal. A lazy one reads what `re.match` would."""
         pattern, read = (
             self._pattern(node),
             functools.partial(python.parse, is_part=not self._is_rust),
@@ -51,7 +54,7 @@ class Patterns:
             raise self._syntax.error(node.token, problem) from None
 
     def is_lazy(self, node: Node) -> bool:
-        """llguidance reads a lazy quantifier as any other."""
+        """Whether `node` has a lazy quantifier. In llguidance's dialect it never has."""
         checkpoint()
         if node.kind in ("regex", "pattern"):
             return not self._is_rust and bool(_LAZY.match(node.value or node.token.text))
@@ -91,8 +94,8 @@ class Patterns:
 
     def _of_regex(self, written: str) -> str:
         body, _, flags = written[1:].rpartition("/")
-        if own := _GLOBAL_FLAGS.match(body):
-            body, flags = body[own.end() :], flags + own[1]
+        if leading_flags := _GLOBAL_FLAGS.match(body):
+            body, flags = body[leading_flags.end() :], flags + leading_flags[1]
         flags = "".join(sorted(set(flags) - {"l", "u"}))
         pattern = f"(?{flags}:{body}{chr(10) * ('x' in flags)})"
         is_rust = _POSIX_CLASS.search(body) or (self._is_rust and re.search("&&|--|~~", body))
