@@ -148,18 +148,18 @@ class Array(Shape):
         return [examples[node] for node in nodes]
 
     def _distinct_items(self, nodes: list["Node"], seen: Container[Hashable]) -> list[bytes] | None:
-        unseen = {node: node.supply.besides(seen) for node in nodes}
+        unseen = {node: node.distinct.besides(seen) for node in nodes}
         # A node with few values chooses first, or another might take its only one.
         checkpoint(len(unseen) ** 2 // 32)
         scarcity = {
-            node: sum(map(bool, map(node.supply.get, range(len(unseen))))) for node in unseen
+            node: sum(map(bool, map(node.distinct.get, range(len(unseen))))) for node in unseen
         }
         items, taken, size = [b""] * len(nodes), set(), 0
         for place, node in sorted(enumerate(nodes), key=lambda pair: scarcity[pair[1]]):
             if value := next((each for each in unseen[node] if each.identity not in taken), None):
                 items[place] = value.text
                 taken.add(value.identity)
-            elif node.supply.is_whole:
+            elif node.distinct.is_exhaustive:
                 return None
             else:
                 items[place], node.normaliser.has_loose_examples = node.example() or b"", True

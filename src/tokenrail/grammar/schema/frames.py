@@ -226,7 +226,11 @@ class Items(_Container):
                 if offered := self.offered & (1 << len(words.words)) - 1:
                     yield self._open_string(), Then(words.offering(offered), _Chosen(self))
                 continue
-            if shape.is_unique and self.count and not node.supply.may_exceed(self.count, self.seen):
+            if (
+                shape.is_unique
+                and self.count
+                and not node.distinct.may_exceed(self.count, self.seen)
+            ):
                 continue
             after = _Distinct(self, hits) if shape.is_unique else self.plus(hits)
             if self.count:
@@ -250,7 +254,7 @@ class Items(_Container):
 @memoised
 def _item_size(shape: Array, layout: Layout) -> int:
     """Bytes that are enough for any item that `minItems` asks for."""
-    others = itertools.islice(shape.rest.supply.besides(()), shape.low) if shape.is_unique else ()
+    others = itertools.islice(shape.rest.distinct.besides(()), shape.low) if shape.is_unique else ()
     texts = [shape.rest.example() or b"", *(value.text for value in others)]
     return max(len(layout.inner.restyle(text)) for text in texts)
 

@@ -31,11 +31,11 @@ from tokenrail.grammar.schema import atoms as keywords
 from tokenrail.grammar.schema import pydantic_types, scalars
 from tokenrail.grammar.schema.atoms import ALL_TYPES, ARRAY, NUMBER, OBJECT, STRING, Atoms, Extra
 from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.distinct import DistinctValues
 from tokenrail.grammar.schema.document import Document, Test
 from tokenrail.grammar.schema.logic import Logic
 from tokenrail.grammar.schema.pydantic_types import StringRule
 from tokenrail.grammar.schema.scalars import Listed, NumberRules, Shape, String
-from tokenrail.grammar.schema.supply import Supply
 from tokenrail.grammar.schema.validator import Schema
 from tokenrail.pacing import Cancelled, OutOfWork, cached_property, checkpoint, current_meter
 
@@ -354,8 +354,8 @@ class Node:
                     nodes += fresh
 
     @cached_property
-    def supply(self) -> Supply:
-        return Supply(self)
+    def distinct(self) -> DistinctValues:
+        return DistinctValues(self)
 
     def _find_shapes(self) -> list[Shape]:
         alternatives = self.normaliser.logic.all_of(self.schemas)
@@ -426,7 +426,7 @@ class Node:
                 return text
         if not found:
             return None
-        if valid := self.supply.get(0):
+        if valid := self.distinct.get(0):
             return valid.text
         # The model may still find a value that passes.
         self.normaliser.has_loose_examples = True

@@ -15,7 +15,7 @@ from tokenrail.tokenizer.base import Tokenizer
 
 # A prompt ends with the think marker if its last few tokens do.
 _TAIL_TOKENS = 64
-_PROBED_CHARACTERS = 65_536
+_CHUNK_CHARACTERS = 65_536
 _NOT_TEMPLATE_OPTIONS = (
     "tokenize",
     "return_dict",
@@ -84,16 +84,16 @@ class Prompts:
         tools = list(map(as_function, tools or ())) if family.shows_tools else None
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)
-        if size > _PROBED_CHARACTERS and not keep_last:
+        if size > _CHUNK_CHARACTERS and not keep_last:
             self._require_room_for(apply(tokenize=False, **options))
         return apply(return_dict=False, **options)[-(keep_last or 0) :]
 
     def _require_room_for(self, text: str) -> None:
         """Refuse a text that is far too long without tokenising all of it."""
         count = 0
-        for start in range(0, len(text) - _PROBED_CHARACTERS, _PROBED_CHARACTERS):
+        for start in range(0, len(text) - _CHUNK_CHARACTERS, _CHUNK_CHARACTERS):
             checkpoint()
-            count += len(self._tokenizer.encode(text[start : start + _PROBED_CHARACTERS]))
+            count += len(self._tokenizer.encode(text[start : start + _CHUNK_CHARACTERS]))
             # The cuts add a few tokens, which the margin more than covers.
             if count > 2 * self._context:
                 raise PromptTooLong(f"over {self._context}", self._context)

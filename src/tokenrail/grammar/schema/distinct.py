@@ -28,13 +28,13 @@ class Found(NamedTuple):
     text: bytes
 
 
-class Supply:
+class DistinctValues:
     """Lists a node's distinct valid values in compact JSON, finding each when it is asked for."""
 
     def __init__(self, node: "Node") -> None:
         self._node = node
         # False once some values may have been passed over. Running out then proves nothing.
-        self.is_whole = True
+        self.is_exhaustive = True
         self._found: list[Found] = []
         self._search: Iterator[Found] | None = None
         self._is_searching = False
@@ -57,12 +57,12 @@ class Supply:
 
     def may_exceed(self, count: int, seen: Container[Hashable]) -> bool:
         """Whether the node may have a value outside `seen`, which has `count` values."""
-        return bool(self.get(count) or not self.is_whole or next(self.besides(seen), None))
+        return bool(self.get(count) or not self.is_exhaustive or next(self.besides(seen), None))
 
     def _search_through(self, index: int) -> None:
         if self._is_searching:
             # A recursive schema asks for a value that is not found yet.
-            self.is_whole = False
+            self.is_exhaustive = False
             return
         self._is_searching = True
         try:
@@ -82,7 +82,7 @@ class Supply:
             value = identity(json.loads(text))
             misses = misses + 1 if value in known else 0
             if misses > _MOST_MISSES:
-                self.is_whole = False
+                self.is_exhaustive = False
                 return
             if not misses:
                 known.add(value)
@@ -97,15 +97,15 @@ class Supply:
                     misses = 0
                     yield text
                 elif (misses := misses + 1 + len(text or b"") // _BYTES_PER_MISS) > _MOST_MISSES:
-                    self.is_whole = False
+                    self.is_exhaustive = False
                     return
         except (LimitError, RecursionError):
-            self.is_whole = False
+            self.is_exhaustive = False
 
     def _candidates(self, shape: Shape) -> Iterator[bytes | None]:
         """Values of `shape`, its checks apart. None is an attempt that came to nothing."""
         if (example := shape.example()) is None:
-            self.is_whole &= not isinstance(shape, Array | Object)
+            self.is_exhaustive &= not isinstance(shape, Array | Object)
             return
         yield example
         if isinstance(shape, Bare):
@@ -132,17 +132,17 @@ class Supply:
                 return first
             # `_product` asks for each index before the next, so the place is known in time.
             is_past = place_of_first is not None and index > place_of_first
-            value = node.supply.get(index - 1 + is_past)
+            value = node.distinct.get(index - 1 + is_past)
             if value and value.text == first:
-                place_of_first, value = index - 1, node.supply.get(index)
-            self.is_whole &= bool(value) or node.supply.is_whole
+                place_of_first, value = index - 1, node.distinct.get(index)
+            self.is_exhaustive &= bool(value) or node.distinct.is_exhaustive
             return value.text if value else None
 
         return text_at
 
     def _arrays(self, shape: Array) -> Iterator[bytes | None]:
         # The hits of `contains` could also stand in other places.
-        self.is_whole &= shape.hit is None
+        self.is_exhaustive &= shape.hit is None
         items, hits = shape.missing(0, 0, ()) or [], 0
         nodes: list[Node] = []
         while True:
@@ -158,14 +158,14 @@ class Supply:
             nodes.append(node)
             if len(nodes) > len(items):
                 taken = {identity(json.loads(item)) for item in items if shape.is_unique}
-                if not (fresh := next(node.supply.besides(taken), None)):
-                    self.is_whole &= node.supply.is_whole and not shape.first
+                if not (fresh := next(node.distinct.besides(taken), None)):
+                    self.is_exhaustive &= node.distinct.is_exhaustive and not shape.first
                     return
                 items.append(fresh.text)
 
     def _objects(self, shape: Object) -> Iterator[bytes | None]:
         required, undeclared = set(shape.required), shape.undeclared()
-        self.is_whole &= not undeclared
+        self.is_exhaustive &= not undeclared
         # With the required keys first, no key comes before one that it waits for.
         order = sorted(range(len(shape.names)), key=lambda index: index not in required)
         columns = [
@@ -186,8 +186,8 @@ class Supply:
             )
         least = {shape.names[index]: shape.node(index).example() or b"" for index in shape.required}
         for term, node in undeclared:
-            for name in shape.keys_matching(term) if node.supply.get(0) else ():
-                for value in () if name in shape.indices else node.supply.besides(()):
+            for name in shape.keys_matching(term) if node.distinct.get(0) else ():
+                for value in () if name in shape.indices else node.distinct.besides(()):
                     yield joined(least | {name: value.text})
 
 

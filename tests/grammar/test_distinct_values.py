@@ -16,7 +16,7 @@ CLOSED = {"type": "object", "additionalProperties": False}
 
 
 def supply_of(schema, most):
-    supply = recognizer_of(JsonSchema(schema)).symbol.node.supply
+    supply = recognizer_of(JsonSchema(schema)).symbol.node.distinct
     return supply, [value.text.decode() for value in itertools.islice(supply.besides(()), most)]
 
 
@@ -37,7 +37,7 @@ def supply_of(schema, most):
 )
 def test_a_finite_supply_is_counted_exactly(schema, count):
     supply, texts = supply_of(schema, 1000)
-    assert (len(texts), supply.is_whole) == (count, True)
+    assert (len(texts), supply.is_exhaustive) == (count, True)
 
 
 @settings(max_examples=300)
@@ -51,7 +51,7 @@ def test_values_are_valid_distinct_and_all_there(schema):
     values = list(map(json.loads, texts))
     assert all(walks(JsonSchema(schema, whitespace="compact"), text) for text in texts)
     assert all(map(is_valid, values)) and len(set(map(identity, values))) == len(values)
-    if len(values) < 25 and supply.is_whole:
+    if len(values) < 25 and supply.is_exhaustive:
         assert {identity(v) for v in VALUES if is_valid(v)} <= set(map(identity, values))
 
 
@@ -59,7 +59,7 @@ def test_endless_keys_with_no_valid_value_end_the_search():
     never = {"type": "string", "pattern": "^(?<=ab)c$"}
     schema = {"type": "object", "additionalProperties": never, "minProperties": 1}
     supply, texts = supply_of({"type": "object", "additionalProperties": never}, 3)
-    assert (texts, supply.is_whole) == (["{}"], False) and compile_or_none(schema)
+    assert (texts, supply.is_exhaustive) == (["{}"], False) and compile_or_none(schema)
 
 
 def test_the_item_with_the_fewest_values_chooses_first():
