@@ -141,10 +141,10 @@ def run_job(
     reading: Reading,
 ) -> Summary:
     state = target.with_name(target.name + ".tokenrail")
-    with contextlib.suppress(OSError):
-        reading = reading._replace(
-            keeps_empty_cell=b'"keeps_empty_cell": true' in state.read_bytes()
-        )
+    # A batch goes on reading its input as it began. `_claim` reports a state that is unreadable.
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        earlier = dict(json.loads(state.read_bytes()))
+        reading = reading._replace(keeps_empty_cell=earlier.get("keeps_empty_cell") is True)
     total = 0
     columns: dict[str, None] = {}
     for row in read_rows(source, task.columns, reading=reading):

@@ -269,8 +269,8 @@ def _answer_or_calls(
         return options(sequence(gap, literal(markers.before_answer), constrained, ending), alone)
     # Free text must not be mistaken for the start of reasoning, or of a call.
     starts = [
-        markers.think_open * (markers.may_open and not after_reasoning),
-        syntax.trigger * bool(reply.tools),
+        markers.think_open if markers.may_open and not after_reasoning else "",
+        syntax.trigger if reply.tools else "",
     ]
     marker = terms.either(*map(literal, filter(None, starts)))
     text = terms.negate(terms.cat(_gap(None), marker, EVERYTHING))

@@ -67,9 +67,9 @@ def _messages_of(turn: Data) -> Iterator[Data]:
     texts, calls, thoughts = [], [], []
     for block in turn["content"]:
         if block["type"] == "tool_result":
-            text = "Error: " * bool(block.get("is_error")) + text_parts(
-                block.get("content"), "messages"
-            )
+            text = text_parts(block.get("content"), "messages")
+            if block.get("is_error"):
+                text = f"Error: {text}"
             yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}
         elif block["type"] == "tool_use":
             function = {"name": block["name"], "arguments": block["input"]}

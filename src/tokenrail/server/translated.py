@@ -54,9 +54,11 @@ async def prepared(
         raise Refusal(f"The request lacks {error} where it is needed. Add it.") from None
     except (TypeError, AttributeError) as error:
         raise Refusal(f"A part of the request has the wrong type: {error}. Correct it.") from None
-    for name in ("n", *_UNREPORTED):
-        if (fields.get(name) or 0) > (name == "n"):
-            raise Refusal(f"{name} is not supported on this route. Use /v1/chat/completions.", name)
+    unsupported = ["n"] if chat.n is not None and chat.n > 1 else []
+    unsupported += [name for name in _UNREPORTED if getattr(chat, name)]
+    if unsupported:
+        name = unsupported[0]
+        raise Refusal(f"{name} is not supported on this route. Use /v1/chat/completions.", name)
     dispatcher.require_model(chat.model)
     (request,) = await dispatcher.prepare(lambda: [chat_request(dispatcher, chat)], 1, 1, client)
     return chat, request

@@ -149,7 +149,8 @@ def _as_loop(name: str, expression: Expression) -> Expression:
         for is_last in (True, False):
             again, done = _split_at_call(name, expression, is_last)
             if name not in _names_in(again) | _names_in(done):
-                return sequence(*(repetition(again), done)[:: 1 if is_last else -1])
+                loop = repetition(again)
+                return sequence(loop, done) if is_last else sequence(done, loop)
     return expression
 
 

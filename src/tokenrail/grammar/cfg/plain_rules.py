@@ -69,7 +69,7 @@ class PlainRules:
         # Each distinct set is a bit, so that joining them is cheap.
         sets = {charset: at for at, charset in enumerate(dict.fromkeys(known.values()))}
         first: dict[Expression, int] = defaultdict(int)
-        first.update((item, 1 << sets[own]) for item, own in known.items())
+        first.update((item, 1 << sets[charset]) for item, charset in known.items())
         follow: dict[Expression, int] = defaultdict(int)
         empty: set[Expression] = {
             item for item in known if isinstance(item, Term) and not item.least
@@ -81,15 +81,15 @@ class PlainRules:
                 for head, tail in options:
                     if head in empty and tail in empty:
                         empty.add(name)
-                    first[name] |= first[head] | first[tail] * (head in empty)
-                    follow[head] |= first[tail] | follow[name] * (tail in empty)
+                    first[name] |= first[head] | (first[tail] if head in empty else 0)
+                    follow[head] |= first[tail] | (follow[name] if tail in empty else 0)
                     follow[tail] |= follow[name]
 
         @functools.cache
         def united(bits: int) -> Charset:
             checkpoint(len(sets) // 16)
             return charsets.of(
-                span for at, own in enumerate(sets) if bits >> at & 1 for span in own
+                span for at, charset in enumerate(sets) if bits >> at & 1 for span in charset
             )
 
         return {item: united(follow[item]) for item in known}

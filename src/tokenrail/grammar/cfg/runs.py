@@ -59,7 +59,7 @@ def split(term: Term) -> Expression:
     if term.kind is Kind.ALT:
         others = [part for part in term.args if not _outline(part).has_run]
         with_runs = [part for part in term.args if _outline(part).has_run]
-        return Alternation((*with_runs, *[terms.either(*others)] * bool(others)))
+        return Alternation((*with_runs, terms.either(*others)) if others else tuple(with_runs))
     parts: list[Term] = []
     between: list[Term] = []
     for part in terms.chain(term):

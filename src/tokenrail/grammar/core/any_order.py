@@ -44,7 +44,8 @@ class AnyOrder(Symbol):
         unused.sort(key=lambda at: not self.required >> at & 1)
         owed = max((self.required & ~used).bit_count(), self.low - count)
         texts = [self.members[at].shortest() for at in unused[:owed]]
-        return self.separator.shortest().join([b""] * bool(count and texts) + texts)
+        separator = self.separator.shortest()
+        return (separator if count and texts else b"") + separator.join(texts)
 
 
 class _Between(Continuation):

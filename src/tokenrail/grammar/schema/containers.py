@@ -320,16 +320,16 @@ class Object(Shape):
         Of many patterns in one schema, only the keys that match at most one are listed.
         """
         patterns, classes = self._patterns, []
-        of_rules = [_ways_to_match(len(own)) for _, own, _ in self._rules]
+        of_rules = [_ways_to_match(len(of_rule)) for _, of_rule, _ in self._rules]
         every = (sum(ways, ()) for ways in itertools.product(*of_rules))
         every = (matched for matched, _ in zip(every, range(_MOST_KEY_CLASSES), strict=False))
         for matched in every if self._is_open else ():
             if False not in (node := self.node_matching(matched)).schemas:
-                own = list(itertools.compress(patterns, matched))
+                matching = list(itertools.compress(patterns, matched))
                 others = terms.either(
                     *[p for p, is_own in zip(patterns, matched, strict=True) if not is_own]
                 )
-                classes.append((terms.both(self._name_term, *own, terms.negate(others)), node))
+                classes.append((terms.both(self._name_term, *matching, terms.negate(others)), node))
         return [(term, node) for term, node in classes if search.is_live(term)]
 
     @cached_property

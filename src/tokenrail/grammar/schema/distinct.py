@@ -111,7 +111,7 @@ class DistinctValues:
         if isinstance(shape, Bare):
             yield from map(str.encode, search.matches(shape.term))
         elif isinstance(shape, Listed):
-            yield from (b'"' * shape.is_quoted + word for word in sorted(shape.written, key=len))
+            yield from (shape.opener + word for word in sorted(shape.written, key=len))
         elif isinstance(shape, String) and shape.source:
             yield from (_quoted(q) if shape.admits(q) else None for q in shape.source.quotes())
         elif isinstance(shape, String):

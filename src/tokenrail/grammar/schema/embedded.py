@@ -20,7 +20,7 @@ def texts_of(node: Node, depth: int = 0) -> Term:
     checkpoint(1 + len(node.shapes))
     shapes = [shape for shape in node.shapes if depth < _DEEPEST or not _is_container(shape)]
     exact = [shape for shape in shapes if _is_regular(shape)]
-    listed = itertools.islice(node.distinct.besides(()), _MOST_LISTED * (exact != shapes))
+    listed = itertools.islice(node.distinct.besides(()), 0 if exact == shapes else _MOST_LISTED)
     return either(
         *[_term(shape, depth + 1) for shape in exact if shape.example()],
         *[literal(found.text.decode()) for found in listed],

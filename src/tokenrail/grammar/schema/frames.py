@@ -82,8 +82,10 @@ class Value(Symbol):
 
     def _opener(self, shape: Shape) -> lexemes.Lexeme:
         mark: Term | str = _OPENERS.get(type(shape), "")
-        if isinstance(shape, Bare | Listed):
-            mark = shape.term if isinstance(shape, Bare) else '"' * shape.is_quoted
+        if isinstance(shape, Bare):
+            mark = shape.term
+        elif isinstance(shape, Listed):
+            mark = shape.opener.decode()
         return self._openers.setdefault(shape, token(self.gap, mark))
 
     @property
@@ -164,7 +166,8 @@ class _Container(Continuation):
         raise NotImplementedError
 
     def _close(self) -> Step:
-        return self.layout.closers[self.closer][self.count > 0], self.then
+        when_empty, after_members = self.layout.closers[self.closer]
+        return after_members if self.count else when_empty, self.then
 
     def _open_string(self) -> lexemes.Lexeme:
         return self.layout.later_string if self.count else self.layout.first_string
@@ -179,7 +182,7 @@ class _Container(Continuation):
             return
         if missing is None:
             return
-        text = b",".join([b""] * bool(self.count) + missing) + self.closer.encode()
+        text = b",".join([b"", *missing] if self.count else missing) + self.closer.encode()
         if self.count or missing:
             gap = b"" if self.count else shortest(self.layout.after_open)
             text = gap + self.layout.restyle(text, is_inside=True)

@@ -52,7 +52,7 @@ class Layout:
         """
         if self._mode in ("compact", "flexible"):
             return compact
-        stack = [self] * is_inside
+        stack = [self] if is_inside else []
 
         def spaced(match: re.Match[bytes]) -> bytes:
             checkpoint()

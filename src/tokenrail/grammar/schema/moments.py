@@ -83,7 +83,8 @@ def moment_term(facts: dict[str, Any]) -> Term:
     day = DATE.term if has_day else EMPTY
     bounds = _bounds(facts, datetime.datetime if has_day else datetime.time)
     if not bounds:
-        clock = ascii_term(rf"{'[T ]' * has_day}{CLOCK}(?::[0-5]\d{_FRACTION})?")
+        separator = "[T ]" if has_day else ""
+        clock = ascii_term(rf"{separator}{CLOCK}(?::[0-5]\d{_FRACTION})?")
         return cat(day, clock, _offsets(wanted))
     if not has_day:
         bounds = {name: datetime.datetime.combine(_SOME_DAY, at) for name, at in bounds.items()}
@@ -94,7 +95,8 @@ def moment_term(facts: dict[str, Any]) -> Term:
         k: at.astimezone(zone) if at.tzinfo and wanted != "naive" else at
         for k, at in bounds.items()
     }
-    whole = cat(day, ascii_term(f"{'T' * has_day}{_SECONDS}{_FRACTION}"))
+    separator = "T" if has_day else ""
+    whole = cat(day, ascii_term(f"{separator}{_SECONDS}{_FRACTION}"))
     # pydantic compares a value that has no offset with each bound's own clock.
     wanted_near = wanted or ("aware" if len(set(offsets)) > 1 else None)
     near = cat(both(whole, *_within(local, has_day)), _offsets(wanted_near, zone))

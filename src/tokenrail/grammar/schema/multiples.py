@@ -31,7 +31,7 @@ def endings(written: str, step: Fraction, interval: numbers.Interval) -> Iterato
             if "." not in digits:
                 yield numeral.removesuffix(".")[len(digits) :]
             else:
-                yield numeral[len(digits) :] or "0" * digits.endswith(".")
+                yield numeral[len(digits) :] or ("0" if digits.endswith(".") else "")
 
 
 def _magnitudes(digits: str) -> Iterator[tuple[Fraction, Fraction]]:

@@ -86,7 +86,8 @@ class PatternedKeys:
         if is_name and (key := tuple(matched)) not in self._closed:
             is_usable = self._is_usable(key)
             self._closed[key] = Lexeme(len(self.matched), []) if is_usable else None
-            self.matched += [key] * is_usable
+            if is_usable:
+                self.matched.append(key)
         return self._closed[tuple(matched)] if is_name else None
 
     def _state(self, rests: _Rests) -> "_Key | None":

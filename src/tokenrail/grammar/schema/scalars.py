@@ -96,13 +96,15 @@ class Listed(Shape):
 
     def __init__(self, values: list[Any], written: Iterable[bytes], is_quoted: bool) -> None:
         self.values, self.is_quoted, self.written = values, is_quoted, list(written)
+        # What stands before each of `written`.
+        self.opener = b'"' if is_quoted else b""
 
     @cached_property
     def lexeme(self) -> Lexeme:
         return Words(((word, 0) for word in self.written), self.is_shared).offering()
 
     def example(self) -> bytes | None:
-        return b'"' * self.is_quoted + min(self.written, key=len) if self.written else None
+        return self.opener + min(self.written, key=len) if self.written else None
 
 
 class String(Shape):
@@ -125,13 +127,15 @@ class String(Shape):
                 parts.append(known.term)
                 self._shorten_to(known.longest)
                 self.encoding = encodings.MINIMAL_JSON
-                self.checks += (check_of(document, atom, "format"),) * known.is_loose
+                if known.is_loose:
+                    self.checks += (check_of(document, atom, "format"),)
             if facts := document.facts_of(atom):
                 rule = normaliser.string_rule(atom, facts)
                 parts.append(rule.term)
                 self._shorten_to(rule.longest)
                 self.encoding = self.encoding if facts["type"] == "str" else encodings.MINIMAL_JSON
-                self.checks += (check_of(document, atom, TYPE_KEYWORD),) * rule.is_loose
+                if rule.is_loose:
+                    self.checks += (check_of(document, atom, TYPE_KEYWORD),)
             if Extra.NOT_PATTERN in atom:
                 parts.append(terms.negate(atom[Extra.NOT_PATTERN]))
             if excluded := [v for v in atom.get(Extra.EXCLUDED, ()) if isinstance(v, str)]:

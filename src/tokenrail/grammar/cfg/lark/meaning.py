@@ -118,7 +118,9 @@ class _Meaning:
         return self._skipping(terminal) if terminal else self._as_rule(definition.body, arguments)
 
     def _skipping(self, terminal: Expression) -> Expression:
-        return sequence(*(self._ignored, terminal)[:: 1 if self._skips_first else -1])
+        if self._skips_first:
+            return sequence(self._ignored, terminal)
+        return sequence(terminal, self._ignored)
 
     def _as_rule(self, node: Node, arguments: _Arguments) -> Expression:
         checkpoint()

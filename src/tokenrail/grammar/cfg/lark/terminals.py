@@ -74,9 +74,8 @@ class Patterns:
             case "pattern":
                 return f"(?:{node.value})"
             case "literal":
-                return (
-                    f"(?{'i' * token.text.endswith('i')}:{re.escape(self._syntax.text_of(token))})"
-                )
+                flags = "i" if token.text.endswith("i") else ""
+                return f"(?{flags}:{re.escape(self._syntax.text_of(token))})"
             case "regex":
                 return self._of_regex(token.text)
             case "sequence":
@@ -97,7 +96,8 @@ class Patterns:
         if leading_flags := _GLOBAL_FLAGS.match(body):
             body, flags = body[leading_flags.end() :], flags + leading_flags[1]
         flags = "".join(sorted(set(flags) - {"l", "u"}))
-        pattern = f"(?{flags}:{body}{chr(10) * ('x' in flags)})"
+        # A verbose pattern may end in a comment, which would swallow the bracket.
+        pattern = f"(?{flags}:{body}\n)" if "x" in flags else f"(?{flags}:{body})"
         is_rust = _POSIX_CLASS.search(body) or (self._is_rust and re.search("&&|--|~~", body))
         return rust.in_pythons_syntax(pattern) if is_rust else pattern
 
