@@ -121,6 +121,11 @@ COSTLY = {
     "required properties": lambda: schema(lambda ref: fields(2, ref, required=keys(2)), 60),
     "wide and required": lambda: schema(lambda ref: fields(900, ref, required=keys(900)), 3),
     "tuples": lambda: schema(lambda ref: {"type": "array", "items": ref, "minItems": 30}, 4),
+    "indented tuples": lambda: schema(
+        lambda ref: {"type": "array", "items": ref, "minItems": 1},
+        100,
+        {"type": "array", "minItems": 200_000},
+    ).replace(whitespace="indented"),
     "unique arrays": lambda: schema(
         lambda ref: {"type": "array", "items": ref, "minItems": 9, "uniqueItems": True},
         6,

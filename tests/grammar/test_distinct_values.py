@@ -15,9 +15,9 @@ FLAG = {"type": "boolean"}
 CLOSED = {"type": "object", "additionalProperties": False}
 
 
-def supply_of(schema, most):
-    supply = recognizer_of(JsonSchema(schema)).symbol.node.distinct
-    return supply, [value.text.decode() for value in itertools.islice(supply.besides(()), most)]
+def values_of(schema, most):
+    distinct = recognizer_of(JsonSchema(schema)).symbol.node.distinct
+    return distinct, [value.text.decode() for value in itertools.islice(distinct.besides(()), most)]
 
 
 @pytest.mark.parametrize(
@@ -35,9 +35,9 @@ def supply_of(schema, most):
     ],
     ids=str,
 )
-def test_a_finite_supply_is_counted_exactly(schema, count):
-    supply, texts = supply_of(schema, 1000)
-    assert (len(texts), supply.is_exhaustive) == (count, True)
+def test_finitely_many_values_are_counted_exactly(schema, count):
+    distinct, texts = values_of(schema, 1000)
+    assert (len(texts), distinct.is_exhaustive) == (count, True)
 
 
 @settings(max_examples=300)
@@ -47,19 +47,19 @@ def test_values_are_valid_distinct_and_all_there(schema):
     if compile_or_none(schema) is None:
         assert not any(map(is_valid, VALUES))
         return
-    supply, texts = supply_of(schema, 25)
+    distinct, texts = values_of(schema, 25)
     values = list(map(json.loads, texts))
     assert all(walks(JsonSchema(schema, whitespace="compact"), text) for text in texts)
     assert all(map(is_valid, values)) and len(set(map(identity, values))) == len(values)
-    if len(values) < 25 and supply.is_exhaustive:
+    if len(values) < 25 and distinct.is_exhaustive:
         assert {identity(v) for v in VALUES if is_valid(v)} <= set(map(identity, values))
 
 
 def test_endless_keys_with_no_valid_value_end_the_search():
     never = {"type": "string", "pattern": "^(?<=ab)c$"}
     schema = {"type": "object", "additionalProperties": never, "minProperties": 1}
-    supply, texts = supply_of({"type": "object", "additionalProperties": never}, 3)
-    assert (texts, supply.is_exhaustive) == (["{}"], False) and compile_or_none(schema)
+    distinct, texts = values_of({"type": "object", "additionalProperties": never}, 3)
+    assert (texts, distinct.is_exhaustive) == (["{}"], False) and compile_or_none(schema)
 
 
 def test_the_item_with_the_fewest_values_chooses_first():

@@ -17,7 +17,7 @@ from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.grammar.verdict import problem_with
 from tokenrail.pacing import current_meter
 
-SMALL_LIMIT = 8000
+SMALL_LIMIT = 5000
 TOO_MUCH_WORK = "the text takes too much work to judge"
 _REFUSAL = "past the limit on|needs .* tokens|malformed|not closed|unclosed|names the token"
 
@@ -27,6 +27,7 @@ def small_limits(monkeypatch):
     for name in ("COMPILE_WORK", "STEP_WORK", "PLAN_WORK"):
         monkeypatch.setattr(limits, name, SMALL_LIMIT)
     monkeypatch.setattr(limits, "WORK_PER_CHARACTER", 0)
+    monkeypatch.setattr("tokenrail.grammar.regex.judge._SECONDS", 0.01)
 
 
 @contextlib.contextmanager
@@ -97,8 +98,7 @@ def test_the_validator_is_not_asked_where_the_routes_to_a_value_are_too_many(dep
     assert problem_with(schema, '{"k0":' * depth + "1" + "}" * depth) == problem
 
 
-def test_a_verdict_does_not_backtrack_for_ever(monkeypatch):
-    monkeypatch.setattr("tokenrail.grammar.regex.judge._SECONDS", 0.01)
+def test_a_verdict_does_not_backtrack_for_ever(small_limits):
     assert problem_with(Regex("(?:a|aa)+b|a+"), "a" * 60) is None
 
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+from tokenrail.grammar import limits
 from tokenrail.grammar.core import lexemes
 from tokenrail.grammar.core.machine import (
     CHECK_MARGIN,
@@ -94,7 +95,10 @@ class Value(Symbol):
 
     def shortest(self) -> bytes:
         if not self._shortest:
-            self._shortest = shortest(self.gap) + self.layout.restyle(self.node.example() or b"")
+            restyle, example = self.layout.restyle, self.node.example() or b""
+            with limits.charged():
+                text = limits.within_work("to compile", limits.COMPILE_WORK, restyle, example)
+            self._shortest = shortest(self.gap) + text
         return self._shortest
 
 

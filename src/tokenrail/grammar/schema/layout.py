@@ -1,6 +1,7 @@
 """Where a JSON text may have whitespace."""
 
 import functools
+import itertools
 import re
 
 from tokenrail.grammar.core import lexemes
@@ -12,6 +13,7 @@ from tokenrail.pacing import cached_property, checkpoint
 _SPACE = terms.literal(" ")
 _BLANK = python.parse(r"[ \t\n\r]")
 _INDENT = "  "
+_PARTS_PER_UNIT = 16
 _PARTS = re.compile(rb'"(?:[^"\\]+|\\.)*+"|\{\}|\[\]|[][{},:]')
 
 
@@ -53,9 +55,12 @@ class Layout:
         if self._mode in ("compact", "flexible"):
             return compact
         stack = [self] if is_inside else []
+        count = itertools.count(1)
 
         def spaced(match: re.Match[bytes]) -> bytes:
-            checkpoint()
+            if not next(count) % _PARTS_PER_UNIT:
+                # Deep indentation takes memory.
+                checkpoint(1 + (stack[-1].after_open.least // 4 if stack else 0))
             part = match[0]
             if part in (b"{", b"["):
                 stack.append(stack[-1].inner if stack else self)
