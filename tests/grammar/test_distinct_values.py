@@ -3,7 +3,7 @@ import json
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 
 from tests.grammar.test_schema import SCHEMAS, VALUES, compile_or_none
 from tests.support import walks
@@ -42,6 +42,7 @@ def test_finitely_many_values_are_counted_exactly(schema, count):
 
 @settings(max_examples=300)
 @given(SCHEMAS)
+@example({"not": {"prefixItems": [{"uniqueItems": True}]}})
 def test_values_are_valid_distinct_and_all_there(schema):
     is_valid = jsonschema.Draft202012Validator(schema).is_valid
     if compile_or_none(schema) is None:

@@ -89,11 +89,11 @@ class DistinctValues:
                 yield Found(value, text)
 
     def _passing(self, shape: Shape) -> Iterator[bytes]:
-        misses, source = 0, self._node.normaliser.source
+        misses = 0
         try:
             for text in self._candidates(shape):
                 checkpoint(1 + len(text or b"") // 64)
-                if text and all(check.passes(text, source) for check in shape.checks):
+                if text and self._is_valid(text, shape):
                     misses = 0
                     yield text
                 elif (misses := misses + 1 + len(text or b"") // _BYTES_PER_MISS) > _MOST_MISSES:
@@ -101,6 +101,14 @@ class DistinctValues:
                     return
         except (LimitError, RecursionError):
             self.is_exhaustive = False
+
+    def _is_valid(self, text: bytes, shape: Shape) -> bool:
+        normaliser = self._node.normaliser
+        if not all(check.passes(text, normaliser.source) for check in shape.checks):
+            return False
+        # A container is made of its parts' examples, and one of those may fail its own check.
+        is_suspect = normaliser.has_loose_examples and isinstance(shape, Array | Object)
+        return not is_suspect or self._node.admits(json.loads(text), normaliser.source)
 
     def _candidates(self, shape: Shape) -> Iterator[bytes | None]:
         """Values of `shape`, its checks apart. None is an attempt that came to nothing."""
