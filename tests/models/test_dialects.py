@@ -207,3 +207,32 @@ def test_an_engine_that_cannot_be_probed_writes_the_whole_record(served):
     grammar = server.bodies[-1]["grammar"]
     assert derives(grammar, '{"city": "York today", "airline": null}')
     assert not derives(grammar, '{"city": "Paris", "airline": null}')
+
+
+def test_a_quote_that_the_plugin_ended_for_its_budget_is_probed_again(served):
+    words = [f" w{number}" for number in range(20)]
+
+    def script(body):
+        kept = words[1 : body["max_tokens"] - 2]
+        tokens = [
+            (' "', 0),
+            ("w0", 0),
+            *((word, 0) for word in kept),
+            ('"', -9 * (kept != words[1:])),
+        ]
+        return completion("".join(text for text, _ in tokens), tokens)
+
+    _, llm = served(script, "vllm")
+    record = pydantic.create_model("R", line=(tokenrail.Quote | None, None))
+    assert llm.extract("".join(words), record)[0].value.line == "".join(words).strip()
+
+
+def test_config_files_the_command_line_and_one_call_take_a_server(mock, cli, tmp_path):
+    server = mock(['{"value": 7}'])
+    settings = {"model": "m", "base_url": server.url, "api_key": "the-key"}
+    (config := tmp_path / "config.json").write_text(json.dumps(settings))
+    assert tokenrail.generate(tokenrail.LLM.from_config(config), "3 + 4?", int) == 7
+    assert tokenrail.generate("m", "3 + 4?", int, base_url=server.url, api_key="the-key") == 7
+    done = cli("generate", "3 + 4?", "--config", config, "--schema", '{"type": "integer"}')
+    assert (done.exit_code, done.stdout) == (0, "7\n")
+    assert {headers["Authorization"] for headers in server.headers} == {"Bearer the-key"}

@@ -164,3 +164,32 @@ def test_without_logprobs_there_are_spans_and_no_confidence(served, tokens):
     _, llm = served([completion(GOOD, tokens)])
     (output,) = llm.extract("Call Ada", Person)
     assert (output.fields["/name"].span, output.fields["/name"].confidence) == ((5, 8), None)
+
+
+def test_a_record_may_leave_out_what_its_class_lets_it(served):
+    server, llm = served([GOOD])
+    (output,) = llm.extract("Call Ada", Person)
+    assert (output.value, len(server.bodies)) == (Person(name="Ada"), 1)
+
+
+def test_a_character_of_several_tokens_is_no_rival_to_itself(served):
+    # As llama.cpp gives it: the whole character, with the id and the top of its last token.
+    reply = completion('"北"', [('"', 0), ("北", math.log(0.9), ("?", math.log(0.9))), ('"', 0)])
+    joined = reply.body["choices"][0]["logprobs"]["content"][1]
+    joined["id"] = 241
+    joined["top_logprobs"][0] |= {"id": 241, "bytes": [151]}
+    _, llm = served([reply], "llamacpp")
+    (output,) = llm.extract("南北", tokenrail.Quote)
+    assert output.fields[""].confidence == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("owner", ["vllm", "someone"])
+def test_a_choices_logprobs_are_those_of_the_choice_alone(served, owner):
+    top = [("The", math.log(0.6)), ("sad", math.log(0.3)), ("glad", math.log(0.1))]
+    label, end = (*top[1], *top), ("<|end|>", math.log(0.2), (".", math.log(0.8)))
+    tokens = [label] if owner == "vllm" else [('{"value": "', -9), label, ('"}', -2)]
+    _, llm = served([completion("".join(token[0] for token in tokens), [*tokens, end])], owner)
+    (output,) = llm.chat(ASK, constraint=Mood, logprobs=0)[0].outputs
+    total = sum(entry.constrained_logprob for entry in output.logprobs)
+    assert (output.value, math.exp(total)) == (Mood.SAD, pytest.approx(0.3 / 0.4))
+    assert not any(entry.top for entry in output.logprobs)

@@ -149,6 +149,8 @@ def test_the_key_the_limits_and_the_metrics_hold(server, both):
     dispatcher, url = server
     with pytest.raises(tokenrail.ConfigError, match="401"):
         tokenrail.LLM("tiny", base_url=url, api_key="wrong")
+    with pytest.raises(tokenrail.ConfigError, match="attempts is of no use"):
+        tokenrail.LLM("tiny", base_url=url, api_key=KEY, model_kwargs={"attempts": 2})
     assert httpx.post(url + wire.PATH, json={}).status_code == 401
     for options, message in [
         ({"n": 5}, "--max-n"),

@@ -175,4 +175,5 @@ def _add_logprobs(body: Body, dialect: Dialect, query: Query, wanted: int | None
     # llama.cpp may give no logprobs at all for a count of 0.
     count = max(asked or 0, wanted or 0, int(dialect.is_engine))
     fields = {"logprobs": True, "top_logprobs": count} if query.is_chat else {"logprobs": count}
-    body.add(fields, is_optional=asked is None)
+    # A task asks for them only to give a confidence.
+    body.add(fields, is_optional=asked is None or (asked == 0 and query.is_from_task))

@@ -28,6 +28,8 @@ from tokenrail.types.results import Output
 
 # Most probes end within this many tokens. One that is still likely then gets the whole budget.
 _FIRST_PROBE_TOKENS = 16
+# tokenrail's plugin for vLLM ends a string in time, so a budget's last tokens are not the model's.
+_CLOSING_TOKENS = 3
 
 
 class CompatibleModel(TextModel):
@@ -52,7 +54,8 @@ class CompatibleModel(TextModel):
             return itertools.chain(own, [FREE])
 
         has_fields = isinstance(constraint, JsonSchema) and not question.rules.tools
-        top_logprobs = self._dialect.top_logprobs if has_fields else None
+        is_weighed = has_fields or (constraint and question.query.sampling.logprobs is not None)
+        top_logprobs = self._dialect.top_logprobs if is_weighed else None
         return self._ask(question, forms, top_logprobs, on_text)
 
     def _ask(
@@ -97,18 +100,22 @@ class CompatibleModel(TextModel):
         form = self._dialect.grammar_form(field.recognizer.symbol)
         if form is None:
             return left_open()
+
+        def ask(max_tokens: int | None) -> Written:
+            begun = _begun(question, max_tokens)
+            return self._ask(begun, lambda: [form], self._dialect.top_logprobs)
+
         whole = query.sampling.max_tokens
-        for most in dict.fromkeys([min(whole or _FIRST_PROBE_TOKENS, _FIRST_PROBE_TOKENS), whole]):
-            try:
-                written = self._ask(
-                    _begun(question, most), lambda: [form], self._dialect.top_logprobs
-                )
-            except RequestError:
-                # If the text is at fault, the record's own request will say so.
-                return left_open()
-            if (output := probe_output(field, written)).finish_reason == "stop":
-                break
-        return output
+        try:
+            if whole is None or whole > _FIRST_PROBE_TOKENS:
+                written = ask(_FIRST_PROBE_TOKENS)
+                output = probe_output(field, written, _FIRST_PROBE_TOKENS - _CLOSING_TOKENS)
+                if output.finish_reason == "stop":
+                    return output
+            return probe_output(field, ask(whole))
+        except RequestError:
+            # If the text is at fault, the record's own request will say so.
+            return left_open()
 
 
 def _begun(question: Question, max_tokens: int | None) -> Question:
@@ -146,6 +153,10 @@ def _unwrapped(written: Written, question: Question) -> Written:
         return written
     if isinstance(question.rules.constraint, JsonSchema):
         value = Outline(data := text.encode()).values[1]
-        return dataclasses.replace(written, text=data[value.start : value.end].decode())
-    is_text = isinstance(record[WRAPPER_KEY], str)
-    return dataclasses.replace(written, text=record[WRAPPER_KEY]) if is_text else written
+        text = data[value.start : value.end].decode()
+    elif isinstance(record[WRAPPER_KEY], str):
+        text = record[WRAPPER_KEY]
+    else:
+        return written
+    inner = dataclasses.replace(written, text=text)
+    return dataclasses.replace(inner, tokens=tuple(inner.tokens_of_text()))

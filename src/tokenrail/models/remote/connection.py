@@ -198,7 +198,9 @@ class Connection:
             if type(cause).__name__.startswith("Connect"):
                 return Unreachable(f"{url} cannot be reached ({self._shown(describe(cause))}).")
             if isinstance(error, openai.APITimeoutError):
-                return ModelUnavailable(f"{url} timed out.")
+                return ModelUnavailable(
+                    f"{url} timed out. If it is only slow, raise timeout in model_kwargs."
+                )
             return ModelUnavailable(
                 f"{url} dropped the connection ({self._shown(describe(cause))})."
             )

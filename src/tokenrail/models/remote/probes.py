@@ -14,10 +14,13 @@ def left_open() -> Output[Any]:
     return Output('"', [], "stop", logprobs=[Logprob(UNKNOWN_ID, 0.0, 0.0)])
 
 
-def probe_output(field: ProbedField, written: Written) -> Output[Any]:
-    """The output, as far as a local model would have gone. One that is not over has "length"."""
+def probe_output(field: ProbedField, written: Written, most: int | None = None) -> Output[Any]:
+    """The output, as far as a local model would have gone within `most` tokens.
+
+    Its `finish_reason` is "length" if it is not over by then.
+    """
     assert field.recognizer is not None
-    tokens, data = written.tokens_of_text(), bytearray()
+    tokens, data = written.tokens_of_text()[:most], bytearray()
     entries = list(masked_logprobs(field.recognizer.start, tokens))
     for count, (token, entry) in enumerate(zip(tokens, entries, strict=False), 1):
         if math.isnan(entry.logprob):

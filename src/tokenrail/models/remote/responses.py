@@ -137,9 +137,5 @@ def _token_of(entry: dict[str, Any]) -> Token:
     if re.fullmatch(f"{_ID_PREFIX}[0-9]+", text):
         # vLLM then gives the true bytes only of a chat's own tokens.
         number, data = text.removeprefix(_ID_PREFIX), b"" if data == text.encode() else data
-    return Token(
-        data,
-        usable_logprob(entry.get("logprob")),
-        int(number),
-        tuple(map(_token_of, entry.get("top_logprobs") or ())),
-    )
+    top = tuple(map(_token_of, entry.get("top_logprobs") or ()))
+    return Token(data, usable_logprob(entry.get("logprob")), int(number), top)

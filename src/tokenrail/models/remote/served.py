@@ -79,6 +79,11 @@ def _model_for(
     card = _card_of(config.model, connection)
     ours = card.get(wire.CARD_KEY)
     if isinstance(ours, dict) and ours.get("format") == wire.FORMAT and not options.server:
+        if "attempts" in options.model_fields_set and options.attempts > 1:
+            raise ConfigError(
+                "attempts is of no use to tokenrail's own server, which answers once, as a model "
+                "in this process does. Remove it."
+            )
         return OwnServerModel(config, connection, ours)
     dialect = DIALECTS.get(options.server or str(card.get("owned_by")), Dialect)
     return CompatibleModel(config, connection, dialect(), options.attempts)

@@ -9,14 +9,14 @@ from tokenrail.errors import RequestError, Unsupported
 from tokenrail.grammar.recognizer import recognizer_of
 from tokenrail.models.base import OnPiece
 from tokenrail.models.remote import wording
-from tokenrail.models.remote.confidence import field_reports
+from tokenrail.models.remote.confidence import field_reports, token_logprobs
 from tokenrail.models.remote.judge import Question
 from tokenrail.models.remote.threaded import ThreadedModel
 from tokenrail.models.remote.written import UNKNOWN_ID, Call, Token, Written, usable_logprob
 from tokenrail.pacing import checkpoint
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.query import Query
-from tokenrail.types.results import CallPiece, Logprob, Output, Piece, Result
+from tokenrail.types.results import CallPiece, Output, Piece, Result
 from tokenrail.types.sampling import SamplingParams
 from tokenrail.types.tools import ToolCall
 
@@ -31,6 +31,8 @@ _SEEDS = 2**31 - 1
 _SEED_STEP = 1_000_003
 # What is done here for any model.
 _OWN_OPTIONS = frozenset(["n", "on_length"])
+# With these values, an option asks nothing of a model.
+_ASKING_NOTHING = (("top_k", -1), ("jump_forward", False), ("logprobs", 0))
 
 
 class TextModel(ThreadedModel):
@@ -103,8 +105,7 @@ class TextModel(ThreadedModel):
     def _refuse_other_options(self, params: SamplingParams) -> None:
         honoured = self.sampling_options | _OWN_OPTIONS
         for name, value in params.model_dump(exclude_defaults=True).items():
-            is_off = (name, value) in (("top_k", -1), ("jump_forward", False))
-            if name not in honoured and not is_off:
+            if name not in honoured and (name, value) not in _ASKING_NOTHING:
                 raise Unsupported(
                     f"The model {self.config.model!r} cannot honour {name}. Remove it."
                 )
@@ -177,9 +178,9 @@ def _judged(question: Question, written: Written) -> Output[Any]:
         reasoning=written.reasoning,
         tool_calls=list(filter(None, map(_tool_call, calls))),
     )
-    if (count := question.query.sampling.logprobs) is not None:
-        output.logprobs = [_logprob(token, count) for token in written.tokens]
     question.judge(output, calls)
+    if question.query.sampling.logprobs is not None:
+        output.logprobs = token_logprobs(question, written, bool(output.valid and not calls))
     if output.valid is False and output.finish_reason == "length":
         output.error = "the output was cut off; raise max_tokens"
     schema = question.rules.constraint
@@ -196,11 +197,6 @@ def _tool_call(call: Call) -> ToolCall | None:
         return None
     identifier = call.id or f"call_{secrets.token_hex(12)}"
     return ToolCall(call.name, arguments, identifier) if isinstance(arguments, dict) else None
-
-
-def _logprob(token: Token, count: int) -> Logprob:
-    top = sorted(token.top, key=lambda other: -other.logprob)[:count]
-    return Logprob(token.id, token.logprob, token.logprob, tuple(_logprob(each, 0) for each in top))
 
 
 class _TextStream:
