@@ -172,11 +172,14 @@ def test_a_quotes_grammar_has_just_the_spans_of_its_source(field):
     source, longest = Source.of(text), len(text) if field is tokenrail.Quote else 6
     schema = pydantic.TypeAdapter(field).json_schema() | {"x-quote": True}
     gbnf = gbnf_with_quotes(recognizer_of(tokenrail.JsonSchema(schema), source).symbol)
+    # With the plugin, vLLM reads it with tokenrail's own parser.
+    ours = recognizer_of(tokenrail.Grammar(gbnf))
     chance = random.Random(0)
     cuts = [text[slice(*sorted(chance.sample(range(len(text)), 2)))] for _ in range(60)]
     for quote in [*cuts, "Zoë", "京", "Zo", "", "dog and"]:
         is_quote = source.has(quote) and len(quote) <= longest
-        assert derives(gbnf, json.dumps(quote, ensure_ascii=False)) == is_quote, quote
+        written = json.dumps(quote, ensure_ascii=False)
+        assert derives(gbnf, written) == (ours.first_fault(written) is None) == is_quote, quote
 
 
 def test_a_quote_from_a_long_text_is_left_to_the_judge(served):

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import tokenrail
-from tests.models.mock_server import calls, completion, events
+from tests.models.mock_server import calls, completion, error, events
 
 ASK = [{"role": "user", "content": "Ada Lovelace lives in London."}]
 
@@ -193,3 +193,26 @@ def test_a_choices_logprobs_are_those_of_the_choice_alone(served, owner):
     total = sum(entry.constrained_logprob for entry in output.logprobs)
     assert (output.value, math.exp(total)) == (Mood.SAD, pytest.approx(0.3 / 0.4))
     assert not any(entry.top for entry in output.logprobs)
+
+
+def test_labels_are_weighed_by_the_tokens_passed_over(served):
+    first = [("Good", 0.5), ("bad", 0.2), ("Bad", 0.1), ("The", 0.15), ("A", 0.02)]
+    second = [("<|end|>", 0.6), (" enough", 0.2), ("ness", 0.1)]
+    first, second = ([(t, math.log(p)) for t, p in top] for top in (first, second))
+    _, llm = served([completion("Good", [(*first[0], *first), (*second[0], *second)])], "vllm")
+    (shares,) = llm.classify(ASK, ["good", "good enough", "bad", "other"])
+    masses = {"good": 0.5 * 0.6, "good enough": 0.5 * 0.2, "bad": 0.3, "other": 0.02 / 2}
+    assert shares == pytest.approx({k: mass / sum(masses.values()) for k, mass in masses.items()})
+
+
+def test_without_logprobs_the_written_label_is_all_there_is(served):
+    def script(body):
+        if "logprobs" in body:
+            return error(400, "logprobs is not supported")
+        return '{"value": "sad"}' if "Ada" in str(body) else "Who knows?"
+
+    _, llm = served(script)
+    ada, other = llm.classify([ASK, [{"role": "user", "content": "Hm"}]], Mood)
+    assert (ada, other) == ({Mood.GLAD: 0, Mood.SAD: 1}, {}) and "no label" in other.error
+    ada, other = llm.extract(["Ada", "Hm"], Mood)
+    assert (ada.value, ada.fields[""].confidence, other.valid) == (Mood.SAD, None, False)

@@ -21,8 +21,9 @@ class Abilities:
     # How many outputs it works on at once.
     concurrency: int
     has_chat_template: bool = True
-    # Whether it takes a query whose goal is a `Probe`, and one whose goal is a `Scoring`.
+    # Whether it takes a query whose goal is a `Probe`.
     can_probe: bool = False
+    # Whether it scores labels exactly. Any other model only estimates, and takes no `beginning`.
     can_score: bool = False
 
 

@@ -83,12 +83,6 @@ class CompatibleModel(TextModel):
 
         return self._negotiator.send(question, body, forms, post)
 
-    def _reach_goal(self, question: Question) -> Output[Any]:
-        goal = question.query.goal
-        if isinstance(goal, Probe) and self.abilities.can_probe:
-            return self._probe(question, goal)
-        return super()._reach_goal(question)
-
     def _probe(self, question: Question, goal: Probe) -> Output[Any]:
         """Have the server continue the record's beginning, under a grammar of that one string."""
         query = question.query

@@ -11,11 +11,12 @@ from tokenrail.models.base import OnPiece
 from tokenrail.models.remote import wording
 from tokenrail.models.remote.confidence import field_reports, token_logprobs
 from tokenrail.models.remote.judge import Question
+from tokenrail.models.remote.labels import LabelChoice
 from tokenrail.models.remote.threaded import ThreadedModel
 from tokenrail.models.remote.written import UNKNOWN_ID, Call, Token, Written, usable_logprob
 from tokenrail.pacing import checkpoint
 from tokenrail.types.constraints import JsonSchema
-from tokenrail.types.query import Query
+from tokenrail.types.query import Probe, Query, Scoring
 from tokenrail.types.results import CallPiece, Output, Piece, Result
 from tokenrail.types.sampling import SamplingParams
 from tokenrail.types.tools import ToolCall
@@ -80,10 +81,23 @@ class TextModel(ThreadedModel):
 
     def answer(self, question: Question, on_piece: OnPiece | None) -> Result[Any]:
         self._refuse_other_options(question.query.sampling)
-        if question.query.goal:
-            return Result([], [self._reach_goal(question)])
-        stream = _TextStream(on_piece)
-        output = _output_of(question, self._write(question, 0, on_piece and stream.send), stream)
+        stream, goal = _TextStream(on_piece), question.query.goal
+        if isinstance(goal, Probe):
+            output = self._probe(question, goal)
+        elif isinstance(goal, Scoring):
+            choice = LabelChoice(question.query, goal)
+            output = choice.scores(*self._write_until_valid(choice.question, stream))
+        else:
+            output, _ = self._write_until_valid(question, stream)
+        stream.finish(output)
+        return Result([], [output])
+
+    def _write_until_valid(
+        self, question: Question, stream: "_TextStream"
+    ) -> tuple[Output[Any], Written]:
+        """The first valid answer, or else the last: as judged, and as it was written."""
+        written = self._write(question, 0, stream.send if stream.is_wanted else None)
+        output = _output_of(question, written, stream)
         for attempt in range(1, self.attempts):
             if output.valid is not False or stream.has_begun or _is_as_asked(question, output):
                 break
@@ -94,13 +108,10 @@ class TextModel(ThreadedModel):
                 # The longer conversation may not fit, and the first reason says more.
                 break
             output = _output_of(question, written, stream)
-        stream.finish(output)
-        return Result([], [output])
+        return output, written
 
-    def _reach_goal(self, question: Question) -> Output[Any]:
-        raise Unsupported(
-            f"The model {self.config.model!r} cannot score labels. Use chat with a Choice."
-        )
+    def _probe(self, question: Question, goal: Probe) -> Output[Any]:
+        raise Unsupported(f"The model {self.config.model!r} cannot be probed. Give no goal.")
 
     def _refuse_other_options(self, params: SamplingParams) -> None:
         honoured = self.sampling_options | _OWN_OPTIONS
@@ -203,7 +214,7 @@ class _TextStream:
     """One output's pieces. The last one has whatever the model did not stream."""
 
     def __init__(self, on_piece: OnPiece | None) -> None:
-        self._on_piece = on_piece
+        self._on_piece, self.is_wanted = on_piece, on_piece is not None
         self._text_sent = self._reasoning_sent = 0
 
     @property
