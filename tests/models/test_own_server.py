@@ -123,9 +123,11 @@ def test_the_same_results(both, program):
 
 
 def test_those_results_have_spans_and_confidences(both):
-    (output,) = both[1].extract(TEXTS[0], pydantic.create_model("R", city=tokenrail.Quote))
-    report = output.fields["/city"]
-    assert TEXTS[0][slice(*report.span)] == output.value.city and 0 < report.confidence < 1
+    record = pydantic.create_model("R", city=tokenrail.Quote, mood=Mood)
+    (local,), (served,) = (llm.extract(TEXTS[0], record) for llm in both)
+    report = served.fields["/city"]
+    assert TEXTS[0][slice(*report.span)] == served.value.city and 0 < report.confidence < 1
+    assert local == served and set(served.fields["/mood"].probabilities) == set(Mood)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +228,7 @@ def typed(facts):
         {"prompt": "A", "goal": {"Scoring": {"labels": []}}},
         {"prompt": "A", "goal": {"Scoring": {"labels": ["a"], "unknown": 1}}},
         {"prompt": "A", "goal": {"Probe": {"field": "a", "least_likely": 0.1}}},
+        {"prompt": "A", "goal": {"Scoring": {"labels": ["a"], "log_weights": [1, 2]}}},
         {"prompt": "A", "goal": {"Other": {}}},
         {"prompt": ASK, "is_chat": True, "tools": [7]},
         {"prompt": ASK, "is_chat": True, "tool_choice": 7},

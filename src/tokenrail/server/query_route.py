@@ -46,10 +46,8 @@ def query_route(dispatcher: Dispatcher) -> fastapi.APIRouter:
             query = _query_of(dispatcher, body)
             if body.stream:
                 return await _streamed(dispatcher, query, client)
-            labels = len(query.goal.labels) if isinstance(query.goal, Scoring) else 1
-            result = await dispatcher.run_tasks(
-                only(_result_of(query)), client, labels, "labels", query.sampling.n
-            )
+            call = only(_result_of(query))
+            result = await dispatcher.run_tasks(call, client, 1, "query", query.sampling.n)
         except TokenrailError as error:
             described = Refusal(str(error)).body()
             described["error"] |= wire.error_to_json(error)
@@ -73,6 +71,9 @@ def _query_of(dispatcher: Dispatcher, body: QueryBody) -> Query:
         raise Refusal(f"logprobs is above the limit of {MOST_LOGPROBS}. Ask for fewer.", "logprobs")
     if len(query.sampling.stop) > MOST_STOPS:
         raise Refusal(f"stop has more than {MOST_STOPS} strings. Give fewer.", "stop")
+    most = dispatcher.settings.max_prompts
+    if isinstance(query.goal, Scoring) and len(query.goal.labels) > most:
+        raise Refusal(f"There are more than {most} labels (--max-prompts). Give fewer.", "query")
     if query.goal and (body.stream or query.sampling.n > 1):
         raise Refusal("A query with a goal has one output, which cannot be streamed.", "query")
     return query
