@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-agents test-engines lint
+.PHONY: demo test test-agents test-engines test-served lint
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/extract.py
@@ -33,6 +33,10 @@ test-engines: $(ENGINES)/.ready
 		vllm sglang meteorjson
 	NEWEST_ENGINES=$(ENGINES)/newest $(IN_ENGINES) tests/integrations/test_vllm.py \
 		tests/integrations/test_sglang.py tests/integrations/newest_pins.py
+
+# A served model, behind a real llama.cpp and a stock vLLM. llama-server must be on the PATH.
+test-served: $(VENV)/.dev $(ENGINES)/.ready
+	VLLM_PYTHON=$(ENGINES)/bin/python $(BIN)/python -m pytest tests/models/live_servers.py
 
 $(ENGINES)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(ENGINES)
