@@ -5,17 +5,10 @@ Each engine runs in a process of its own, one after the other, greedy and with e
 
 import argparse
 import collections
-import concurrent.futures
-import io
 import itertools
 import json
-import multiprocessing
 import resource
-import subprocess
-import sys
-import tarfile
 import time
-import unittest.mock
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +16,9 @@ import jsonschema
 import tokenizers
 
 from benchmarks import engines
-from benchmarks.data import CACHE, SHARED, SMOL, public_text, read_cases
+from benchmarks.data import SHARED, SMOL, public_text, read_cases
 from benchmarks.report import plot_bars, print_machine, print_table
+from benchmarks.versions import in_own_process
 
 BATCH_SIZES = (1, 16)
 _WARMING = [{"role": "user", "content": "Make up a short record as JSON."}]
@@ -88,26 +82,9 @@ def measure(name: str, batch: int, arguments: argparse.Namespace) -> Measurement
     return Measurement(valid, valid / seconds, sum(right) / len(right), peak)
 
 
-def source_at(commit: str) -> str:
-    """A folder with that commit's package."""
-    folder = CACHE / commit
-    if not folder.exists():
-        archive = subprocess.run(["git", "archive", commit], capture_output=True, check=True).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            tar.extractall(folder, filter="data")
-    return str(folder / "src")
-
-
-def in_own_process(name: str, batch: int, arguments: argparse.Namespace) -> Measurement:
+def measure_apart(name: str, batch: int, arguments: argparse.Namespace) -> Measurement:
     name, _, commit = name.partition("@")
-    # A spawned process takes its parent's path.
-    path = [source_at(commit), *sys.path] if commit else sys.path
-    context = multiprocessing.get_context("spawn")
-    with (
-        unittest.mock.patch.object(sys, "path", path),
-        concurrent.futures.ProcessPoolExecutor(1, context) as pool,
-    ):
-        return pool.submit(measure, name, batch, arguments).result()
+    return in_own_process(commit, measure, name, batch, arguments)
 
 
 def main() -> None:
@@ -137,7 +114,7 @@ def main() -> None:
     names += [f"tokenrail@{arguments.against}"] if arguments.against else []
     runs: dict[tuple[str, int], list[Measurement]] = collections.defaultdict(list)
     for _, batch, name in itertools.product(range(arguments.rounds), arguments.batch, names):
-        runs[name, batch].append(in_own_process(name, batch, arguments))
+        runs[name, batch].append(measure_apart(name, batch, arguments))
     results = {
         name: {b: max(runs[name, b], key=lambda m: m.valid_per_second) for b in arguments.batch}
         for name in names

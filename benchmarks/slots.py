@@ -5,6 +5,7 @@ The first four requests of each kind are the examples, and no set-up is scored o
 
 import argparse
 import collections
+import contextlib
 import functools
 import json
 import time
@@ -18,7 +19,7 @@ import tokenrail
 from benchmarks import engines
 from benchmarks.data import SHARED, read_cases
 from benchmarks.report import print_machine, print_table
-from tokenrail.tasks.extract_prompt import ExtractPrompt
+from benchmarks.versions import in_own_process
 
 EXAMPLES = 4
 Case = dict[str, Any]
@@ -65,6 +66,9 @@ def peer(
     count: int | None, run: engines.Run, cases: list[Case], examples: list, _: int
 ) -> list[Answer]:
     """With `count`, it gets the prompt that `extract` writes."""
+    # An earlier version, which `--against` runs, has it elsewhere.
+    from tokenrail.tasks.extract_prompt import ExtractPrompt
+
     record = class_of(cases[0], str)
     prompt = ExtractPrompt(tokenrail.JsonSchema(record), examples[:count], None)
     questions = [plain_question(c) if count is None else prompt.about(c["text"]) for c in cases]
@@ -120,6 +124,26 @@ def figures(cases: list[Case], answers: list[Answer], seconds: float) -> list[st
     ]
 
 
+def measure(name: str, arguments: argparse.Namespace) -> list[str]:
+    kinds = collections.defaultdict(list)
+    for case in read_cases(arguments.data):
+        kinds[tuple(case["fields"])].append(case)
+    with contextlib.ExitStack() as stack:
+        if name.startswith("transformers"):
+            run = engines.run_transformers(arguments.batch, arguments, False, True)
+            engine = stack.enter_context(run)
+        else:
+            engine = tokenrail.LLM(arguments.model, max_batch_size=arguments.batch)
+            engine.extract("A warm-up", class_of({"fields": {"word": "A word"}}, tokenrail.Quote))
+        cases, answers, start = [], [], time.perf_counter()
+        for of_kind in kinds.values():
+            examples = [(case["text"], case["expected"]) for case in of_kind[:EXAMPLES]]
+            scored = of_kind[EXAMPLES : EXAMPLES + arguments.requests]
+            cases += scored
+            answers += SET_UPS[name](engine, scored, examples, arguments.max_tokens)
+        return figures(cases, answers, time.perf_counter() - start)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -128,30 +152,15 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--max-tokens", type=int, default=200)
     parser.add_argument("--set-ups", nargs="+", choices=SET_UPS, default=list(SET_UPS))
+    parser.add_argument("--against", metavar="COMMIT", help="also run tokenrail as it was then")
     arguments = parser.parse_args()
     print_machine("transformers", "xgrammar")
-    kinds = collections.defaultdict(list)
-    for case in read_cases(arguments.data):
-        kinds[tuple(case["fields"])].append(case)
-    llm = tokenrail.LLM(arguments.model, max_batch_size=arguments.batch)
-    llm.extract("A warm-up", class_of({"fields": {"word": "A word"}}, tokenrail.Quote))
-
-    def row(name: str, engine: Any) -> list[str]:
-        cases, answers, start = [], [], time.perf_counter()
-        for own in kinds.values():
-            examples = [(case["text"], case["expected"]) for case in own[:EXAMPLES]]
-            scored = own[EXAMPLES : EXAMPLES + arguments.requests]
-            cases += scored
-            answers += SET_UPS[name](engine, scored, examples, arguments.max_tokens)
-        return [name, *figures(cases, answers, time.perf_counter() - start)]
 
     def rows() -> Any:
         for name in arguments.set_ups:
-            if name.startswith("transformers"):
-                with engines.run_transformers(arguments.batch, arguments, False, True) as run:
-                    yield row(name, run)
-            else:
-                yield row(name, llm)
+            yield [name, *in_own_process(None, measure, name, arguments)]
+            if (commit := arguments.against) and not name.startswith("transformers"):
+                yield [f"{name}, at {commit}", *in_own_process(commit, measure, name, arguments)]
 
     print_table(["Set-up", "Slot F1", "AUROC", "Exact spans", "Records per second"], rows())
 
