@@ -1,7 +1,9 @@
 """The fused CPU kernels, from each kind of file, against the model's own forward pass."""
 
 import logging
+from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -11,7 +13,7 @@ from tests.runner.oracle import assert_ragged_passes_agree, ragged_prompts, stoc
 from tests.support import BYTES, run_python, tiny_model
 from tests.weights.gguf_files import write_gguf
 from tokenrail import LLM, ConfigError
-from tokenrail.kernels.cpu import threads
+from tokenrail.kernels.cpu import decoder, threads
 from tokenrail.runner.fused.runner import FusedRunner
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -114,6 +116,39 @@ def test_a_quantised_file_gives_the_same_bits_alone_and_in_a_batch(kind, tmp_pat
     for position, token in enumerate(texts[-1]):
         runner.queue(slot, [token], [position])
         assert runner.run()[0].equal(together[position - len(texts[-1])])
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen2 with windows", "long window", "int8"])
+def test_shared_prefixes_change_no_bit(name, tmp_path):
+    long_window = ("mistral", {"sliding_window": 100, "num_key_value_heads": 4})
+    model_type, settings = (MODELS | OTHERS | {"long window": long_window}).get(name, ("llama", {}))
+    model = small(model_type, **settings)
+    runner = fused(saved(model, tmp_path), quantization="int8" if name == "int8" else None)
+    random = np.random.default_rng(0)
+    documents = [random.integers(3, 300, length).tolist() for length in (200, 128, 30)]
+    # They take turns, so that a group's tokens are not neighbours in the pass.
+    texts = [
+        document + random.integers(3, 300, length).tolist()
+        for length in (2, 70, 5, 3, 21)
+        for document in documents
+    ]
+    alone = [logits_of(runner, text)[-2:] for text in texts]
+    if name != "int8":
+        expected = torch.cat([stock_logits(model, text)[-2:] for text in texts])
+        torch.testing.assert_close(torch.cat(alone), expected, atol=2e-3, rtol=0)
+    runner.reset()
+    slots = []
+    for text in texts:
+        slots.append(slot := runner.open(text[:-1]))
+        runner.queue(slot, text[len(slot.tokens) : -1], [len(text) - 2])
+        runner.share_prefix(slot, len(text) - 1)
+    assert runner.run().equal(torch.stack(alone)[:, 0])
+    for slot, text in zip(slots, texts, strict=True):
+        runner.queue(slot, text[-1:], [len(text) - 1])
+    with mock.patch.object(decoder, "forward", wraps=decoder.forward) as forward:
+        assert runner.run().equal(torch.stack(alone)[:, 1])
+    tokens = forward.call_args.args[3][0]
+    assert len(set(tokens["group"])) == 2 + 5 and set(tokens["shared"]) == {0, 128, 200}
 
 
 @pytest.mark.parametrize(("quantization", "error", "bits"), [("int8", 0.04, 9), ("int4", 0.3, 5.6)])

@@ -159,30 +159,29 @@ def forward(
     pool: Pool,
     models: np.ndarray,
     layers: np.ndarray,
-    batch: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+    batch: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray],
     work: tuple[int, int, int, int],
     logits: int,
 ) -> None:
     """`work` is four buffers, each with room for any activation of every token.
 
-    The first holds the tokens' embeddings. Token `t` sees the cells `tables[table_starts[t] + p]`,
-    for `p` up to its position. `turns` is `[rotations, tokens, turned]`.
+    The first holds the tokens' embeddings. `tokens` are `attention.TOKEN`s, and `cells` are where
+    each row's keys and values go. `turns` is `[rotations, tokens, turned]`.
     """
-    model, (positions, cells, tables, table_starts, turns, wanted) = models[0], batch
+    model, (tokens, cells, tables, turns, wanted) = models[0], batch
     hidden, normed, projected, rounded = work
     # As a plain integer, or numba compiles a function once more for the constant.
     store, epsilon = np.int64(STORE), model.epsilon
     heads: Heads = (model.query_heads, model.key_heads, model.head_size)
-    rows = (hidden, len(positions), model.head.inputs)
-    starts = attention.plan_runs(table_starts, heads, pool[1])
-    thread_bytes = max(attention.scratch_bytes(heads[2], positions.max() + 1), TILE_BYTES)
+    rows = (hidden, len(tokens), model.head.inputs)
+    starts = attention.plan_runs(tokens, heads, pool[1])
+    thread_bytes = max(attention.scratch_bytes(heads[2]), TILE_BYTES)
     room = np.empty(pool[1] * thread_bytes + 64, np.uint8)
     for index in range(len(layers)):
         layer = layers[index]
         # Taken here, so that numba keeps the arrays alive through the loop.
         scratch = (rounded, (_address(room) + 63) // 64 * 64)
-        runs, tokens = len(starts) - 1, _address(positions)
-        plan = (runs, _address(starts), tokens, _address(table_starts), _address(tables))
+        plan = (tokens, starts, _address(tables))
         cache: Cache = (layer.keys, layer.values, model.cells, model.number_bytes)
         heads_in = (projected, layer.query_key_value.panels * PANEL)
 
@@ -191,7 +190,7 @@ def forward(
         _rotate_and_cache(pool, rows[1], (heads_in, model, layer, turns, cells))
         attention.attend(
             pool,
-            plan[0] * heads[1],
+            (len(starts) - 1) * heads[1],
             (heads_in, heads, cache, layer.window, plan, (scratch[1], thread_bytes), normed),
         )
         if index == len(layers) - 1:

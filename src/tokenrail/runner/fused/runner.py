@@ -7,11 +7,12 @@ import sys
 import numpy as np
 import torch
 
+from tokenrail.kernels.cpu import attention, dots
 from tokenrail.kernels.cpu import decoder as kernel
-from tokenrail.kernels.cpu import dots
 from tokenrail.kernels.cpu.formats import PANEL
 from tokenrail.kernels.cpu.processor import HAS_FLOAT16
 from tokenrail.kernels.cpu.threads import current_pool
+from tokenrail.kernels.sharing import shared_prefixes
 from tokenrail.runner.base import Slot, Work
 from tokenrail.runner.paged import PagedRunner, wanted_rows
 from tokenrail.weights.decoder import Decoder
@@ -114,11 +115,12 @@ class FusedRunner(PagedRunner):
         embedded = self._weights.embedding.rows(tokens).ravel()
         np.multiply(embedded, self._embedding_scale, out=self._work.numpy()[0, : len(embedded)])
         first, stride = self._work.data_ptr(), 4 * self._work.shape[1]
+        grouped = _grouped_tokens(queued, news, positions, table_starts)
         kernel.forward(
             current_pool(),
             self._weights.model,
             self._weights.layers,
-            (positions, tables[table_starts + positions], tables, table_starts, cos_sin, wanted),
+            (grouped, tables[table_starts + positions], tables, cos_sin, wanted),
             (first, first + stride, first + 2 * stride, first + 3 * stride),
             self._logits.data_ptr(),
         )
@@ -126,6 +128,21 @@ class FusedRunner(PagedRunner):
         if self._logit_cap:
             logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
         return logits
+
+
+def _grouped_tokens(
+    queued: list[Work], news: np.ndarray, positions: np.ndarray, table_starts: np.ndarray
+) -> np.ndarray:
+    """Describe a pass's tokens for the attention, with those that share a prefix together."""
+    groups, shared = np.arange(len(queued)), np.zeros(len(queued), np.int64)
+    cached = [slot.state[:start] for slot, start, _ in queued]
+    for length, members in shared_prefixes(cached, attention.BLOCK):
+        groups[members], shared[members] = members[0], length
+    tokens = np.empty(len(positions), attention.TOKEN)
+    tokens["row"], tokens["position"] = np.arange(len(positions)), positions
+    tokens["table"] = table_starts
+    tokens["group"], tokens["shared"] = groups.repeat(news), shared.repeat(news)
+    return tokens[tokens["group"].argsort(kind="stable")]
 
 
 def _grown(cache: torch.Tensor, cells: int) -> torch.Tensor:
