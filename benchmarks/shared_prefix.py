@@ -20,8 +20,8 @@ import torch
 import transformers
 
 import tokenrail
-from benchmarks.extraction import source_at
 from benchmarks.report import print_machine, print_table
+from benchmarks.versions import source_at
 from tokenrail.tokenizer.bytewise import ByteTokenizer
 
 _DOCUMENT, _QUESTIONS, _QUESTION, _ANSWER = 3000, 16, 16, 16
