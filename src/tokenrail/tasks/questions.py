@@ -17,6 +17,7 @@ Examples = Sequence[tuple[str, Any]]
 _MOST_LISTED = 30
 # In words.
 _LONGEST_STEM = 16
+_PASCAL_CASE = re.compile("(?:[A-Z][a-z]+){2,}")
 # Left to begin by itself, a small model writes a sentence and no label.
 _BEGINNING = 'The label that fits best is "'
 
@@ -97,7 +98,10 @@ def _stems(names: Sequence[str]) -> tuple[str, ...]:
 def _as_words(value: Any) -> str:
     if value is None:
         return "none of these"
-    return " ".join(_as_text(value).replace("_", " ").split())
+    text = _as_text(value)
+    if _PASCAL_CASE.fullmatch(text):
+        text = re.sub("(?=[A-Z])", " ", text).lower()
+    return " ".join(text.replace("_", " ").split())
 
 
 def _as_text(value: Any) -> str:
@@ -109,16 +113,11 @@ def _as_json(value: Any) -> str:
 
 
 def _listed(options: Sequence[Option], names: Sequence[str]) -> str:
-    task = "Classify the text with one of these labels:"
-    if not any(
-        option.description or "," in name for option, name in zip(options, names, strict=True)
-    ):
-        return f"{task} {', '.join(names)}."
     lines = [
-        f"- {name}: {option.description}" if option.description else f"- {name}"
+        f'- "{name}": {option.description}' if option.description else f'- "{name}"'
         for option, name in zip(options, names, strict=True)
     ]
-    return "\n".join([task, *lines])
+    return "\n".join(["Classify the text with one of these labels:", *lines])
 
 
 def _paragraphs(*parts: str) -> str:
