@@ -1,6 +1,5 @@
 """`extract` of labels, booleans and sets of labels."""
 
-import dataclasses
 import enum
 import json
 from typing import Annotated, Literal
@@ -97,7 +96,7 @@ def test_of_many_labels_only_the_likeliest_are_read_whole(answering, monkeypatch
     probabilities = output.fields[""].probabilities
     assert output.value == "b_t_now" and sum(probabilities.values()) == pytest.approx(1)
     assert probabilities["b_t_now"] / probabilities["a_s_now"] == pytest.approx(5, rel=1e-3)
-    assert [len(query.goal.labels) for query in queries] == [40, 40, 40, 8]
+    assert [len(query.goal.labels) for query in queries] == [40, 40, 40, 5]
     assert "a s now" not in queries[-1].prompt[0]["content"]
 
 
@@ -113,18 +112,18 @@ def test_an_answer_that_is_right_for_an_empty_text_can_still_win(answering):
 
 
 def test_the_prompt_has_the_descriptions_and_examples(tiny, monkeypatch):
-    record = Annotated[Literal["top_up"], Field(description="Adding money")] | Literal["fee"]
+    record = Annotated[Literal["top_up"], Field(description="Adding money")] | Literal["AskFee"]
     queries = asked_of(tiny, monkeypatch)
     tiny.extract("{x}", record, examples=[("Add 5", "top_up")], instructions="Be fair.")
     assert queries[-1].prompt[0]["content"].split("\n\n") == [
         "Be fair.",
-        "Classify the text with one of these labels:\n- top up: Adding money\n- fee",
+        'Classify the text with one of these labels:\n- "top up": Adding money\n- "ask fee"',
         "Text: Add 5\nLabel: top up",
         "Text: {x}",
         "Which label fits this text best?",
     ]
     tiny.extract("x", pydantic.create_model("Record", kind=(record, ...)))
-    assert '"top_up", "fee")\n  - "top_up": Adding money\n' in queries[-1].prompt[0]["content"]
+    assert '"top_up", "AskFee")\n  - "top_up": Adding money\n' in queries[-1].prompt[0]["content"]
     with pytest.raises(RequestError, match="Example 1"):
         tiny.extract("x", record, examples=[("Add 5", "top up")])
 
@@ -233,23 +232,12 @@ def test_sampling_has_the_model_write_the_label(tiny):
     assert all(output.token_ids and not output.fields[""].probabilities for output in outputs)
 
 
-@pytest.mark.parametrize("has_logprobs", [True, False])
-def test_a_model_that_cannot_score_writes_the_answer(answering, monkeypatch, has_logprobs):
-    llm = answering(lambda _: {"top up": 0.6, "fee": 0.2, "other": 0.2})
-    model, prepare = llm._model, llm._model.prepare
-    model.abilities = dataclasses.replace(model.abilities, can_score=False, can_probe=False)
-
-    def refusing(query):
-        assert query.goal is None
-        if query.sampling.logprobs is not None and not has_logprobs:
-            raise RequestError("No logprobs here.")
-        return prepare(query)
-
-    monkeypatch.setattr(model, "prepare", refusing)
-    (output,) = llm.extract("x", Literal["fee", "top_up"])
-    assert (output.value, output.fields[""].probabilities) == ("top_up", None)
-    assert output.fields[""].confidence == (pytest.approx(0.75, abs=1e-3) if has_logprobs else None)
-    assert llm.extract("In Oslo", Ticket, max_tokens=80)[0].valid
+def test_a_model_that_must_reason_first_writes_the_label(tiny_folder):
+    template = "{% for each in messages %}{{ each.content }}{% endfor %}<think>\n"
+    llm = LLM(tiny_folder, chat_template=template + "{% if false %}</think>{% endif %}")
+    for output in llm.extract(["x", "y"], Mood, max_tokens=20):
+        assert output.value in Mood and output.fields[""].probabilities is None
+        assert 0 <= output.fields[""].confidence <= 1
 
 
 def test_without_a_chat_template():

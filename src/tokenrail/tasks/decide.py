@@ -1,12 +1,11 @@
 """Put questions with a few possible answers to a text, and find how likely each answer is."""
 
-import dataclasses
 import heapq
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tokenrail.errors import MustReason, PromptTooLong, RequestError
+from tokenrail.errors import MustReason, RequestError
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.classify import shares_in
 from tokenrail.tasks.driver import Task
@@ -20,7 +19,7 @@ _NO_CONTENT = "N/A"
 # Of many options, one that cannot have this fraction of the best one's probability is estimated.
 _TOLERANCE = 0.25
 # So many of the labels that have stems are read whole.
-_SHORTLIST = 8
+_SHORTLIST = 5
 # The prior of a long label that is not in the prompt may truly be this small.
 _LEAST_PRIOR = 1e-9
 _GREEDY = SamplingParams(temperature=0)
@@ -138,22 +137,14 @@ class Decider:
         return [shares_in(result, goal) for result, (_, goal) in zip(results, asked, strict=True)]
 
     def _write(self, text: str, sampling: SamplingParams) -> Task[list[Output[Any]]]:
-        queries = [
+        results = yield [
             self._query(
                 f"{question.prompt_about(text)}\n{_how_to_answer(question)}",
                 constraint=Choice(question.spellings),
-                sampling=sampling,
+                sampling=sampling.model_copy(update={"logprobs": 0}),
             )
             for question in self._asked
         ]
-        with_logprobs = sampling.model_copy(update={"logprobs": 0})
-        try:
-            results = yield [dataclasses.replace(each, sampling=with_logprobs) for each in queries]
-        except PromptTooLong:
-            raise
-        except RequestError:
-            # Some servers refuse to give logprobs.
-            results = yield queries
         return [result.outputs[0] for result in results]
 
     def _query(self, prompt: str, **fields: Any) -> Query:
