@@ -14,6 +14,7 @@ import uvicorn
 from tokenrail.api.service import Service
 from tokenrail.errors import ConfigError
 from tokenrail.server.anthropic import anthropic_routes
+from tokenrail.server.decisions import decisions_routes
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import handle_errors
 from tokenrail.server.extract import extract_routes
@@ -45,6 +46,7 @@ def create_app(dispatcher: Dispatcher) -> fastapi.FastAPI:
     app.include_router(responses_routes(dispatcher))
     app.include_router(anthropic_routes(dispatcher))
     app.include_router(extract_routes(dispatcher))
+    app.include_router(decisions_routes(dispatcher))
     app.include_router(query_route(dispatcher))
     app.include_router(trl_routes(dispatcher))
     page = resources.files(__package__).joinpath("playground.html").read_bytes()
