@@ -11,7 +11,7 @@ from tests.test_docs import PAGES, blocks
 
 PROGRAM = """
 import enum
-from typing import Any, assert_type
+from typing import Any, Literal, assert_type
 
 import pydantic
 
@@ -34,6 +34,11 @@ assert_type(output.value.city, tokenrail.Quote | None)
 assert_type(output.fields["/city"], tokenrail.FieldReport)
 assert_type(llm.extract("text", list[Trip])[0].value, list[Trip])
 assert_type(llm.extract("text", Mood)[0].value, Mood)
+assert_type(llm.extract("text", set[Mood])[0].value, set[Mood])
+assert_type(llm.extract("text", bool)[0].value, bool)
+assert_type(llm.extract("text", Literal["a", "b"])[0].value, Literal["a", "b"])
+assert_type(llm.extract("text", Mood)[0].fields[""].probabilities, dict[Any, float] | None)
+assert_type(llm.classify(["text"], Literal["a", "b"])[0].error, str | None)
 assert_type(llm.extract("text", {"type": "object"})[0].value, Any)
 assert_type(llm.chat(messages, constraint=Trip, n=2)[0], tokenrail.Result[Trip])
 assert_type(llm.generate("text", stop=["."])[0].outputs[0].value, Any)

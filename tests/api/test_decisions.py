@@ -8,7 +8,7 @@ import pydantic
 import pytest
 from pydantic import Field
 
-from tests.support import model_that_answers, tiny_model, tokens_read
+from tests.support import model_that_answers, tiny_model, tokens_read, write_lines
 from tokenrail import LLM, Quote, RequestError
 
 BEGUN = 'The label that fits best is "'
@@ -244,3 +244,19 @@ def test_without_a_chat_template():
     llm = LLM(tiny_model("gpt2", vocab_size=50257), tokenizer="openai-community/gpt2")
     assert llm.extract("x", Mood)[0].fields[""].probabilities.keys() == set(Mood)
     assert llm.extract("In Oslo", Ticket, max_tokens=80)[0].fields["/tags"].probabilities
+
+
+def test_a_batch_classifies_as_extract_does(cli, tiny, tiny_folder, tmp_path):
+    source = write_lines(tmp_path / "in.jsonl", [{"body": "It broke."}])
+
+    def run(name, *flags):
+        choices = ["--classify", "body", "--choice", "top_up", "--choice", "fee"]
+        result = cli("batch", source, tmp_path / name, "--model", tiny_folder, *choices, *flags)
+        return result.stderr, json.loads((tmp_path / name).read_text())
+
+    (output,) = tiny.extract("It broke.", Literal["top_up", "fee"])
+    _, row = run("corrected.jsonl")
+    assert row["label"] == output.value
+    assert row["label_confidence"] == pytest.approx(output.fields[""].confidence, abs=1e-3)
+    assert run("raw.jsonl", "--no-calibrate")[1]["label_confidence"] != row["label_confidence"]
+    assert "another no_calibrate" in run("corrected.jsonl", "--no-calibrate")[0]

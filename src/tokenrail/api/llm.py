@@ -123,8 +123,8 @@ class LLM(BaseLLM):
     ) -> list[Output[Any]]:
         """Give one record for each text, greedily by default.
 
-        `record` is what `JsonSchema` takes, and `examples` are pairs of a text and its record. A
-        text that cannot be used fails alone.
+        `record` is what `JsonSchema` takes: with a `Literal` or an Enum, this classifies.
+        `examples` are pairs of a text and its record. A text that cannot be used fails alone.
         """
         call = extract(
             self._model.abilities,
@@ -149,7 +149,8 @@ class LLM(BaseLLM):
         """For each prompt, give how likely each label is as the whole answer.
 
         `calibrate` corrects for the model's liking of some labels: True takes that from the mean
-        over the prompts, and a prompt with no content takes it from that prompt.
+        over the prompts, and a prompt with no content takes it from that prompt. A prompt that
+        cannot be scored gets an empty result, with the reason as its `error`.
         """
         call = classify(prompts_or_conversations, labels, calibrate, chat_template_kwargs)
         return self._run(call, progress)

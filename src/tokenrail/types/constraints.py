@@ -205,7 +205,7 @@ class JsonSchema(Constraint):
             self._describe(self._type)
         return self._adapter.validate_json(with_decimals_as_text(text, self.source))
 
-    def enums(self) -> list[enum.EnumType]:
+    def enums(self) -> list[type[enum.Enum]]:
         """The Enums in its type, if it is of one."""
         if self._type is None:
             return []
