@@ -81,8 +81,15 @@ def test_the_prior_is_corrected_once_and_no_text_affects_another(answering, monk
     queries = asked_of(llm, monkeypatch)
     outputs = llm.extract(["Great", "Awful", "Awful"], Mood)
     assert [output.value for output in outputs] == [Mood.GOOD, Mood.BAD, Mood.BAD]
-    assert len(queries) == 4
+    assert len(queries) == 2 * 4
     assert llm.extract("Awful", Mood) == outputs[1:2]
+
+
+def test_few_labels_are_asked_for_with_their_list_and_without(answering):
+    def answers(prompt):
+        return labelled(good=0.9, bad=0.1) if '- "good"' in prompt else labelled(good=0.5, bad=0.5)
+
+    assert answering(answers).extract("x", Mood)[0].fields[""].confidence == pytest.approx(0.75)
 
 
 def test_of_many_labels_only_the_likeliest_are_read_whole(answering, monkeypatch):
@@ -202,10 +209,11 @@ def test_a_field_that_need_not_be_there_can_be_left_out(answering):
     assert answering(ticket_answers).extract("x", record)[0].value == {}
 
 
-def test_a_document_is_read_once(tiny_folder, monkeypatch):
+@pytest.mark.parametrize("record", [Ticket, Mood])
+def test_a_document_is_read_once(tiny_folder, monkeypatch, record):
     llm, texts = LLM(tiny_folder), [f"{number} " + "word " * 1500 for number in range(3)]
     read = tokens_read(llm, monkeypatch)
-    assert all(output.valid for output in llm.extract(texts, Ticket, max_tokens=80))
+    assert all(output.valid for output in llm.extract(texts, record, max_tokens=80))
     assert 4500 < sum(read) < 1.2 * 4500
 
 
@@ -250,11 +258,11 @@ def test_a_batch_classifies_as_extract_does(cli, tiny, tiny_folder, tmp_path):
     source = write_lines(tmp_path / "in.jsonl", [{"body": "It broke."}])
 
     def run(name, *flags):
-        choices = ["--classify", "body", "--choice", "top_up", "--choice", "fee"]
+        choices = ["--classify", "body", "--choice", "a", "--choice", "b"]
         result = cli("batch", source, tmp_path / name, "--model", tiny_folder, *choices, *flags)
         return result.stderr, json.loads((tmp_path / name).read_text())
 
-    (output,) = tiny.extract("It broke.", Literal["top_up", "fee"])
+    (output,) = tiny.extract("It broke.", Literal["a", "b"])
     _, row = run("corrected.jsonl")
     assert row["label"] == output.value
     assert row["label_confidence"] == pytest.approx(output.fields[""].confidence, abs=1e-3)

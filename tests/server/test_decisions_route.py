@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import SMOL
 
-TOPICS = [{"value": "weather forecast"}, {"value": "table booking", "description": "Restaurants"}]
+TOPICS = [{"value": "weather forecast"}, {"value": "table booking"}]
 TOPIC = {"type": "choice", "instructions": "What is it about?", "choices": TOPICS}
 CLAIM = {"type": "predicate", "instructions": "It is polite."}
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
@@ -18,21 +18,20 @@ def decide(tiny_server, tiny_folder):
         yield lambda **fields: client.decisions.create(**given | fields)
 
 
-def test_a_small_model_leans_the_right_way(server):
+def test_a_small_model_chooses_rightly(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
         rain, table = (
             client.decisions.create(model=SMOL, input=text, questions=[TOPIC]).answers[0]
             for text in ["Will it rain today?", "Book a table for two"]
         )
-    assert rain.choice == "weather forecast"
-    assert rain.probabilities[0].probability > table.probabilities[0].probability
+    assert (rain.choice, table.choice) == ("weather forecast", "table booking")
 
 
 def test_each_kind_of_question_is_answered_in_order(decide, tiny_server, tiny):
     values, labels = [True, "true", "no"], ["low", "middle", "high"]
     questions = [
         CLAIM | {"name": "polite"},
-        TOPIC | {"choices": [{"value": value} for value in values]},
+        TOPIC | {"choices": [{"value": value, "description": "So"} for value in values]},
         {"type": "score", "instructions": "How urgent?", "levels": [{"label": x} for x in labels]},
     ]
     done = tiny_server.metric("tokenrail_outputs_total")

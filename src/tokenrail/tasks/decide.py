@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ _NO_CONTENT = "N/A"
 _TOLERANCE = 0.25
 # So many of the labels that have stems are read whole.
 _SHORTLIST = 5
-# The prior of a long label that is not in the prompt may truly be this small.
+# The prior of a label that is not in the prompt may truly be this small.
 _LEAST_PRIOR = 1e-9
 _GREEDY = SamplingParams(temperature=0)
 
@@ -35,6 +36,8 @@ class Question(NamedTuple):
     # For labels that the prompt does not list: each one's first words, which no other has. They
     # are scored first, and only the likeliest few labels are then read whole.
     stems: tuple[str, ...] = ()
+    # A second prompt, which does not list the labels. Both are scored, and count alike.
+    unlisted: Callable[[str], str] | None = None
 
 
 class Decision(NamedTuple):
@@ -64,10 +67,11 @@ class Decider:
         self._questions, self._template_options = questions, without_thinking(template_options)
         # One with a single option needs no model.
         self._asked = [question for question in questions if len(question.values) > 1]
+        self._scored = [each for question in self._asked for each in _wordings(question)]
         # One for each of those. None until the priors are measured.
         self._weights: list[_Weights] | None = None
         if not (is_corrected and self._asked):
-            self._weights = [_Weights((), ())] * len(self._asked)
+            self._weights = [_Weights((), ())] * len(self._scored)
 
     def measure_priors(self, abilities: Abilities) -> Task[None]:
         """Find the model's liking of each option, from a text with no content.
@@ -76,11 +80,13 @@ class Decider:
         """
         if self._weights is not None or not abilities.can_score:
             return
-        priors = yield from self._shares(_NO_CONTENT, [(q, _first_goal(q)) for q in self._asked])
+        priors = yield from self._shares(_NO_CONTENT, [(q, _first_goal(q)) for q in self._scored])
         weights = []
-        for question, prior in zip(self._asked, priors, strict=True):
+        for question, prior in zip(self._scored, priors, strict=True):
+            is_unlisted = question.prompt_about is question.unlisted
             # "No" or "other" may be right for an empty text too, so no option gains without bound.
-            first = whole = _log_weights(question.values, prior, 0.25 / len(prior) ** 2)
+            floor = _LEAST_PRIOR if is_unlisted else 0.25 / len(prior) ** 2
+            first = whole = _log_weights(question.values, prior, floor)
             if question.stems:
                 asked = [(question, Scoring(question.spellings))]
                 (of_whole,) = yield from self._shares(_NO_CONTENT, asked)
@@ -103,19 +109,21 @@ class Decider:
             return None
         try:
             yield from self.measure_priors(abilities)
-            pairs = list(zip(self._asked, self._weights or (), strict=True))
+            pairs = list(zip(self._scored, self._weights or (), strict=True))
             goals = [(q, _first_goal(q, _TOLERANCE, weights.first)) for q, weights in pairs]
             every = yield from self._shares(text, goals)
         except MustReason:
             return None
-        decisions = []
-        for (question, weights), shares in zip(pairs, every, strict=True):
+        for at, (question, weights) in enumerate(pairs):
             if question.stems:
-                shares = yield from self._with_shortlist_read(text, question, weights.whole, shares)
-            decisions.append(_likeliest(question, shares))
-        return self._with_unasked(decisions)
+                every[at] = yield from self._with_shortlist(
+                    text, question, weights.whole, every[at]
+                )
+        found = iter(every)
+        means = [_geometric_mean([next(found) for _ in _wordings(each)]) for each in self._asked]
+        return self._with_unasked(list(map(_likeliest, self._asked, means)))
 
-    def _with_shortlist_read(
+    def _with_shortlist(
         self, text: str, question: Question, weights: tuple[float, ...], shares: list[float]
     ) -> Task[list[float]]:
         """Read the labels with the likeliest stems whole, and divide their shares anew."""
@@ -162,6 +170,21 @@ class Decider:
             next(made) if len(question.values) > 1 else _likeliest(question, [1.0])
             for question in self._questions
         ]
+
+
+def _wordings(question: Question) -> list[Question]:
+    other = question.unlisted
+    return [question, question._replace(prompt_about=other)] if other else [question]
+
+
+def _geometric_mean(every: list[list[float]]) -> list[float]:
+    """Of several lists of shares, as shares again."""
+    means = [
+        math.prod(max(share, sys.float_info.min) ** (1 / len(every)) for share in shares)
+        for shares in zip(*every, strict=True)
+    ]
+    total = sum(means)
+    return [mean / total for mean in means]
 
 
 def _first_goal(

@@ -18,6 +18,7 @@ _MOST_LISTED = 30
 # In words.
 _LONGEST_STEM = 16
 _PASCAL_CASE = re.compile("(?:[A-Z][a-z]+){2,}")
+_WHICH = "Which label fits this text best?"
 # Left to begin by itself, a small model writes a sentence and no label.
 _BEGINNING = 'The label that fits best is "'
 
@@ -35,15 +36,21 @@ def which_label(
     """
     values, names = [option.value for option in options], _names_of(options)
     shown = [f"Text: {text}\nLabel: {names[values.index(value)]}" for text, value in examples]
-    needs_list = any(option.description or option.value is None for option in options)
-    is_listed = needs_list or bool(examples) or len(options) <= _MOST_LISTED
-    task = _paragraphs(instructions, _listed(options, names) if is_listed else "", *shown)
+    listing = _paragraphs(_listed(options, names), *shown)
 
-    def prompt_about(text: str) -> str:
-        parts = (f"Text: {text}", task) if is_text_first else (task, f"Text: {text}")
-        return _paragraphs(*parts, "Which label fits this text best?")
+    def worded(before: str = "", after: str = "") -> Callable[[str], str]:
+        before = _paragraphs(instructions, before)
+        if is_text_first:
+            before, after = "", _paragraphs(before, after)
+        return lambda text: _paragraphs(before, f"Text: {text}", after, _WHICH)
 
-    return Question(values, names, prompt_about, _BEGINNING, () if is_listed else _stems(names))
+    # Only the prompt can say what such labels mean.
+    if examples or any(option.description or option.value is None for option in options):
+        return Question(values, names, worded(before=listing), _BEGINNING)
+    if len(options) > _MOST_LISTED:
+        return Question(values, names, worded(), _BEGINNING, stems=_stems(names))
+    # A large model does better with the list, and a small one without.
+    return Question(values, names, worded(after=listing), _BEGINNING, unlisted=worded())
 
 
 def yes_or_no(question: str, examples: Examples = ()) -> Question:
