@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import BYTES
 from tokenrail import JsonSchema, Regex, compile_constraint
-from tokenrail.cursor.cursor import State
+from tokenrail.cursor.cursor import Mode
 from tokenrail.cursor.jump import Jumper
 from tokenrail.cursor.options import CursorOptions
 from tokenrail.cursor.parse import Parse
@@ -32,9 +32,9 @@ def allowed(cursor):
 
 def test_it_writes_freely_and_then_goes_back_to_the_last_place_that_can_end():
     cursor = cursor_for(Regex("[ab]+!!"), b"ababab", max_tokens=6)
-    assert (cursor.state, cursor.room, cursor.is_whole) == (State.FREE, 0, False)
+    assert (cursor.mode, cursor.room, cursor.is_whole) == (Mode.FREE, 0, False)
     assert cursor.retreat()
-    assert (cursor.state, bytes(cursor.tokens)) == (State.CLOSING, b"abab")
+    assert (cursor.mode, bytes(cursor.tokens)) == (Mode.CLOSING, b"abab")
     assert cursor.was_cut_short and allowed(cursor) == [ord("!")] and not cursor.accept(ord("a"))
     assert all(map(cursor.accept, b"!!")) and cursor.is_whole
 
@@ -51,7 +51,7 @@ def test_what_is_settled_is_what_a_retreat_keeps():
 def test_a_second_retreat_forces_the_plan():
     cursor = cursor_for(Regex("a+(!!|[?][?])"), b"aaaa", max_tokens=4)
     assert cursor.retreat() and len(allowed(cursor)) == 2
-    assert cursor.retreat() and cursor.state is State.FOLLOWING
+    assert cursor.retreat() and cursor.mode is Mode.FOLLOWING
     *plan, stop = cursor.forced().certain
     assert (allowed(cursor), stop) == (plan[:1], STOP)
     assert all(map(cursor.accept, plan)) and cursor.is_whole
@@ -67,7 +67,7 @@ def test_with_no_plan_it_bans_recent_tokens_and_in_the_end_gives_up():
         tried.add(bytes(cursor.tokens))
         if not cursor.retreat():
             break
-    assert len(tried) > 5 and cursor.state is State.FREE and not cursor.is_whole
+    assert len(tried) > 5 and cursor.mode is Mode.FREE and not cursor.is_whole
 
 
 @pytest.mark.parametrize(

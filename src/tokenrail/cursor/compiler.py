@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
-from tokenrail.cursor.cursor import Cursor, State
+from tokenrail.cursor.cursor import Cursor, Mode
 from tokenrail.cursor.mask_source import MaskSource
 from tokenrail.cursor.matcher import Matcher
 from tokenrail.cursor.options import CursorOptions
@@ -75,14 +75,14 @@ class CompiledConstraint:
                 f"budget is {max_tokens}. Raise it."
             )
         has_stop = bool(self.vocabulary.stop_ids) and needed < max_tokens
-        cursor = self.cursor(CursorOptions(int(max_tokens) - int(has_stop)), State.CLOSING)
+        cursor = self.cursor(CursorOptions(int(max_tokens) - int(has_stop)), Mode.CLOSING)
         cursor.remember(plan)
         return Matcher(cursor, self.vocabulary.words)
 
-    def cursor(self, options: CursorOptions, state: State = State.FREE) -> Cursor:
+    def cursor(self, options: CursorOptions, mode: Mode = Mode.FREE) -> Cursor:
         # Another back end reads tokens, and text that is already begun has none.
         source = self._new_source() if self._new_source and not options.begun else None
-        return Cursor(self.recognizer, self._scanner, source, options, state)
+        return Cursor(self.recognizer, self._scanner, source, options, mode)
 
     def fewest_tokens(self, begun: bytes = b"") -> int:
         """The length of the shortest output that is found, or 0 if the model must find one."""

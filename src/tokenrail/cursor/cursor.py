@@ -38,7 +38,7 @@ def _planning(function: Callable[..., _Result], *arguments: object) -> _Result:
     return limits.within_work("to find a way to end", limits.PLAN_WORK, function, *arguments)
 
 
-class State(enum.Enum):
+class Mode(enum.Enum):
     """How far the budget binds the masks. A cursor only moves down this list."""
 
     FREE = "The masks ignore the budget, so an output that fits is never touched."
@@ -87,7 +87,7 @@ class Cursor:
         scanner: Scanner,
         source: MaskSource | None,
         options: CursorOptions,
-        state: State = State.FREE,
+        mode: Mode = Mode.FREE,
     ) -> None:
         self._recognizer, self._scanner, self._options = recognizer, scanner, options
         self._vocabulary = scanner.vocabulary
@@ -98,7 +98,7 @@ class Cursor:
         self._rescuer = Rescuer(options, self._planner, self._vocabulary) if may_rescue else None
         # What the last retreat set the output to be, if anything. Its rest is forced.
         self.rewrite: Rewrite | None = None
-        self.state = state
+        self.mode = mode
         self.tokens: list[int] = []
         # No retreat goes back past this many tokens.
         self.settled = 0
@@ -158,7 +158,7 @@ class Cursor:
         if self._mask and self._mask.position is position:
             words[:] = self._mask.words
             return
-        if self.state is State.FOLLOWING:
+        if self.mode is Mode.FOLLOWING:
             words.fill(0)
             for token in (self._known_plan() or ())[:1]:
                 allow(words, token)
@@ -171,7 +171,7 @@ class Cursor:
             forbid(words, token)
         if self.rewrite and (ahead := self._rewrite_ahead()):
             self._keep_to(ahead, words)
-        is_near = self.state is State.CLOSING and not _planning(self._are_far, branches)
+        is_near = self.mode is Mode.CLOSING and not _planning(self._are_far, branches)
         unbudgeted = words.copy() if is_near else None
         sieve = _planning(self._fit_to_budget, words, branches) if is_near else None
         if is_sieved or sieve:
@@ -285,7 +285,7 @@ class Cursor:
     def _is_plainly_alive(self) -> bool:
         """Whether every mask would have allowed the last token, so that none need be asked."""
         position = self._parse.position
-        if self.state is State.FREE:
+        if self.mode is Mode.FREE:
             return position.is_final or not all(
                 map(checks.may_be_dead_end, position.threads.values())
             )
@@ -296,7 +296,7 @@ class Cursor:
         }
         is_wary = bool(self._retreats)
         size = _planning(budget.reserve_at, Position(alive, position.is_final), is_wary)
-        return self.state is State.CLOSING and size <= self._room_to_plan
+        return self.mode is Mode.CLOSING and size <= self._room_to_plan
 
     def _adopt(self, ending: bytes | None) -> None:
         """Make `ending` the plan. If a validator reads it, it was proven only for a like token."""
@@ -329,7 +329,7 @@ class Cursor:
         """The tokens that need no draw. `accept` may still refuse one, for lack of room."""
         options, parse = self._options, self._parse
         stop = () if options.stop_token is None else (options.stop_token,)
-        if self.state is State.FOLLOWING:
+        if self.mode is Mode.FOLLOWING:
             return Jump((*(self._known_plan() or ()), *stop))
         if options.jumper and not self.can_go_on:
             return Jump(stop)
@@ -391,7 +391,7 @@ class Cursor:
             self._next_settling = len(self.tokens) + read // _PLANNED_BYTES_PER_TOKEN
 
     def _active_rescuer(self) -> Rescuer | None:
-        return self._rescuer if self.state is State.FREE and self._rescues < _MOST_RESCUES else None
+        return self._rescuer if self.mode is Mode.FREE and self._rescues < _MOST_RESCUES else None
 
     def retreat(self) -> bool:
         """Go back from a dead end or a spent budget to where the output can finish.
@@ -407,12 +407,12 @@ class Cursor:
         if is_out_of_room and self._rescue():
             return True
         self._retreats += 1
-        if self.state is not State.FOLLOWING and self._go_back_to_plan():
-            self.state = State.CLOSING if self.state is State.FREE else State.FOLLOWING
+        if self.mode is not Mode.FOLLOWING and self._go_back_to_plan():
+            self.mode = Mode.CLOSING if self.mode is Mode.FREE else Mode.FOLLOWING
             self.was_cut_short |= is_out_of_room
             self._bans = {}
             return True
-        return not is_out_of_room and self.state is State.FREE and self._ban_a_recent_token()
+        return not is_out_of_room and self.mode is Mode.FREE and self._ban_a_recent_token()
 
     def _rescue(self) -> bool:
         """Give up a runaway value or the whitespace, to make room. Returns whether that worked."""

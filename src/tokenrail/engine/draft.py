@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tokenrail.bitmask import allows, forbid
-from tokenrail.cursor.cursor import Cursor, State
+from tokenrail.cursor.cursor import Cursor, Mode
 from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.sequence import Sequence
 from tokenrail.engine.trace import UNKNOWN_PREFERENCE
@@ -216,7 +216,7 @@ class Draft:
         sequence, request = self.sequence, self.sequence.request
         cursor, data, logprob = sequence.cursor, request.bytes_of(token), place.logprob
         preferred = (
-            UNKNOWN_PREFERENCE if cursor and cursor.state is State.FOLLOWING else place.preferred
+            UNKNOWN_PREFERENCE if cursor and cursor.mode is Mode.FOLLOWING else place.preferred
         )
         written = len(request.cursor_options.begun) + len(sequence.data)
         is_steered = bool(cursor and cursor.rewrite and written < len(cursor.rewrite.text))
