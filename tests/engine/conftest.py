@@ -31,5 +31,6 @@ def slow_masks(monkeypatch):
         fill(cursor, words)
 
     monkeypatch.setattr(Cursor, "fill", slow_fill)
+    monkeypatch.setattr(Cursor, "known_mask", lambda cursor: None)
     yield slow
     slow.release.set()

@@ -12,6 +12,7 @@ import torch
 
 from tests.support import ROOT, run_python, tiny_model
 from tokenrail import LLM, Regex
+from tokenrail.cursor import states
 from tokenrail.cursor.cursor import Cursor
 from tokenrail.engine import streaming
 from tokenrail.types.sampling import SamplingParams
@@ -73,6 +74,9 @@ def test_whatever_a_validator_raises_costs_one_output(error, tiny):
 )
 def test_a_fault_of_our_own_still_gives_each_sample_its_end(owner, name, tiny, monkeypatch):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    monkeypatch.setattr(states, "MOST_BYTES", 0)
+    for table in list(states._tables.values()):
+        table.clear()
     pieces = queue.SimpleQueue()
     submit(tiny, pieces.put, n=3)
     for output in final_outputs(tiny, pieces, 3):

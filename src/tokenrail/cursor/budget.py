@@ -5,10 +5,16 @@ A plan is the fewest tokens that spell some short, valid ending.
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
+import numpy as np
+
+from tokenrail.cursor.checks import may_be_dead_end
 from tokenrail.cursor.parse import Parse
 from tokenrail.cursor.sieve import Sieve
+from tokenrail.cursor.states import ENTRY_BYTES
+from tokenrail.grammar import limits
 from tokenrail.grammar.core import completion
 from tokenrail.grammar.core.completion import Effort
 from tokenrail.grammar.core.lexemes import ENDLESS, Lexeme
@@ -17,23 +23,32 @@ from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch, Group
 from tokenrail.grammar.masks.vocabulary import Vocabulary
+from tokenrail.pacing import cached_property
 
 # The ending of the fewest bytes need not have the fewest tokens.
 _MOST_ENDINGS = 8
 # The bytes to try for one plan, and for all the plans of a mask.
 TRIES_PER_PLAN, TRIES_PER_MASK = 256, 1024
-_REMEMBERED_STATES = 512
+_REMEMBERED_STATES, _REMEMBERED_TOKENS = 1024, 32
+_Result = TypeVar("_Result")
+
+
+def planning(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Call `function` within the limit on the work of plans and run-time checks."""
+    return limits.within_work("to find a way to end", limits.PLAN_WORK, function, *arguments)
 
 
 class Planner:
-    """Searches for plans, for one output and its forks."""
+    """Searches for plans, for all the outputs of one constraint."""
 
     def __init__(self, recognizer: Recognizer, vocabulary: Vocabulary) -> None:
         self.recognizer, self._vocabulary = recognizer, vocabulary
-        # Inside a string, every mask asks about the same states.
-        self.unchecked = functools.lru_cache(_REMEMBERED_STATES)(
-            functools.partial(_unchecked_ending, vocabulary)
-        )
+
+    @cached_property
+    def unchecked(self) -> Callable[[Lexeme, tuple[Continuation, ...]], tuple[int, bytes]]:
+        """`_unchecked_ending`, cached: inside a string, every mask asks about the same states."""
+        ending = functools.partial(_unchecked_ending, self._vocabulary)
+        return functools.lru_cache(_REMEMBERED_STATES)(ending)
 
     def plan(
         self, position: Position, text: bytearray, room: int | None, effort: Effort
@@ -103,15 +118,55 @@ def reserve_at(position: Position, is_wary: bool) -> int:
     return min(sizes, default=ENDLESS)
 
 
-def are_far(branches: Iterable[Branch], scanner: Scanner, room: int, is_wary: bool) -> bool:
-    """Whether the reserves alone show that `room` is enough after any token of `branches`."""
-    for branch in branches:
-        size = branch.scan.reserve
-        if (scanner.reserve(branch) if size is None else size) + reserve_after(
-            branch.thens, is_wary
-        ) > room:
-            return False
-    return True
+def reserve_without_dead_ends(position: Position, is_wary: bool) -> int:
+    """`reserve_at`, over the readings that no run-time check can bring to a dead end."""
+    alive = {
+        lexeme: thens for lexeme, thens in position.threads.items() if not may_be_dead_end(thens)
+    }
+    return reserve_at(Position(alive, position.is_final), is_wary)
+
+
+def reach_of(branches: Iterable[Branch], scanner: Scanner, is_wary: bool) -> int:
+    """An upper bound on the bytes needed to end after any token of `branches`."""
+    sizes = (scanner.reserve(each) + reserve_after(each.thens, is_wary) for each in branches)
+    return max(sizes, default=0)
+
+
+class Fit:
+    """Shows that with `room` tokens after any of a mask's own, the budget takes none out of it."""
+
+    def __init__(self, room: int, endings: list[tuple[np.ndarray, bytes]]) -> None:
+        self.room, self._endings = room, endings
+        self._of_tokens: dict[int, bytes | None] = {}
+        # Its bytes at most, roughly.
+        self.size = ENTRY_BYTES * (len(endings) + _REMEMBERED_TOKENS)
+
+    @staticmethod
+    def of(branches: list[Branch], scanner: Scanner, planner: Planner, room: int) -> "Fit | None":
+        """Find one of at most `room`. None if some token needs more, or a check has a say."""
+        needed, endings = 0, []
+        for branch in branches:
+            if branch.is_past_check or any(then.pending for then in branch.thens):
+                return None
+            if (size := reach_of([branch], scanner, False)) <= room:
+                needed = max(needed, size)
+                continue
+            for group in scanner.groups(branch):
+                size, ending = planner.unchecked(group.state, branch.thens)
+                if size > room:
+                    return None
+                needed = max(needed, size)
+                endings.append((group.tokens, ending))
+        return Fit(needed, endings)
+
+    def ending_after(self, token: int) -> bytes | None:
+        """The ending that fits after `token`. None if the reserves alone show that one does."""
+        if token in self._of_tokens:
+            return self._of_tokens[token]
+        found = next((ending for tokens, ending in self._endings if token in tokens), None)
+        if len(self._of_tokens) < _REMEMBERED_TOKENS:
+            self._of_tokens[token] = found
+        return found
 
 
 class BudgetSieve(Sieve):
@@ -127,7 +182,7 @@ class BudgetSieve(Sieve):
         self.hint: bytes | None = None
 
     def is_safe(self, branch: Branch) -> bool:
-        return are_far([branch], self._scanner, self._room, self._is_wary)
+        return reach_of([branch], self._scanner, self._is_wary) <= self._room
 
     def judge_state(self, branch: Branch, group: Group) -> bytes | bool:
         size, ending = self._planner.unchecked(group.state, branch.thens)

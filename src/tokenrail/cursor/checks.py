@@ -19,7 +19,15 @@ _TRIES_PER_TOKEN, _TRIES_PER_MASK = 256, 2048
 _QUOTE = ord('"')
 
 
-def forbid_failing(
+def apply(
+    words: np.ndarray, branches: list[Branch], scanner: Scanner, parse: Parse, needs_proof: bool
+) -> bool:
+    """Clear the tokens that fail a check or lead to a dead end. True if a sieve had to look."""
+    _forbid_failing(words, branches, scanner, parse, needs_proof)
+    return _forbid_dead_ends(words, branches, scanner, parse)
+
+
+def _forbid_failing(
     words: np.ndarray, branches: list[Branch], scanner: Scanner, parse: Parse, needs_proof: bool
 ) -> None:
     """Clear from `words` the tokens that fail a run-time check."""
@@ -32,6 +40,8 @@ def forbid_failing(
         if len(branch.thens) == 1 and branch.thens[0].first_bytes() is not None:
             continue
         begun = scanner.closures.unchecked(branch.thens, branch.lexeme.some_label)
+        if (needs_proof and begun.is_final) or not all(c.checks_key for c in begun.checks):
+            parse.note_text_read()
         if needs_proof and begun.is_final:
             closing.add(branch)
             suspects.update(_ending_the_lexeme(branch, scanner))
@@ -103,7 +113,7 @@ def may_be_dead_end(thens: tuple[Continuation, ...]) -> bool:
     return all(then.pending & DEAD_END for then in thens)
 
 
-def forbid_dead_ends(
+def _forbid_dead_ends(
     words: np.ndarray, branches: list[Branch], scanner: Scanner, parse: Parse
 ) -> bool:
     """Clear the tokens after which the checks refuse every way to go on.
@@ -111,7 +121,10 @@ def forbid_dead_ends(
     Returns False if it is plain that there are none.
     """
     risky = [branch for branch in branches if branch.thens[0].pending & DEAD_END]
-    if not risky or all(map((sieve := _DeadEndSieve(scanner, parse)).is_safe, risky)):
+    if not risky:
+        return False
+    parse.note_text_read()
+    if all(map((sieve := _DeadEndSieve(scanner, parse)).is_safe, risky)):
         return False
     sieve.narrow(words, branches)
     return True

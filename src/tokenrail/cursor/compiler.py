@@ -7,10 +7,12 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from tokenrail.cursor.budget import Planner
 from tokenrail.cursor.cursor import Cursor, Mode
 from tokenrail.cursor.mask_source import MaskSource
 from tokenrail.cursor.matcher import Matcher
 from tokenrail.cursor.options import CursorOptions
+from tokenrail.cursor.states import StateTable
 from tokenrail.errors import ConstraintError, RequestError
 from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.grammar.core.recognizer import Recognizer
@@ -44,6 +46,9 @@ class CompiledConstraint:
     ) -> None:
         self.grammar_backend = name
         self.recognizer, self.vocabulary, self._scanner = recognizer, scanner.vocabulary, scanner
+        self._planner = Planner(recognizer, self.vocabulary)
+        # One for each set of options that change which tokens are forced.
+        self._tables: dict[tuple[bool, int | None], StateTable] = {}
         self._exported = ExportedGrammar(recognizer.symbol)
         try:
             self._new_source = backend.compile(self._exported)
@@ -82,7 +87,11 @@ class CompiledConstraint:
     def cursor(self, options: CursorOptions, mode: Mode = Mode.FREE) -> Cursor:
         # Another back end reads tokens, and text that is already begun has none.
         source = self._new_source() if self._new_source and not options.begun else None
-        return Cursor(self.recognizer, self._scanner, source, options, mode)
+        return Cursor(self._planner, self._scanner, self._table(options), source, options, mode)
+
+    def _table(self, options: CursorOptions) -> StateTable:
+        key = options.jumper is None, options.stop_token
+        return self._tables.get(key) or self._tables.setdefault(key, StateTable(self.recognizer))
 
     def fewest_tokens(self, begun: bytes = b"") -> int:
         """The length of the shortest output that is found, or 0 if the model must find one."""
@@ -99,7 +108,10 @@ class CompiledConstraint:
         shortest = self.recognizer.symbol.shortest()
         if len(shortest) > _LONGEST_SEARCHED_OUTPUT and not self.recognizer.needs_proof():
             return self.vocabulary.fewest_tokens(shortest)
-        return Cursor(self.recognizer, self._scanner, None, CursorOptions()).shortest_plan()
+        options = CursorOptions()
+        return Cursor(
+            self._planner, self._scanner, self._table(options), None, options
+        ).shortest_plan()
 
     def plainly_needs(self, max_tokens: int) -> int:
         """A lower bound on any output's tokens if that is far over `max_tokens`, or else 0."""

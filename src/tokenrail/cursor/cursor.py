@@ -3,24 +3,23 @@
 import bisect
 import copy
 import enum
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from tokenrail.bitmask import allow, allowed_among, allows, forbid
-from tokenrail.cursor import budget, checks
-from tokenrail.cursor.budget import BudgetSieve, Planner
+from tokenrail.bitmask import Mask, allow, allowed_among, allows, forbid
+from tokenrail.cursor import budget, checks, state_masks
+from tokenrail.cursor.budget import BudgetSieve, Fit, Planner, planning
 from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.cursor.mask_source import Follower, MaskSource
 from tokenrail.cursor.options import HEALING_SURCHARGE, UNLIMITED, CursorOptions
 from tokenrail.cursor.parse import Parse
 from tokenrail.cursor.rescue import Rescuer, Rewrite
+from tokenrail.cursor.states import ENTRY_BYTES, StateTable, Step
 from tokenrail.grammar import limits
 from tokenrail.grammar.core import completion
 from tokenrail.grammar.core.completion import Effort
-from tokenrail.grammar.core.machine import Position, Threads
-from tokenrail.grammar.core.recognizer import Recognizer
+from tokenrail.grammar.core.lexemes import BLANKS
 from tokenrail.grammar.core.words import Words
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch
@@ -30,12 +29,8 @@ _MOST_BLIND_RETREATS = 64
 _MOST_RESCUES = 4
 # A stream looks for a plan again after one token for each this many bytes that the search read.
 _PLANNED_BYTES_PER_TOKEN = 128
-_Result = TypeVar("_Result")
-
-
-def _planning(function: Callable[..., _Result], *arguments: object) -> _Result:
-    """Call `function` within the limit on the work of plans and run-time checks."""
-    return limits.within_work("to find a way to end", limits.PLAN_WORK, function, *arguments)
+# A longer run of forced tokens is not kept as a step.
+_LONGEST_STEP = 256
 
 
 class Mode(enum.Enum):
@@ -56,20 +51,12 @@ class _Plan(NamedTuple):
 class _Mask(NamedTuple):
     """A mask that a sieve narrowed, kept so that `accept` agrees with it."""
 
-    position: Position
+    # The number of tokens that it follows.
+    length: int
     words: np.ndarray
     sieve: BudgetSieve | None
     # As it would be without the budget, if that took part.
     unbudgeted: np.ndarray | None
-
-
-class _Scanned(NamedTuple):
-    """The scanner's result for a parser state, before run-time checks and the budget."""
-
-    threads: Threads
-    words: np.ndarray
-    branches: list[Branch]
-    has_checks: bool
 
 
 class Cursor:
@@ -83,16 +70,17 @@ class Cursor:
 
     def __init__(
         self,
-        recognizer: Recognizer,
+        planner: Planner,
         scanner: Scanner,
+        table: StateTable,
         source: MaskSource | None,
         options: CursorOptions,
         mode: Mode = Mode.FREE,
     ) -> None:
-        self._recognizer, self._scanner, self._options = recognizer, scanner, options
+        self._recognizer = recognizer = planner.recognizer
+        self._planner, self._scanner, self._options = planner, scanner, options
         self._vocabulary = scanner.vocabulary
-        self._parse = Parse(recognizer, options.begun)
-        self._planner = Planner(recognizer, self._vocabulary)
+        self._parse = Parse(recognizer, options.begun, table)
         self._follower = Follower(source) if source else None
         may_rescue = options.must_finish and (options.is_json or options.call_start)
         self._rescuer = Rescuer(options, self._planner, self._vocabulary) if may_rescue else None
@@ -108,11 +96,20 @@ class Cursor:
         # The tokens that led nowhere, by the length at which they were written.
         self._bans: dict[int, tuple[int, ...]] = {}
         self._retreats = self._rescues = self._next_settling = self._last_ample = 0
-        self._scanned: _Scanned | None = None
         # The last mask that a sieve narrowed.
         self._mask: _Mask | None = None
-        # The last position at which none had to.
-        self._unsieved: Position | None = None
+        # The last number of tokens at which none had to.
+        self._unsieved = -1
+        # Whether its masks are those of its states, far from the budget.
+        self._has_plain_masks = source is None
+        # Whether its forced tokens are too, and other outputs are likely to meet them again.
+        self.takes_steps = not (
+            source
+            or mode is not Mode.FREE
+            or options.thinking_budget is not None
+            or recognizer.token_names
+            or recognizer.scope
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -126,8 +123,10 @@ class Cursor:
     @property
     def room(self) -> int:
         """How many more tokens fit. What they repeat of the prompt is not counted."""
-        used, healed, ends = len(self.tokens), self._options.healed_size, self._parse.lengths
-        if healed and (joint := bisect.bisect_left(ends, healed)) < len(ends):
+        used, healed = len(self.tokens), self._options.healed_size
+        if healed and (joint := bisect.bisect_left(ends := self._parse.lengths, healed)) < len(
+            ends
+        ):
             unhealed = self._vocabulary.fewest_tokens(bytes(self._parse.text[healed : ends[joint]]))
             used += len(unhealed or ()) - joint
         elif healed:
@@ -138,11 +137,42 @@ class Cursor:
     def _room_to_plan(self) -> int:
         return self.room if self._options.must_finish else UNLIMITED
 
+    def known_mask(self) -> Mask | None:
+        """The mask of the next token, if the state's table has it. It takes no real work."""
+        state = self._parse.state
+        mask, scanned = state.mask, state.scanned
+        if not (mask and scanned and self._has_plain_masks):
+            return None
+        if not scanned.is_proven and self._recognizer.needs_proof():
+            return None
+        if self.mode is Mode.FREE or ((reach := state.reach) is not None and reach < self.room):
+            self._unsieved = len(self.tokens)
+            return mask
+        return mask if self._known_fit() else None
+
+    def _known_fit(self) -> Fit | None:
+        """What shows that the budget, though near, takes no token out of the mask."""
+        fit = self._parse.state.fit
+        is_usable = fit and fit.room < self.room and not self._retreats
+        return fit if is_usable and not self._recognizer.needs_proof() else None
+
+    def _find_fit(self, branches: list[Branch]) -> Fit | None:
+        """The same, worked out if the state's table lacks it."""
+        if (fit := self._known_fit()) or self._retreats or self._recognizer.needs_proof():
+            return fit
+        fit = planning(Fit.of, branches, self._scanner, self._planner, self.room - 1)
+        if fit and self._parse.table.has_room_for(fit.size):
+            self._parse.state.fit = fit
+        return fit
+
     def fill(self, words: np.ndarray) -> None:
         """Overwrite the int32 array `words` with the mask of the next token."""
         if len(words) > self._vocabulary.words:
             words[self._vocabulary.words :] = 0
             words = words[: self._vocabulary.words]
+        if mask := self.known_mask():
+            words[:] = mask.words
+            return
         self._fill_native(words)
         if self._follower:
             self._follower.narrow(words, len(self.tokens))
@@ -152,58 +182,42 @@ class Cursor:
             for token in filter(self._parse.may_stop_with, self._vocabulary.stop_ids):
                 allow(words, token)
 
-    def _fill_native(self, words: np.ndarray) -> None:
-        """Write the native parser's mask, without the stop tokens."""
-        position = self._parse.position
-        if self._mask and self._mask.position is position:
-            words[:] = self._mask.words
-            return
+    def _fill_native(self, words: np.ndarray) -> BudgetSieve | Fit | None:
+        """Write the native parser's mask, without the stop tokens.
+
+        Near the budget, returns what knows the ending that fits after each of its tokens.
+        """
+        if mask := self._sieved_mask():
+            words[:] = mask.words
+            return mask.sieve
         if self.mode is Mode.FOLLOWING:
             words.fill(0)
             for token in (self._known_plan() or ())[:1]:
                 allow(words, token)
-            return
-        branches, has_checks = self._scan(words)
-        needs_proof, is_sieved = self._recognizer.needs_proof(), False
-        if has_checks or needs_proof:
-            is_sieved = _planning(self._apply_checks, words, branches, needs_proof)
+            return None
+        branches, is_sieved = state_masks.fill(words, self._scanner, self._parse)
         for token in self._bans.get(len(self.tokens), ()) if self._bans else ():
             forbid(words, token)
         if self.rewrite and (ahead := self._rewrite_ahead()):
             self._keep_to(ahead, words)
-        is_near = self.mode is Mode.CLOSING and not _planning(self._are_far, branches)
+        is_near = self.mode is Mode.CLOSING and self._reach(branches) >= self._room_to_plan
+        if is_near and not is_sieved and (fit := self._find_fit(branches)):
+            return fit
         unbudgeted = words.copy() if is_near else None
-        sieve = _planning(self._fit_to_budget, words, branches) if is_near else None
+        sieve = planning(self._fit_to_budget, words, branches) if is_near else None
         if is_sieved or sieve:
-            self._mask = _Mask(position, words.copy(), sieve, unbudgeted)
+            self._mask = _Mask(len(self.tokens), words.copy(), sieve, unbudgeted)
         else:
-            self._unsieved = position
+            self._unsieved = len(self.tokens)
+        return sieve
 
-    def _apply_checks(self, words: np.ndarray, branches: list[Branch], needs_proof: bool) -> bool:
-        """Drop the tokens that fail a check or lead to a dead end. True if a sieve had to look."""
-        checks.forbid_failing(words, branches, self._scanner, self._parse, needs_proof)
-        return checks.forbid_dead_ends(words, branches, self._scanner, self._parse)
-
-    def _scan(self, words: np.ndarray) -> tuple[list[Branch], bool]:
-        """Write the mask as if every check passed.
-
-        Returns its branches, and whether any has a check.
-        """
-        threads, last = self._parse.position.threads, self._scanned
-        # Inside a string, token after token leaves the parser as it was.
-        if last and last.threads == threads:
-            words[:] = last.words
-            return last.branches, last.has_checks
-        words.fill(0)
-        branches, has_checks = self._scanner.allow(words, threads)
-        if len(threads) == 1 and branches[0].scan.words is not None:
-            self._scanned = _Scanned(threads, words.copy(), branches, has_checks)
-        return branches, has_checks
+    def _sieved_mask(self) -> _Mask | None:
+        """The mask of the next token, if a sieve has narrowed it."""
+        return self._mask if self._mask and self._mask.length == len(self.tokens) else None
 
     def unbudgeted_mask(self) -> np.ndarray | None:
         """The last `fill`'s mask before the budget narrowed it, or None if it did not."""
-        mask = self._mask
-        return mask.unbudgeted if mask and mask.position is self._parse.position else None
+        return mask.unbudgeted if (mask := self._sieved_mask()) else None
 
     def _rewrite_ahead(self) -> bytes:
         """The bytes of the current rewrite that are still to be written."""
@@ -223,10 +237,15 @@ class Cursor:
             for token in kept:
                 allow(words, token)
 
-    def _are_far(self, branches: list[Branch]) -> bool:
-        """Whether the budget is far enough that every token of `branches` leaves room to end."""
-        # After a retreat the model would only walk into the same check again.
-        return budget.are_far(branches, self._scanner, self._room_to_plan - 1, bool(self._retreats))
+    def _reach(self, branches: list[Branch]) -> int:
+        """Bytes that are enough to end after any token of `branches`, which are the state's."""
+        if self._retreats:
+            # After a retreat the model would only walk into the same check again.
+            return planning(budget.reach_of, branches, self._scanner, True)
+        if (reach := self._parse.state.reach) is None:
+            reach = planning(budget.reach_of, branches, self._scanner, False)
+            self._parse.state.reach = reach
+        return reach
 
     def _fit_to_budget(self, words: np.ndarray, branches: list[Branch]) -> BudgetSieve:
         """Narrow `words` to the tokens after which a plan still fits the budget."""
@@ -250,11 +269,11 @@ class Cursor:
 
     def accept(self, token: int) -> bool:
         """Take `token` if it is allowed here. Otherwise nothing changes."""
-        vocabulary, parse, length = self._vocabulary, self._parse, len(self.tokens)
+        vocabulary, length = self._vocabulary, len(self.tokens)
         if not 0 <= token < vocabulary.size or token in self._bans.get(length, ()):
             return False
         goes_on, plan = token not in vocabulary.stop_ids, self._plan and self._known_plan()
-        is_unsieved = parse.position is self._unsieved
+        is_unsieved = length == self._unsieved
         if not self._push(token):
             return False
         if plan and plan[0] == token:
@@ -269,17 +288,18 @@ class Cursor:
 
     def _push_if_in_mask(self, token: int) -> bool:
         """Take `token` if the mask allows it, and keep the plan that got it into the mask."""
-        words = np.empty(self._vocabulary.words, np.int32)
-        self._fill_native(words)
-        if not allows(words, token):
-            return False
-        mask = self._mask if self._mask and self._mask.position is self._parse.position else None
+        self._parse.note_text_read()
+        endings: BudgetSieve | Fit | None = self._known_fit()
+        if not endings:
+            endings = self._fill_native(words := np.empty(self._vocabulary.words, np.int32))
+            if not allows(words, token):
+                return False
         plan = self._known_plan()
         self._push(token)
         if plan and plan[0] == token:
             self.remember(plan[1:])
-        elif mask and mask.sieve:
-            _planning(self._adopt, mask.sieve.ending_after(token))
+        elif endings:
+            planning(self._adopt, endings.ending_after(token))
         return True
 
     def _is_plainly_alive(self) -> bool:
@@ -289,13 +309,10 @@ class Cursor:
             return position.is_final or not all(
                 map(checks.may_be_dead_end, position.threads.values())
             )
-        alive = {
-            state: thens
-            for state, thens in position.threads.items()
-            if not checks.may_be_dead_end(thens)
-        }
-        is_wary = bool(self._retreats)
-        size = _planning(budget.reserve_at, Position(alive, position.is_final), is_wary)
+        state, is_wary = self._parse.state, bool(self._retreats)
+        if is_wary or (size := state.reserve) is None:
+            size = planning(budget.reserve_without_dead_ends, position, is_wary)
+            state.reserve = None if is_wary else size
         return self.mode is Mode.CLOSING and size <= self._room_to_plan
 
     def _adopt(self, ending: bytes | None) -> None:
@@ -337,7 +354,7 @@ class Cursor:
             options.thinking_budget is not None and len(self.tokens) >= options.thinking_budget
         )
         if has_thought_enough and options.is_thinking(parse.text):
-            return Jump(_planning(self._tokens_through, options.think_close))
+            return Jump(planning(self._tokens_through, options.think_close))
         if options.jumper is None:
             return NO_JUMP
         forced, next_bytes = parse.forced_bytes(self._rewrite_ahead())
@@ -345,6 +362,50 @@ class Cursor:
         # The shared cache must not keep the words of a source.
         jump = options.jumper.jump_once if self._recognizer.scope else options.jumper.jump
         return jump(previous, forced, next_bytes) if forced else NO_JUMP
+
+    def take_step(self, token: int) -> Step | None:
+        """Take `token` and all that it forces, if the state's table has them and room is left.
+
+        It takes no real work. Only a cursor that `takes_steps` may be asked.
+        """
+        step = self._parse.state.steps.get(token)
+        if step is None or len(step.tokens) >= self.room:
+            return None
+        if step.is_last and self._recognizer.needs_proof():
+            return None
+        if self._options.healed_size > len(self._parse.text):
+            return None
+        self._parse.take(step)
+        self.tokens += step.tokens
+        return step
+
+    def learn_step(self, token: int) -> None:
+        """Put the step of `token` into the state's table, unless it has been tried."""
+        parse, length = self._parse, len(self.tokens)
+        start, reads = parse.state, parse.table.closures.text_reads
+        if token in start.steps or token in self._vocabulary.stop_ids:
+            return
+        states, jump, step = [], Jump((token,)), None
+        while jump.certain and len(states) < _LONGEST_STEP:
+            for each in jump.certain:
+                if not self.accept(each):
+                    return self.rollback(len(states))
+                states.append(parse.state)
+            jump = self.forced() if self.can_go_on else NO_JUMP
+        if not jump.certain and parse.table.closures.text_reads == reads:
+            offset, tokens = parse.lengths[length], self.tokens[length:]
+            data = bytes(parse.text[offset:])
+            ends = [end - offset for end in parse.lengths[length + 1 :]]
+            step = Step(
+                *(tuple(tokens), data, tuple(ends), tuple(states)),
+                likely=jump.likely[0] if jump.likely else None,
+                is_last=not self.can_go_on and bool(self.forced().certain),
+                size=len(data.translate(None, BLANKS)),
+                first_size=len(data[: ends[0]].translate(None, BLANKS)),
+            )
+        self.rollback(len(states))
+        if parse.table.has_room_for(ENTRY_BYTES * (3 + len(states))):
+            start.steps[token] = step
 
     def _tokens_through(self, marker: bytes) -> tuple[int, ...]:
         """The fewest tokens after which the output ends with `marker`."""
@@ -360,7 +421,7 @@ class Cursor:
 
         Returns their number.
         """
-        return _planning(self._settle)
+        return planning(self._settle)
 
     def _settle(self) -> int:
         length, position = len(self.tokens), self._parse.position
@@ -403,7 +464,8 @@ class Cursor:
 
     def _retreat(self) -> bool:
         is_out_of_room = self.room <= 0
-        self._mask = self._unsieved = self.rewrite = None
+        self._mask = self.rewrite = None
+        self._unsieved, self._has_plain_masks, self.takes_steps = -1, False, False
         if is_out_of_room and self._rescue():
             return True
         self._retreats += 1
@@ -466,7 +528,7 @@ class Cursor:
     def shortest_plan(self) -> list[int] | None:
         """The shortest way to end that the search finds, whatever the budget."""
         parse, effort = self._parse, Effort(budget.TRIES_PER_MASK)
-        return _planning(self._planner.plan, parse.position, parse.text, None, effort)
+        return planning(self._planner.plan, parse.position, parse.text, None, effort)
 
     def _search(self, effort: Effort) -> list[int] | None:
         return self._planner.plan(
@@ -502,4 +564,8 @@ class Cursor:
         self._parse.pop(count)
         undone = self.tokens[len(self.tokens) - count :]
         del self.tokens[len(self.tokens) - count :]
+        if self._unsieved > len(self.tokens):
+            self._unsieved = -1
+        if self._mask and self._mask.length > len(self.tokens):
+            self._mask = None
         return undone

@@ -1,8 +1,9 @@
-"""The parser's positions along one output."""
+"""The parser's states along one output."""
 
 import copy
 import functools
 
+from tokenrail.cursor.states import ENTRY_BYTES, ParserState, StateTable, Step
 from tokenrail.errors import RequestError
 from tokenrail.grammar import limits
 from tokenrail.grammar.core import tokens
@@ -10,8 +11,8 @@ from tokenrail.grammar.core.machine import Position
 from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.pacing import OutOfWork, current_meter
 
-# This many recent positions are kept, and one in this many of the older ones.
-_KEPT_POSITIONS = 64
+# This many recent states are kept, and one in this many of the older ones.
+_KEPT_STATES = 64
 _MOST_FORCED_BYTES = 512
 _STOPPED = Position({}, False)
 _NOTHING_FORESEEN: tuple[bytes, list[Position]] = (b"", [])
@@ -23,39 +24,49 @@ class Parse:
     `begun` stands before the first token, and must be the start of a valid output.
     """
 
-    def __init__(self, recognizer: Recognizer, begun: bytes = b"") -> None:
+    def __init__(
+        self, recognizer: Recognizer, begun: bytes = b"", table: StateTable | None = None
+    ) -> None:
         self.recognizer, self.text = recognizer, bytearray()
-        start: Position | None = recognizer.start
+        self.table = table or StateTable(recognizer)
+        self.state = self.table.start()
         if begun:
-            read = functools.partial(recognizer.start.after, begun, self.text)
-            start = limits.to_judge(begun, read)
-        assert start is not None
-        self.position = start
-        # By the number of tokens read: the text's length, and some of the positions.
+            start = limits.to_judge(begun, functools.partial(self.position.after, begun, self.text))
+            assert start is not None
+            self.state = self.table.state_of(start, self.text)
+        # By the number of tokens read: the text's length, and the state unless it was let go.
         self.lengths = [len(begun)]
-        self._positions = {0: start}
+        self._states: list[ParserState | None] = [self.state]
         # What each token spells as text, and its id. They are kept only where ids matter.
         self._tokens: list[tuple[bytes, int | None]] = []
-        self._judged: tuple[Position | None, bool] = (None, False)
+        self._is_whole: bool | None = None
         # Forced bytes that follow the text, and the position after each, so none is read twice.
         self._foreseen = _NOTHING_FORESEEN
 
     @property
+    def position(self) -> Position:
+        return self.state.position
+
+    @property
     def is_whole(self) -> bool:
         """Whether the text is a complete, valid output."""
-        if self.position.is_final and self._judged[0] is not self.position:
-            self._judged = self.position, self.recognizer.is_whole(self.position, self.text)
-        return self.position.is_final and self._judged[1]
+        if self._is_whole is None:
+            self._is_whole = self.recognizer.is_whole(self.state.position, self.text)
+        return self._is_whole
 
     @property
     def has_stopped(self) -> bool:
-        return self.position is _STOPPED
+        return self.state.position is _STOPPED
+
+    def note_text_read(self) -> None:
+        """Say that the result under way depends on the text, so that no table keeps it."""
+        self.table.closures.text_reads += 1
 
     def peek(self, data: bytes, token: int | None = None) -> tuple[Position, bytearray] | None:
         """The position and the text after `data`, if it can be read. Nothing changes."""
         text = self.text.copy()
-        position = self._read(data, token, text)
-        return None if position is None else (position, text)
+        position = self._after(self.state.position, data, token, text)
+        return (position, text) if position and self._may_end_so(position, text) else None
 
     def may_stop_with(self, token: int) -> bool:
         """Whether the stop token `token` may come next. A grammar may also name it as its end."""
@@ -68,43 +79,71 @@ class Parse:
         """End the output with the stop token `token`. Returns False if it cannot end here."""
         may_stop = self.may_stop_with(token)
         if may_stop:
-            self._add(_STOPPED, b"", token)
+            self._add(ParserState(_STOPPED), b"", token)
         return may_stop
 
     def push(self, data: bytes, token: int | None = None) -> bool:
         """Read one token. If it cannot be read, nothing changes."""
-        forced, ahead = self._foreseen
-        # A position that nothing can follow may still need the validator's word.
-        if data and forced.startswith(data) and ahead[len(data) - 1].threads:
+        if state := self.state.after.get(token):  # type: ignore[arg-type]
             self.text += data
-            self._add(ahead[len(data) - 1], data, token)
-            self._foreseen = forced[len(data) :], ahead[len(data) :]
-            return True
-        # This is `limits.within_work`, which would cost each token one more call.
-        position, meter = None, current_meter()
-        outer, meter.most_work = meter.most_work, meter.work + limits.STEP_WORK
-        try:
-            position = self._read(data, token, self.text)
-        except OutOfWork:
-            raise limits.too_much_work("for one token", limits.STEP_WORK) from None
-        except RecursionError:
-            raise limits.exceeded("nesting", limits.NESTING) from None
-        finally:
-            meter.most_work = outer
-            if position is None:
-                del self.text[self.lengths[-1] :]
-        if position is not None:
-            self._add(position, data, token)
-        return position is not None
+        elif not (state := self._read(data, token)):
+            return False
+        if not state.position.threads and not self._may_end_so(state.position, self.text):
+            del self.text[self.lengths[-1] :]
+            return False
+        self._add(state, data, token)
+        return True
 
-    def _add(self, position: Position, data: bytes, token: int | None) -> None:
+    def _read(self, data: bytes, token: int | None) -> ParserState | None:
+        """Add a token that is new in this state to the text, and return the state after it."""
+        table, (forced, ahead) = self.table, self._foreseen
+        reads, position = table.closures.text_reads, None
+        if data and forced.startswith(data):
+            self.text += data
+            position = ahead[len(data) - 1]
+        else:
+            # This is `limits.within_work`, which would cost each token one more call.
+            meter = current_meter()
+            outer, meter.most_work = meter.most_work, meter.work + limits.STEP_WORK
+            try:
+                position = self._after(self.state.position, data, token, self.text)
+            except OutOfWork:
+                raise limits.too_much_work("for one token", limits.STEP_WORK) from None
+            except RecursionError:
+                raise limits.exceeded("nesting", limits.NESTING) from None
+            finally:
+                meter.most_work = outer
+                if position is None:
+                    del self.text[self.lengths[-1] :]
+        if position is None:
+            return None
+        state = table.state_of(position, self.text)
+        is_shared = token is not None and table.closures.text_reads == reads
+        if is_shared and table.has_room_for(ENTRY_BYTES):
+            self.state.after[token] = state  # type: ignore[index]
+        return state
+
+    def _add(self, state: ParserState, data: bytes, token: int | None) -> None:
         if self.recognizer.token_names:
             self._tokens.append((data, token))
-        count, self._foreseen = len(self.lengths), _NOTHING_FORESEEN
+        forced, ahead = self._foreseen
+        if forced:
+            is_along = data and forced.startswith(data)
+            rest = forced[len(data) :], ahead[len(data) :]
+            self._foreseen = rest if is_along else _NOTHING_FORESEEN
+        count = len(self.lengths)
         self.lengths.append(len(self.text))
-        self.position = self._positions[count] = position
-        if count % _KEPT_POSITIONS:
-            self._positions.pop(count - _KEPT_POSITIONS, None)
+        self._states.append(state)
+        self.state, self._is_whole = state, None
+        if count > _KEPT_STATES and count % _KEPT_STATES:
+            self._states[count - _KEPT_STATES] = None
+
+    def take(self, step: Step) -> None:
+        """Read the tokens of one of this state's steps."""
+        self.lengths += map(len(self.text).__add__, step.ends)
+        self.text += step.data
+        self._states += step.states
+        self.state, self._is_whole, self._foreseen = step.states[-1], None, _NOTHING_FORESEEN
 
     def _after(
         self, position: Position, data: bytes, token: int | None, text: bytearray
@@ -113,47 +152,50 @@ class Parse:
             return position.after(data, text) if data else None
         return tokens.after_token(position, token, data, names.spellings[token], text)
 
-    def _read(self, data: bytes, token: int | None, text: bytearray) -> Position | None:
-        """The position after one token, or None.
-
-        If nothing can follow, the validator must agree.
-        """
-        position, recognizer = self._after(self.position, data, token, text), self.recognizer
-        if position is None or position.threads or not recognizer.needs_proof():
-            return position
-        return position if recognizer.is_whole(position, text) else None
+    def _may_end_so(self, position: Position, text: bytearray) -> bool:
+        """Whether something can follow, or else the validator agrees where it must be asked."""
+        if position.threads or not self.recognizer.needs_proof():
+            return True
+        self.note_text_read()
+        return self.recognizer.is_whole(position, text)
 
     def pop(self, count: int) -> None:
-        """Undo the last `count` tokens, reading again from the nearest position that was kept."""
-        lengths, positions = self.lengths, self._positions
+        """Undo the last `count` tokens, reading again from the nearest state that was kept."""
+        lengths, states = self.lengths, self._states
         kept = len(lengths) - 1 - count
         if count < 0 or kept < 0:
             raise RequestError(
                 f"Cannot roll back {count} tokens. Give at most the number accepted."
             )
-        for undone in range(kept + 1, len(lengths)):
-            positions.pop(undone, None)
-        del lengths[kept + 1 :], self._tokens[kept:]
-        if kept not in positions:
-            first, whole = kept - kept % _KEPT_POSITIONS, self.text
-            self.text = whole[: lengths[first]]
+        if not count:
+            return
+        del lengths[kept + 1 :], states[kept + 1 :], self._tokens[kept:], self.text[lengths[-1] :]
+        first = kept
+        while (state := states[first]) is None:
+            first -= 1
+        if first < kept:
+            whole, self.text = self.text, self.text[: lengths[first]]
             for index in range(first, kept):
                 data, token = bytes(whole[lengths[index] : lengths[index + 1]]), None
                 if self._tokens:
                     data, token = self._tokens[index]
-                reached = self._after(positions[index], data, token, self.text)
-                positions[index + 1] = reached or _STOPPED
-        self.position, self._foreseen = positions[kept], _NOTHING_FORESEEN
-        del self.text[lengths[-1] :]
+                reached = self._after(state.position, data, token, self.text)
+                state = (
+                    self.table.state_of(reached, self.text) if reached else ParserState(_STOPPED)
+                )
+                states[index + 1] = state
+        self.state, self._is_whole, self._foreseen = state, None, _NOTHING_FORESEEN
 
     def fork(self) -> "Parse":
         twin = copy.copy(self)
         twin.text, twin.lengths = self.text.copy(), self.lengths.copy()
-        twin._positions, twin._tokens = self._positions.copy(), self._tokens.copy()
+        twin._states, twin._tokens = self._states.copy(), self._tokens.copy()
         return twin
 
     def forced_bytes(self, first: bytes = b"") -> tuple[bytes, int]:
         """`first` and the bytes forced after it, and a bit for each byte that may follow those."""
+        if not first and (known := self.state.forced):
+            return known
         length = len(self.text)
         try:
             return limits.within_work("for one token", limits.STEP_WORK, self._read_forced, first)
@@ -162,6 +204,7 @@ class Parse:
 
     def _read_forced(self, first: bytes) -> tuple[bytes, int]:
         length, ahead, meter = len(self.text), [], current_meter()
+        reads = self.table.closures.text_reads
         # Where each byte is costly, the rest can be forced in later steps.
         enough_work = meter.work + limits.STEP_WORK // 2
         position = self.position.after(first, self.text) or self.position
@@ -175,7 +218,10 @@ class Parse:
                 break
             ahead.append(position := following)
         forced = bytes(self.text[length:])
-        # Where ids matter, a token is more than its bytes.
-        if not first and not self.recognizer.token_names:
-            self._foreseen = forced, ahead
+        if not first and self.table.closures.text_reads == reads:
+            if self.table.has_room_for(ENTRY_BYTES + len(forced)):
+                self.state.forced = forced, next_bytes
+            # Where ids matter, a token is more than its bytes.
+            if not self.recognizer.token_names:
+                self._foreseen = forced, ahead
         return forced, next_bytes

@@ -66,6 +66,8 @@ class Continuation:
     __slots__ = ("_reserve", "pending")
     # Whether `settle` needs to see the text.
     is_check = False
+    # Whether that is all that it sees: the key of an object, which has just closed.
+    checks_key = False
     # Whether a grammar's rule made it, so that another may stand for the same.
     has_twins = False
     pending: int
@@ -303,6 +305,9 @@ class Closures:
     They are not kept on the continuations, which would form cycles for the garbage collector.
     """
 
+    # Counts the times that a result has depended on more of the text than an open key.
+    text_reads = 0
+
     def __init__(self) -> None:
         # The closure after some continuations and a label, if every check passes.
         self.unchecked = functools.lru_cache(maxsize=256)(self._unchecked)
@@ -317,7 +322,19 @@ class Closures:
     def checked(self, thens: tuple[Continuation, ...], label: int, text: bytearray) -> Closure:
         """The closure after `thens`, with their run-time checks applied to `text`."""
         known = self.unchecked(thens, label)
-        return Closure([(None, then) for then in thens], label, text) if known.checks else known
+        if not known.checks:
+            return known
+        if not all(check.checks_key for check in known.checks):
+            self.text_reads += 1
+        # Where the checks change nothing, a cached closure leads to states that are known.
+        if all(check.taken() is None and check.settle(text) is check for check in known.checks):
+            return known
+        unchecked = tuple(then for then in thens if not then.is_check)
+        if 0 < len(unchecked) < len(thens) and not any(
+            then.settle(text) for then in thens if then.is_check
+        ):
+            return self.checked(unchecked, label, text)
+        return Closure([(None, then) for then in thens], label, text)
 
 
 def _essence(thens: tuple[Continuation, ...]) -> "_Steps":

@@ -445,7 +445,7 @@ class _Undeclared(Continuation):
     """Follows any other key, and refuses a repeat or a named key in disguise."""
 
     __slots__ = ("_members", "_node")
-    is_check = True
+    is_check = checks_key = True
 
     def __init__(self, members: Members, key: Term, node: Node) -> None:
         self._members, self._node = members, node
