@@ -182,3 +182,18 @@ def test_a_second_start_reuses_the_compiled_kernel():
         "len(_sample.stats.cache_misses))"
     )
     assert run_python("-c", program).split() == ["1", "0"]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_row_finds_its_mask_by_number(target, temperature):
+    backend, device = target[0], torch.device(target[1])
+    module, random = kernels_for(backend, device), np.random.default_rng(0)
+    logits = torch.from_numpy(random.normal(size=(5, 300)).astype(np.float32)).to(device)
+    table = pack(random.random((7, 300)) < 0.1).to(device)
+    numbers = torch.tensor([6, 0, 6, 3, 1], device=device)
+    options = GREEDY._replace(shared=(temperature, 0, 1.0, 0.0, 5, 0))
+    numbered = options._replace(mask_rows=numbers)
+    tokens, masses = module.sample_with_masses(logits, table[numbers], options)
+    found = module.sample_with_masses(logits, table, numbered)
+    assert found[0].tolist() == tokens.tolist() == module.sample(logits, table, numbered).tolist()
+    assert found[1].tolist() == masses.tolist()

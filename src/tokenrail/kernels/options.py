@@ -30,11 +30,17 @@ class Options(NamedTuple):
 
     shared: RowOptions
     per_row: tuple[torch.Tensor | None, ...]
+    # For each row of logits, its row of the bitmask, as int64. By default that is its own.
+    mask_rows: torch.Tensor | None = None
 
     @property
     def is_greedy(self) -> bool:
         """Whether all rows are known to have a temperature of 0."""
         return self.per_row[0] is None and self.shared[0] == 0
+
+    def masks_in(self, bitmask: torch.Tensor) -> torch.Tensor:
+        """Gather a bitmask that has one row for each row of logits."""
+        return bitmask if self.mask_rows is None else bitmask[self.mask_rows]
 
     def as_tensors(self, rows: int, device: torch.device) -> list[torch.Tensor]:
         return [

@@ -47,7 +47,7 @@ def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options)
     dtype = torch.float32 if logits.device.type == "mps" else torch.float64
     scores = logits.detach().to(dtype).masked_fill(logits.isnan(), -torch.inf)
     if bitmask is not None:
-        apply_bitmask(scores, bitmask)
+        apply_bitmask(scores, options.masks_in(bitmask))
     peak, greedy = scores.max(dim=1, keepdim=True)
     weights = ((scores - peak) / temperature).exp()
     weights = weights.where(weights >= min_p, 0)
@@ -71,4 +71,4 @@ def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options)
 def sample_with_masses(
     logits: torch.Tensor, bitmask: torch.Tensor, options: Options
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return sample(logits, bitmask, options), log_masses(logits, bitmask)
+    return sample(logits, bitmask, options), log_masses(logits, options.masks_in(bitmask))

@@ -35,8 +35,15 @@ _SCRATCH_ARRAYS = 5
 
 # An address, a row stride in bytes, a width in items, and one of `_FORMATS`.
 _Logits = tuple[int, int, int, int]
-# An address (0 allows every token), a row stride in bytes and a width in words.
-_Bitmask = tuple[int, int, int]
+# An address (0 allows every token), a row stride in bytes, a width in words, and the address of
+# `Options.mask_rows` or 0.
+_Bitmask = tuple[int, int, int, int]
+
+
+@helper
+def _mask_of(bitmask: _Bitmask, row: int) -> int:
+    """The address of the mask for a row of logits."""
+    return bitmask[0] + (pointer(bitmask[3], np.int64)[row] if bitmask[3] else row) * bitmask[1]
 
 
 @helper
@@ -176,7 +183,7 @@ def _sample_rows(
     out: np.ndarray,
 ) -> None:
     address, width, number_format = logits[0] + row * logits[1], logits[2], logits[3]
-    mask = bitmask[0] + row * bitmask[1]
+    mask = _mask_of(bitmask, row)
     array_bytes = scratch[1]
     own = scratch[0] + thread * _SCRATCH_ARRAYS * array_bytes
     values = pointer(own, np.float32)
@@ -218,7 +225,7 @@ def _sample(pool: Pool, rows: int, arguments: tuple) -> None:
 @threaded
 def _mask_rows(row: int, thread: int, logits: _Logits, bitmask: _Bitmask) -> None:
     address, width, number_format = logits[0] + row * logits[1], logits[2], logits[3]
-    words = pointer(bitmask[0] + row * bitmask[1], np.uint32)
+    words = pointer(_mask_of(bitmask, row), np.uint32)
     for word in range((width + 31) // 32):
         first, count = word * 32, min(32, width - word * 32)
         bits = np.int64(words[word]) if word < bitmask[2] else 0
@@ -249,7 +256,7 @@ def _mask(pool: Pool, rows: int, logits: _Logits, bitmask: _Bitmask) -> None:
 @threaded
 def _weigh_rows(row: int, thread: int, logits: _Logits, bitmask: _Bitmask, out: np.ndarray) -> None:
     address, width, number_format = logits[0] + row * logits[1], logits[2], logits[3]
-    halves, lowest = pointer(bitmask[0] + row * bitmask[1], np.uint16), splat(NEGATIVE_INFINITY)
+    halves, lowest = pointer(_mask_of(bitmask, row), np.uint16), splat(NEGATIVE_INFINITY)
     tail = simd.stack_floats()
     simd.store(tail, 0, lowest)
     for token in range(width - width % LANES, width):
@@ -308,10 +315,11 @@ def _describe_logits(logits: torch.Tensor) -> _Logits:
     return logits.data_ptr(), stride, logits.shape[1], _FORMATS[logits.dtype]
 
 
-def _describe_bitmask(bitmask: torch.Tensor | None) -> _Bitmask:
+def _describe_bitmask(bitmask: torch.Tensor | None, rows: torch.Tensor | None = None) -> _Bitmask:
     if bitmask is None:
-        return 0, 0, 0
-    return bitmask.data_ptr(), bitmask.stride(0) * 4, bitmask.shape[1]
+        return 0, 0, 0, 0
+    address_of_rows = 0 if rows is None else rows.data_ptr()
+    return bitmask.data_ptr(), bitmask.stride(0) * 4, bitmask.shape[1], address_of_rows
 
 
 def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options) -> torch.Tensor:
@@ -320,7 +328,7 @@ def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options)
     out = np.empty(rows, np.int64)
     arguments = (
         _describe_logits(logits),
-        _describe_bitmask(bitmask),
+        _describe_bitmask(bitmask, options.mask_rows),
         options.shared,
         tuple([0 if values is None else values.data_ptr() for values in options.per_row]),
         _scratch.reserve(pool[1], width),
@@ -335,12 +343,17 @@ def apply_bitmask(logits: torch.Tensor, bitmask: torch.Tensor) -> None:
 
 
 def log_masses(logits: torch.Tensor, bitmask: torch.Tensor) -> torch.Tensor:
+    return _log_masses(logits, _describe_bitmask(bitmask))
+
+
+def _log_masses(logits: torch.Tensor, bitmask: _Bitmask) -> torch.Tensor:
     out = np.empty((len(logits), 2))
-    _weigh(current_pool(), _describe_logits(logits), _describe_bitmask(bitmask), out)
+    _weigh(current_pool(), _describe_logits(logits), bitmask, out)
     return torch.from_numpy(out)
 
 
 def sample_with_masses(
     logits: torch.Tensor, bitmask: torch.Tensor, options: Options
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return sample(logits, bitmask, options), log_masses(logits, bitmask)
+    masses = _log_masses(logits, _describe_bitmask(bitmask, options.mask_rows))
+    return sample(logits, bitmask, options), masses

@@ -29,6 +29,16 @@ _FINDINGS = tl.constexpr(5)
 
 
 @triton.jit
+def _mask_of(
+    words: tl.tensor, mask_rows: tl.tensor, has_rows: tl.tensor, row: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
+    """Find the words of a row's mask: by its number in `mask_rows` if there are any."""
+    return (
+        words + tl.where(has_rows != 0, tl.load(mask_rows + row, mask=has_rows != 0), row) * stride
+    )
+
+
+@triton.jit
 def _is_allowed(
     words: tl.tensor, tokens: tl.tensor, limit: tl.tensor, MASKED: tl.constexpr
 ) -> tl.tensor:
@@ -100,10 +110,12 @@ def _without(values: tl.tensor, best: tl.tensor, DEPTH: tl.constexpr) -> tl.tens
     return tl.where(depths == first[None, :], -float("inf"), values)
 
 
-@triton.jit(do_not_specialize=["per_row", "wants_masses"])
+@triton.jit(do_not_specialize=["per_row", "wants_masses", "has_rows"])
 def survey_kernel(
     logits: tl.tensor,
     words: tl.tensor,
+    mask_rows: tl.tensor,
+    has_rows: tl.int32,
     scratch: tl.tensor,
     temperatures: tl.tensor,
     temperature: tl.float32,
@@ -127,7 +139,8 @@ def survey_kernel(
     tokens = tl.arange(0, DEPTH)[:, None] * BLOCK + lanes[None, :]
     every = tl.load(logits + row * logits_stride + tokens, mask=tokens < width, other=0.0)
     every = tl.where((tokens < width) & (every == every), every.to(tl.float32), -float("inf"))
-    allowed = _is_allowed(words + row * words_stride, tokens, covered, MASKED)
+    words = _mask_of(words, mask_rows, has_rows, row, words_stride)
+    allowed = _is_allowed(words, tokens, covered, MASKED)
     values = tl.where(allowed, every, -float("inf"))
 
     peak = tl.max(values)
@@ -210,10 +223,12 @@ def _top_k_floor(
     return _value_of(low)
 
 
-@triton.jit(do_not_specialize=["top_k", "seed", "position", "per_row", "wants_masses"])
+@triton.jit(do_not_specialize=["top_k", "seed", "position", "per_row", "wants_masses", "has_rows"])
 def draw_kernel(
     logits: tl.tensor,
     words: tl.tensor,
+    mask_rows: tl.tensor,
+    has_rows: tl.int32,
     scratch: tl.tensor,
     out: tl.tensor,
     log_masses: tl.tensor,
@@ -243,7 +258,7 @@ def draw_kernel(
     """Filter one row by min-p, top-k and top-p, and draw its token."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
-    words += row * words_stride
+    words = _mask_of(words, mask_rows, has_rows, row, words_stride)
     scratch += row * scratch_stride
     findings = scratch + 3 * BLOCK + tl.arange(0, PARTS) * _FINDINGS
     peaks, tokens = tl.load(findings), tl.load(findings + 1).to(tl.int32, bitcast=True)
@@ -298,10 +313,12 @@ def draw_kernel(
     tl.store(out + row, tl.where(peak > -float("inf"), token, -1).to(tl.int64))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["has_rows"])
 def greedy_kernel(
     logits: tl.tensor,
     words: tl.tensor,
+    mask_rows: tl.tensor,
+    has_rows: tl.int32,
     out: tl.tensor,
     logits_stride: tl.tensor,
     words_stride: tl.tensor,
@@ -312,7 +329,7 @@ def greedy_kernel(
     """Find a row's best allowed token. Of several that tie, the lowest wins."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * logits_stride
-    words += row * words_stride
+    words = _mask_of(words, mask_rows, has_rows, row, words_stride)
     word, bit = tl.arange(0, WORDS)[:, None], tl.arange(0, 32)[None, :]
     best = tl.full([WORDS, 32], -float("inf"), tl.float32)
     best_start = tl.zeros([WORDS, 32], tl.int32)
@@ -357,22 +374,26 @@ def _stand_ins(device: torch.device) -> list[torch.Tensor]:
 
 
 def _mask_arguments(
-    logits: torch.Tensor, bitmask: torch.Tensor | None
-) -> tuple[torch.Tensor, int, int]:
-    """The mask's words, their row stride, and how many tokens have both a logit and a bit."""
+    logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options
+) -> tuple[tuple[torch.Tensor, torch.Tensor, int], int, int]:
+    """What finds a row's mask, the masks' stride, and how many tokens have a logit and a bit."""
+    # A kernel never reads a stand-in.
+    rows = _stand_ins(logits.device)[-1] if options.mask_rows is None else options.mask_rows
     if bitmask is None:
-        # A kernel that is built for no mask never reads this stand-in.
-        return logits, 0, logits.shape[1]
-    return bitmask, bitmask.stride(0), min(logits.shape[1], bitmask.shape[1] * 32)
+        return (logits, rows, 0), 0, logits.shape[1]
+    covered = min(logits.shape[1], bitmask.shape[1] * 32)
+    return (bitmask, rows, int(options.mask_rows is not None)), bitmask.stride(0), covered
 
 
-def _draw_greedily(logits: torch.Tensor, bitmask: torch.Tensor | None) -> torch.Tensor:
+def _draw_greedily(
+    logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options
+) -> torch.Tensor:
     out = logits.new_empty(logits.shape[0], dtype=torch.int64)
-    words, words_stride, covered = _mask_arguments(logits, bitmask)
+    mask, words_stride, covered = _mask_arguments(logits, bitmask, options)
     launch(
         greedy_kernel,
         logits.shape[0],
-        *(logits, words, out, logits.stride(0), words_stride, covered),
+        *(logits, *mask, out, logits.stride(0), words_stride, covered),
         MASKED=bitmask is not None,
         WORDS=_GREEDY_BLOCK // 32,
         num_warps=_GREEDY_WARPS,
@@ -393,7 +414,7 @@ def _draw(
     out = torch.empty(rows, dtype=torch.int64, device=device)
     stride = 3 * block + 16 * blocks_in(parts * _FINDINGS.value, 16)
     scratch = torch.empty(rows, stride, dtype=torch.float32, device=device)
-    words, words_stride, covered = _mask_arguments(logits, bitmask)
+    mask, words_stride, covered = _mask_arguments(logits, bitmask, options)
     columns, per_row = list(_stand_ins(device)), 0
     for index, values in enumerate(options.per_row):
         if values is not None:
@@ -403,7 +424,7 @@ def _draw(
     launch(
         survey_kernel,
         rows * parts,
-        *(logits, words, scratch, columns[0], options.shared[0], *flags),
+        *(logits, *mask, scratch, columns[0], options.shared[0], *flags),
         *(*strides, width, covered, stride),
         **shape,
         num_warps=SURVEY_WARPS,
@@ -411,7 +432,7 @@ def _draw(
     launch(
         draw_kernel,
         rows,
-        *(logits, words, scratch, out, scratch if log_masses is None else log_masses),
+        *(logits, *mask, scratch, out, scratch if log_masses is None else log_masses),
         *(*columns, *options.shared, *flags, *strides, covered, stride),
         **shape,
         num_warps=DRAW_WARPS,
@@ -421,7 +442,7 @@ def _draw(
 
 def sample(logits: torch.Tensor, bitmask: torch.Tensor | None, options: Options) -> torch.Tensor:
     if options.is_greedy:
-        return _draw_greedily(logits, bitmask)
+        return _draw_greedily(logits, bitmask, options)
     return _draw(logits, bitmask, options, None)
 
 
