@@ -83,6 +83,25 @@ def test_only_a_window_of_tasks_is_under_way(desk, driver):
         assert len(desk.waiting) == window
 
 
+def test_a_large_task_is_prepared_as_the_window_has_room(desk, driver):
+    prompts = [f"{number}a" for number in range(500)]
+    outcomes, most = driver.outcomes([asks(prompts)]), 0
+    while not (done := ready(outcomes)):
+        most = max(most, len(desk.waiting))
+        desk.answer(max(desk.waiting))
+    assert most < 100 and done[0].value == "".join(prompts).upper()
+
+
+def test_a_late_bad_query_ends_its_task_at_once_and_no_other(desk, driver):
+    outcomes = driver.outcomes([asks([*map(str, range(200)), "bad"]), asks("z")])
+    while not (done := ready(outcomes)):
+        desk.answer(next(iter(desk.waiting)))
+    assert isinstance(done[0].error, RequestError) and "199" in desk.waiting
+    while not (done := ready(outcomes)):
+        desk.answer(next(iter(desk.waiting)))
+    assert done[0].value == "Z" and sorted(desk.finished) == list(range(len(desk.finished)))
+
+
 def test_whatever_is_wrong_with_an_item_ends_it_alone(desk, driver):
     def broken():
         yield [Query("x")]

@@ -9,6 +9,7 @@ user asked for. Most calls yield once; one that needs something for all its item
 
 import collections
 import contextlib
+import itertools
 import queue
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -26,6 +27,9 @@ T = TypeVar("T")
 _BACKLOG = 64
 # Outcomes come in order, so this many may wait for a slow one before them.
 _MOST_ITEMS = 4096
+# So many of a task's queries are checked before any starts. The rest follow in small parts, each
+# when the window has room, so that a large call starts at once and its memory stays flat.
+_FIRST_PART, _LATER_PART = 64, 8
 
 
 class Outcome(NamedTuple, Generic[T]):
@@ -68,10 +72,20 @@ class _Item:
 
     def __init__(self, number: int, task: Task[Any]) -> None:
         self.number, self.task = number, task
+        self.queries: list[Query] = []
         self.answers: dict[int, Answer] = {}
-        self.asked = 0
+        # How many of the queries have been sent, and the parts that are not fully answered.
+        self.sent = 0
+        self.parts: set[_Part] = set()
         self.failure: BaseException | None = None
         self.outcome: Outcome[Any] | None = None
+
+
+class _Part:
+    """Some of an item's queries, from `first` on, which the session has under `number`."""
+
+    def __init__(self, item: _Item, number: int, first: int, unanswered: int) -> None:
+        self.item, self.number, self.first, self.unanswered = item, number, first, unanswered
 
 
 class Driver:
@@ -87,8 +101,11 @@ class Driver:
         self._window = 2 * model.abilities.concurrency + _BACKLOG
         self.session = model.open_session()
         self._job = pacing.Job()
-        self._arrived: queue.SimpleQueue[tuple[_Item, int, Answer]] = queue.SimpleQueue()
-        self._started = self._finished = self._unanswered = 0
+        self._arrived: queue.SimpleQueue[tuple[_Part, int, Answer]] = queue.SimpleQueue()
+        # The items that have queries yet to be sent.
+        self._sending: collections.deque[_Item] = collections.deque()
+        self._numbers = itertools.count()
+        self._finished = self._unanswered = 0
         # The size of the list of tasks that a call has yielded.
         self._total = 0
 
@@ -124,9 +141,10 @@ class Driver:
                 self._take(*self._arrived.get())
             elif items and items[0].outcome is not None:
                 yield items.popleft().outcome
+            elif self._sending and self._unanswered < self._window:
+                self._send_more(self._sending.popleft())
             elif self._has_room(len(items)) and (task := next(upcoming, None)) is not None:
-                items.append(_Item(self._started, task))
-                self._started += 1
+                items.append(_Item(next(self._numbers), task))
                 self._advance(items[-1], None)
             elif items:
                 yield None
@@ -144,45 +162,78 @@ class Driver:
             pacing.checkpoint(0)
             yield
 
-    def _take(self, item: _Item, index: int, answer: Answer) -> None:
+    def _take(self, part: _Part, index: int, answer: Answer) -> None:
         self._unanswered -= 1
-        item.answers[index] = answer
+        item = part.item
+        if part not in item.parts:
+            return
+        part.unanswered -= 1
+        if not part.unanswered:
+            self._drop(part)
+        item.answers[part.first + index] = answer
         self._watcher.answered(answer)
         if self._total == 1:
-            self._watcher.progressed(len(item.answers), item.asked)
-        if len(item.answers) < item.asked:
+            self._watcher.progressed(len(item.answers), len(item.queries))
+        if len(item.answers) < len(item.queries):
             return
-        answers = [item.answers.pop(index) for index in range(item.asked)]
+        answers = [item.answers[index] for index in range(len(item.queries))]
         if all(answer.failure for answer in answers):
             item.failure = answers[0].failure
         is_refused = all(answer.refusal for answer in answers)
         self._advance(item, answers[0].refusal if is_refused else [a.result for a in answers])
 
+    def _drop(self, part: _Part) -> None:
+        part.item.parts.remove(part)
+        if part.number != part.item.number:
+            self.session.finish(part.number)
+
     def _advance(self, item: _Item, reply: list[Result[Any]] | Exception | None) -> None:
         """Resume a task with `reply`, until it has queries under way or has ended."""
+        item.queries, item.answers, item.sent = [], {}, 0
         try:
             with self._working():
-                prepared = self._next_queries(item.task, reply)
+                item.queries, prepared = self._next_queries(item.task, reply)
         except StopIteration as end:
             self._end(item, Outcome(end.value, None, item.failure))
         except Exception as error:
             self._end(item, Outcome(None, error, item.failure))
         else:
-            item.asked = len(prepared)
-            self._unanswered += item.asked
+            self._send(item, item.number, prepared)
 
-            def hear(index: int, answer: Answer) -> None:
-                self._arrived.put((item, index, answer))
-                self._wake()
+    def _send_more(self, item: _Item) -> None:
+        """Check and send the item's next part. If that fails, so do all its queries."""
+        try:
+            with self._working():
+                queries = item.queries[item.sent : item.sent + _LATER_PART]
+                prepared = list(map(self._model.prepare, queries))
+        except Exception as error:
+            for part in list(item.parts):
+                self._drop(part)
+            self._advance(item, error)
+        else:
+            # To the session it is another item, as it is no later round of this one.
+            self._send(item, next(self._numbers), prepared)
 
-            self.session.submit(item.number, prepared, hear, None)
+    def _send(self, item: _Item, number: int, prepared: list[Any]) -> None:
+        item.parts.add(part := _Part(item, number, item.sent, len(prepared)))
+        item.sent += len(prepared)
+        self._unanswered += len(prepared)
+        if item.sent < len(item.queries):
+            self._sending.appendleft(item)
 
-    def _next_queries(self, task: Task[Any], reply: Any) -> list[Any]:
+        def hear(index: int, answer: Answer) -> None:
+            self._arrived.put((part, index, answer))
+            self._wake()
+
+        self.session.submit(number, prepared, hear, None)
+
+    def _next_queries(self, task: Task[Any], reply: Any) -> tuple[list[Query], list[Any]]:
+        """Resume a task until it yields queries. Return them, and the first part as prepared."""
         while True:
             queries = task.throw(reply) if isinstance(reply, Exception) else task.send(reply)
             try:
                 if queries:
-                    return [self._model.prepare(query) for query in queries]
+                    return queries, list(map(self._model.prepare, queries[:_FIRST_PART]))
                 reply = []
             except Exception as error:
                 reply = error

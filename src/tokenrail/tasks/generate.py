@@ -16,7 +16,7 @@ from tokenrail.types.sampling import SamplingParams
 
 
 def generate(prompts: Any, constraint: Any, sampling: Mapping[str, Any]) -> Task[list[Result[Any]]]:
-    """Continue raw prompts. They are one task, so that bad input raises before any work."""
+    """Continue raw prompts. They are one task, so that a bad one raises for the whole call."""
     params, prompts = SamplingParams(**sampling), listed(prompts, "prompts")
     if prompts and isinstance(prompts[0], int):
         prompts = [prompts]
@@ -68,4 +68,6 @@ def _paired(prompts: Any, constraint: Any) -> Iterable[tuple[Any, Constraint | N
             f"constraint lists {len(constraint)} for {len(prompts)} prompts. Give one constraint, "
             "or one (or None) for each prompt. For a list of allowed strings, use Choice."
         )
-    return zip(prompts, map(_constraint, constraint), strict=True)
+    # A list mostly names a few classes or schemas many times, and each is read once.
+    read = {key: _constraint(each) for key, each in {id(c): c for c in constraint}.items()}
+    return zip(prompts, (read[id(each)] for each in constraint), strict=True)
