@@ -31,6 +31,8 @@ class Step:
     # Torch's operations, Triton's launches, "mask" and "download", in order.
     events: list = field(default_factory=list)
     allocated: int = 0
+    # The bytes that go to the device after the forward pass, which is for the draw.
+    uploaded: int = 0
 
     @property
     def launches(self):
@@ -52,6 +54,10 @@ class Counter(TorchDispatchMode):
             self._step.events.append("download")
             return torch.full(given[0].shape, self._answer, dtype=given[0].dtype)
         result = func(*args, **kwargs)
+        if "linear" in str(func):
+            self._step.uploaded = 0
+        elif getattr(result, "is_meta", False):
+            self._step.uploaded += sum(each.nbytes for each in given if each.is_cpu)
         known = {each.untyped_storage()._cdata for each in given}
         made = [each for each in tree_leaves(result) if getattr(each, "is_meta", False)]
         fresh = [each for each in made if each.untyped_storage()._cdata not in known]
@@ -72,16 +78,16 @@ def llm(tokenizer):
     return llm
 
 
-def decode_step(llm, monkeypatch, lengths, options):
+def decode_step(llm, monkeypatch, lengths, options, knows_masks=True):
     """The second step of one request for each prompt length."""
     steps, engine = [], llm._engine
     (letter,), run_step, fill = llm.tokenizer.encode("a"), engine._step, Cursor.fill
 
-    def counted(batch, helpers):
+    def counted(batch):
         steps.append(Step())
         assert len(batch) == len(lengths)
         with recorded_launches(steps[-1].events), Counter(steps[-1], letter):
-            run_step(batch, helpers)
+            run_step(batch)
 
     def noted_fill(*arguments):
         steps[-1].events.append("mask")
@@ -90,6 +96,8 @@ def decode_step(llm, monkeypatch, lengths, options):
     with monkeypatch.context() as patch:
         patch.setattr(engine, "_step", counted)
         patch.setattr(Cursor, "fill", noted_fill)
+        if not knows_masks:
+            patch.setattr(Cursor, "known_mask", lambda cursor: None)
         prompts = [[100 + row] * length for row, length in enumerate(lengths)]
         results = llm.generate(prompts, constraint=Regex("[a-z]+"), max_tokens=2, **options)
     assert [result.outputs[0].text for result in results] == ["aa"] * len(lengths)
@@ -106,13 +114,22 @@ def test_a_step_allocates_little_beside_the_live_cache(llm, monkeypatch, lengths
 @pytest.mark.parametrize("options", DEMANDING, ids=str)
 def test_one_download_after_the_masks_and_no_launch_for_each_row(llm, monkeypatch, options):
     # A size's first pass differs by one copy from those that follow.
-    _, few, _, many = (decode_step(llm, monkeypatch, [9] * n, options) for n in (2, 2, 32, 32))
+    steps = [decode_step(llm, monkeypatch, [9] * n, options, False) for n in (2, 2, 32, 32)]
+    few, many = steps[1::2]
     assert few.launches == many.launches < 32 * 18
     names = [str(event) if not isinstance(event, tuple) else "kernel" for event in many.events]
     assert names.count("download") == 1 and names.count("mask") == 32
     last_product = max(index for index, name in enumerate(names) if "linear" in name)
     masks = [index for index, name in enumerate(names) if name == "mask"]
     assert last_product < masks[0] and masks[-1] < names.index("download")
+
+
+def test_a_warm_step_uploads_next_to_nothing_of_its_masks(llm, monkeypatch):
+    *_, warm = (decode_step(llm, monkeypatch, [9] * 32, {}) for _ in range(2))
+    cold = decode_step(llm, monkeypatch, [9] * 32, {}, knows_masks=False)
+    mask_bytes = 32 * len(llm.tokenizer) // 8
+    assert "mask" not in warm.events
+    assert cold.uploaded - warm.uploaded == mask_bytes and warm.uploaded < 0.01 * mask_bytes
 
 
 def extraction_passes(batch):

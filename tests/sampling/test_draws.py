@@ -10,7 +10,7 @@ from tokenrail import (
     Regex,
 )
 from tokenrail.sampling.draws import DrawRow, Draws
-from tokenrail.sampling.masks import MaskBuffer
+from tokenrail.sampling.masks import MaskTable
 from tokenrail.types.backend import BackendType
 from tokenrail.types.sampling import SamplingParams
 
@@ -90,7 +90,7 @@ def test_watched_tokens_are_reported_for_each_row_alone():
     logits, mask = torch.randn(2, 64), np.full(2, -1, np.int32)
     params = SamplingParams(logprobs=0, temperature=0)
     rows = [DrawRow(params, 0, [1], 1, 1, mask, watched=each) for each in [(7, 3, 60), ()]]
-    draws = Draws(logits, rows, MaskBuffer(logits.device), BackendType.CPU)
+    draws = Draws(logits, rows, MaskTable(logits.device), BackendType.CPU).fetch()
     found = {entry.token_id: entry.logprob for entry in draws.logprob(0, 0).top}
     expected = {token: logits[0].log_softmax(0)[token].item() for token in (7, 3, 60)}
     assert found == pytest.approx(expected, abs=1e-4)

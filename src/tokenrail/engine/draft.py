@@ -1,14 +1,14 @@
 """The tokens that one sequence adds to a pass, and what becomes of them.
 
-Forced tokens are drafts that are certain, and this is their only way into an output.
+Forced tokens are drafts that are certain. Those that need no logits are written at once.
 """
 
-import math
+import enum
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenrail.bitmask import allows, forbid
+from tokenrail.bitmask import Mask, allows, forbid
 from tokenrail.cursor.cursor import Cursor, Mode
 from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.sequence import Sequence
@@ -22,7 +22,7 @@ from tokenrail.types.results import Logprob
 _LONGEST_DRAFT = 256
 
 
-@dataclass
+@dataclass(slots=True)
 class _Place:
     """One position. It has a `row` if it needs logits."""
 
@@ -39,26 +39,40 @@ class _Place:
     preferred: bytes | None = None
 
 
+_FORCED = _Place(None, True, None)
+
+
+class Progress(enum.Enum):
+    """What came of `Draft.look_up`."""
+
+    GOING_ON = "The draft is ready for the next pass."
+    ENDING = "The output needs no more passes, if it is valid. The draft is left to `commit`."
+    UNKNOWN = "Nothing has changed. The draft is left to `read` and `commit`."
+
+
 class Draft:
     """The forced and guessed tokens after a sequence's end, and the draw that follows them.
 
     The sequence's cursor runs ahead with it, until `commit`.
     """
 
-    def __init__(self, sequence: Sequence, free_mask: np.ndarray) -> None:
+    def __init__(self, sequence: Sequence, free_mask: Mask) -> None:
         self.sequence, self._free_mask = sequence, free_mask
-        self.tokens = list(sequence.tokens)
+        # It becomes a list of its own when the draft runs ahead.
+        self.tokens = sequence.tokens
         self._places: list[_Place] = []
+        # The rows of the places that have one.
+        self.rows: list[DrawRow] = []
         self._likely: int | None = None
         # Whether a guess may be added.
         self.is_open = False
         # The last place's mask is filled late, so that a GPU can work meanwhile.
         self.is_filled = True
+        # Whether it is one draw and no more, after which `look_up` may know the way on.
+        self.is_simple = sequence.request.is_plain and (
+            not sequence.cursor or sequence.cursor.takes_steps
+        )
         self._add_places()
-
-    @property
-    def rows(self) -> list[DrawRow]:
-        return [place.row for place in self._places if place.row]
 
     @property
     def _length(self) -> int:
@@ -70,40 +84,56 @@ class Draft:
         return cursor.room if cursor else self.sequence.request.max_tokens - self._length
 
     def _new_row(self, forced: int | None = None) -> DrawRow:
-        sequence, request = self.sequence, self.sequence.request
-        mask = np.empty_like(self._free_mask) if sequence.cursor else self._free_mask
-        if request.last_mask is not None and self._room == 1:
-            mask = np.pad(request.last_mask, (0, len(mask) - len(request.last_mask)))
-        if not sequence.cursor and self._length < request.params.min_tokens:
-            self._forbid_stopping(mask := mask.copy())
-        self.is_filled = sequence.cursor is None
-        lengths = len(self.tokens), len(request.prompt)
+        sequence, request, free = self.sequence, self.sequence.request, self._free_mask
         is_constrained = bool(sequence.cursor) or request.last_mask is not None
         row = DrawRow(
-            request.params, sequence.seed, self.tokens, *lengths, mask, is_constrained, forced
+            *(request.params, sequence.seed, self.tokens, len(self.tokens), len(request.prompt)),
+            *(free.words, is_constrained, forced),
+            watched=request.watched_tokens,
+            mask_number=free.number,
         )
-        row.watched = request.watched_tokens
+        if request.last_mask is not None and self._room == 1:
+            row.mask, row.mask_number = request.last_mask, None
+        if sequence.cursor:
+            self._take_known_mask(row, sequence.cursor)
+        elif self._length < request.params.min_tokens:
+            self._forbid_stopping(row)
+        self.rows.append(row)
         return row
 
-    def fill_last_mask(self) -> None:
-        if not self.is_filled and self.sequence.cursor and (row := self._places[-1].row):
-            self.sequence.cursor.fill(row.mask)
-            if self._length < self.sequence.request.params.min_tokens:
-                self._forbid_stopping(row.mask)
-            unbudgeted = self.sequence.cursor.unbudgeted_mask()
-            if unbudgeted is not None and row.forced is None:
-                row.wider_mask = row.mask.copy()
-                row.wider_mask[: len(unbudgeted)] |= unbudgeted
-        self.is_filled = True
+    def _take_known_mask(self, row: DrawRow, cursor: Cursor) -> None:
+        mask = cursor.known_mask()
+        self.is_filled = mask is not None
+        if mask:
+            row.mask, row.mask_number = mask.words, mask.number
+            if not self.is_simple and self._length < row.params.min_tokens:
+                self._forbid_stopping(row)
 
-    def _forbid_stopping(self, mask: np.ndarray) -> None:
-        """Take the stop tokens out of the mask, unless it allows nothing else."""
-        before = mask.copy()
+    def fill_last_mask(self) -> None:
+        cursor, row = self.sequence.cursor, self.rows[-1] if self.rows else None
+        if self.is_filled or not (cursor and row):
+            return
+        cursor.fill(words := np.empty_like(self._free_mask.words))
+        # The state's table may have it now, and then it need reach the device only once.
+        self._take_known_mask(row, cursor)
+        if self.is_filled:
+            return
+        row.mask, row.mask_number, self.is_filled = words, None, True
+        if self._length < row.params.min_tokens:
+            self._forbid_stopping(row)
+        unbudgeted = cursor.unbudgeted_mask()
+        if unbudgeted is not None and row.forced is None:
+            row.wider_mask = row.mask.copy()
+            row.wider_mask[: len(unbudgeted)] |= unbudgeted
+
+    def _forbid_stopping(self, row: DrawRow) -> None:
+        """Take the stop tokens out of the row's mask, unless it allows nothing else."""
+        mask = row.mask.copy()
         for token in self.sequence.request.stop_ids:
             if allows(mask, token):
                 forbid(mask, token)
-        if not mask.any():
-            mask[:] = before
+        if mask.any():
+            row.mask, row.mask_number = mask, None
 
     def _forced(self) -> Jump:
         if self.sequence.cursor:
@@ -117,10 +147,7 @@ class Draft:
         self.is_open, was_taken = False, True
         while was_taken and (jump := self._forced()).certain:
             for token in jump.certain:
-                row = self._new_row(token) if has_logprobs else None
-                self._places.append(_Place(token, True, row))
-                if not (was_taken := self._step(token)):
-                    self._places.pop()
+                if not (was_taken := self._add_forced(token, has_logprobs)):
                     break
                 # Each scored token has a row of logits, so many of them take several passes.
                 is_full = (
@@ -132,15 +159,73 @@ class Draft:
         self._likely = jump.likely[0] if was_taken and jump.likely else None
         self.is_open = len(self._places) < _LONGEST_DRAFT
 
-    def _step(self, token: int) -> bool:
+    def _add_forced(self, token: int, has_logprobs: bool) -> bool:
+        """Add a forced token, unless the cursor refuses it."""
+        cursor = self.sequence.cursor
+        if cursor and not (has_logprobs or self._places):
+            if is_taken := cursor.accept(token):
+                self._write(token, _FORCED)
+            return is_taken
+        self._places.append(_Place(token, True, self._new_row(token) if has_logprobs else None))
+        if not (is_taken := self._run_ahead(token)) and self._places.pop().row:
+            self.rows.pop()
+        return is_taken
+
+    def _run_ahead(self, token: int) -> bool:
         self.fill_last_mask()
         if self.sequence.cursor and not self.sequence.cursor.accept(token):
             return False
+        if self.tokens is self.sequence.tokens:
+            self.tokens, self.is_simple = self.tokens.copy(), False
         self.tokens.append(token)
         return True
 
     def _has_ended(self) -> bool:
-        return self._room <= 0 or self.tokens[-1] in self.sequence.request.stop_ids
+        sequence = self.sequence
+        is_stop = self.tokens[-1] in sequence.request.stop_ids
+        return self._room <= 0 or is_stop or sequence.finish_reason is not None
+
+    def look_up(self, draws: Draws, index: int) -> Progress:
+        """Commit a simple draft's drawn token and become the next draft, if that takes no work."""
+        sequence, token = self.sequence, draws.tokens[index]
+        if sequence.cursor:
+            return self._take_step(sequence.cursor, token, *draws.chances(index))
+        if token == NO_TOKEN:
+            return Progress.UNKNOWN
+        if token in sequence.request.stop_ids or self._room == 1:
+            self._places[0].token = token
+            return Progress.ENDING
+        sequence.unchanged = len(sequence.tokens)
+        sequence.append(token, None, 0.0)
+        self.rows[0].length, self.is_open = len(sequence.tokens), True
+        return Progress.GOING_ON
+
+    def _take_step(self, cursor: Cursor, token: int, chance: float, kept: float) -> Progress:
+        if not (step := cursor.take_step(token)):
+            return Progress.UNKNOWN
+        sequence, row = self.sequence, self.rows[0]
+        sequence.unchanged = row.length
+        sequence.add_step(step, chance, kept)
+        if step.is_last:
+            self._places, self.rows = [], []
+            return Progress.ENDING
+        row.length, self._likely, self.is_open = len(sequence.tokens), step.likely, True
+        self._take_known_mask(row, cursor)
+        return Progress.GOING_ON
+
+    def learn_step(self) -> bool:
+        """After `read`: work out the drawn token's step, and take it if it can be shared.
+
+        Returns whether that has made it the next draft. If not, it is left to `commit`.
+        """
+        cursor, place = self.sequence.cursor, self._places[0] if self._places else _FORCED
+        if not (self.is_simple and cursor) or place.token is None or place.chance is None:
+            return False
+        cursor.learn_step(place.token)
+        if self._take_step(cursor, place.token, place.chance, place.kept) is not Progress.GOING_ON:
+            return False
+        place.token = place.chance = None
+        return True
 
     def question(self) -> Question:
         """Ask for a guess at the last place. The draft must be open, with its last mask filled."""
@@ -151,7 +236,7 @@ class Draft:
 
     def add_guess(self, token: int) -> None:
         self.is_open = False
-        if self._step(token):
+        if self._run_ahead(token):
             self._places[-1].token = token
             if not self._has_ended():
                 self._add_places()
@@ -177,10 +262,9 @@ class Draft:
             token = drafted if place.is_forced and drafted is not None else draws.tokens[index]
             place.token = token
             if place.row.is_constrained:
-                total, allowed = draws.log_masses(index)
-                place.kept = min(allowed - total, 0.0) if math.isfinite(allowed - total) else 0.0
+                chance, place.kept = draws.chances(index)
                 if not place.is_forced and token != NO_TOKEN:
-                    place.chance = min(draws.logit(index) - allowed, 0.0)
+                    place.chance = chance
                     place.preferred = self._preference(place.row, draws.preferred_tokens.get(index))
             if count is not None and token != NO_TOKEN:
                 place.logprob = draws.logprob(index, count)
@@ -206,10 +290,10 @@ class Draft:
         if self.rows:
             # The pass has put the draft into the cache, and only the last token can differ from it.
             sequence.unchanged = len(sequence.tokens) - 1
-        self.tokens, last = sequence.tokens, self._places[-1]
+        self.tokens = sequence.tokens
         if sequence.finish_reason:
             return
-        if last.token == NO_TOKEN or self._room <= 0:
+        if (self._places and self._places[-1].token == NO_TOKEN) or self._room <= 0:
             self._end_or_retreat()
 
     def _write(self, token: int, place: _Place) -> None:

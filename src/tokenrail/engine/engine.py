@@ -1,4 +1,7 @@
-"""Continuous batching. A step is: schedule, draft, launch the pass, fill the masks, draw, commit.
+"""Continuous batching. A step is: schedule, launch the pass, launch the draw, wait, commit.
+
+Only the commit stands between two passes, and for most rows it is a look-up. On a GPU the host does
+the rest while the device runs: it fills masks, streams, judges outputs and admits requests.
 
 The steps run on a thread of the engine's own. Other threads only put calls into its inbox, so
 nothing that happens to a caller, such as Ctrl-C, can harm another's request.
@@ -17,6 +20,7 @@ import torch
 
 from tokenrail import pacing
 from tokenrail.engine.callers import Caller, Item
+from tokenrail.engine.drawing import Drawing
 from tokenrail.engine.helpers import Helpers, Waiting, Work
 from tokenrail.engine.request import Request
 from tokenrail.engine.sample import Sample
@@ -25,8 +29,7 @@ from tokenrail.engine.submission import Listener, Submission
 from tokenrail.errors import describe
 from tokenrail.kernels.openmp import release_workers
 from tokenrail.runner.base import Runner
-from tokenrail.sampling.draws import Draws
-from tokenrail.sampling.masks import MaskBuffer
+from tokenrail.sampling.masks import MaskTable
 from tokenrail.speculation.drafter import Drafter
 from tokenrail.types.backend import BackendType
 
@@ -52,8 +55,10 @@ class Engine:
     ) -> None:
         self.runner, self._drafter, self._backend = runner, drafter, backend
         self.max_batch_size, self.has_shared_weights = max_batch_size, has_shared_weights
-        self._vocab_size, self._masks = vocab_size, MaskBuffer(runner.device)
+        self._vocab_size, self._masks = vocab_size, MaskTable(runner.device)
         self.passes = 0
+        # Whether the host works on while a pass runs. On a CPU the pass has the cores.
+        self.overlaps = runner.device.type != "cpu"
         # The type that the last caller's `torch.autocast` asked for, if any.
         self._autocast: torch.dtype | None = None
         self._is_closed = False
@@ -73,6 +78,9 @@ class Engine:
         self._scheduler = Scheduler(self.max_batch_size, self._vocab_size)
         # The samples of a pass that failed. Each then has a pass alone, to find the one at fault.
         self._suspects: list[Sample] = []
+        # The samples for which a look-up has left something to do.
+        self._behind: list[Sample] = []
+        self._helpers = Helpers(self._wake)
         self._thread = threading.Thread(target=self._run, name="tokenrail-engine", daemon=True)
         self._thread.start()
 
@@ -166,7 +174,6 @@ class Engine:
     # All that follows runs on the engine's thread.
 
     def _run(self) -> None:
-        helpers = Helpers(self._wake)
         has_worked = False
         with torch.inference_mode():
             while not self._is_closed:
@@ -176,14 +183,14 @@ class Engine:
                     self._read_inbox(may_wait=was_idle)
                     batch = self._next_batch()
                     if has_worked := bool(batch):
-                        self._step(batch, helpers)
+                        self._step(batch)
                 except BaseException as error:
                     self._recover(batch, error)
         self._read_inbox(may_wait=False)
         for submission in self._submissions:
-            submission.job.is_cancelled = True
+            submission.cancel()
             submission.fail_rest("the engine is closed")
-        helpers.close()
+        self._helpers.close()
 
     def _who_waits(self) -> Waiting:
         has_mail = not self._inbox.empty()
@@ -202,7 +209,6 @@ class Engine:
             self._is_wanted = False
             if call:
                 call()
-        self._retire()
 
     def _receive(self, submission: Submission) -> None:
         item, caller = submission.item, submission.item.caller
@@ -243,7 +249,8 @@ class Engine:
             self._forget_prefixes()
         with self._casting():
             if successor := self.runner.successor():
-                self.runner, self._masks = successor, MaskBuffer(successor.device)
+                self.runner, self._masks = successor, MaskTable(successor.device)
+                self.overlaps = successor.device.type != "cpu"
             if self._drafter:
                 self._drafter.catch_up_with_model()
 
@@ -265,36 +272,58 @@ class Engine:
                     self._end_caller(submission.item.caller)
 
     def _next_batch(self) -> list[Sample]:
-        if self._suspects:
-            self._suspects = [sample for sample in self._suspects if is_ready(sample)]
-        return self._suspects[:1] or self._scheduler.next_batch(self.runner)
+        is_urgent = self.overlaps and not self._suspects
+        if is_urgent and (batch := self._scheduler.next_batch(self.runner, is_urgent)):
+            return batch
+        self._catch_up()
+        self._suspects = [sample for sample in self._suspects if is_ready(sample)]
+        return self._suspects[:1] or self._scheduler.next_batch(self.runner, is_urgent=False)
 
-    def _step(self, batch: list[Sample], helpers: Helpers) -> None:
+    def _step(self, batch: list[Sample]) -> None:
         """Make one forward pass for the batch, and commit what is drawn.
 
         `batch` loses the samples that end, or whose helper is left behind, as it goes.
         """
-
-        def run_on_helpers(samples: list[Sample], work: Work) -> None:
-            helpers.run(samples, work, self._who_waits)
-            batch[:] = filter(is_ready, batch)
-
         with pacing.foreground():
-            run_on_helpers([sample for sample in batch if not sample.draft], Sample.advance)
-            self._add_guesses(batch, run_on_helpers)
-            drawing = self._scheduler.queue_pass(self.runner, batch)
+            self._on_helpers([s for s in batch if not s.draft], Sample.advance, batch)
+            self._add_guesses(batch)
+            queued = self._scheduler.queue_pass(self.runner, batch)
             if not self.runner.has_work:
-                return
-            rows = [sample.draft.rows if sample.draft else [] for sample in drawing]
+                return self._catch_up()
             with self._casting():
                 logits = self.runner.run()
             self.passes += 1
-            # On a GPU the pass is still under way.
-            run_on_helpers(_unfilled(drawing), Sample.fill_mask)
-            drawn = self._draw(logits, drawing, rows, set(batch))
-            # One that fails twice in company stays alone, as the batch itself may be too large.
-            self._suspects = [s for s in self._suspects if s not in drawn or s.failed_passes > 1]
-            run_on_helpers(drawn, Sample.advance)
+            drawing = Drawing(queued)
+            self._on_helpers(_unfilled(queued), Sample.fill_mask, batch)
+            drawing.launch(logits, set(batch), self._masks, self._backend)
+            if self.overlaps:
+                self._work_ahead(batch)
+            self._commit(drawing, batch)
+            if not self.overlaps:
+                self._catch_up()
+
+    def _on_helpers(self, samples: list[Sample], work: Work, batch: list[Sample]) -> None:
+        """Do `work` for the samples, and take those that are then not ready out of `batch`."""
+        if samples:
+            self._helpers.run(samples, work, self._who_waits)
+            batch[:] = filter(is_ready, batch)
+
+    def _catch_up(self) -> None:
+        """Finish and stream what the look-ups have left, and free what has ended."""
+        if behind := self._behind:
+            free, self._behind = [], []
+            for sample in behind:
+                (self._behind if sample.submission.is_busy else free).append(sample)
+            with pacing.foreground():
+                self._helpers.run(free, Sample.catch_up, self._who_waits)
+        self._retire()
+
+    def _work_ahead(self, batch: list[Sample]) -> None:
+        """While the device runs: catch up with the last step, and fill the free places."""
+        self._catch_up()
+        batch[:] = filter(is_ready, batch)
+        taken = sum(map(is_ready, self.running))
+        self._on_helpers(self._scheduler.admit(self.runner, taken), Sample.advance, batch)
 
     def _casting(self) -> contextlib.AbstractContextManager:
         if self._autocast is None:
@@ -302,14 +331,12 @@ class Engine:
         # A CUDA graph must not keep the address of a cast that is cached for one call only.
         return torch.autocast(self.runner.device.type, self._autocast, cache_enabled=False)
 
-    def _add_guesses(
-        self, batch: list[Sample], run_on_helpers: Callable[[list[Sample], Work], None]
-    ) -> None:
+    def _add_guesses(self, batch: list[Sample]) -> None:
         drafter = self._drafter
         if drafter is None or len(batch) > drafter.most_sequences:
             return
         asking = [s for s in batch if s.draft and s.draft.is_open]
-        run_on_helpers(_unfilled(asking), Sample.fill_mask)
+        self._on_helpers(_unfilled(asking), Sample.fill_mask, batch)
         for _ in range(drafter.most_guesses):
             drafts = {s: s.draft for s in asking if s in batch and s.draft and s.draft.is_open}
             asking = [s for s, draft in drafts.items() if len(draft.tokens) < drafter.longest]
@@ -319,40 +346,24 @@ class Engine:
                 guesses = drafter.guess([drafts[sample].question() for sample in asking])
             for sample, guess in zip(asking, guesses, strict=True):
                 sample.guess, drafts[sample].is_open = guess, False
-            run_on_helpers([s for s in asking if s.guess is not None], Sample.fill_mask)
+            self._on_helpers([s for s in asking if s.guess is not None], Sample.fill_mask, batch)
         for sample in asking:
             if sample in batch and sample.draft:
                 sample.draft.is_open = False
 
-    def _draw(
-        self, logits: torch.Tensor, drawing: list[Sample], rows: list[list], ready: set[Sample]
-    ) -> list[Sample]:
-        """Draw from `logits`, which has each sample's `rows`, and return the samples to commit.
-
-        One that is not ready gets another pass later.
-        """
-        owners = [sample for sample, its_rows in zip(drawing, rows, strict=True) for _ in its_rows]
-        kept = [index for index, sample in enumerate(owners) if sample in ready]
-        if not kept:
-            return []
-        every_row = [row for its_rows in rows for row in its_rows]
-        logits = logits if len(kept) == len(owners) else logits[kept]
-        draws = Draws(logits, [every_row[index] for index in kept], self._masks, self._backend)
-        nan_rows, drawn, first = draws.nan_rows(), [], 0
-        for sample, its_rows in zip(drawing, rows, strict=True):
-            if sample not in ready or not sample.draft:
-                continue
-            if nan_rows and sample.draft.rests_on(nan_rows, draws, first):
-                self._retry_or_fail(sample)
-            else:
-                sample.draft.read(draws, first)
-                drawn.append(sample)
-                if sample.shuns_cache:
-                    # The NaN was not its own, so it is in a cached prefix.
-                    sample.shuns_cache = False
-                    self._forget_prefixes()
-            first += len(its_rows)
-        return drawn
+    def _commit(self, drawing: Drawing, batch: list[Sample]) -> None:
+        slow, behind, spoilt, cured = drawing.commit(set(batch))
+        self._behind += behind
+        for sample in spoilt:
+            self._retry_or_fail(sample)
+        for sample in cured:
+            # The NaN was not its own, so it is in a cached prefix.
+            sample.shuns_cache = False
+            self._forget_prefixes()
+        # One that fails twice in company stays alone, as the batch itself may be too large.
+        passed = drawing.first_rows.keys() - spoilt if self._suspects else set()
+        self._suspects = [s for s in self._suspects if s not in passed or s.failed_passes > 1]
+        self._on_helpers(slow, Sample.advance, batch)
 
     def _retry_or_fail(self, sample: Sample) -> None:
         """Deal with a sample whose logits are NaN.

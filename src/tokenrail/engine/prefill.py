@@ -92,10 +92,16 @@ def _queue_draft(runner: Runner, sample: Sample) -> int:
     """Queue all that the slot lacks up to the draft's last draw, and return how many tokens."""
     slot, draft, sequence = sample.slot, sample.draft, sample.sequence
     assert slot and draft
+    length = len(sequence.tokens)
+    if draft.is_simple and (start := len(slot.tokens)) == sequence.unchanged < length:
+        # The slot has nothing to take back, as after every look-up.
+        runner.queue(slot, sequence.tokens[start:], [length - 1])
+        sequence.unchanged = length
+        return length - start
     wanted = [row.length - 1 for row in draft.rows]
-    runner.rewind(slot, min(sequence.unchanged, len(sequence.tokens) - 1))
+    runner.rewind(slot, min(sequence.unchanged, length - 1))
     # Forced tokens after the last draw are needed by no one.
     fresh = draft.tokens[len(slot.tokens) : wanted[-1] + 1]
     runner.queue(slot, fresh, wanted)
-    sequence.unchanged = len(sequence.tokens)
+    sequence.unchanged = length
     return len(fresh)

@@ -12,6 +12,7 @@ from tokenrail.grammar.core.lexemes import BLANKS
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.types.results import FieldReport, Origin
 
+_IS_NO_BLANK = bytes(byte not in BLANKS for byte in range(256))
 _NUMERAL = b"0123456789.eE+-"
 
 
@@ -23,24 +24,26 @@ def field_reports(
     `skipped` is the trace's offset of the document's start.
     """
     # The place in the document of each of the trace's offsets.
-    places = [at for at, byte in enumerate(document) if byte not in BLANKS] + [len(document)]
+    places = [*itertools.compress(itertools.count(), document.translate(_IS_NO_BLANK))]
+    places.append(len(document))
     logprobs = dict.fromkeys(outline.values, 0.0)
-    for draw in trace.draws:
-        if 0 <= draw.offset - skipped < len(places):
-            value = outline.owner_of(place := places[draw.offset - skipped])
+    for offset, logprob, kept in trace.draws:
+        if 0 <= offset - skipped < len(places):
+            value = outline.owner_of(place := places[offset - skipped])
             # What the mask took counts half, as it is often only another spelling. In a key it says
             # nothing of the value.
             is_inside = value.start <= place < value.end and not value.is_container
-            logprobs[value] += draw.logprob + (draw.kept / 2 if is_inside else 0.0)
+            logprobs[value] += logprob + (kept / 2 if is_inside else 0.0)
     for value in reversed(outline.values):
-        logprobs[value] += sum(logprobs[child] for child in value.children)
+        if value.children:
+            logprobs[value] += sum(map(logprobs.__getitem__, value.children))
     origins: dict[Value, Origin] = {}
     overrides = [
         override._replace(offset=override.offset - skipped) for override in trace.overrides
     ]
     for value, origin in _overridden(overrides, outline, without_blanks(document), places):
         origins.setdefault(value, origin)
-    spans = recognizer.spans(json.loads(document))
+    spans = recognizer.spans(json.loads(document)) if recognizer.scope else {}
     return {
         value.pointer: FieldReport(
             math.exp(logprobs[value]), spans.get(value.path), origins.get(value, "model")

@@ -45,6 +45,19 @@ class Request:
         return np.array(self.prompt, np.int32)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether nothing needs to see each token: no logprobs, and no stop but the usual ones."""
+        params = self.params
+        return not (
+            params.logprobs is not None
+            or params.stop
+            or params.min_tokens
+            or self.is_over
+            or self.scored_tokens
+            or self.last_mask is not None
+        )
+
+    @property
     def longest(self) -> int:
         """The most tokens that a sample can have, with its prompt."""
         return len(self.prompt) + self.max_tokens

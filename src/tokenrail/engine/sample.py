@@ -2,8 +2,7 @@
 
 import logging
 
-import numpy as np
-
+from tokenrail.bitmask import Mask
 from tokenrail.engine.draft import Draft
 from tokenrail.engine.outputs import output_of
 from tokenrail.engine.sequence import Sequence
@@ -21,7 +20,7 @@ class Sample:
     `slot`, `failed_passes` and `shuns_cache` are for the engine's thread alone.
     """
 
-    def __init__(self, submission: Submission, index: int, free_mask: np.ndarray) -> None:
+    def __init__(self, submission: Submission, index: int, free_mask: Mask) -> None:
         self.submission, self.index, self._free_mask = submission, index, free_mask
         request, seed = submission.samples[index]
         self.sequence = Sequence(request, seed, list(request.prompt), unchanged=len(request.prompt))
@@ -30,6 +29,8 @@ class Sample:
         self.draft: Draft | None = None
         self.guess: int | None = None
         self.slot: Slot | None = None
+        # After a look-up: whether it has only to be finished, and whether a stream is behind.
+        self.is_ending = self.has_news = False
         self.failed_passes = 0
         # After a NaN it reads all its tokens itself, to learn whether that came from shared cells.
         self.shuns_cache = False
@@ -43,23 +44,40 @@ class Sample:
             sequence.fail("the prompt is empty, and the model needs a token to go on from")
         elif request.max_tokens <= 0 and not sequence.cursor:
             sequence.finish_reason = "length"
-        draft, self.draft = self.draft, None
+        draft, self.has_news = self.draft, False
+        if draft and draft.learn_step():
+            return self._stream()
+        self.draft = None
         while True:
             if draft:
                 draft.commit()
             if sequence.finish_reason:
                 break
-            if self.submission.is_streamed and (piece := self._streamer.next_piece()):
-                self.submission.send(piece)
+            self._stream()
             draft = Draft(sequence, self._free_mask)
             if draft.rows:
                 self.draft = draft
                 return
         self.submission.send(self._streamer.last_piece(output_of(sequence)))
 
+    def catch_up(self) -> None:
+        """Do what a look-up has left: finish the output, or send a stream its next piece."""
+        if self.is_ending:
+            self.is_ending = False
+            self.advance()
+        elif self.has_news:
+            self.has_news = False
+            self._stream()
+
+    def _stream(self) -> None:
+        if self.submission.is_streamed and (piece := self._streamer.next_piece()):
+            self.submission.send(piece)
+
     def fill_mask(self) -> None:
         """Add the guess, if there is one, and fill the draft's last mask."""
         assert self.draft
+        # A guess takes the cursor past the output's end, where a stream needs it.
+        self.catch_up()
         guess, self.guess = self.guess, None
         if guess is not None:
             self.draft.add_guess(guess)

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+from tokenrail.bitmask import Mask
 from tokenrail.engine import prefill
 from tokenrail.engine.room import CacheRoom
 from tokenrail.engine.sample import Sample
@@ -14,6 +15,7 @@ from tokenrail.runner.base import Runner
 # How long items with nothing to run may keep a request out of the cache. Most are between two
 # rounds, but their caller may also be waiting for that very request.
 _PIN_SECONDS = 2.0
+_NEARLY_FULL = 0.75
 
 
 class Scheduler:
@@ -22,7 +24,7 @@ class Scheduler:
     def __init__(self, max_batch_size: int, vocab_size: int) -> None:
         self._max_batch_size = max_batch_size
         is_token = np.arange((vocab_size + 31) // 32 * 32) < vocab_size
-        self._free_mask = np.packbits(is_token, bitorder="little").view(np.int32)
+        self._free_mask = Mask(np.packbits(is_token, bitorder="little").tobytes())
         self.waiting, self.room = WaitingLine(), CacheRoom()
         # In the order of their starts.
         self.running: list[Sample] = []
@@ -37,20 +39,32 @@ class Scheduler:
             return None
         return max(self._stalled_since + _PIN_SECONDS - time.monotonic(), 0)
 
-    def next_batch(self, runner: Runner) -> list[Sample]:
-        """The samples for the next step. One whose helper was left behind has no place in it."""
+    def next_batch(self, runner: Runner, is_urgent: bool) -> list[Sample]:
+        """The samples for the next step. One whose helper was left behind has no place in it.
+
+        With `is_urgent` a device is waiting, so a nearly full batch goes without newcomers.
+        """
         self._turn += 1
         batch = [sample for sample in self.running if is_ready(sample)]
         if len(batch) > self._max_batch_size:
             # Some have come back to find their places taken, so all take turns at sitting out.
             first = self._turn % len(batch)
             return (batch[first:] + batch[:first])[: self._max_batch_size]
-        while len(batch) < self._max_batch_size and (submission := self._next_to_start(runner)):
+        if is_urgent and len(batch) > _NEARLY_FULL * self._max_batch_size:
+            return batch
+        return batch + self.admit(runner, len(batch))
+
+    def admit(self, runner: Runner, taken_places: int) -> list[Sample]:
+        """Start as many waiting samples as there are places and room for, and return them."""
+        started: list[Sample] = []
+        while taken_places + len(started) < self._max_batch_size and (
+            submission := self._next_to_start(runner)
+        ):
             sample = Sample(submission, self.waiting.take_turn(submission), self._free_mask)
             self.room.reserve(sample, runner)
             self.running.append(sample)
-            batch.append(sample)
-        return batch
+            started.append(sample)
+        return started
 
     def queue_pass(self, runner: Runner, batch: list[Sample]) -> list[Sample]:
         """Queue the batch's tokens. Return the samples whose drafts are in the pass, in order."""
@@ -118,6 +132,10 @@ class Scheduler:
 
 
 def is_ready(sample: Sample) -> bool:
+    submission = sample.submission
     return not (
-        sample.submission.is_busy or sample.submission.is_over or sample.sequence.finish_reason
+        submission.is_busy
+        or submission.is_over
+        or sample.is_ending
+        or sample.sequence.finish_reason
     )

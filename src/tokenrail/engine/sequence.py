@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenrail.chat.call_ids import call_id
 from tokenrail.cursor.cursor import Cursor
+from tokenrail.cursor.states import Step
 from tokenrail.engine.request import Request
 from tokenrail.engine.trace import Trace
 from tokenrail.types.results import Logprob
@@ -43,6 +44,18 @@ class Sequence:
         self.ends.append(len(self.data))
         self.logprobs.append(logprob)
         self.kept.append(kept)
+
+    def add_step(self, step: Step, chance: float, kept: float) -> None:
+        """Append a drawn token and the forced ones after it, none of which has logprobs."""
+        data, count = self.data, len(step.tokens)
+        if self.request.cursor_options.is_json:
+            is_layout = not step.first_size and not data.endswith(b":")
+            self.trace.add_step(step.size, None if is_layout else chance, kept)
+        self.tokens += step.tokens
+        self.ends += map(len(data).__add__, step.ends)
+        data += step.data
+        self.logprobs += (None,) * count
+        self.kept += (kept,) + (0.0,) * (count - 1)
 
     def truncate(self, length: int) -> None:
         del self.tokens[len(self.request.prompt) + length :]

@@ -49,15 +49,13 @@ class Submission:
         # What the model raised, and for how many samples.
         self.model_error: BaseException | None = None
         self.model_failures = 0
-
-    @property
-    def is_over(self) -> bool:
-        return self.job.is_cancelled or not self._unfinished
+        # Whether it is cancelled, or all its samples have ended.
+        self.is_over = not self._unfinished
 
     def cancel(self) -> None:
         """End the unfinished samples. Any thread may call it, or the collector. It never waits."""
         if not self.is_over:
-            self.job.is_cancelled = True
+            self.job.is_cancelled = self.is_over = True
             self._on_over(self)
 
     def send(self, piece: Piece) -> None:
@@ -68,6 +66,7 @@ class Submission:
             return
         # Before the listener hears of it, so that its next call finds the engine idle.
         if not self._unfinished:
+            self.is_over = True
             self._on_over(self)
         try:
             self._listener(piece)

@@ -15,14 +15,9 @@ def without_blanks(data: bytes | bytearray) -> bytes:
     return bytes(data.translate(None, BLANKS))
 
 
-class Draw(NamedTuple):
-    """A token that the model chose."""
-
-    offset: int
-    # Of the token that was drawn, among those that the mask allowed.
-    logprob: float
-    # The log of the probability that the mask left.
-    kept: float
+# A token that the model chose: its offset, its logprob among the tokens that the mask allowed, and
+# the log of the probability that the mask left. It is a plain tuple, as every draw makes one.
+Draw = tuple[int, float, float]
 
 
 class Override(NamedTuple):
@@ -50,9 +45,15 @@ class Trace:
         size = len(without_blanks(data))
         if self._size >= self._known:
             if logprob is not None:
-                self.draws.append(Draw(self._size, logprob, kept))
+                self.draws.append((self._size, logprob, kept))
             if preferred is not None:
                 self.overrides.append(Override(self._size, without_blanks(preferred), size))
+        self._size += size
+
+    def add_step(self, size: int, logprob: float | None, kept: float) -> None:
+        """Add a drawn token and the forced ones after it, in an output that has never gone back."""
+        if logprob is not None:
+            self.draws.append((self._size, logprob, kept))
         self._size += size
 
     def go_back(self, written: bytearray, kept: bytes | bytearray, dropped: bytes) -> None:
@@ -61,7 +62,7 @@ class Trace:
         `dropped` is what was cut off after `kept`.
         """
         self._size, self._known = len(without_blanks(written)), len(without_blanks(kept))
-        self.draws = [draw for draw in self.draws if draw.offset < self._known]
+        self.draws = [draw for draw in self.draws if draw[0] < self._known]
         self.overrides = [override for override in self.overrides if override.offset < self._known]
         if dropped:
             self.overrides.append(Override(self._known, without_blanks(dropped), 0))

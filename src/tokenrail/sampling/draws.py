@@ -1,20 +1,26 @@
 """Draw a token for each row of a step, and answer for its logprobs."""
 
 import math
-from dataclasses import dataclass
+import struct
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import torch
 
 from tokenrail.bitmask import allows
 from tokenrail.kernels.backends import kernels_for
-from tokenrail.kernels.options import GREEDY, NO_TOKEN, Options, parse_options
+from tokenrail.kernels.options import GREEDY, NO_TOKEN, Options, as_int64
 from tokenrail.kernels.transfer import download, upload
 from tokenrail.sampling import penalties
-from tokenrail.sampling.masks import MaskBuffer
+from tokenrail.sampling.masks import MaskTable
 from tokenrail.types.backend import BackendType
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import SamplingParams, derived_seed
+
+# A row's temperature, top_k, top_p, min_p and seed, in the kernels' types.
+_PACKED = struct.Struct("=fqffq")
+_OPTIONS = np.dtype("f4, i8, f4, f4, i8")
 
 
 def seed_for(seed: int | None, index: object) -> int:
@@ -33,6 +39,7 @@ class DrawRow:
     tokens: list[int]
     length: int
     prompt_length: int
+    # It may be shorter than the logits, and then forbids the rest.
     mask: np.ndarray
     is_constrained: bool = False
     # A token to report on in place of the drawn one.
@@ -41,33 +48,50 @@ class DrawRow:
     wider_mask: np.ndarray | None = None
     # Tokens to report on in place of the likeliest.
     watched: tuple[int, ...] = ()
+    # If `mask` is the words of a shared `Mask`, its number.
+    mask_number: int | None = None
+    # Whether it asks for no penalty, bias or logprob. Most rows are so, and need no more looks.
+    is_plain: bool = field(init=False)
+    # The kernels' options but the position, as one record of `_OPTIONS`.
+    options: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        params = self.params
+        self.is_plain = params.logprobs is None and not params.adjusts_logits
+        top_k, seed = min(params.top_k, 2**31 - 1), as_int64(self.seed)
+        self.options = _PACKED.pack(params.temperature, top_k, params.top_p, params.min_p, seed)
 
 
 class Draws:
     """Draws a token for each row of logits, and works out the figures that the rows ask for.
 
-    All of it is computed on the logits' device, and fetched in one copy. Without `with_reports`
-    that is the tokens alone.
+    Making it only launches the work, on the logits' device. `fetch` then brings all the results
+    in one copy. Without `with_reports` that is the tokens alone.
     """
 
     def __init__(
         self,
         logits: torch.Tensor,
         rows: list[DrawRow],
-        masks: MaskBuffer,
+        masks: MaskTable,
         backend: BackendType,
         with_reports: bool = True,
     ) -> None:
         self._rows, self._kernels = rows, kernels_for(backend, logits.device)
-        logits = logits if logits.dtype.itemsize <= 4 else logits.float()
-        adjusted = penalties.adjusted(logits, [_history(row) for row in rows])
-        wider = {
+        self._demanding = [row for row in rows if not row.is_plain]
+        logits = adjusted = logits if logits.dtype.itemsize <= 4 else logits.float()
+        if self._demanding:
+            adjusted = penalties.adjusted(logits, [_history(row) for row in rows])
+        self._wider = {
             index: row.wider_mask
             for index, row in enumerate(rows)
-            if with_reports and row.wider_mask is not None
+            if row.wider_mask is not None and with_reports
         }
-        both = masks.on_device([*(row.mask for row in rows), *wider.values()])
-        bitmask, options = both[: len(rows)], _options(logits, rows)
+        both = masks.rows_of(
+            [row.mask for row in rows] + list(self._wider.values()),
+            [row.mask_number for row in rows] + [None] * len(self._wider),
+        )
+        bitmask, options = masks.bitmask, _options(rows, both[: len(rows)], logits.device)
         if not (with_reports and any(map(_wants_report, rows))):
             found = {"tokens": self._kernels.sample(adjusted, bitmask, options)}
         else:
@@ -75,31 +99,41 @@ class Draws:
                 tokens, masses = self._kernels.sample_with_masses(logits, bitmask, options)
             else:
                 tokens = self._kernels.sample(adjusted, bitmask, options)
-                masses = self._kernels.log_masses(logits, bitmask)
-            found = {"tokens": tokens, "masses": masses, "logits": self._logits_of(tokens, logits)}
-            found |= self._likeliest(logits, bitmask) | self._watched(logits)
-        if wider:
-            again = adjusted[upload(np.array(list(wider)), logits.device)]
-            options = _options(again, [rows[index] for index in wider])
-            found["preferred"] = self._kernels.sample(again, both[len(rows) :], options)
-        self._found = download(found)
-        self.tokens: list[int] = self._found["tokens"]
+                masses = self._kernels.log_masses(logits, options.masks_in(bitmask))
+            # A list for each row would keep the garbage collector busy.
+            found = {"tokens": tokens, "masses": masses.flatten()}
+            found["logits"] = self._logits_of(tokens, logits)
+            found |= self._likeliest(logits, bitmask, options) | self._watched(logits)
+        if self._wider:
+            again = adjusted[upload(np.array(list(self._wider)), logits.device)]
+            wider_rows = [rows[index] for index in self._wider]
+            options = _options(wider_rows, both[len(rows) :], logits.device)
+            found["preferred"] = self._kernels.sample(again, bitmask, options)
+        self._launched = found
+
+    def fetch(self) -> Self:
+        """Wait for the device, and bring the results."""
+        self._found = found = download(self._launched)
+        self.tokens: list[int] = found["tokens"]
         # By row: the token that was drawn under its wider mask.
-        self.preferred_tokens = dict(zip(wider, self._found.get("preferred", ()), strict=True))
+        self.preferred_tokens = dict(zip(self._wider, found.get("preferred", ()), strict=True))
+        return self
 
     def _logits_of(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        if any(row.forced is not None for row in self._rows):
+        if any(row.forced is not None for row in self._demanding):
             given = [NO_TOKEN if row.forced is None else row.forced for row in self._rows]
             forced = upload(np.array(given), logits.device)
             tokens = tokens.where(forced == NO_TOKEN, forced)
         return logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
 
-    def _likeliest(self, logits: torch.Tensor, bitmask: torch.Tensor) -> dict[str, torch.Tensor]:
-        count = min(max(row.params.logprobs or 0 for row in self._rows), logits.shape[1])
-        if not count:
+    def _likeliest(
+        self, logits: torch.Tensor, bitmask: torch.Tensor, options: Options
+    ) -> dict[str, torch.Tensor]:
+        asked = max((row.params.logprobs or 0 for row in self._demanding), default=0)
+        if not (count := min(asked, logits.shape[1])):
             return {}
         masked = logits.clone()
-        self._kernels.apply_bitmask(masked, bitmask)
+        self._kernels.apply_bitmask(masked, options.masks_in(bitmask))
         top, allowed = logits.topk(count), masked.topk(count)
         return {
             "top logits": torch.stack([top.values, allowed.values], 1),
@@ -107,7 +141,7 @@ class Draws:
         }
 
     def _watched(self, logits: torch.Tensor) -> dict[str, torch.Tensor]:
-        count = max(len(row.watched) for row in self._rows)
+        count = max((len(row.watched) for row in self._demanding), default=0)
         if not count:
             return {}
         tokens = np.zeros((len(self._rows), count), np.int64)
@@ -120,9 +154,8 @@ class Draws:
 
         The kernels take a NaN logit for -inf, so a row of them has no token to draw and no mass.
         """
-        total = sum(self._found.get("logits", ()))
-        for name in ("masses", "watched logits"):
-            total += sum(map(sum, self._found.get(name, ())))
+        total = sum(self._found.get("logits", ())) + sum(self._found.get("masses", ()))
+        total += sum(map(sum, self._found.get("watched logits", ())))
         if NO_TOKEN not in self.tokens and math.isfinite(total):
             return set()
         return set(filter(self._is_nan, range(len(self._rows))))
@@ -141,9 +174,16 @@ class Draws:
                 return True
         return row.is_constrained and row.forced is None and math.isnan(logit - allowed)
 
+    def chances(self, index: int) -> tuple[float, float]:
+        """The log of the token's probability within the mask, and of all that the mask left."""
+        masses = self._found["masses"]
+        total, allowed = masses[2 * index], masses[2 * index + 1]
+        chance, kept = self._found["logits"][index] - allowed, allowed - total
+        return 0.0 if chance > 0 else chance, kept if -math.inf < kept < 0 else 0.0
+
     def log_masses(self, index: int) -> list[float]:
         """A row's log-sum-exp over all tokens, and over those that its mask allowed."""
-        return self._found["masses"][index]
+        return self._found["masses"][2 * index : 2 * index + 2]
 
     def logit(self, index: int) -> float:
         """The logit of the row's forced token, or else of its drawn one."""
@@ -189,17 +229,13 @@ def _history(row: DrawRow) -> penalties.History | None:
     return penalties.History(row.params, row.tokens[: row.length], row.prompt_length)
 
 
-def _options(logits: torch.Tensor, rows: list[DrawRow]) -> Options:
-    if not any(row.params.temperature for row in rows):
-        return GREEDY
-    options = []
-    for row in rows:
-        params, position = row.params, row.length - row.prompt_length
-        options.append(
-            (params.temperature, params.top_k, params.top_p, params.min_p, row.seed, position)
-        )
-    columns = [
-        column[0] if len(set(column)) == 1 else list(column)
-        for column in zip(*options, strict=True)
-    ]
-    return parse_options(logits, columns)
+def _options(rows: list[DrawRow], mask_rows: list[int], device: torch.device) -> Options:
+    """Gather the rows' options. One that all rows share does not travel."""
+    numbers = upload(np.array(mask_rows, np.int64), device)
+    records = np.frombuffer(b"".join([row.options for row in rows]), _OPTIONS)
+    columns = [records[name] for name in _OPTIONS.names or ()]
+    if not columns[0].any():
+        return GREEDY._replace(mask_rows=numbers)
+    columns.append(np.array([row.length - row.prompt_length for row in rows], np.int64))
+    per_row = [None if (each == each[0]).all() else upload(each.copy(), device) for each in columns]
+    return Options(tuple(each[0].item() for each in columns), tuple(per_row), numbers)

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from tokenrail.runner.base import Runner, Slot
 from tokenrail.sampling.draws import Draws
-from tokenrail.sampling.masks import MaskBuffer
+from tokenrail.sampling.masks import MaskTable
 from tokenrail.speculation.drafter import Drafter, Question
 from tokenrail.types.backend import BackendType
 
@@ -15,7 +15,7 @@ class ModelDrafter(Drafter):
     def __init__(self, runner: Runner, backend: BackendType, *limits: int) -> None:
         super().__init__(*limits)
         self._runner, self._backend = runner, backend
-        self._masks = MaskBuffer(runner.device)
+        self._masks = MaskTable(runner.device)
         self._slots: dict[Hashable, Slot] = {}
 
     def guess(self, questions: list[Question]) -> list[int | None]:
@@ -34,7 +34,7 @@ class ModelDrafter(Drafter):
                 runner.share_prefix(slot, row.prompt_length)
         rows = [question.row for question in questions]
         draws = Draws(runner.run(), rows, self._masks, self._backend, with_reports=False)
-        return [token if token >= 0 else None for token in draws.tokens]
+        return [token if token >= 0 else None for token in draws.fetch().tokens]
 
     def forget(self, sequence: Hashable) -> None:
         if slot := self._slots.pop(sequence, None):
@@ -45,7 +45,7 @@ class ModelDrafter(Drafter):
 
     def catch_up_with_model(self) -> None:
         if successor := self._runner.successor():
-            self._runner, self._masks = successor, MaskBuffer(successor.device)
+            self._runner, self._masks = successor, MaskTable(successor.device)
 
     def reset(self) -> None:
         self._slots.clear()
