@@ -1,5 +1,6 @@
 """Stand-ins for the characters of a text that a chat template must not see as they are."""
 
+import operator
 import re
 import secrets
 from collections.abc import Callable, Mapping
@@ -28,12 +29,11 @@ def map_strings(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, str):
         changed = change(value)
         return value if changed == value else changed
-    if isinstance(value, Mapping):
-        pairs = list(value.items())
-        changed_pairs = map_strings(change, pairs)
-        return value if changed_pairs is pairs else dict(changed_pairs)
     if isinstance(value, list | tuple | set | frozenset):
         items = [map_strings(change, item) for item in value]
-        is_same = all(new is old for new, old in zip(items, value, strict=True))
-        return value if is_same else items
+        return value if all(map(operator.is_, items, value)) else items
+    if isinstance(value, Mapping):
+        parts = [*value.keys(), *value.values()]
+        if (mapped := map_strings(change, parts)) is not parts:
+            return dict(zip(mapped[: len(value)], mapped[len(value) :], strict=True))
     return value

@@ -28,6 +28,8 @@ from tokenrail.types.reply_format import BLANKS, ReplyFormat
 from tokenrail.types.token_names import TokenNames
 from tokenrail.types.tools import ToolCall
 
+_NO_SYNTAX, _NO_FORMAT = ToolSyntax(), ReplyFormat()
+
 
 class Parts(NamedTuple):
     """A reply's text, split into its reasoning, its content and its tool calls."""
@@ -47,13 +49,13 @@ class Reply:
 
     constraint: Constraint | None = None
     tools: tuple[tuple[str, JsonSchema], ...] = ()
-    syntax: ToolSyntax = dataclasses.field(default_factory=ToolSyntax)
+    syntax: ToolSyntax = _NO_SYNTAX
     # Those of `tools` whose one parameter, `input`, is free text or obeys a constraint.
     custom_tools: tuple[tuple[str, Constraint | None], ...] = ()
     least_calls: int = 0
     most_calls: int | None = None
     # Its `may_open` is for this very reply.
-    format: ReplyFormat = dataclasses.field(default_factory=ReplyFormat)
+    format: ReplyFormat = _NO_FORMAT
     # Whether the prompt has opened reasoning.
     is_thinking: bool = False
     id_form: str = ID_FORMS[0]

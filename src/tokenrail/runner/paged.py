@@ -3,8 +3,8 @@
 These hold between any two calls:
 
 - A slot's `state[i]` is the cell of its `tokens[i]`, and the two are equally long.
-- `_users[cell]` counts the slots that list the cell, and the prefix tree if that does. A cell is in
-  `_free` exactly when that count is 0.
+- `_users[cell]` counts the slots that list the cell, and the prefix tree if that does. The cells
+  with no user are those in `_free`. Their count is already 1, for the slot that will take them.
 - An open slot holds the part of its prompt that it took from the tree or gave to it.
 - Cell 0 is never handed out. It takes what padding writes.
 - A cell is written once, by the first pass after `queue` handed it out, and is then only read. So
@@ -35,7 +35,8 @@ class PagedRunner(Runner):
         super().__init__()
         self.device = device
         self._users = np.ones(1, np.int32)
-        self._free: list[int] = []
+        # A stack. Its first `_free_count` cells are free, and the last of those goes first.
+        self._free, self._free_count = np.zeros(1, np.int32), 0
         self._prefixes = PrefixTree()
 
     @property
@@ -45,7 +46,7 @@ class PagedRunner(Runner):
 
     @property
     def cells_in_use(self) -> int:
-        return self.cells - len(self._free) - 1
+        return self.cells - self._free_count - 1
 
     def shares_cells(self, length: int) -> bool:
         return True
@@ -71,7 +72,8 @@ class PagedRunner(Runner):
             # The shortest is the cheapest to read again. So the many endings of one document push
             # out each other, and not other documents.
             older = sorted(self._prefixes.idle_leaves, key=_LAST_USED)[:-_LATEST_PROMPTS]
-            self._release(self._prefixes.drop(min(older, key=lambda leaf: len(leaf.tokens))))
+            lengths = [leaf.tokens.size for leaf in older]
+            self._release(self._prefixes.drop(older[lengths.index(min(lengths))]))
 
     def forget_prefixes(self) -> None:
         self._release(self._prefixes.all_cells())
@@ -79,25 +81,28 @@ class PagedRunner(Runner):
 
     def reset(self) -> None:
         self._prefixes = PrefixTree()
-        self._users[1:] = 0
-        self._free = list(reversed(range(1, self.cells)))
+        self._users[:] = 1
+        self._free, self._free_count = np.arange(self.cells, dtype=np.int32)[::-1], self.cells - 1
         super().reset()
 
     def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
         super().queue(slot, tokens, wanted)
-        while len(self._free) < len(tokens):
-            is_full = self.cells >= self.capacity or self._prefixes.size > self.cached_tokens
-            if is_full and (idle := self._prefixes.idle_leaves):
-                self._release(self._prefixes.drop(min(idle, key=_LAST_USED)))
-            else:
-                # Only a request that is too large to share the cache takes it past its capacity.
-                room = max(self.capacity - self.cells, len(tokens) - len(self._free))
-                added = max(min(self.cells // 2, room), _FIRST_CELLS)
-                self._free[:0] = reversed(range(self.cells, self.cells + added))
-                self._users = np.pad(self._users, (0, added))
-        cells = np.array([self._free.pop() for _ in tokens], np.int32)
-        self._users[cells] = 1
-        slot.state = np.concatenate([slot.state, cells])
+        while self._free_count < len(tokens):
+            self._free_some(len(tokens))
+        end, self._free_count = self._free_count, self._free_count - len(tokens)
+        slot.state = np.concatenate((slot.state, self._free[self._free_count : end][::-1]))
+
+    def _free_some(self, wanted: int) -> None:
+        """Drop an old prompt if the cache is full, and else make the cache larger."""
+        is_full = self.cells >= self.capacity or self._prefixes.size > self.cached_tokens
+        if is_full and (idle := self._prefixes.idle_leaves):
+            return self._release(self._prefixes.drop(min(idle, key=_LAST_USED)))
+        # Only a request that is too large to share the cache takes it past its capacity.
+        room = max(self.capacity - self.cells, wanted - self._free_count)
+        added = max(min(self.cells // 2, room), _FIRST_CELLS)
+        fresh = np.arange(self.cells, self.cells + added, dtype=np.int32)
+        self._free, self._free_count = np.append(fresh[::-1], self._free), self._free_count + added
+        self._users = np.append(self._users, np.ones(added, np.int32))
 
     def rewind(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens):
@@ -106,8 +111,11 @@ class PagedRunner(Runner):
             slot.state = slot.state[:length]
 
     def _release(self, cells: np.ndarray) -> None:
-        self._users[cells] -= 1
-        self._free += cells[self._users[cells] == 0][::-1].tolist()
+        users = self._users[cells]
+        self._users[cells] = np.maximum(users - 1, 1)
+        freed, start = cells[users == 1], self._free_count
+        self._free_count += len(freed)
+        self._free[start : self._free_count] = freed[::-1]
 
 
 def wanted_rows(queued: list[Work]) -> Iterator[int]:

@@ -177,8 +177,9 @@ class JsonSchema(Constraint):
         return [name, _MOVING_BOUND.sub("", source) if self.is_of_type else source, *options]
 
     def replace(self, **changes: Any) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update(changes, _adapter=self._adapter)
+        # Each request makes one, and `copy.copy` takes several times as long.
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self) | changes)
         if "source" in changes:
             twin._has_quotes = None
         return twin

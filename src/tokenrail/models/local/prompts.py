@@ -31,6 +31,7 @@ class Prompts:
 
     def __init__(self, tokenizer: Tokenizer, width: int, context: int) -> None:
         self._tokenizer, self._width, self._context = tokenizer, width, context
+        self._spelling_of = functools.cache(tokenizer.spelling_of)
 
     def encode(
         self, prompt: Any, add_special_tokens: bool = True, keep_last: int | None = None
@@ -114,7 +115,7 @@ class Prompts:
         return text if self._tail(prompt)[-1:].isspace() else text.rstrip()
 
     def _tail(self, prompt: list[int]) -> bytes:
-        return b"".join(map(self._tokenizer.spelling_of, prompt[-_TAIL_TOKENS:]))
+        return b"".join(map(self._spelling_of, prompt[-_TAIL_TOKENS:]))
 
     @property
     def has_chat(self) -> bool:

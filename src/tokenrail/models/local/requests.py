@@ -343,11 +343,16 @@ class RequestBuilder(Prompts):
 
 
 def _compact(reply: Reply, prefix: str) -> Callable[[], Recognizer] | None:
+    """What compiles the reply without whitespace, if its layout is left open."""
     schema = reply.constraint
     if not isinstance(schema, JsonSchema) or schema.whitespace != "default" or reply.tools:
         return None
+    return functools.partial(_compile_compact, reply, schema, prefix)
+
+
+def _compile_compact(reply: Reply, schema: JsonSchema, prefix: str) -> Recognizer:
     compact = dataclasses.replace(reply, constraint=schema.replace(whitespace="compact"))
-    return functools.partial(recognizer_of_reply, compact, prefix)
+    return recognizer_of_reply(compact, prefix)
 
 
 def _reply(constraint: Any) -> Reply:
