@@ -217,7 +217,8 @@ class JsonSchema(Constraint):
             if isinstance(part, dict | list | tuple) and id(part) not in seen:
                 seen.add(id(part))
                 parts += part.values() if isinstance(part, dict) else part
-        return list(dict.fromkeys(part for part in parts if isinstance(part, enum.EnumType)))
+        classes = dict.fromkeys(part for part in parts if isinstance(part, type))
+        return [each for each in classes if issubclass(each, enum.Enum)]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_adapter": None}
