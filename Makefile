@@ -34,7 +34,7 @@ test-engines: $(ENGINES)/.ready
 	NEWEST_ENGINES=$(ENGINES)/newest $(IN_ENGINES) tests/integrations/test_vllm.py \
 		tests/integrations/test_sglang.py tests/integrations/newest_pins.py
 
-# A served model, behind a real llama.cpp and a stock vLLM. llama-server must be on the PATH.
+# A served model, behind a real llama.cpp and a real vLLM. llama-server must be on the PATH.
 test-served: $(VENV)/.dev $(ENGINES)/.ready
 	VLLM_PYTHON=$(ENGINES)/bin/python $(BIN)/python -m pytest tests/models/live_servers.py
 

@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--base-url", help="without it, the model is loaded here")
     parser.add_argument("--server", help="treat it as this kind of server, such as openai")
     parser.add_argument("--data", type=Path, default=SLOTS)
-    parser.add_argument("--requests", type=int, default=10, help="of each kind")
+    parser.add_argument("--requests", type=int, default=4, help="of each kind")
     parser.add_argument("--batch", type=int, default=8)
     arguments = parser.parse_args()
     llm = tokenrail.LLM(

@@ -1,4 +1,4 @@
-"""A real llama.cpp server and a real stock vLLM, on loopback. `make test-served` runs this file."""
+"""A real llama.cpp server and a real vLLM, on loopback. `make test-served` runs this file."""
 
 import datetime
 import json
@@ -23,8 +23,8 @@ from tests.weights.gguf_files import write_gguf
 from tokenrail.errors import PromptTooLong
 
 pytestmark = pytest.mark.timeout(3600)
-# How many slot requests of each kind. A portable build of llama.cpp is slow.
-REQUESTS = {"llama_cpp": 4, "vllm": 10}
+# How many slot requests of each kind.
+REQUESTS = int(os.environ.get("SLOT_REQUESTS", 4))
 TEXTS = ['Zoë "Z" Müller, 34, flies to 北京 on 2 May 2031.', "No one.", "Ask Dr. O'Neil\\Bob\tnow"]
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -54,15 +54,19 @@ def llama_cpp(folder):
     return [program, "--model", file, "--alias", SMOL, "-t", threads, *cache]
 
 
-def vllm(_):
+def vllm(_, plugins=""):
     # With no plugins it is stock, whatever else its environment has.
-    command = ["env", "VLLM_PLUGINS=", *map("=".join, ENVIRONMENT.items())]
+    command = ["env", f"VLLM_PLUGINS={plugins}", *map("=".join, ENVIRONMENT.items())]
     command += [os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server"]
     command += ["--model", SMOL, "--enforce-eager", "--dtype", "float32", "--max-model-len", "2048"]
     return [*command, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 
 
-@pytest.fixture(scope="module", params=[llama_cpp, vllm])
+def with_plugin(folder):
+    return [*vllm(folder, "tokenrail"), "--additional-config", '{"tokenrail": {}}']
+
+
+@pytest.fixture(scope="module", params=[llama_cpp, vllm, with_plugin])
 def url(request, tmp_path_factory):
     command = request.param(tmp_path_factory.mktemp("served"))
     with local_server([*command, "--host", "127.0.0.1"]) as address:
@@ -143,8 +147,7 @@ def test_a_prompt_that_is_too_long(llm):
 
 @needs_shared
 def test_slots(llm, request, capsys):
-    name = request.node.callspec.id
-    row = served.row(name, llm, REQUESTS[name])
+    row = served.row(request.node.callspec.id, llm, REQUESTS)
     with capsys.disabled():
         print()
         print_table(served.HEADER, [row])

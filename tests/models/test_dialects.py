@@ -193,7 +193,17 @@ def test_an_engine_is_probed_for_each_field(served, owner):
     def script(body):
         begun = body["messages"][-1]["content"]
         chance = math.log(0.9 if begun == '{"city":' else 0.01)
-        tokens = [(' "', chance), ("New", 0), (" York", 0), ('"}', 0), ("<|end|>", -1)]
+        if "structured_outputs" not in body and owner == "vllm":
+            top = [(" null", math.log(1 - math.exp(chance))), (' "', chance)]
+            return completion(" null", [(*top[0], *top)], "length")
+        # vLLM reports what the grammar's mask has left.
+        tokens = [
+            (' "', 0 if owner == "vllm" else chance),
+            ("New", 0),
+            (" York", 0),
+            ('"}', 0),
+            ("<|end|>", -1),
+        ]
         return completion((begun if owner == "llamacpp" else "") + ' "New York"}', tokens)
 
     server, llm = served(script, owner)
@@ -201,7 +211,8 @@ def test_an_engine_is_probed_for_each_field(served, owner):
     assert output.value == Trip(city="New York") and output.fields["/city"].span == (7, 15)
     assert [each.confidence for each in output.fields.values()] == pytest.approx([0.9, 0.99])
     # The probes have settled every field, so the record itself needs no request.
-    assert [body["continue_final_message"] for body in server.bodies] == [True, True]
+    continued = [body["continue_final_message"] for body in server.bodies]
+    assert continued == [True] * (3 if owner == "vllm" else 2)
 
 
 def test_an_engine_that_cannot_be_probed_writes_the_whole_record(served):
@@ -216,6 +227,8 @@ def test_a_quote_that_the_plugin_ended_for_its_budget_is_probed_again(served):
     words = [f" w{number}" for number in range(20)]
 
     def script(body):
+        if body["max_tokens"] == 1:
+            return completion(' "', [(' "', 0, (' "', 0))], "length")
         kept = words[1 : body["max_tokens"] - 2]
         tokens = [
             (' "', 0),

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,7 +18,7 @@ from tokenrail.models.remote.connection import Connection
 from tokenrail.models.remote.dialects import FREE, Dialect, Form
 from tokenrail.models.remote.judge import Question
 from tokenrail.models.remote.negotiation import Negotiator
-from tokenrail.models.remote.probes import left_open, probe_output
+from tokenrail.models.remote.probes import left_open, only_opened, opening_logprob, probe_output
 from tokenrail.models.remote.responses import ChunkReader, read_answer
 from tokenrail.models.remote.schemas import WRAPPER_KEY
 from tokenrail.models.remote.text_model import OnText, TextModel, is_continued
@@ -91,22 +92,29 @@ class CompatibleModel(TextModel):
         field = ProbedField(query, goal)
         if field.recognizer is None:
             return Output("", [], "stop", logprobs=[])
-        form = self._dialect.grammar_form(field.recognizer.symbol)
-        if form is None:
+        grammar = self._dialect.grammar_form(field.recognizer.symbol)
+        if grammar is None:
             return left_open()
 
-        def ask(max_tokens: int | None) -> Written:
+        def ask(max_tokens: int | None, form: Form = grammar) -> Written:
             begun = _begun(question, max_tokens)
             return self._ask(begun, lambda: [form], self._dialect.top_logprobs)
 
-        whole = query.sampling.max_tokens
+        whole, opening = query.sampling.max_tokens, 0.0
         try:
+            if self._dialect.has_masked_logprobs:
+                # Under the grammar a string is certain, even where the model would write null.
+                opening = opening_logprob(field, ask(1, Form("no grammar")))
+                if math.exp(opening) < goal.least_likely:
+                    return only_opened(opening)
             if whole is None or whole > _FIRST_PROBE_TOKENS:
                 written = ask(_FIRST_PROBE_TOKENS)
-                output = probe_output(field, written, _FIRST_PROBE_TOKENS - _CLOSING_TOKENS)
+                output = probe_output(
+                    field, written, opening, _FIRST_PROBE_TOKENS - _CLOSING_TOKENS
+                )
                 if output.finish_reason == "stop":
                     return output
-            return probe_output(field, ask(whole))
+            return probe_output(field, ask(whole), opening)
         except RequestError:
             # If the text is at fault, the record's own request will say so.
             return left_open()

@@ -1,6 +1,6 @@
 """How sure a model was of each field, from the logprobs of a text that it wrote elsewhere.
 
-A server reports the model's own logprobs, and not what a mask left of them. So the text is parsed
+Most servers report the model's own logprobs, and not what a mask left of them. So the text is parsed
 again here, to see which tokens were forced and which of the likeliest others were allowed.
 """
 

@@ -47,6 +47,8 @@ class Dialect:
     can_name_tool = True
     # How many of the likeliest tokens are asked for at each place, to weigh a field's tokens.
     top_logprobs = 5
+    # Whether its logprobs are those that are left after a grammar's mask.
+    has_masked_logprobs = False
 
     def forms(self, question: Question, constraint: Constraint, attempt: int) -> Iterator[Form]:
         """The ways to ask for `constraint`, the one that enforces most first."""
@@ -113,6 +115,7 @@ class _Engine(Dialect):
 class Vllm(_Engine):
     options = (*_ENGINE_OPTIONS, "repetition_penalty", "min_tokens")
     template_fields = (*_Engine.template_fields, "chat_template", "documents")
+    has_masked_logprobs = True
 
     def _grammar_fields(self, gbnf: str) -> dict[str, Any]:
         return {"structured_outputs": {"grammar": gbnf}}
