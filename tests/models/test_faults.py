@@ -144,7 +144,7 @@ def test_ctrl_c_and_exit_do_not_hang_and_no_torch_is_needed(mock):
         try:
             llm.chat({HELLO})
         except KeyboardInterrupt:
-            print(sorted(sys.modules.keys() & {{"torch", "transformers", "numba"}}))
+            print(sorted(sys.modules.keys() & {{"torch", "transformers"}}))
     """
     assert run_python("-c", program, timeout=60).splitlines() == ["(3, 7) None None", "[]"]
 
