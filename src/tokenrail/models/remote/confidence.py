@@ -1,7 +1,7 @@
 """How sure a model was of each field, from the logprobs of a text that it wrote elsewhere.
 
-Most servers report the model's own logprobs, and not what a mask left of them. So the text is parsed
-again here, to see which tokens were forced and which of the likeliest others were allowed.
+Most servers report the model's own logprobs, and not what a mask left of them. So the text is
+parsed again here, to see which tokens were forced and which of the likeliest others were allowed.
 """
 
 import dataclasses
