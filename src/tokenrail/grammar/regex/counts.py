@@ -5,7 +5,7 @@ letter would lead to a larger state.
 """
 
 from tokenrail.grammar.regex import charsets, terms
-from tokenrail.grammar.regex.terms import EMPTY, Kind, Term
+from tokenrail.grammar.regex.terms import Kind, Term
 from tokenrail.pacing import checkpoint
 
 # Counts are looked for among the first few parts of an option.
@@ -15,44 +15,56 @@ _NO_LIMIT = 1 << 60
 _Parts = tuple[Term, ...]
 
 
-def _parts_of(term: Term) -> _Parts:
-    parts: list[Term] = []
+def _parts_of(term: Term) -> tuple[_Parts, _Parts]:
+    """The first few parts of `term` and its rest; and the same without their counts."""
+    if (known := term.memo.get("parts")) is not None:
+        return known
+    first: list[Term] = []
     pending = [term]
-    while pending and len(parts) < _MOST_PARTS:
+    while pending and len(first) < _MOST_PARTS:
         if (part := pending.pop()).kind is Kind.CAT:
-            pending += reversed(part.args)
+            pending += part.args[::-1]
         else:
-            parts.append(part)
-    return (*parts, *reversed(pending))
+            first.append(part)
+    parts = (*first, *reversed(pending))
+    uncounted = tuple([p.args[0] if p.has_counts and _is_counted(p) else p for p in parts])
+    term.memo["parts"] = parts, uncounted
+    return parts, uncounted
 
 
 def _is_counted(term: Term) -> bool:
     return term.kind is Kind.REPEAT and term.is_basic and (term.args[2] or term.args[1]) > 1
 
 
-def _without_counts(term: Term) -> _Parts:
-    if "uncounted" not in term.memo:
-        term.memo["uncounted"] = tuple(p.args[0] if _is_counted(p) else p for p in _parts_of(term))
-    return term.memo["uncounted"]
-
-
 def either(options: list[Term]) -> Term:
     """Like `terms.either`, but options that differ only in a count become one."""
     joined = terms.either(*options)
-    if joined.kind is not Kind.ALT or sum(option.has_counts for option in joined.args) < 2:
+    if joined.kind is not Kind.ALT or not joined.has_counts:
         return joined
-    counted = [option for option in joined.args if option.has_counts]
-    if len(set(map(_without_counts, counted))) == len(counted):
-        return joined
-    known = {_parts_of(option): option for option in counted}
+    alike: dict[_Parts, list[Term]] = {}
+    others = []
+    for option in joined.args:
+        if option.has_counts:
+            alike.setdefault(_parts_of(option)[1], []).append(option)
+        else:
+            others.append(option)
+    kept = others + [option for group in alike.values() for option in _joined(group)]
+    return terms.either(*kept) if len(kept) < len(joined.args) else joined
+
+
+def _joined(options: list[Term]) -> list[Term]:
+    """Join as many as possible of `options`, which are equal but for their counts."""
+    if len(options) == 1:
+        return options
+    checkpoint(len(options))
+    known = {_parts_of(option)[0]: option for option in options}
     kept = list(known)
-    checkpoint(len(kept))
-    for place in range(_MOST_PARTS):
-        kept = _joined_at(kept, place)
-    if len(kept) == len(known):
-        return joined
-    others = [option for option in joined.args if not option.has_counts]
-    return terms.either(*others, *[known.get(parts) or terms.cat(*parts) for parts in kept])
+    for place, parts in enumerate(zip(*known, strict=True)):
+        if parts.count(parts[0]) < len(parts):
+            kept = _joined_at(kept, place)
+    if len(kept) == len(options):
+        return options
+    return [known.get(parts) or terms.cat(*parts) for parts in kept]
 
 
 def _joined_at(options: list[_Parts], place: int) -> list[_Parts]:
@@ -60,7 +72,7 @@ def _joined_at(options: list[_Parts], place: int) -> list[_Parts]:
     kept: list[_Parts] = []
     alike: dict[tuple, list[tuple[int, int]]] = {}
     for parts in options:
-        if place < len(parts) and _is_counted(parts[place]):
+        if _is_counted(parts[place]):
             body, low, high = parts[place].args
             key = (parts[:place], body, parts[place + 1 :])
             alike.setdefault(key, []).append((low, _NO_LIMIT if high is None else high))
@@ -69,5 +81,5 @@ def _joined_at(options: list[_Parts], place: int) -> list[_Parts]:
     for (before, body, after), ranges in alike.items():
         for low, high in charsets.united(ranges):
             joined = terms.repeat(body, low, None if high == _NO_LIMIT else high)
-            kept.append((*before, joined, *after) if joined is not EMPTY else (*before, *after))
+            kept.append((*before, joined, *after))
     return kept

@@ -27,6 +27,11 @@ def edges(term: Term) -> Edges:
     return known
 
 
+def overlapping_edges(term: Term) -> Edges:
+    """Transitions whose charsets may overlap, which are cheaper to find than `edges`."""
+    return edges(term) if term.behind or term.kind is Kind.AFTER else _form(term, None)[0]
+
+
 def is_final(term: Term) -> bool:
     if term.is_basic:
         return term.least == 0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tokenrail.grammar import limits
 from tokenrail.grammar.regex import charsets
-from tokenrail.grammar.regex.derivatives import Edges, edges, is_final
+from tokenrail.grammar.regex.derivatives import Edges, edges, is_final, overlapping_edges
 from tokenrail.grammar.regex.terms import Kind, Term
 from tokenrail.pacing import checkpoint
 
@@ -122,7 +122,11 @@ def _spell_once(term: Term) -> str:
 
 
 def _search(start: Term) -> str | None:
-    """Find a shortest match by A* over the automaton. Of equal estimates the deepest goes first."""
+    """Find a shortest match by A*. Of equal estimates the deepest goes first.
+
+    Any one path will do, so the automaton is left nondeterministic. Its states are then smaller,
+    and many terms share them.
+    """
     order = itertools.count()
     queue: list[tuple] = [(start.least, 0, 0, start, None, "")]
     reached: dict[Term, tuple[Term | None, str]] = {}
@@ -132,8 +136,10 @@ def _search(start: Term) -> str | None:
         if term in reached:
             continue
         reached[term] = (parent, character)
-        if term.is_basic or term.memo.get("shortest") is not None or is_final(term):
-            text = "" if is_final(term) else shortest(term) or ""
+        is_known = term.is_basic or term.memo.get("shortest") is not None
+        is_fork = term.kind is Kind.ALT and not term.behind
+        if is_known or (not is_fork and is_final(term)):
+            text = (shortest(term) or "") if is_known else ""
             while parent is not None:
                 text = reached[term][1] + text
                 term, parent = parent, reached[parent][0]
@@ -145,13 +151,17 @@ def _search(start: Term) -> str | None:
             for hard in (*reached, *(entry[3] for entry in queue)):
                 hard.memo["too hard"] = not hard.is_basic
             raise _too_hard()
-        checkpoint(len(edges(term)) // 8)
-        for charset, target in edges(term):
+        if is_fork:
+            steps = [("", option) for option in term.args]
+        else:
+            steps = [(charsets.plainest(chars), to) for chars, to in overlapping_edges(term)]
+        checkpoint(len(steps) // 8)
+        for step, target in steps:
             known = target.memo.get("shortest", "")
             if known is not None and target not in reached:
-                estimate = 1 - depth + max(target.least, len(known))
-                step = charsets.plainest(charset)
-                heapq.heappush(queue, (estimate, depth - 1, next(order), target, term, step))
+                length = len(step) - depth
+                estimate = length + max(target.least, len(known))
+                heapq.heappush(queue, (estimate, -length, next(order), target, term, step))
     for term in reached:
         term.memo["shortest"] = None
     return None
