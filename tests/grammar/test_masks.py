@@ -170,3 +170,36 @@ def test_a_long_chain_of_references_is_refused():
     chain = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(6000)} | {"6000": {}}
     with pytest.raises(ConstraintError, match="references that follow one another"):
         compile_constraint({"$defs": chain, "$ref": "#/$defs/0"}, BYTES)
+
+
+PLATFORMS = "^(windows|macos|android|linux)$"
+FIELDS = {f"^field{at}:(en|nl):[0-3]$": {"type": "string"} for at in range(40)}
+HOST = r"^(?!.*://)(?=.{1,255}$)(.{1,63}\.){1,127}(?![0-9]*$)[a-z0-9-]+$"
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string", "pattern": HOST}, "www.example.com"),
+        (
+            {"patternProperties": {PLATFORMS: {}}, "additionalProperties": False},
+            {"windows": 1, "android": 2, "linux": 3},
+        ),
+        ({"patternProperties": FIELDS, "additionalProperties": False}, {"field7:nl:2": "a"}),
+    ],
+    ids=["a host name", "few keys", "many patterns"],
+)
+def test_the_slowest_kinds_of_real_schema_stay_quick(schema, value, smol):
+    matcher = compile_constraint(schema, smol).matcher()
+    for token in smol.encode(json.dumps(value)):
+        began = current_meter().work
+        assert token in allowed_tokens(matcher, smol)
+        assert current_meter().work - began < 2 * QUICK
+        assert matcher.accept(token)
+
+
+def test_a_key_that_is_taken_cannot_be_begun_in_any_spelling():
+    schema = {"patternProperties": {PLATFORMS: {}}, "additionalProperties": False}
+    matcher = compile_constraint(schema, BYTES).matcher()
+    assert all(map(matcher.accept, b'{"android": 1, "'))
+    assert set(allowed_tokens(matcher, BYTES).tolist()) == set(b"wml\\")

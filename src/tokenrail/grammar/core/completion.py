@@ -118,5 +118,8 @@ def _moves(threads: Threads, text: bytearray) -> Iterator[tuple[list[int], Lexem
         if all(then.is_check and then.solutions(text) == [] for then in thens):
             continue
         for written, target in lexeme.moves:
+            # A check sees a string's value, however that is spelled.
+            if written == b"\\" and lexeme.has_needless_escapes:
+                continue
             if lexeme.is_in_string or target is not lexeme or written.strip(BLANKS):
                 yield sorted(written, key=lambda byte: _READABLE.find(byte) % 256), target, thens

@@ -52,6 +52,7 @@ _MULTIBYTE = (
 )
 _SHORT = {'"': b'"', "\\": b"\\", "\b": b"b", "\f": b"f", "\n": b"n", "\r": b"r", "\t": b"t"}
 _SHORT_DIGIT = (0, [{**_SHORT, "/": b"/"}.get(chr(value), b"") for value in range(128)])
+_ALWAYS_ESCAPED: Charset = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
 _UNESCAPED = _form(((0x20, 0x21), (0x23, 0x5B), (0x5D, 0x7F)), (0, _from(0, 128)))
 _UNICODE_DIGITS = (*_fixed(b"\\", b"u"), (12, _HEX), (8, _HEX), (4, _HEX), (0, _HEX))
 _SURROGATE_PAIR = _form(
@@ -92,8 +93,12 @@ MINIMAL_JSON = Encoding(
 class CharacterState:
     """A place within one character. Each move leads to a state, or to the index of a charset."""
 
-    def __init__(self, ways: tuple[tuple[_Spans, Digit], ...]) -> None:
+    def __init__(
+        self, ways: tuple[tuple[_Spans, Digit], ...], has_needless_escapes: bool = False
+    ) -> None:
         self._ways = ways
+        # Whether a backslash begins only other spellings of characters that need none.
+        self.has_needless_escapes = has_needless_escapes
         self.charsets = sorted({index for spans, _ in ways for _, _, index in spans})
 
     @cached_property
@@ -145,4 +150,5 @@ def start(classes: tuple[Charset, ...], encoding: Encoding) -> CharacterState:
         )
         if spans:
             ways.append((tuple(spans), first))
-    return CharacterState(tuple(ways))
+    needs_escapes = any(charsets.intersect(charset, _ALWAYS_ESCAPED) for charset in classes)
+    return CharacterState(tuple(ways), encoding is not UTF8 and not needs_escapes)

@@ -87,6 +87,11 @@ class Lexeme:
         return False
 
     @property
+    def has_needless_escapes(self) -> bool:
+        """Whether each character that a backslash would begin here can be written without one."""
+        return False
+
+    @property
     def is_shared(self) -> bool:
         """Whether it is known to hold nothing of a source, so that shared caches may keep it."""
         return False
@@ -195,6 +200,10 @@ class ByCharacter(Lexeme):
         if self._node and not data.translate(None, self.looping_bytes()):
             return self if self.label == UNFINISHED else CLOSED
         return super().skip(data)
+
+    @property
+    def has_needless_escapes(self) -> bool:
+        return (self._node or self._find_node()).has_needless_escapes
 
     def looping_bytes(self) -> bytes:
         if self._looping is None:
@@ -358,6 +367,10 @@ class Counted(Lexeme):
     @property
     def is_shared(self) -> bool:
         return self.inner.is_shared
+
+    @property
+    def has_needless_escapes(self) -> bool:
+        return self.inner.has_needless_escapes
 
     def _enter(self, target: Lexeme | None) -> Lexeme | None:
         used = self.inner.at_boundary

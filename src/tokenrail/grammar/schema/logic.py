@@ -40,10 +40,15 @@ class _Summary(NamedTuple):
     values: frozenset[Hashable] | None = None
 
     def __and__(self, other: "_Summary") -> "_Summary":
+        if other.values is None and not self.types & ~other.types:
+            return self
         values = other.values if self.values is None else self.values
         if values is not None and other.values is not None:
             values &= other.values
         return _Summary(0 if values == frozenset() else self.types & other.types, values)
+
+
+_ANY_VALUE = _Summary()
 
 
 class Logic:
@@ -58,6 +63,7 @@ class Logic:
         self._alternatives: dict[int, tuple[Schema, list[Atoms]]] = {}
         self._negations: dict[int, tuple[Schema, Schema]] = {}
         self._summaries: dict[int, tuple[Schema, _Summary]] = {}
+        self._own_summaries: dict[int, tuple[dict, _Summary]] = {}
 
     def all_of(self, schemas: Iterable[Schema]) -> list[Atoms]:
         alternatives: list[Atoms] = [()]
@@ -223,29 +229,35 @@ class Logic:
         False only if a glance shows that none does.
         """
         checkpoint(1 + len(alternative) // 4)
-        summary = _Summary()
+        summary = _ANY_VALUE
         for atom in alternative:
             summary &= self._own_summary(atom)
         if summary.types != OBJECT:
             return summary.types != 0
-        for name in {name for atom in alternative for name in atom.get("required", ())}:
-            checkpoint(len(alternative) // 8)
-            member = _Summary()
-            for atom in alternative:
-                if name in atom.get("properties", ()):
-                    member &= self._summary(atom["properties"][name])
-                elif "additionalProperties" in atom and "patternProperties" not in atom:
-                    member &= self._summary(atom["additionalProperties"])
-            if not member.types:
-                return False
+        members = {name: _ANY_VALUE for atom in alternative for name in atom.get("required", ())}
+        for atom in alternative if members else ():
+            declared = atom.get("properties", {})
+            has_others = "additionalProperties" in atom and "patternProperties" not in atom
+            names = list(members) if has_others else [key for key in members if key in declared]
+            if len(members) > 8:
+                checkpoint(len(members) // 8)
+            for name in names:
+                schema = declared[name] if name in declared else atom["additionalProperties"]
+                member = members[name] = members[name] & self._summary(schema)
+                if not member.types:
+                    return False
         return True
 
     def _own_summary(self, atom: dict) -> _Summary:
-        listed = atoms.listed_values([atom])
-        if listed is None:
-            return _Summary(atoms.types_of(atom))
-        types = sum({atoms.type_of(value) for value in listed.values()})
-        return _Summary(atoms.types_of(atom) & types, frozenset(listed))
+        """The summary of an atom's `type`, `enum` and `const`."""
+        if known := self._own_summaries.get(id(atom)):
+            return known[1]
+        summary = _Summary(atoms.types_of(atom))
+        if (listed := atoms.listed_values([atom])) is not None:
+            types = sum({atoms.type_of(value) for value in listed.values()})
+            summary = _Summary(summary.types & types, frozenset(listed))
+        self._own_summaries[id(atom)] = atom, summary
+        return summary
 
     def _summary(self, schema: Schema) -> _Summary:
         if isinstance(schema, bool):

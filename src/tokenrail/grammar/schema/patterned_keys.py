@@ -14,8 +14,10 @@ from tokenrail.grammar.regex import charsets, derivatives, search, terms
 from tokenrail.grammar.regex.terms import EVERYTHING, NOTHING, Kind, Term
 from tokenrail.pacing import checkpoint
 
-# The term that every key matches, and then each pattern: what the rest of a key must be for it.
-_Rests = tuple[Term, ...]
+# What the rest of a key must be: for the term that every key matches, which has number -1, and for
+# each pattern that can still match. After a few characters, most no longer can.
+_Rests = tuple[tuple[int, Term], ...]
+_NAME = -1
 Matched = tuple[bool, ...]
 
 
@@ -48,12 +50,14 @@ class PatternedKeys:
         # No pattern tells two characters of one class apart.
         self._classes = [charset for charset, _ in charsets.partition((charsets.ANY, *used))]
         self._samples = list(map(charsets.plainest, self._classes))
+        self._count = len(patterns)
+        self._class_of: dict[str, int] = {}
         self._rows: dict[Term, tuple[Term, ...]] = {}
         self._states: dict[_Rests, _Key | None] = {}
         self._closed: dict[Matched, Lexeme | None] = {}
         # By label.
         self.matched: list[Matched] = []
-        self.start = self._state((name, *patterns))
+        self.start = self._state(tuple(enumerate((name, *patterns), _NAME)))
 
     def _row(self, term: Term) -> tuple[Term, ...]:
         """The term that each class of characters leads to from `term`."""
@@ -66,13 +70,22 @@ class PatternedKeys:
             )
         return self._rows[term]
 
+    def _after(self, rests: _Rests, at: int) -> _Rests:
+        """What `rests` become after a character of class `at`."""
+        moved = [(number, self._row(rest)[at]) for number, rest in rests]
+        return tuple([pair for pair in moved if pair[1] is not NOTHING])
+
     def edges(self, rests: _Rests) -> Edges:
-        checkpoint(len(self._classes) // 4)
+        checkpoint(len(self._classes) * (4 + len(rests)) // 32)
+        # Most classes lead to the same terms as others do.
+        alike: dict[tuple[Term, ...], list[int]] = {}
+        for at, targets in enumerate(zip(*[self._row(rest) for _, rest in rests], strict=True)):
+            alike.setdefault(targets, []).append(at)
         members: dict[_Key, list[int]] = {}
-        for at, following in enumerate(zip(*map(self._row, rests), strict=True)):
-            known = self._states
+        for classes in alike.values():
+            following, known = self._after(rests, classes[0]), self._states
             if state := known[following] if following in known else self._state(following):
-                members.setdefault(state, []).append(at)
+                members[state] = classes
         return tuple(self._union(tuple(each)) for each in members.values()), list(members)
 
     def _union(self, members: tuple[int, ...]) -> charsets.Charset:
@@ -82,13 +95,16 @@ class PatternedKeys:
 
     def closed(self, rests: _Rests) -> Lexeme | None:
         """The lexeme after the key's closing quote, or None if the key cannot end here."""
-        is_name, *matched = map(derivatives.is_final, rests)
-        if is_name and (key := tuple(matched)) not in self._closed:
+        final = {number for number, rest in rests if derivatives.is_final(rest)}
+        if _NAME not in final:
+            return None
+        key = tuple([number in final for number in range(self._count)])
+        if key not in self._closed:
             is_usable = self._is_usable(key)
             self._closed[key] = Lexeme(len(self.matched), []) if is_usable else None
             if is_usable:
                 self.matched.append(key)
-        return self._closed[tuple(matched)] if is_name else None
+        return self._closed[key]
 
     def _state(self, rests: _Rests) -> "_Key | None":
         """The state for `rests`, or None if no plain way to end is found.
@@ -96,6 +112,8 @@ class PatternedKeys:
         Some valid keys are then never written.
         """
         checkpoint()
+        if not rests or rests[0][0] != _NAME:
+            return None
         ending = next(filter(None, (self._ending(rests, text) for text in self._ways(rests))), None)
         return self._states.setdefault(rests, ending and _Key(self, rests, ending))
 
@@ -103,7 +121,7 @@ class PatternedKeys:
         """Texts that may end the key: none, a match of each pattern, and ways to escape them."""
         yield ""
         try:
-            wanted = [terms.both(rests[0], rest) for rest in rests if rest is not EVERYTHING]
+            wanted = [terms.both(rests[0][1], rest) for _, rest in rests if rest is not EVERYTHING]
             yield from sorted(filter(None, map(search.shortest, wanted)), key=len)
         except LimitError:
             return
@@ -111,13 +129,12 @@ class PatternedKeys:
         yield from self._samples
 
     def _ending(self, rests: _Rests, text: str) -> Ending | None:
+        checkpoint(len(text) * len(rests) // 32)
         for character in text:
-            at = next(
-                i
-                for i, charset in enumerate(self._classes)
-                if charsets.contains(charset, ord(character))
-            )
-            rests = tuple(self._row(rest)[at] for rest in rests)
+            if character not in self._class_of:
+                holding = (charsets.contains(chars, ord(character)) for chars in self._classes)
+                self._class_of[character] = list(holding).index(True)
+            rests = self._after(rests, self._class_of[character])
         closed = self.closed(rests)
         return (json.dumps(text, ensure_ascii=False)[1:].encode(), closed.label) if closed else None
 
