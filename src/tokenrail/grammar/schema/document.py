@@ -148,16 +148,19 @@ class Document:
 
     def problem(self, value: Any, source: Source | None) -> str | None:
         """What the validator has against `value`, if anything."""
-        self._require_few_routes()
-        if _validated(self.validator.is_valid, value, source):
+        if self._passes(self.validator.is_valid, value, source):
             return None
         if self._references and not routes.is_quick_to_explain(self.root, value, self.target):
             return "the value does not satisfy the schema"
         return _validated(self.validator.problem, value, source)
 
-    def _require_few_routes(self) -> None:
-        if self._references > _FEW_REFERENCES:
-            limits.require(self._routes, "routes through references to one value", limits.ROUTES)
+    def _passes(self, test: Callable[[Any], bool], value: Any, source: Source | None) -> bool:
+        if self._references > _FEW_REFERENCES and isinstance(value, dict | list):
+            if (most := self._routes) > limits.ROUTES:
+                # On one level of a value, the validator follows each reference only once.
+                most = self._references ** routes.depth_of(value)
+            limits.require(most, "routes through references to one value", limits.ROUTES)
+        return _validated(test, value, source)
 
     @cached_property
     def _routes(self) -> int:
@@ -280,8 +283,7 @@ class Document:
 
     def test_for(self, schema: Schema) -> Test:
         """A validator for a part of this document, or for a schema built from such parts."""
-        self._require_few_routes()
-        return functools.partial(_validated, self.validator.test_for(self._by_reference(schema)))
+        return functools.partial(self._passes, self.validator.test_for(self._by_reference(schema)))
 
     def _by_reference(self, part: Any) -> Any:
         if isinstance(part, list):

@@ -41,6 +41,20 @@ def most_routes(root: Schema, target: _Target) -> int:
     return routes.get(id(root), 1)
 
 
+def depth_of(value: Any) -> int:
+    """How many arrays and objects lie around the innermost part of `value`."""
+    depth, level = -1, [value]
+    while level:
+        checkpoint(1 + len(level) // 16)
+        containers = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        depth, level = depth + 1, [part for container in containers for part in container]
+    return depth
+
+
 def _subschemas(schema: dict, target: _Target) -> tuple[list[Schema], list[Schema]]:
     """The subschemas that may all apply to one value, and those of which only one does."""
     together = [target(schema, name) for name in REFERENCES if isinstance(schema.get(name), str)]
