@@ -1,8 +1,8 @@
 """Replay a function of one int32 array as CUDA graphs, one for each shape of pass."""
 
-import functools
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,14 +17,30 @@ from tokenrail.kernels.transfer import staged
 logger = logging.getLogger("tokenrail")
 
 _FIRST_ROOM = 1 << 20
-# The engines on a device share its capture stream.
+# torch hands out this many streams of each priority, and then the same ones again. Its own
+# captures, and most programs, use priority 0.
+_STREAMS_PER_PRIORITY = 32
+_PRIORITIES = (-1, -2, -3)
+# The stream of each live graph. `_capturing` guards it.
+_capture_streams: "weakref.WeakKeyDictionary[torch.cuda.CUDAGraph, torch.cuda.Stream]" = (
+    weakref.WeakKeyDictionary()
+)
 _capturing = threading.Lock()
 Function = Callable[[torch.Tensor], torch.Tensor]
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _unused_stream(device: torch.device) -> torch.cuda.Stream:
+    """Find a stream on which no live graph was captured.
+
+    Graphs that were captured on one stream share a cuBLAS workspace, and torch frees it when any
+    of them dies (pytorch/pytorch#193402). So only graphs that die together may share a stream.
+    """
+    taken = set(_capture_streams.values())
+    for priority in _PRIORITIES:
+        for _ in range(_STREAMS_PER_PRIORITY):
+            if (stream := torch.cuda.Stream(device, priority)) not in taken:
+                return stream
+    raise RuntimeError("other models' graphs have taken all of torch's streams")
 
 
 class Graphs:
@@ -42,6 +58,7 @@ class Graphs:
         self.captured: dict[Hashable, Callable[[], object]] = {}
         self._seen: set[Hashable] = set()
         self._pool: Any = None
+        self.stream: torch.cuda.Stream | None = None
 
     def give_up(self, reason: str) -> None:
         logger.warning("This model's steps cannot be CUDA graphs, so they are slower: %s", reason)
@@ -92,12 +109,14 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         # `torch.cuda.graph` would also wait for the device, and empty the allocator's cache.
-        with _capturing, torch.cuda.stream(_capture_stream(self._device)):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
+        with _capturing:
+            self.stream = _capture_streams[graph] = self.stream or _unused_stream(self._device)
+            with torch.cuda.stream(self.stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
         return graph.replay
 
 
