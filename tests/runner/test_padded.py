@@ -1,4 +1,7 @@
-"""The padded runner, which any model gets that is spread over several devices."""
+"""The padded runner, which any model gets that is spread over several devices.
+
+These tests run on a GPU where there is one.
+"""
 
 import pytest
 import torch
@@ -10,21 +13,29 @@ from tokenrail.runner import choice
 from tokenrail.runner.padded.runner import Caching
 from tokenrail.runner.trial import Trial
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def padded_runner_of(model):
     with torch.inference_mode():
         return choice._padded(model, Trial(model))
 
 
+def small(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    return tiny_model(model_type, vocab_size=256).to(DEVICE)
+
+
 def model_of(model_type, **sizes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, vocab_size=256, pad_token_id=2, **sizes)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return transformers.AutoModelForCausalLM.from_config(config).eval().to(DEVICE)
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_every_architecture_batches(model_type):
-    model = tiny_model(model_type, vocab_size=256)
+    model = small(model_type)
     runner = padded_runner_of(model)
     assert runner.caching is Caching.JOINED
     # These drop their state when they are given several tokens.
@@ -48,9 +59,11 @@ def test_attention_that_sees_the_padding_is_noticed(dtype):
     assert runner_of(model).caching is Caching.SEPARATE
 
 
-@pytest.mark.parametrize("model_type", ["llama", "bloom", "deepseek_v3", "jamba"])
+@pytest.mark.parametrize(
+    "model_type", ARCHITECTURES if DEVICE == "cuda" else ["llama", "bloom", "deepseek_v3", "jamba"]
+)
 def test_rounding_is_not_taken_for_a_fault(model_type):
-    model = tiny_model(model_type, vocab_size=256).bfloat16()
+    model = small(model_type).bfloat16()
     assert padded_runner_of(model).caching is Caching.JOINED
 
 
