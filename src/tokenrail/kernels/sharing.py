@@ -45,7 +45,8 @@ def shared_prefixes(tables: Sequence[np.ndarray], shortest: int) -> list[SharedP
     path = [_Branch(0, 0, [])]
     for end, index in enumerate(order, 1):
         common = _common_length(tables[index], tables[order[end]]) if end < len(order) else 0
-        first, groups = end - 1, []
+        first = end - 1
+        groups: list[SharedPrefix] = []
         while path[-1].length > common:
             branch = path.pop()
             first, groups = branch.first, branch.groups + groups

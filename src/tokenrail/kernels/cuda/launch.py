@@ -34,7 +34,8 @@ def _launch_on_current_device(
     kernel: Any, programs: int, device: int, arguments: tuple, constants: dict[str, Any]
 ) -> None:
     """Launch a known build directly, as Triton takes longer to find it than to run it."""
-    plain, traits = list(arguments), []
+    plain = list(arguments)
+    traits: list[object] = []
     for index, value in enumerate(arguments):
         if isinstance(value, torch.Tensor):
             plain[index] = address = value.data_ptr()
