@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ from benchmarks.gpu.timing import device_seconds
 from tokenrail.kernels.attention import Scoring, Span
 from tokenrail.kernels.cuda import tiles
 from tokenrail.kernels.cuda.attention import PagedAttention
+from tokenrail.runner.packed.gpu import SIZES
 
 HEADER = ["Sequences", "torch (µs)", "tokenrail (µs)", "Speed-up", "Cache read (TB/s)"]
 # Each sequence's length and new tokens.
@@ -26,6 +28,14 @@ CASES: dict[str, Lengths] = {
     "32 prompts of 128": [(128, 128)] * 32,
     "1 prompt of 4,096": [(4096, 4096)],
 }
+SHARED_HEADER = ["Sequences", "Read by each (µs)", "Read once (µs)", "Speed-up"]
+# With the length of the prefix.
+SHARED_CASES: dict[str, tuple[Lengths, int]] = {
+    "16 that share 3,000 tokens": ([(3040, 1)] * 16, 3000),
+    "The same, with 20 new tokens each": ([(3020, 20)] * 16, 3000),
+    "256 that share 500 and have 100 more": ([(600, 1)] * 256, 500),
+    "64 that share 20,000": ([(20_040, 1)] * 64, 20_000),
+}
 _HEADS, _KEY_HEADS, _SIZE = 32, 8, 128
 
 
@@ -33,12 +43,16 @@ def _random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def paged_seconds(lengths: Lengths) -> float:
-    """The cells lie in random order."""
+def paged_seconds(lengths: Lengths, shared: int = 0, **options: int) -> float:
+    """Time sequences whose cells lie in random order. Their first `shared` cells are the same."""
     ends, tokens = np.cumsum([length for length, _ in lengths]), sum(new for _, new in lengths)
     tables = np.split(np.random.default_rng(0).permutation(ends[-1]).astype(np.int32), ends[:-1])
+    for table in tables:
+        table[:shared] = tables[0][:shared]
     spans = [Span(cells, new) for cells, (_, new) in zip(tables, lengths, strict=True)]
-    attention = PagedAttention(torch.from_numpy(tiles.plan(spans)).cuda(), tokens)
+    # As in the loop, where a pass that is small enough replays a graph.
+    layout, plan = tiles.plan(spans, for_graph=tokens <= SIZES[-1], **options)
+    attention = PagedAttention(layout, torch.from_numpy(plan).cuda())
     query, (keys, values) = _random(tokens, _HEADS, _SIZE), _random(2, ends[-1], _KEY_HEADS, _SIZE)
     return device_seconds(lambda: attention.attend(query, keys, values, Scoring(_SIZE**-0.5)))
 
@@ -70,3 +84,10 @@ def rows() -> Iterator[list[str]]:
         read = sum(length for length, _ in lengths) * 2 * _KEY_HEADS * _SIZE * 2
         rate = f"{read / ours / 1e12:.2f}" if lengths[0][1] == 1 else ""
         yield [name, f"{theirs * 1e6:,.0f}", f"{ours * 1e6:,.0f}", f"{theirs / ours:.2f}x", rate]
+
+
+def shared_rows() -> Iterator[list[str]]:
+    for name, (lengths, shared) in SHARED_CASES.items():
+        apart = paged_seconds(lengths, shared, least_saving=sys.maxsize)
+        once = paged_seconds(lengths, shared)
+        yield [name, f"{apart * 1e6:,.0f}", f"{once * 1e6:,.0f}", f"{apart / once:.1f}x"]

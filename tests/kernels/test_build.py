@@ -24,8 +24,9 @@ def empty(*shape, dtype=torch.bfloat16):
 def attend(heads, key_heads, key_size, value_size, dtype=torch.bfloat16, **scoring):
     from tokenrail.kernels.cuda.attention import PagedAttention
 
-    plan = tiles.plan([Span(np.zeros(64, np.int32), 64)])
-    attention = PagedAttention(torch.from_numpy(plan).to("meta"), 64)
+    layout, plan = tiles.plan([Span(np.zeros(9000, np.int32), 32)] * 2, for_graph=True)
+    assert layout.shared and layout.wide and layout.narrow
+    attention = PagedAttention(layout, torch.from_numpy(plan).to("meta"))
     caches = [empty(64, key_heads, size, dtype=dtype) for size in (key_size, value_size)]
     attention.store(caches, empty(64, dtype=torch.int64), caches)
     attention.attend(empty(64, heads, key_size, dtype=dtype), *caches, Scoring(0.1, **scoring))

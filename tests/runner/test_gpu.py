@@ -1,12 +1,15 @@
 """The whole GPU step, on a GPU or in Triton's interpreter."""
 
 import copy
+import gc
 import importlib
 import logging
 import warnings
 
+import numpy as np
 import pytest
 import torch
+import transformers
 
 from tests.runner.oracle import (
     JUMPY,
@@ -42,6 +45,8 @@ DIGITS = Regex(r"\d{1,2}, and \d\d")
 
 
 def small(model_type="llama", **overrides):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     sizes = {"vocab_size": 257, "eos_token_id": 256}
     return tiny_model(model_type, **sizes | overrides).to(KERNEL_DEVICE)
 
@@ -54,11 +59,15 @@ def greedy_tokens(llm):
 
 
 @pytest.fixture(autouse=True)
-def short_lists(monkeypatch):
-    """The interpreter takes as long over a program with nothing to do as a GPU over a pass."""
+def few_programs(monkeypatch):
+    """The interpreter's time goes by programs. tests/kernels covers the real sizes of blocks."""
+
+    def large_blocks(tile, *_):
+        return {"TOKENS": tile, "HEADS": 4, "KEYS": 128}
+
     if IS_INTERPRETED:
+        monkeypatch.setattr("tokenrail.kernels.cuda.attention.shape_of_work", large_blocks)
         monkeypatch.setattr("tokenrail.kernels.cuda.tiles._SHARES", 2)
-        monkeypatch.setattr("tokenrail.kernels.cuda.tiles.MOST_PARTS", 4)
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +139,9 @@ class Sabotaged:
     def __init__(self, kernel, result):
         self._kernel, self._result = kernel, result
 
+    def __getattr__(self, name):
+        return getattr(self._kernel, name)
+
     def __getitem__(self, grid):
         def run(*arguments, **constants):
             if self._result is None:
@@ -146,7 +158,7 @@ class Sabotaged:
     [
         {
             "sampling": ("sampler.draw_kernel", "out"),
-            "attention": ("attention.merge_kernel", "out"),
+            "attention": ("attention.attention_kernel", "out"),
         },
         {
             "norm": ("layers.norm_kernel", "out"),
@@ -192,6 +204,76 @@ def test_bfloat16_replays_graphs(model_type, complaints):
     has_grouped_products = torch.cuda.get_device_capability()[0] in (9, 10)
     if has_grouped_products or not any("experts" in name for name, _ in model.named_modules()):
         assert llm._engine.runner.graphs.replays > 8 and not complaints()
+
+
+@needs_gpu
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "lfm2"])
+def test_passes_that_are_too_large_for_a_graph(model_type):
+    model = small(model_type, max_position_embeddings=8192, initializer_range=0.1)
+    llm, random = LLM(model, tokenizer=BYTES), np.random.default_rng(0)
+    prompts = [random.integers(3, 250, length).tolist() for length in (5000, 1500, 40, 3)]
+    # The last one begins with cached tokens.
+    prompts.append(prompts[1][:700] + prompts[0][:1200])
+    results = llm.generate(prompts, max_tokens=4, min_tokens=4, seed=0, logprobs=0)
+    assert_logprobs_agree(results, model)
+
+
+@needs_gpu
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "deepseek_v3"])
+def test_questions_about_one_document_replay_graphs(model_type):
+    dense = {"first_k_dense_replace": 2} if model_type == "deepseek_v3" else {}
+    model = small(model_type, max_position_embeddings=8192, initializer_range=0.1, **dense)
+    llm, random = LLM(model, tokenizer=BYTES), np.random.default_rng(0)
+    document = random.integers(3, 250, 1500).tolist()
+    prompts = [document + random.integers(3, 250, 1 + 3 * row).tolist() for row in range(16)]
+    results = llm.generate([*prompts, [5, 6]], max_tokens=8, min_tokens=8, seed=0, logprobs=0)
+    assert_logprobs_agree(results, model)
+    assert any(layout.shared for *_, layout in llm._engine.runner.graphs.captured)
+
+
+@needs_gpu
+def test_a_long_prompt_in_bfloat16():
+    model = small(head_dim=64, max_position_embeddings=8192, initializer_range=0.03).bfloat16()
+    llm, random = LLM(model, tokenizer=BYTES), np.random.default_rng(0)
+    prompts = [[7] * 20 + random.integers(3, 250, length).tolist() for length in (5, 3900)]
+    results = llm.generate(prompts, max_tokens=4, min_tokens=4, seed=0, logprobs=0)
+    assert_logprobs_agree(results, model, tolerance=0.15)
+
+
+@needs_gpu
+def test_gemma_4_unified(complaints):
+    text = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+    text |= {"vocab_size": 256, "sliding_window": 20, "global_head_dim": 32}
+    text |= {"use_bidirectional_attention": "vision", "initializer_range": 0.1}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("gemma4_unified", text_config=text)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().cuda()
+    runner = runner_of(model, "cuda")
+    assert_ragged_passes_agree(runner, model, passes=12)
+    assert runner.graphs.replays > 4 and not complaints()
+
+
+@needs_gpu
+def test_each_set_of_graphs_has_a_stream_of_its_own():
+    # So long a product is split, and needs cuBLAS's workspace.
+    weight = torch.randn(1 << 16, 64, device="cuda", dtype=torch.bfloat16)
+    array = np.arange(1 << 18, dtype=np.int32) % 3
+
+    def product(numbers):
+        return numbers[: len(array)].view(4, -1).to(weight) @ weight
+
+    # There are more than the 32 after which torch hands out the same stream again.
+    sets = [Graphs(weight.device, 4) for _ in range(40)]
+    for graphs in sets:
+        expected = graphs.run("shape", array, product).clone()
+        graphs.run("shape", array, product)
+    assert len({graphs.stream.cuda_stream for graphs in sets}) == len(sets)
+    del sets[:-1]
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(graphs.run("shape", array, product), expected)
+    assert graphs.replays == 2
 
 
 @needs_gpu

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.data import llama3_8b_config
-from tests.kernels.launches import recorded_launches
+from tests.kernels.launches import Launch, recorded_launches
 from tests.support import EXTRACTION, SMOL
 from tokenrail import LLM, Regex
 from tokenrail.cursor.cursor import Cursor
@@ -71,14 +71,14 @@ class Counter(TorchDispatchMode):
 def llm(tokenizer):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(llama3_8b_config(), dtype="bfloat16")
-    llm = LLM(model, tokenizer=tokenizer, max_batch_size=32)
+    llm = LLM(model, tokenizer=tokenizer, max_batch_size=32, speculative=False)
     runner = llm._engine.runner
     runner.capacity = runner.step_tokens = 100_000
     runner.reserve(runner.capacity)
     return llm
 
 
-def decode_step(llm, monkeypatch, lengths, options, knows_masks=True):
+def decode_step(llm, monkeypatch, lengths, options, knows_masks=True, prefix=()):
     """The second step of one request for each prompt length."""
     steps, engine = [], llm._engine
     (letter,), run_step, fill = llm.tokenizer.encode("a"), engine._step, Cursor.fill
@@ -98,7 +98,7 @@ def decode_step(llm, monkeypatch, lengths, options, knows_masks=True):
         patch.setattr(Cursor, "fill", noted_fill)
         if not knows_masks:
             patch.setattr(Cursor, "known_mask", lambda cursor: None)
-        prompts = [[100 + row] * length for row, length in enumerate(lengths)]
+        prompts = [[*prefix] + [100 + row] * length for row, length in enumerate(lengths)]
         results = llm.generate(prompts, constraint=Regex("[a-z]+"), max_tokens=2, **options)
     assert [result.outputs[0].text for result in results] == ["aa"] * len(lengths)
     return steps[1]
@@ -130,6 +130,14 @@ def test_a_warm_step_uploads_next_to_nothing_of_its_masks(llm, monkeypatch):
     mask_bytes = 32 * len(llm.tokenizer) // 8
     assert "mask" not in warm.events
     assert cold.uploaded - warm.uploaded == mask_bytes and warm.uploaded < 0.01 * mask_bytes
+
+
+def test_a_shared_prefix_takes_one_more_launch_in_each_layer(llm, monkeypatch):
+    def shared_launches(prefix):
+        events = decode_step(llm, monkeypatch, [9] * 16, {}, prefix=prefix).events
+        return sum(each.constants.get("IS_SHARED", 0) for each in events if type(each) is Launch)
+
+    assert [shared_launches([7] * length) for length in (20, 3000)] == [0, 32]
 
 
 def extraction_passes(batch):

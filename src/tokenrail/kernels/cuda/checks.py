@@ -94,9 +94,10 @@ def sampler_works(device: torch.device) -> None:
 
 @_check("attention")
 def attention_works(device: torch.device, shape: AttentionShape) -> None:
-    cells = np.random.default_rng(0).permutation(256).astype(np.int32)
-    # A row that is split, a short draft, and a prompt.
-    spans = [Span(cells[:150], 1), Span(cells[150:170], 5), Span(cells[170:], 34)]
+    cells = np.random.default_rng(0).permutation(410).astype(np.int32)
+    # A row that is split, a short draft, a prompt, and a row that begins as the first does.
+    spans = [Span(cells[:300], 1), Span(cells[300:320], 5), Span(cells[320:400], 34)]
+    spans.append(Span(np.concatenate([cells[:140], cells[400:]]), 2))
     new = torch.from_numpy(np.concatenate([span.cells[-span.new :] for span in spans])).long()
     sizes = (shape.key_size, shape.value_size)
     query, sinks, *rest = _random(
@@ -117,7 +118,8 @@ def attention_works(device: torch.device, shape: AttentionShape) -> None:
         )
         return attention.attend(to(query), keys, values, scoring)
 
-    paged = PagedAttention(torch.from_numpy(tiles.plan(spans)).to(device), len(new))
+    layout, plan = tiles.plan(spans, for_graph=False, least_saving=0)
+    paged = PagedAttention(layout, torch.from_numpy(plan).to(device))
     _require_close(
         result(paged, lambda tensor: tensor.to(device, copy=True)),
         result(PlainAttention(spans, torch.device("cpu")), torch.Tensor.float),

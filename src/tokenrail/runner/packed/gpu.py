@@ -54,20 +54,27 @@ class GpuRunner(PackedRunner):
         tokens, rows = len(inputs[0]), len(inputs[3])
         is_dense = all(len(span.cells) <= self._model.dense_up_to for span in spans)
         if not (self.graphs.is_on and is_dense and tokens <= SIZES[-1] and rows <= _ROWS[-1]):
-            array = _as_array(inputs, spans, tokens, rows)
-            return self._call(tokens, rows, spans, upload(array, self.device))
+            layout, plan = tiles.plan(spans, for_graph=False)
+            array = upload(_as_array(inputs, tokens, rows, plan), self.device)
+            return self._call(tokens, rows, layout, spans, array)
         size = SIZES[bisect.bisect_left(SIZES, tokens)]
-        shape = size, min(size, _ROWS[bisect.bisect_left(_ROWS, rows)])
-        # Weakly, as the graphs of other devices than CUDA keep it.
+        padded_rows = min(size, _ROWS[bisect.bisect_left(_ROWS, rows)])
+        if padding := size - tokens:
+            # The padding is one more sequence, which lives in cell 0. So it computes no NaN.
+            spans.append(Span(np.zeros(padding, np.int32), padding))
+        layout, plan = tiles.plan(spans, for_graph=True)
+        shape = size, padded_rows, layout
+        # A graph serves any spans, so it is given none. The runner is held weakly, as the graphs
+        # of other devices than CUDA keep the call.
         call = functools.partial(GpuRunner._call, weakref.proxy(self), *shape, [])
-        return self.graphs.run(shape, _as_array(inputs, spans, *shape), call)[:rows]
+        return self.graphs.run(shape, _as_array(inputs, size, padded_rows, plan), call)[:rows]
 
-    def _call(self, size: int, rows: int, spans: list[Span], array: torch.Tensor) -> torch.Tensor:
+    def _call(
+        self, size: int, rows: int, layout: tiles.Layout, spans: list[Span], array: torch.Tensor
+    ) -> torch.Tensor:
         end = 3 * size + rows
         tokens, positions, cells, wanted = array[:end].long().split([size, size, size, rows])
-        # A graph serves any spans, so it is given none.
-        used = tiles.used_lengths(spans) if spans else None
-        this = self._new_pass(PagedAttention(array[end:], size, used), cells, spans)
+        this = self._new_pass(PagedAttention(layout, array[end:]), cells, spans)
         return self._model(tokens, positions, wanted, this)
 
 
@@ -75,14 +82,9 @@ class HybridGpuRunner(GpuRunner, HybridRunner):
     """The same for a model with recurrent layers, which gets no graphs."""
 
 
-def _as_array(inputs: list[list[int]], spans: list[Span], size: int, rows: int) -> np.ndarray:
-    """Join a pass's inputs and its attention plan, padded to `size` tokens and `rows` logits.
-
-    The padding is one more sequence, which lives in cell 0. So it computes no NaN.
-    """
+def _as_array(inputs: list[list[int]], size: int, rows: int, plan: np.ndarray) -> np.ndarray:
+    """Join a pass's inputs, padded to `size` tokens and `rows` logits, and its attention plan."""
     head = np.zeros(3 * size + rows, np.int32)
     for index, values in enumerate(inputs):
         head[index * size : index * size + len(values)] = values
-    if padding := size - len(inputs[0]):
-        spans = [*spans, Span(np.zeros(padding, np.int32), padding)]
-    return np.concatenate([head, tiles.plan(spans)])
+    return np.concatenate([head, plan])
