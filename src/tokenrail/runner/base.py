@@ -60,8 +60,9 @@ class Runner:
     slot_cells = 0
     # Whether a prompt may be read over several passes.
     splits_prompts = True
-    # Whether a few more tokens in a small pass cost next to nothing.
-    favours_drafts = False
+    # Up to so many sequences, a few more tokens in a pass cost next to nothing. N-gram lookup is
+    # then on by default. In a larger batch a wrong guess costs more than a right one saves.
+    lookup_batch_size = 0
     # How many sequences run at once unless the user sets `max_batch_size`.
     default_batch_size = 32
 

@@ -26,15 +26,6 @@ from tokenrail.types.backend import BackendType
 
 logger = logging.getLogger("tokenrail")
 
-# In a larger batch the cores are busy, and a wrong guess costs more than a right one saves.
-_DEFAULT_LOOKUP = SpeculativeConfig(
-    method="ngram",
-    num_speculative_tokens=6,
-    prompt_lookup_min=1,
-    prompt_lookup_max=4,
-    disable_by_batch_size=3,
-)
-
 
 class Assembly(NamedTuple):
     """The parts of a local model."""
@@ -165,8 +156,14 @@ def _drafter(
     backend: BackendType,
 ) -> Drafter | None:
     wanted = config.speculative
-    if wanted is None and target.runner.favours_drafts:
-        wanted = _DEFAULT_LOOKUP
+    if wanted is None and target.runner.lookup_batch_size:
+        wanted = SpeculativeConfig(
+            method="ngram",
+            num_speculative_tokens=6,
+            prompt_lookup_min=1,
+            prompt_lookup_max=4,
+            disable_by_batch_size=target.runner.lookup_batch_size + 1,
+        )
     if not wanted:
         return None
     count, draft = wanted.num_speculative_tokens, None

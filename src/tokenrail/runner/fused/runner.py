@@ -30,7 +30,7 @@ class FusedRunner(PagedRunner):
     """
 
     step_tokens = 512
-    favours_drafts = True
+    lookup_batch_size = 2
 
     def __init__(self, decoder: Decoder, quantization: str | None = None) -> None:
         super().__init__(torch.device("cpu"))

@@ -33,6 +33,7 @@ class GpuRunner(PackedRunner):
     """Pads each pass up to one of `SIZES`, and replays that size's graph."""
 
     default_batch_size = 256
+    lookup_batch_size = 2
 
     def __init__(self, model: PackedModel) -> None:
         super().__init__(model)
@@ -80,6 +81,9 @@ class GpuRunner(PackedRunner):
 
 class HybridGpuRunner(GpuRunner, HybridRunner):
     """The same for a model with recurrent layers, which gets no graphs."""
+
+    # To take a guess back is to read tokens again.
+    lookup_batch_size = 0
 
 
 def _as_array(inputs: list[list[int]], size: int, rows: int, plan: np.ndarray) -> np.ndarray:
