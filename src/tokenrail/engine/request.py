@@ -40,6 +40,13 @@ class Request:
     # cached while the request's item is open.
     shared_length: int = 0
 
+    def with_prompt(self, prompt: list[int]) -> "Request":
+        """The same request for another prompt, several times as fast as `dataclasses.replace`."""
+        twin = object.__new__(Request)
+        vars(twin).update(vars(self), prompt=prompt)
+        vars(twin).pop("prompt_array", None)
+        return twin
+
     @functools.cached_property
     def prompt_array(self) -> np.ndarray:
         return np.array(self.prompt, np.int32)

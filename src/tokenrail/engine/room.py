@@ -38,6 +38,9 @@ class CacheRoom:
         """Whether there is room for the submission's next sample."""
         request = submission.samples[submission.started][0]
         cells = request.longest + runner.slot_cells
+        # Mostly there is room even if nothing is shared, and a prefix as long is pinned besides.
+        if self._prompts.size + self._unshared_cells + 2 * cells <= runner.capacity:
+            return True
         is_shared = runner.shares_cells(request.longest)
         if is_shared:
             cells -= self._prompts.match(request.prompt_array)[1]

@@ -24,7 +24,8 @@ class Sample:
         self.submission, self.index, self._free_mask = submission, index, free_mask
         request, seed = submission.samples[index]
         self.sequence = Sequence(request, seed, list(request.prompt), unchanged=len(request.prompt))
-        self._streamer = Streamer(self.sequence, index)
+        # An output that is not streamed needs one only at its end.
+        self._streamer = Streamer(self.sequence, index) if submission.is_streamed else None
         # What it adds to its next pass. It waits here for as many steps as that takes.
         self.draft: Draft | None = None
         self.guess: int | None = None
@@ -58,7 +59,7 @@ class Sample:
             if draft.rows:
                 self.draft = draft
                 return
-        self.submission.send(self._streamer.last_piece(output_of(sequence)))
+        self._send_output()
 
     def catch_up(self) -> None:
         """Do what a look-up has left: finish the output, or send a stream its next piece."""
@@ -70,8 +71,12 @@ class Sample:
             self._stream()
 
     def _stream(self) -> None:
-        if self.submission.is_streamed and (piece := self._streamer.next_piece()):
+        if self._streamer and (piece := self._streamer.next_piece()):
             self.submission.send(piece)
+
+    def _send_output(self) -> None:
+        streamer = self._streamer or Streamer(self.sequence, self.index)
+        self.submission.send(streamer.last_piece(output_of(self.sequence)))
 
     def fill_mask(self) -> None:
         """Add the guess, if there is one, and fill the draft's last mask."""
@@ -88,7 +93,7 @@ class Sample:
         self.draft = None
         self.sequence.fail(error)
         try:
-            self.submission.send(self._streamer.last_piece(output_of(self.sequence)))
+            self._send_output()
         except Exception as second:
             logger.exception("A failed request has no output to show.")
             self.submission.fail(self.index, f"{error}, and then {describe(second)}")

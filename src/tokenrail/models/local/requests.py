@@ -47,6 +47,7 @@ class ChatOptions(NamedTuple):
 
 
 _NO_OPTIONS = ChatOptions()
+_MOST_RECENT = 64
 
 
 class RequestBuilder(Prompts):
@@ -63,6 +64,8 @@ class RequestBuilder(Prompts):
         super().__init__(tokenizer, width, context)
         self._backend, self._jump_forward = grammar_backend_named(grammar_backend), jump_forward
         self._jumper = functools.cache(self._make_jumper)
+        # Recent requests without their prompts, each with the objects whose ids are in its key.
+        self._recent: dict[tuple, tuple[Request, tuple]] = {}
 
     def _make_jumper(self, has_markers: bool) -> Jumper:
         tokenizer = self._tokenizer
@@ -90,24 +93,41 @@ class RequestBuilder(Prompts):
         reply = with_tools(_reply(constraint), tools, tool_choice, is_parallel, family)
         prompt = self.encode_chat(messages, tools, template_options, keep_last)
         continued = self.continued_text(messages, template_options, prompt)
-        return self.build(
-            prompt, reply, params, messages, continued=continued, family=family, source=source
-        )
+        if tools or continued or reply.needs_source:
+            return self.build(
+                prompt, reply, params, messages, continued=continued, family=family, source=source
+            )
+        # The requests of one call mostly differ in their prompts alone, and share all the rest.
+        room = min(self.room_after(prompt), params.max_tokens or THINKING_MAX_TOKENS)
+        shared = reply.constraint, params, family
+        key = (*map(id, shared), room, prompt[-1], self._last_markers(prompt, family))
+        if known := self._recent.get(key):
+            return known[0].with_prompt(prompt)
+        request = self.build(prompt, reply, params, messages, family=family)
+        if len(self._recent) >= _MOST_RECENT:
+            self._recent = {}
+        self._recent[key] = request.with_prompt([]), shared
+        return request
+
+    def _last_markers(self, prompt: list[int], family: Family) -> tuple[bool, ...]:
+        """Whether `prompt` ends with each of: the start of reasoning, its end, and the answer's."""
+        form, tail = family.format, self._tail(prompt).decode(errors="replace").rstrip()
+        return tuple(map(tail.endswith, (form.think_open, form.think_close, form.before_answer)))
 
     def _framed(self, reply: Reply, prompt: list[int], family: Family, begins_turn: bool) -> Reply:
         """`reply`, with the markers that can still come after `prompt`."""
-        form, tail = family.format, self._tail(prompt).decode(errors="replace").rstrip()
+        form, (opens, closes, begins_answer) = family.format, self._last_markers(prompt, family)
         markers = filter(is_marker, pieces(form.think_close + form.before_answer))
         if reply.constraint and not reply.tools and any(map(reply.constraint.mentions, markers)):
             # The constraint lays out the reasoning itself.
             return reply
-        if form.think_open and tail.endswith(form.think_open):
+        if form.think_open and opens:
             form = dataclasses.replace(form, may_open=False)
             return dataclasses.replace(reply, format=form, is_thinking=True)
         if not begins_turn:
             return reply
-        may_open = form.may_open and not tail.endswith(form.think_close)
-        before_answer = "" if tail.endswith(form.before_answer) else form.before_answer
+        may_open = form.may_open and not closes
+        before_answer = "" if begins_answer else form.before_answer
         form = dataclasses.replace(form, may_open=may_open, before_answer=before_answer)
         return dataclasses.replace(reply, format=form)
 
