@@ -178,8 +178,16 @@ def ticket_answers(_):
     }
 
 
-def test_a_records_choices_are_scored(answering):
-    (output,) = answering(ticket_answers).extract("In Oslo", Ticket)
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_records_choices_are_scored(answering, is_long):
+    def answers(prompt):
+        if "Which kind fits" not in prompt:
+            return ticket_answers(prompt)
+        assert "Fields:" not in prompt and not is_long
+        begun = 'The kind that fits best is "billing'
+        return {f'{begun}".': 0.25, f'{begun} dispute".': 0.75}
+
+    (output,) = answering(answers).extract("In Oslo" + " again" * 90 * is_long, Ticket)
     expected = {"city": "Oslo", "kind": "billing dispute", "mood": None, "urgent/now": True}
     assert json.loads(output.text) == expected | {"tags": ["card", "app"]}
     assert output.value == Ticket(**expected, tags={"card", "app"})
@@ -202,6 +210,16 @@ def test_a_records_choices_are_scored(answering):
 def test_a_set_keeps_to_its_bounds(answering, bounds, expected):
     record = {"type": "array", "items": {"enum": ["app", "fee", "card"]}, **bounds}
     assert answering(ticket_answers).extract("x", record)[0].value == expected
+
+
+def test_a_fields_prior_does_not_turn_a_clear_answer_round(answering):
+    def paid(chance):
+        return {'{"is_paid": true}': chance, '{"is_paid": false}': 1 - chance}
+
+    llm = answering(lambda prompt: paid(0.64 if "unpaid" in prompt else 0.86), prior=paid(0.87))
+    schema = {"type": "object", "properties": {"is_paid": {"type": "boolean"}}}
+    outputs = llm.extract(["It is paid", "It is unpaid"], schema | {"required": ["is_paid"]})
+    assert [output.value["is_paid"] for output in outputs] == [True, False]
 
 
 def test_a_field_that_need_not_be_there_can_be_left_out(answering):

@@ -38,6 +38,8 @@ class Question(NamedTuple):
     stems: tuple[str, ...] = ()
     # A second prompt, which does not list the labels. Both are scored, and count alike.
     unlisted: Callable[[str], str] | None = None
+    # The power to which the prior is divided out.
+    correction: float = 1.0
 
 
 class Decision(NamedTuple):
@@ -86,11 +88,11 @@ class Decider:
             is_unlisted = question.prompt_about is question.unlisted
             # "No" or "other" may be right for an empty text too, so no option gains without bound.
             floor = _LEAST_PRIOR if is_unlisted else 0.25 / len(prior) ** 2
-            first = whole = _log_weights(question.values, prior, floor)
+            first = whole = _log_weights(question, prior, floor)
             if question.stems:
                 asked = [(question, Scoring(question.spellings))]
                 (of_whole,) = yield from self._shares(_NO_CONTENT, asked)
-                whole = _log_weights(question.values, of_whole, _LEAST_PRIOR)
+                whole = _log_weights(question, of_whole, _LEAST_PRIOR)
             weights.append(_Weights(first, whole))
         self._weights = weights
 
@@ -199,12 +201,13 @@ def _how_to_answer(question: Question) -> str:
     return "Give the answer alone."
 
 
-def _log_weights(values: Sequence[Any], prior: list[float], floor: float) -> tuple[float, ...]:
+def _log_weights(question: Question, prior: list[float], floor: float) -> tuple[float, ...]:
     """What divides out the prior. None is left as it is, as it is right for an empty text."""
+    values, power = question.values, question.correction
     shares = [share for value, share in zip(values, prior, strict=True) if value is not None]
     count, total = len(shares), sum(shares) or 1.0
     return tuple(
-        0.0 if value is None else -math.log(count * max(share / total, floor))
+        0.0 if value is None else -power * math.log(count * max(share / total, floor))
         for value, share in zip(values, prior, strict=True)
     )
 

@@ -1,9 +1,10 @@
 """`extract`: decide a record's choices, probe its optional texts, and have the rest written."""
 
 import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tokenrail.convert.subschemas import REFERENCES, subschemas
@@ -25,6 +26,10 @@ from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import Output
 from tokenrail.types.sampling import SamplingParams
 
+# A small model picks a field's label far better from a prompt that asks for nothing else. That
+# reads the text again, so it is only for a text of up to this many characters.
+_SHORT_TEXT = 500
+
 
 def extract(
     abilities: Abilities, texts: Any, record: Any, **options: Any
@@ -33,7 +38,7 @@ def extract(
     extraction = Extraction(record, **options)
     texts = _texts(texts)
     if extraction.has_choices and len(texts) > 1:
-        yield [extraction.measure_priors(abilities)]
+        yield [extraction.measure_priors(abilities, texts)]
     outcomes = yield [extraction.task(abilities, text) for text in texts]
     return [_failed(each.error) if each.error else each.unwrap() for each in outcomes]
 
@@ -96,7 +101,10 @@ class Extraction:
             self._template_options = without_thinking(chat_template_kwargs)
         self._choices = self._find_choices(instructions)
         questions = [question for field in self._choices for question in field.questions]
-        self._decider = Decider(questions, self._template_options)
+        self._decider = self._short_decider = Decider(questions, self._template_options)
+        if any(field.alone for field in self._choices):
+            asked = ([each.alone] if each.alone else each.questions for each in self._choices)
+            self._short_decider = Decider([*itertools.chain(*asked)], self._template_options)
 
     def _find_choices(self, instructions: str | None) -> list[ChoiceField]:
         params, options = self._params, self._template_options
@@ -105,7 +113,7 @@ class Extraction:
         if params.temperature or params.logit_bias or may_reason:
             return []
         if self._is_plain_record:
-            return list(choice_fields(self._schema, self._prompt))
+            return list(choice_fields(self._schema, self._prompt, instructions))
         whole = whole_choice(self._schema, self._prompt, instructions)
         return [whole] if whole and params.logprobs is None else []
 
@@ -113,9 +121,14 @@ class Extraction:
     def has_choices(self) -> bool:
         return bool(self._choices)
 
-    def measure_priors(self, abilities: Abilities) -> Task[None]:
-        """Ask the model once for what each text would otherwise have to."""
-        return self._decider.measure_priors(abilities)
+    def measure_priors(self, abilities: Abilities, texts: Iterable[str] = ()) -> Task[None]:
+        """Ask the model once for what each text would otherwise have to. Without `texts`, any."""
+        needed = [*map(self._decider_for, texts)] or [self._decider, self._short_decider]
+        for decider in dict.fromkeys(needed):
+            yield from decider.measure_priors(abilities)
+
+    def _decider_for(self, text: str) -> Decider:
+        return self._short_decider if len(text) <= _SHORT_TEXT else self._decider
 
     def task(self, abilities: Abilities, text: str, seed: int | None = None) -> Task[Output[Any]]:
         """Extract from one text. `seed` takes the place of the call's own."""
@@ -163,7 +176,7 @@ class Extraction:
         if not self._choices:
             return []
         if self._is_plain_record or self._choices[0].labels:
-            decisions = yield from self._decider.score(abilities, text)
+            decisions = yield from self._decider_for(text).score(abilities, text)
         else:
             decisions = yield from self._decider.decide(abilities, text, params)
         return chosen(self._choices, decisions) if decisions else []

@@ -33,6 +33,8 @@ class ChoiceField(NamedTuple):
     members: dict[Any, Any]
     is_nullable: bool
     labels: OptionList | None = None
+    # A question with a prompt of its own, to ask in their place where the text is short.
+    alone: Question | None = None
 
 
 class Chosen(NamedTuple):
@@ -58,13 +60,16 @@ def whole_choice(
     return ChoiceField(None, [question], _members(schema, root), may_be(root, "null"))
 
 
-def choice_fields(schema: JsonSchema, prompt: ExtractPrompt) -> Iterator[ChoiceField]:
+def choice_fields(
+    schema: JsonSchema, prompt: ExtractPrompt, instructions: str | None
+) -> Iterator[ChoiceField]:
     """Those of a record's fields that are to be decided."""
-    shape = record_shape(root_of(schema))
+    shape = record_shape(root := root_of(schema))
     assert shape
     for name, index in shape.indices.items():
         node = shape.node(index)
-        if values := [option.value for option in options_of(node)]:
+        if options := options_of(node):
+            values = [option.value for option in options]
             has_default = any(
                 "default" in atom for atoms in alternatives_of(node) for atom in atoms
             )
@@ -72,7 +77,12 @@ def choice_fields(schema: JsonSchema, prompt: ExtractPrompt) -> Iterator[ChoiceF
             if not (index in shape.required or has_default or None in values):
                 values.append(None)
             question = questions.field_value(prompt.about, name, values)
-            yield ChoiceField(name, [question], _members(schema, node), may_be(node, "null"))
+            alone = None
+            if not prompt.examples and all(isinstance(value, str) for value in values):
+                said = [description_of(root), instructions, description_of(node)]
+                alone = questions.which_label(options, "\n\n".join(filter(None, said)), field=name)
+            members, is_nullable = _members(schema, node), may_be(node, "null")
+            yield ChoiceField(name, [question], members, is_nullable, alone=alone)
         elif field := _label_set(schema, prompt, name, node):
             yield field
 

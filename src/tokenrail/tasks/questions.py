@@ -18,9 +18,9 @@ _MOST_LISTED = 30
 # In words.
 _LONGEST_STEM = 16
 _PASCAL_CASE = re.compile("(?:[A-Z][a-z]+){2,}")
-_WHICH = "Which label fits this text best?"
-# Left to begin by itself, a small model writes a sentence and no label.
-_BEGINNING = 'The label that fits best is "'
+# A record's prompt lists the options, and what a model makes of that with no text overstates its
+# liking. Dividing all of it out turns clear answers round.
+_CORRECTION_IN_A_RECORD = 0.6
 
 
 def which_label(
@@ -29,6 +29,7 @@ def which_label(
     examples: Examples = (),
     *,
     is_text_first: bool = False,
+    field: str = "label",
 ) -> Question:
     """A question whose values are those of the options.
 
@@ -36,21 +37,23 @@ def which_label(
     """
     values, names = [option.value for option in options], _names_of(options)
     shown = [f"Text: {text}\nLabel: {names[values.index(value)]}" for text, value in examples]
-    listing = _paragraphs(_listed(options, names), *shown)
+    listing, noun = _paragraphs(_listed(options, names), *shown), _as_words(field)
+    # Left to begin by itself, a small model writes a sentence and no label.
+    ask, beginning = f"Which {noun} fits this text best?", f'The {noun} that fits best is "'
 
     def worded(before: str = "", after: str = "") -> Callable[[str], str]:
         before = _paragraphs(instructions, before)
         if is_text_first:
             before, after = "", _paragraphs(before, after)
-        return lambda text: _paragraphs(before, f"Text: {text}", after, _WHICH)
+        return lambda text: _paragraphs(before, f"Text: {text}", after, ask)
 
     # Only the prompt can say what such labels mean.
     if examples or any(option.description or option.value is None for option in options):
-        return Question(values, names, worded(before=listing), _BEGINNING)
+        return Question(values, names, worded(before=listing), beginning)
     if len(options) > _MOST_LISTED:
-        return Question(values, names, worded(), _BEGINNING, stems=_stems(names))
+        return Question(values, names, worded(), beginning, stems=_stems(names))
     # A large model does better with the list, and a small one without.
-    return Question(values, names, worded(after=listing), _BEGINNING, unlisted=worded())
+    return Question(values, names, worded(after=listing), beginning, unlisted=worded())
 
 
 def yes_or_no(question: str, examples: Examples = ()) -> Question:
@@ -76,7 +79,8 @@ def field_value(prompt_about: Callable[[str], str], field: str, values: Sequence
     """The value of one field, as the beginning of a record's JSON."""
     # A tokenizer joins a string's closing quote to what follows it, so that counts as its end.
     spellings = tuple(f" {_as_json(value)}".removesuffix('"') for value in values)
-    return Question(values, spellings, prompt_about, f"{{{_as_json(field)}:")
+    beginning = f"{{{_as_json(field)}:"
+    return Question(values, spellings, prompt_about, beginning, correction=_CORRECTION_IN_A_RECORD)
 
 
 def _names_of(options: Sequence[Option]) -> tuple[str, ...]:
