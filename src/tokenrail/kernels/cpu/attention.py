@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 
 from tokenrail.kernels.cpu import simd
@@ -33,6 +33,8 @@ from tokenrail.kernels.cpu.threads import threaded
 BLOCK, _TILE, _RUN = 64, 6, 192
 # A softmax's peak starts finite, so that a query which sees none of a block's keys makes no NaN.
 _LOWEST = np.float32(-3e38)
+# It is put so far above the highest score, in base 2, that it seldom has to move again.
+_HEADROOM = np.float32(4)
 _LOG2_E = np.float32(np.log2(np.e))
 _LONG = ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
@@ -182,17 +184,17 @@ def _hide(scores: Pointer, first: int, end: int) -> None:
         simd.store(scores, key, hidden)
 
 
-@helper
+@njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _weigh(scores: Pointer, state: Pointer, size: int) -> None:
     """Turn a query's scores for a block, which are in base 2, into weights.
 
-    `state` is its mixed values, a sum of weights for each lane, and its peak score in all lanes.
+    `state` is its mixed values, a sum of weights for each lane, and its peak in all lanes.
     """
     peak = highest = simd.load(state, size + LANES)
     for key in range(0, BLOCK, LANES):
         highest = simd.maximum(simd.load(scores, key), highest)
     if simd.at_least(peak, highest) != (1 << LANES) - 1:
-        highest = splat(simd.lane_max(highest))
+        highest = splat(simd.lane_max(highest) + _HEADROOM)
         peak, decay = highest, simd.exp2_of_negative(peak - highest)
         simd.store(state, size + LANES, peak)
         for at in range(0, size + LANES, LANES):
@@ -257,12 +259,11 @@ def _attend_to_keys(
             seen = min(positions[first + height - 1] + 1 - start, length)
             width = (seen + LANES - 1) // LANES * LANES
             _multiply(height, (tile, stride), columns, scores, size, width, np.bool_(False))
-
-        for query in range(done, count):
-            end, own_scores = positions[query] + 1 - start, advance(queries, query * stride + size)
-            if end > window or min(end, length) < BLOCK:
-                _hide(own_scores, end - window, min(end, length))
-            _weigh(own_scores, advance(own_scores, BLOCK), size)
+            for query in range(first, first + height):
+                end, row = positions[query] + 1 - start, advance(queries, query * stride + size)
+                if end > window or min(end, length) < BLOCK:
+                    _hide(row, end - window, min(end, length))
+                _weigh(row, advance(row, BLOCK), size)
 
         _gather_rows(cache[1], cells, length, size, cache[2], block)
         for index, first in enumerate(range(done, count, _TILE)):
