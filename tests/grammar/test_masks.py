@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tokenrail
 from benchmarks.data import constraint_of
 from benchmarks.grammar_cases import HARD, REGEXES
-from tests.cursor.walks import draw, uniformly
+from tests.cursor.walks import AWKWARD, draw, uniformly
 from tests.support import BYTES, SMOL, allowed_tokens, walks
 from tokenrail import ConstraintError, Grammar, Regex, RequestError, compile_constraint
 from tokenrail.pacing import current_meter
@@ -203,3 +203,20 @@ def test_a_key_that_is_taken_cannot_be_begun_in_any_spelling():
     matcher = compile_constraint(schema, BYTES).matcher()
     assert all(map(matcher.accept, b'{"android": 1, "'))
     assert set(allowed_tokens(matcher, BYTES).tolist()) == set(b"wml\\")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "items": {"type": "string", "pattern": "[0-9a-f]{3}"}},
+        {"type": "array", "items": {"type": "string", "pattern": 'a"|é$'}},
+        {"type": "array", "items": {"type": "string", "not": {"enum": ["a", "abc"]}}},
+        {"type": "array", "items": {"type": "string", "pattern": "a", "not": {"pattern": "bc"}}},
+    ],
+)
+def test_a_string_that_no_text_spoils_gets_the_parsers_own_mask(schema):
+    matcher = compile_constraint(schema, AWKWARD).matcher()
+    for byte in '["abé\\u0061'.encode():
+        assert matcher.accept(byte)
+        accepted = [token for token in range(len(AWKWARD)) if matcher.fork().accept(token)]
+        assert allowed_tokens(matcher, AWKWARD).tolist() == accepted

@@ -93,12 +93,13 @@ MINIMAL_JSON = Encoding(
 class CharacterState:
     """A place within one character. Each move leads to a state, or to the index of a charset."""
 
-    def __init__(
-        self, ways: tuple[tuple[_Spans, Digit], ...], has_needless_escapes: bool = False
-    ) -> None:
+    # These are set before a character. The first says that any character may come.
+    takes_any = False
+    # Whether a backslash begins only other spellings of characters that need none.
+    has_needless_escapes = False
+
+    def __init__(self, ways: tuple[tuple[_Spans, Digit], ...]) -> None:
         self._ways = ways
-        # Whether a backslash begins only other spellings of characters that need none.
-        self.has_needless_escapes = has_needless_escapes
         self.charsets = sorted({index for spans, _ in ways for _, _, index in spans})
 
     @cached_property
@@ -150,5 +151,10 @@ def start(classes: tuple[Charset, ...], encoding: Encoding) -> CharacterState:
         )
         if spans:
             ways.append((tuple(spans), first))
-    needs_escapes = any(charsets.intersect(charset, _ALWAYS_ESCAPED) for charset in classes)
-    return CharacterState(tuple(ways), encoding is not UTF8 and not needs_escapes)
+    state = CharacterState(tuple(ways))
+    every = charsets.of(span for charset in classes for span in charset)
+    state.takes_any = every == charsets.ANY
+    state.has_needless_escapes = encoding is not UTF8 and not charsets.intersect(
+        every, _ALWAYS_ESCAPED
+    )
+    return state

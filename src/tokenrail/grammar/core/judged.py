@@ -57,4 +57,4 @@ class _Verdict(Then):
         return self if self._symbol.passes(text[self._start :].decode(errors="replace")) else None
 
     def owed(self) -> tuple[int, Continuation]:
-        return CHECK_MARGIN, self._step[1]
+        return CHECK_MARGIN, self.then

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 from tokenrail.grammar.core import encodings
 from tokenrail.grammar.core.encodings import UTF8, Encoding
@@ -21,6 +22,7 @@ UNFINISHED = -1
 BLANKS = b" \t\n\r"
 # More texts, or bytes, than any output could have.
 ENDLESS = 1 << 40
+_MOST_SURVEYED_STATES = 100
 _QUOTE, _BACKSLASH = b'"\\'
 
 
@@ -89,6 +91,14 @@ class Lexeme:
     @property
     def has_needless_escapes(self) -> bool:
         """Whether each character that a backslash would begin here can be written without one."""
+        return False
+
+    @property
+    def reads_anything(self) -> bool:
+        """Whether it is known to be inside a JSON string that no characters could spoil.
+
+        So it is under a pattern that is not anchored at its start.
+        """
         return False
 
     @property
@@ -163,13 +173,14 @@ CLOSED = Lexeme(0, [])
 class ByCharacter(Lexeme):
     """A lexeme that has `edges`. It steps by a table of characters that many states share."""
 
-    __slots__ = ("_looping", "_node", "_targets")
+    __slots__ = ("_looping", "_node", "_reads_anything", "_targets")
     at_boundary = True
 
     def __init__(self, label: int) -> None:
         self.label, self._moves, self._first = label, None, -1
         self._node: encodings.CharacterState | None = None
         self._looping: bytes | None = None
+        self._reads_anything: bool | None = None
 
     def _find_node(self) -> encodings.CharacterState:
         edges = self.edges()
@@ -204,6 +215,26 @@ class ByCharacter(Lexeme):
     @property
     def has_needless_escapes(self) -> bool:
         return (self._node or self._find_node()).has_needless_escapes
+
+    @property
+    def reads_anything(self) -> bool:
+        if self._reads_anything is None and self.is_in_string:
+            states, seen, reads_anything = [self], {self}, True
+            for state in states:
+                if state._reads_anything:
+                    continue
+                node, targets = state.by_character()
+                is_open = node.takes_any and state._reads_anything is None
+                if not (is_open and len(states) <= _MOST_SURVEYED_STATES):
+                    reads_anything = False
+                    break
+                fresh = [to for to in targets if to not in seen]
+                seen.update(fresh)
+                states += cast(list[ByCharacter], fresh)
+            # A False that is not proven only costs a walk, and saves surveying them again.
+            for state in states:
+                state._reads_anything = state._reads_anything or reads_anything
+        return bool(self._reads_anything)
 
     def looping_bytes(self) -> bytes:
         if self._looping is None:

@@ -152,23 +152,21 @@ class End(Continuation):
 class Then(Continuation):
     """Read `item`, if there is one, and go on with `then`."""
 
-    __slots__ = ("_step",)
+    __slots__ = ("item", "then")
 
     def __init__(self, item: Lexeme | Symbol | None, then: Continuation) -> None:
-        self._step, self.pending = (item, then), then.pending
+        self.item, self.then, self.pending = item, then, then.pending
         if then.pending & DEAD_END and item is not None and item.is_endless:
             self.pending &= ~DEAD_END
 
     def follow(self, label: int) -> Iterable[Step]:
-        return (self._step,)
+        return ((self.item, self.then),)
 
     def first_bytes(self) -> int | None:
-        item = self._step[0]
-        return None if item is None or self.is_check else item.first_bytes()
+        return None if self.item is None or self.is_check else self.item.first_bytes()
 
     def owed(self) -> tuple[int, Continuation]:
-        item, then = self._step
-        return 0 if item is None else item.reserve, then
+        return 0 if self.item is None else self.item.reserve, self.then
 
 
 class InRule(Continuation):
@@ -402,6 +400,9 @@ def _advance(
     is_final = False
     for label, thens in ended.items() if ended else ():
         begun = closures.checked(thens, label, text)
+        if not moved and len(ended or ()) == 1:
+            # Nothing changes a state's threads, so it can have those of the closure.
+            return begun.threads, begun.is_final
         is_final |= begun.is_final
         for lexeme, waiting in begun.threads.items():
             moved[lexeme] = joined(moved[lexeme], waiting) if lexeme in moved else waiting

@@ -278,6 +278,8 @@ class Scanner:
             scan: Scan = self._scan_token(lexeme, trie)
         elif type(lexeme) is WordChoice:
             scan = _scan_words(lexeme, trie, self.vocabulary.words)
+        elif trie is self.vocabulary.trie and lexeme.reads_anything:
+            scan = self._scan_open_string(lexeme)
         else:
             wanted, walker = self._wanted_by(lexeme, trie), self._walkers.borrow()
             count, exits = walker.walk(lexeme, trie, wanted)
@@ -288,6 +290,22 @@ class Scanner:
             self._walkers.give_back(walker)
         self._keep_walked_scan(lexeme, trie, scan)
         self._cached_bytes += _ENTRY_BYTES + scan.size if scan is not _NOTHING_READ else _KEY_BYTES
+        return scan
+
+    def _scan_open_string(self, lexeme: Lexeme) -> WalkedScan:
+        """Scan a string that `reads_anything`. Only a token with a quote needs a walk."""
+        vocabulary, any_string = self.vocabulary, lexemes.text(terms.EVERYTHING, lexeme.encoding)
+        wanted, unwalked = ALL_WANTED, None
+        if lexeme is not any_string:
+            wanted, unwalked = vocabulary.quotes_before, np.zeros(vocabulary.words, np.int32)
+            self._scan_of(any_string, vocabulary.trie).add_to(unwalked)
+            unwalked &= vocabulary.without_quote
+        walker = self._walkers.borrow()
+        count, exits = walker.walk(lexeme, vocabulary.trie, wanted)
+        scan = WalkedScan(
+            walker.found[0, :count], exits, vocabulary.trie, vocabulary.words, unwalked=unwalked
+        )
+        self._walkers.give_back(walker)
         return scan
 
     def _scan_token(self, lexeme: OneToken, trie: Trie) -> WalkedScan:
@@ -354,6 +372,8 @@ class ScopedScanner(Scanner):
 
 def _stays_endless(lexeme: Lexeme) -> bool:
     """Whether it plainly has endless ways on after any text, which saves a walk."""
+    if lexeme.reads_anything:
+        return True
     states, seen = [lexeme], {lexeme}
     for state in states:
         if len(states) > _MOST_PLAIN_STATES or not (
@@ -369,7 +389,13 @@ def _stays_endless(lexeme: Lexeme) -> bool:
 def _scan_words(choice: WordChoice, trie: Trie, word_count: int) -> Scan:
     offered = choice.bits.to_bytes((choice.bits.bit_length() + 7) // 8, "little")
     tokens, exits = walk.walk_words(
-        trie.nodes, trie.tokens, *choice.table.packed, offered, choice.start, choice.depth
+        trie.nodes,
+        trie.tokens,
+        trie.shortcuts,
+        *choice.table.packed,
+        offered,
+        choice.start,
+        choice.depth,
     )
     checkpoint(1 + len(offered) // 8)
     return WalkedScan(tokens, exits, trie, word_count, may_prune=False)

@@ -83,13 +83,15 @@ class WalkedScan(Scan):
         trie: Trie,
         word_count: int,
         may_prune: bool = True,
+        unwalked: np.ndarray | None = None,
     ) -> None:
+        """`unwalked` is a bitmask of more tokens that the lexeme reads whole, which it keeps."""
         super().__init__(())
         self.is_pruned = (
             may_prune and exits.shape[1] > _MOST_EXITS_OF_WHOLE_TOKENS and len(tokens) > 0
         )
-        if len(tokens) > _MOST_LISTED_TOKENS or self.is_pruned:
-            self.words = np.zeros(word_count, np.int32)
+        if len(tokens) > _MOST_LISTED_TOKENS or self.is_pruned or unwalked is not None:
+            self.words = np.zeros(word_count, np.int32) if unwalked is None else unwalked
             walk.set_bits(self.words, tokens)
             self.size = self.words.nbytes
             exits = exits[:2, self._needed(trie, exits[0])] if self.is_pruned else exits

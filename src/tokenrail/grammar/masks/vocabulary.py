@@ -21,7 +21,7 @@ class Trie:
     Entry `i` is what remains of token `tokens[i]`, from `starts[i]` in the vocabulary's bytes.
     """
 
-    __slots__ = ("first", "kinds", "nodes", "scans", "starts", "string_ends", "tokens")
+    __slots__ = ("first", "kinds", "nodes", "scans", "shortcuts", "starts", "string_ends", "tokens")
 
     def __init__(self, nodes: np.ndarray, tokens: np.ndarray, starts: np.ndarray) -> None:
         self.nodes, self.tokens, self.starts = nodes, tokens, starts
@@ -30,6 +30,8 @@ class Trie:
         self.first = sum(1 << byte for byte in roots.tolist())
         is_large = len(tokens) > _LARGE_TRIE
         self.kinds = walk.kinds_under(nodes, walk.KIND_BITS) if is_large else _NONE
+        # Only the whole vocabulary's trie has them.
+        self.shortcuts = _NONE
         # The scanner's results for this trie, by lexeme.
         self.scans: dict[Any, Any] = {}
         # Worked out when needed: the tokens that would close a JSON string, by what they add to it.
@@ -56,9 +58,8 @@ class Vocabulary:
         self._sorted = [self.token_bytes[token] for token in order]
         tokens = np.array(order, np.int32)
         self.trie = self._trie(tokens, self._ends[tokens] - lengths[tokens])
-        roots = np.flatnonzero(self.trie.nodes[:-1, walk.DEPTH] == 0)
-        self._roots = np.full(256, -1, np.int32)
-        self._roots[self.trie.nodes[roots, walk.BYTE]] = roots
+        self.trie.shortcuts = walk.shortcuts_of(self.trie.nodes)
+        self._roots = self.trie.shortcuts[-256:]
         self._stop_array = np.array(self.stop_ids, np.int32)
 
     @cached_property
@@ -67,6 +68,18 @@ class Vocabulary:
         if (root := self._roots[ord('"')]) >= 0:
             walk.set_bits(words, self.remainders(self.trie, np.array([root]), None)[0])
         return ~words
+
+    @cached_property
+    def without_quote(self) -> np.ndarray:
+        """The bitmask of the tokens that have no quote."""
+        words = np.zeros(self.words, np.int32)
+        walk.set_bits(words, np.flatnonzero(self._has_quote).astype(np.int32))
+        return ~words
+
+    @cached_property
+    def quotes_before(self) -> np.ndarray:
+        """How many of the trie's entries before each have a quote."""
+        return walk.count_unset(self.without_quote, self.trie.tokens)
 
     def allow_stop(self, words: np.ndarray) -> None:
         walk.set_bits(words, self._stop_array)

@@ -32,6 +32,7 @@ KIND_BITS = np.array(
 # Where a walk has got to, so that it can go on after an unknown state is filled in.
 NODE, FOUND, EXITS = range(3)
 _KEY_BYTES = 7
+_ROOT = 256
 
 
 @jit.entry_point
@@ -104,6 +105,20 @@ def kinds_under(nodes: np.ndarray, kind_bits: np.ndarray) -> np.ndarray:
             kinds[node] |= kinds[child]
             child = nodes[child, SKIP]
     return kinds
+
+
+def shortcuts_of(nodes: np.ndarray) -> np.ndarray:
+    """The nodes of the first two levels by their bytes, and -1 where there is none.
+
+    That of `a` is at `256 * 256 + a`, and that of `ab` at `256 * a + b`. Siblings there lie far
+    apart, so going through them would miss the processor's cache at each.
+    """
+    shortcuts = np.full((_ROOT + 1, 256), -1, np.int32)
+    firsts, seconds = (np.flatnonzero(nodes[:-1, DEPTH] == depth) for depth in (0, 1))
+    parents = firsts[firsts.searchsorted(seconds) - 1]
+    shortcuts[_ROOT, nodes[firsts, BYTE]] = firsts
+    shortcuts[nodes[parents, BYTE], nodes[seconds, BYTE]] = seconds
+    return shortcuts.reshape(-1)
 
 
 @quick_entry_point
@@ -179,6 +194,7 @@ def walk(
 def walk_words(
     nodes: np.ndarray,
     tokens: np.ndarray,
+    shortcuts: np.ndarray,
     spelled: np.ndarray,
     places: np.ndarray,
     offered: bytes,
@@ -188,6 +204,7 @@ def walk_words(
     """The tokens that begin some word, and the exits after the words: their nodes and labels.
 
     Bit `i` of `offered` is for word `first_word + i`. The first `read` bytes of each are left out.
+    `shortcuts` is what `shortcuts_of` gives, or is empty.
     """
     found, exits = [np.int32(0)][:0], [(0, np.int64(0))][:0]
     # The nodes along the word before, which the next one shares as far as their bytes agree.
@@ -207,6 +224,12 @@ def walk_words(
             (path[-1] + 1, np.int64(nodes[path[-1], SKIP])) if depth else (0, len(nodes) - 1)
         )
         while child < last and start + len(path) < end:
+            if len(shortcuts) and len(path) < 2:
+                first = spelled[start] if len(path) else _ROOT
+                child = shortcuts[first * 256 + spelled[start + len(path)]]
+                if child < 0:
+                    child = last
+                    break
             if nodes[child, BYTE] < spelled[start + len(path)]:
                 child = nodes[child, SKIP]
             elif nodes[child, BYTE] > spelled[start + len(path)]:

@@ -132,6 +132,9 @@ class Document:
         self.validator = Validator(self.root, len(text), keywords, checks)
         self.draft = self.validator.draft
         self._id_keyword = "id" if self.draft == 4 else "$id"
+        # Most schemas name only themselves, and then no reference needs to know where it stands.
+        ids_of_root = 1 if self._own_id(self.root) else 0
+        self._may_nest_resources = text.count(f'"{self._id_keyword}"') > ids_of_root
         self._later_keywords = {
             key for key, since in _DRAFT_OF_KEYWORD.items() if since > self.draft
         }
@@ -233,6 +236,8 @@ class Document:
 
     def _resources(self, schema: dict) -> list[dict]:
         """`schema` and its ancestors that set a base URI, innermost first, and then the root."""
+        if not self._may_nest_resources:
+            return [self.root]
         chain = [schema, *(parent for parent, _ in self._ancestry(schema))]
         return [part for part in chain[:-1] if self._own_id(part)[:1] not in "#"] + [self.root]
 

@@ -153,7 +153,7 @@ class _Checked(Then):
         return [ending.encode() for ending in itertools.islice(solve(written), _MOST_SOLUTIONS)]
 
     def owed(self) -> tuple[int, Continuation]:
-        return CHECK_MARGIN, self._step[1]
+        return CHECK_MARGIN, self.then
 
 
 class _Container(Continuation):
@@ -299,7 +299,7 @@ class _Distinct(Then):
         return [self._items.seen.superset]
 
     def owed(self) -> tuple[int, Continuation]:
-        return CHECK_MARGIN, self._step[1]
+        return CHECK_MARGIN, self.then
 
     def settle(self, text: bytearray) -> Continuation | None:
         try:
