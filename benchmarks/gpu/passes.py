@@ -1,7 +1,4 @@
-"""The time of one forward pass by its tokens, and of the sampler by its rows.
-
-`h100.json` beside this file holds what an H100 gave, for a simulated device to use.
-"""
+"""The time of one forward pass by its tokens, and of the sampler by its rows."""
 
 import functools
 import statistics
