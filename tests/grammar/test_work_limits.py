@@ -98,6 +98,14 @@ def test_the_validator_is_not_asked_where_the_routes_to_a_value_are_too_many(dep
     assert problem_with(schema, '{"k0":' * depth + "1" + "}" * depth) == problem
 
 
+def test_a_reference_that_leads_back_is_explained_at_once():
+    schema = JsonSchema({"anyOf": [{"$ref": "#"}, {"type": "null"}], "maximum": 3})
+    assert problem_with(schema, "null") is None
+    began = current_meter().work
+    assert "the value at # breaks" in problem_with(schema, "4")
+    assert current_meter().work - began < 100
+
+
 def test_a_verdict_does_not_backtrack_for_ever(small_limits):
     assert problem_with(Regex("(?:a|aa)+b|a+"), "a" * 60) is None
 

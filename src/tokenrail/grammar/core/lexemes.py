@@ -228,9 +228,9 @@ class ByCharacter(Lexeme):
                 if not (is_open and len(states) <= _MOST_SURVEYED_STATES):
                     reads_anything = False
                     break
-                fresh = [to for to in targets if to not in seen]
+                fresh = cast(list[ByCharacter], [to for to in targets if to not in seen])
                 seen.update(fresh)
-                states += cast(list[ByCharacter], fresh)
+                states += fresh
             # A False that is not proven only costs a walk, and saves surveying them again.
             for state in states:
                 state._reads_anything = state._reads_anything or reads_anything

@@ -225,10 +225,9 @@ def walk_words(
         )
         while child < last and start + len(path) < end:
             if len(shortcuts) and len(path) < 2:
-                first = spelled[start] if len(path) else _ROOT
+                first = int(spelled[start]) if len(path) else _ROOT
                 child = shortcuts[first * 256 + spelled[start + len(path)]]
                 if child < 0:
-                    child = last
                     break
             if nodes[child, BYTE] < spelled[start + len(path)]:
                 child = nodes[child, SKIP]

@@ -13,7 +13,7 @@ from tokenrail.grammar.schema.validator import Schema
 from tokenrail.pacing import checkpoint
 
 # The visits to a schema with a part of the value that an explanation may make.
-_MOST_VISITS = 100_000
+_MOST_VISITS = 1_000_000
 _ON_THE_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _BY_KEY = ("dependencies", "dependentSchemas")
 _ON_ANY_MEMBER = ("additionalProperties", "unevaluatedProperties")
@@ -70,22 +70,27 @@ def _subschemas(schema: dict, target: _Target) -> tuple[list[Schema], list[Schem
 
 def is_quick_to_explain(root: Schema, value: Any, target: _Target) -> bool:
     """Whether the routes to the parts of `value` are so few that the validator may take all."""
-    pending, visits = [(root, value)], 0
-    targets: dict[tuple[int, str], Schema] = {}
-    while pending and visits + len(pending) <= _MOST_VISITS:
-        schema, part = pending.pop()
-        visits += 1
-        if not isinstance(schema, dict):
-            continue
-        for keyword in REFERENCES:
-            if isinstance(schema.get(keyword), str):
-                if (key := (id(schema), keyword)) not in targets:
-                    # One that only the validator can follow may lead anywhere.
-                    found = target(schema, keyword)
-                    targets[key] = root if found is None else found
-                pending.append((targets[key], part))
-        pending += _applied(schema, part)
-    return not pending
+    visits: dict[tuple[int, int], int] = {}
+    # As in `most_routes`, each pair of a schema and a part comes up twice.
+    pending: list[tuple[Schema, Any, list[tuple[Schema, Any]] | None]] = [(root, value, None)]
+    while pending:
+        schema, part, applied = pending.pop()
+        key = id(schema), id(part)
+        if applied is not None:
+            visits[key] = 1 + sum(visits.get((id(each), id(to)), 1) for each, to in applied)
+            if visits[key] > _MOST_VISITS:
+                return False
+        elif isinstance(schema, dict) and key not in visits:
+            visits[key] = 0
+            names = [name for name in REFERENCES if isinstance(schema.get(name), str)]
+            # A reference that only the validator can follow may lead anywhere.
+            targets = [target(schema, name) for name in names]
+            applied = [(root if each is None else each, part) for each in targets]
+            applied += _applied(schema, part)
+            checkpoint(1 + len(applied) // 8)
+            pending.append((schema, part, applied))
+            pending += [(each, to, None) for each, to in applied]
+    return True
 
 
 def _applied(schema: dict, value: Any) -> Iterator[tuple[Schema, Any]]:
