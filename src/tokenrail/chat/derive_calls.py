@@ -20,7 +20,10 @@ _TEXTS, _NUMBERS = ("Qxone", "Qxtwo"), (73191, 73192)
 _AWKWARD = 'Qx"<\n&é'
 _NESTED = {KEYS[1]: [True, _TEXTS[0], 1.5], KEYS[0]: {}}
 _OF_TYPE = {"number": 73191.5, "boolean": True, "null": None, "array": [73191], "object": _NESTED}
-_CHECK = ({KEYS[0]: "Two words, é", KEYS[1]: -7, KEYS[2]: _NESTED}, {KEYS[1]: False})
+_CHECK: tuple[dict[str, Any], ...] = (
+    {KEYS[0]: "Two words, é", KEYS[1]: -7, KEYS[2]: _NESTED},
+    {KEYS[1]: False},
+)
 _LONGEST_FRAME = 400
 
 
