@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.timing import device_seconds
-from tokenrail.kernels.attention import Scoring, Span
+from tokenrail.kernels.attention import Scoring, Span, Spans
 from tokenrail.kernels.cuda import tiles
 from tokenrail.kernels.cuda.attention import PagedAttention
 from tokenrail.runner.packed.gpu import SIZES
@@ -51,7 +51,7 @@ def paged_seconds(lengths: Lengths, shared: int = 0, **options: int) -> float:
         table[:shared] = tables[0][:shared]
     spans = [Span(cells, new) for cells, (_, new) in zip(tables, lengths, strict=True)]
     # As in the loop, where a pass that is small enough replays a graph.
-    layout, plan = tiles.plan(spans, for_graph=tokens <= SIZES[-1], **options)
+    layout, plan = tiles.plan(Spans.of(spans), for_graph=tokens <= SIZES[-1], **options)
     attention = PagedAttention(layout, torch.from_numpy(plan).cuda())
     query, (keys, values) = _random(tokens, _HEADS, _SIZE), _random(2, ends[-1], _KEY_HEADS, _SIZE)
     return device_seconds(lambda: attention.attend(query, keys, values, Scoring(_SIZE**-0.5)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import IS_INTERPRETED, KERNEL_DEVICE, runs_kernels
-from tokenrail.kernels.attention import PlainAttention, Scoring, Span
+from tokenrail.kernels.attention import PlainAttention, Scoring, Span, Spans
 from tokenrail.kernels.cuda import tiles
 
 # Heads, key heads, key size and value size, and how scores are made.
@@ -88,7 +88,7 @@ def assert_agrees(make_attention, device, layer, dtype, lengths, prefixes=None):
 def paged(spans, for_graph=True, **options):
     from tokenrail.kernels.cuda.attention import PagedAttention
 
-    layout, plan = tiles.plan(spans, for_graph=for_graph, **options)
+    layout, plan = tiles.plan(Spans.of(spans), for_graph=for_graph, **options)
     return PagedAttention(layout, torch.from_numpy(plan).to(KERNEL_DEVICE))
 
 
@@ -119,7 +119,7 @@ def test_one_long_row_among_short_ones():
 @pytest.mark.parametrize("layer", ["grouped", "window", "sinks"] if IS_INTERPRETED else LAYERS)
 def test_shared_prefixes(layer, dtype):
     def attention(spans):
-        assert tiles.plan(spans, for_graph=True, least_saving=0)[0].shared
+        assert tiles.plan(Spans.of(spans), for_graph=True, least_saving=0)[0].shared
         return paged(spans, least_saving=0)
 
     # The first group has a row that is split, and more queries than one tile holds.
@@ -137,7 +137,7 @@ def test_shared_prefixes(layer, dtype):
 )
 def test_long_prompts(layer, lengths, monkeypatch):
     def attention(spans):
-        assert tiles.plan(spans, for_graph=False)[0].prompts
+        assert tiles.plan(Spans.of(spans), for_graph=False)[0].prompts
         return paged(spans, for_graph=False)
 
     monkeypatch.setattr(tiles, "_LONG_PROMPT", 64)
@@ -155,8 +155,8 @@ def test_any_pass_fits_the_layout_of_its_size():
             Span(np.full(new + random.integers(longest), random.integers(12), np.int32), new)
             for new in news
         ]
-        needed, _ = tiles.plan(spans, for_graph=False)
-        layout, plan = tiles.plan(spans, for_graph=True)
+        needed, _ = tiles.plan(Spans.of(spans), for_graph=False)
+        layout, plan = tiles.plan(Spans.of(spans), for_graph=True)
         assert all(map(operator.le, needed[:4], layout[:4]))
         lists = plan[: sum(layout[:3]) * len(tiles.Item._fields)].reshape(sum(layout[:3]), -1)
         items = [tiles.Item(*each) for each in lists[layout.shared :]]

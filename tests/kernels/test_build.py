@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.kernels.launches import MODULES, build, recorded_launches, resources
-from tokenrail.kernels.attention import Scoring, Span
+from tokenrail.kernels.attention import Scoring, Span, Spans
 from tokenrail.kernels.cuda import tiles
 from tokenrail.kernels.options import GREEDY
 
@@ -24,7 +24,7 @@ def empty(*shape, dtype=torch.bfloat16):
 def attend(heads, key_heads, key_size, value_size, dtype=torch.bfloat16, **scoring):
     from tokenrail.kernels.cuda.attention import PagedAttention
 
-    layout, plan = tiles.plan([Span(np.zeros(9000, np.int32), 32)] * 2, for_graph=True)
+    layout, plan = tiles.plan(Spans.of([Span(np.zeros(9000, np.int32), 32)] * 2), for_graph=True)
     assert layout.shared and layout.wide and layout.narrow
     attention = PagedAttention(layout, torch.from_numpy(plan).to("meta"))
     caches = [empty(64, key_heads, size, dtype=dtype) for size in (key_size, value_size)]

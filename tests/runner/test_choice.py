@@ -14,7 +14,7 @@ def errors_in(caplog):
 
 
 def test_a_fault_of_ours_is_logged_with_its_traceback(monkeypatch, caplog):
-    monkeypatch.setattr("tokenrail.runner.packed.runner.spans_of", None)
+    monkeypatch.setattr("tokenrail.runner.packed.runner.PlainAttention", None)
     llm = LLM(tiny_model(vocab_size=512), tokenizer=BYTES)
     assert isinstance(llm._engine.runner, PaddedRunner) and errors_in(caplog) == [TypeError]
 
@@ -36,6 +36,6 @@ def test_a_lack_of_memory_is_raised(monkeypatch):
     def run_out(*_):
         raise MemoryError
 
-    monkeypatch.setattr("tokenrail.runner.packed.runner.spans_of", run_out)
+    monkeypatch.setattr("tokenrail.runner.packed.runner.PlainAttention", run_out)
     with pytest.raises(MemoryError):
         LLM(tiny_model(vocab_size=512), tokenizer=BYTES)

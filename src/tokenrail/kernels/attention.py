@@ -4,7 +4,8 @@ Queries are `[tokens, heads, size]`, one sequence after another. A layer's cache
 of `[cells, key heads, size]`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,36 @@ class Span(NamedTuple):
 
     cells: np.ndarray
     new: int
+
+
+@dataclass(frozen=True)
+class Spans:
+    """All the sequences of a pass, as arrays: their cells end to end, and each one's counts."""
+
+    cells: np.ndarray
+    lengths: np.ndarray
+    news: np.ndarray
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Spans":
+        tables, news = zip(*spans, strict=True)
+        lengths = np.array(list(map(len, tables)))
+        return cls(np.concatenate(tables, dtype=np.int32), lengths, np.array(news, np.int64))
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each sequence begins in `cells`."""
+        return self.lengths.cumsum() - self.lengths
+
+    def plus(self, span: Span) -> "Spans":
+        lengths, news = np.append(self.lengths, len(span.cells)), np.append(self.news, span.new)
+        return Spans(np.append(self.cells, span.cells), lengths, news)
+
+    def __iter__(self) -> Iterator[Span]:
+        start = 0
+        for length, new in zip(self.lengths.tolist(), self.news.tolist(), strict=True):
+            yield Span(self.cells[start : start + length], new)
+            start += length
 
 
 class Scoring(NamedTuple):
@@ -95,8 +126,8 @@ def _in_pieces(span: Span) -> Iterator[Span]:
 class PlainAttention:
     """One pass's attention, for any device. It copies the keys and values that it reads."""
 
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
-        spans = [piece for span in spans for piece in _in_pieces(span)]
+    def __init__(self, whole: Iterable[Span], device: torch.device) -> None:
+        spans = [piece for span in whole for piece in _in_pieces(span)]
         positions = np.concatenate(
             [np.arange(len(cells) - new, len(cells)) for cells, new in spans]
         )

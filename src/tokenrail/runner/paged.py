@@ -2,7 +2,8 @@
 
 These hold between any two calls:
 
-- A slot's `state[i]` is the cell of its `tokens[i]`, and the two are equally long.
+- A slot's `state[i]` is the cell of its `tokens[i]`, and the two are equally long. It is an
+  `array`, which grows by a few cells far sooner than one of numpy's.
 - `_users[cell]` counts the slots that list the cell, and the prefix tree if that does. The cells
   with no user are those in `_free`. Their count is already 1, for the slot that will take them.
 - An open slot holds the part of its prompt that it took from the tree or gave to it.
@@ -13,11 +14,13 @@ These hold between any two calls:
 """
 
 import operator
-from collections.abc import Iterator
+from array import array
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from tokenrail.kernels.attention import Spans
 from tokenrail.runner.base import Runner, Slot, Work
 from tokenrail.runner.prefixes import PrefixTree
 
@@ -35,8 +38,8 @@ class PagedRunner(Runner):
         super().__init__()
         self.device = device
         self._users = np.ones(1, np.int32)
-        # A stack. Its first `_free_count` cells are free, and the last of those goes first.
-        self._free, self._free_count = np.zeros(1, np.int32), 0
+        # A stack.
+        self._free = array("i")
         self._prefixes = PrefixTree()
 
     @property
@@ -46,7 +49,7 @@ class PagedRunner(Runner):
 
     @property
     def cells_in_use(self) -> int:
-        return self.cells - self._free_count - 1
+        return self.cells - len(self._free) - 1
 
     def shares_cells(self, length: int) -> bool:
         return True
@@ -56,14 +59,14 @@ class PagedRunner(Runner):
 
     def open(self, prompt: list[int], *shared_lengths: int) -> Slot:
         slot = Slot([], None)
-        slot.state = self._prefixes.hold_match(slot, np.array(prompt[:-1], np.int32))
-        slot.tokens = prompt[: len(slot.state)]
-        self._users[slot.state] += 1
+        cells = self._prefixes.hold_match(slot, np.array(prompt[:-1], np.int32))
+        slot.tokens, slot.state = prompt[: len(cells)], array("i", cells.tobytes())
+        self._users[cells] += 1
         return slot
 
     def share_prefix(self, slot: Slot, length: int) -> None:
         tokens = np.array(slot.tokens[:length], np.int32)
-        self._users[self._prefixes.add(slot, tokens, slot.state[:length])] += 1
+        self._users[self._prefixes.add(slot, tokens, _in_numpy(slot.state[:length]))] += 1
 
     def close(self, slot: Slot) -> None:
         super().close(slot)
@@ -82,15 +85,15 @@ class PagedRunner(Runner):
     def reset(self) -> None:
         self._prefixes = PrefixTree()
         self._users[:] = 1
-        self._free, self._free_count = np.arange(self.cells, dtype=np.int32)[::-1], self.cells - 1
+        self._free = array("i", range(1, self.cells))
         super().reset()
 
     def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
         super().queue(slot, tokens, wanted)
-        while self._free_count < len(tokens):
+        while (left := len(self._free) - len(tokens)) < 0:
             self._free_some(len(tokens))
-        end, self._free_count = self._free_count, self._free_count - len(tokens)
-        slot.state = np.concatenate((slot.state, self._free[self._free_count : end][::-1]))
+        slot.state += self._free[left:]
+        del self._free[left:]
 
     def _free_some(self, wanted: int) -> None:
         """Drop an old prompt if the cache is full, and else make the cache larger."""
@@ -98,29 +101,51 @@ class PagedRunner(Runner):
         if is_full and (idle := self._prefixes.idle_leaves):
             return self._release(self._prefixes.drop(min(idle, key=_LAST_USED)))
         # Only a request that is too large to share the cache takes it past its capacity.
-        room = max(self.capacity - self.cells, wanted - self._free_count)
+        room = max(self.capacity - self.cells, wanted - len(self._free))
         added = max(min(self.cells // 2, room), _FIRST_CELLS)
-        fresh = np.arange(self.cells, self.cells + added, dtype=np.int32)
-        self._free, self._free_count = np.append(fresh[::-1], self._free), self._free_count + added
+        self._free[:0] = array("i", range(self.cells, self.cells + added))
         self._users = np.append(self._users, np.ones(added, np.int32))
 
     def rewind(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens):
             super().rewind(slot, length)
-            self._release(slot.state[length:])
-            slot.state = slot.state[:length]
+            self._release(_in_numpy(slot.state[length:]))
+            del slot.state[length:]
 
     def _release(self, cells: np.ndarray) -> None:
         users = self._users[cells]
         self._users[cells] = np.maximum(users - 1, 1)
-        freed, start = cells[users == 1], self._free_count
-        self._free_count += len(freed)
-        self._free[start : self._free_count] = freed[::-1]
+        self._free.frombytes(cells[users == 1].tobytes())
 
 
-def wanted_rows(queued: list[Work]) -> Iterator[int]:
-    """Yield where the wanted positions lie among the tokens of a pass."""
-    offset = 0
-    for slot, start, wanted in queued:
-        yield from (offset + position - start for position in wanted)
-        offset += len(slot.tokens) - start
+def _in_numpy(cells: "array[int] | bytearray") -> np.ndarray:
+    return np.frombuffer(cells, np.int32)
+
+
+class PassArrays(NamedTuple):
+    """A pass's work, as arrays."""
+
+    spans: Spans
+    # For each new token: its id, its position and its cell.
+    tokens: np.ndarray
+    positions: np.ndarray
+    cells: np.ndarray
+    # Which of the new tokens need logits.
+    wanted: np.ndarray
+
+    @classmethod
+    def of(cls, queued: list[Work]) -> "PassArrays":
+        tokens: list[int] = []
+        wanted, tables, olds = [], [], []
+        for slot, start, positions in queued:
+            for position in positions:
+                wanted.append(len(tokens) + position - start)
+            tokens += slot.tokens[start:]
+            tables.append(slot.state)
+            olds.append(start)
+        lengths = np.array(list(map(len, tables)))
+        # A kernel that is compiled for arrays that it may write to takes no other.
+        spans = Spans(_in_numpy(bytearray().join(tables)), lengths, lengths - olds)
+        places = np.arange(len(tokens)) + (lengths - spans.news.cumsum()).repeat(spans.news)
+        cells = spans.cells[spans.starts.repeat(spans.news) + places]
+        return cls(spans, np.array(tokens, np.int64), places, cells, np.array(wanted, np.int64))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from tokenrail.kernels import pytorch
-from tokenrail.kernels.attention import AttentionShape, PlainAttention, Scoring, Span
+from tokenrail.kernels.attention import AttentionShape, PlainAttention, Scoring, Span, Spans
 from tokenrail.kernels.cuda import layers, sampler, tiles
 from tokenrail.kernels.cuda.attention import PagedAttention
 from tokenrail.kernels.options import GREEDY, parse_options
@@ -118,7 +118,7 @@ def attention_works(device: torch.device, shape: AttentionShape) -> None:
         )
         return attention.attend(to(query), keys, values, scoring)
 
-    layout, plan = tiles.plan(spans, for_graph=False, least_saving=0)
+    layout, plan = tiles.plan(Spans.of(spans), for_graph=False, least_saving=0)
     paged = PagedAttention(layout, torch.from_numpy(plan).to(device))
     _require_close(
         result(paged, lambda tensor: tensor.to(device, copy=True)),

@@ -11,12 +11,13 @@ A narrow or shared tile with many keys is split into parts, and an item is one p
 several parts has a slot for the result of each, and its last narrow part to finish merges them.
 """
 
-import itertools
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenrail.kernels.attention import Span
+from tokenrail.jit import entry_point
+from tokenrail.kernels.attention import Span, Spans
 from tokenrail.kernels.cuda.launch import blocks_in
 from tokenrail.kernels.sharing import SharedPrefix, shared_prefixes
 
@@ -63,6 +64,10 @@ class Member(NamedTuple):
     slot: int
 
 
+# A list of either is an array of these. The device waits for the plan, so its loops are compiled.
+_ITEM, _MEMBER = (np.dtype([(name, np.int32) for name in kind._fields]) for kind in (Item, Member))
+
+
 class Prompt(NamedTuple):
     """A sequence that torch's kernel may take. Its table is padded to `padded` cells."""
 
@@ -85,51 +90,82 @@ class Layout(NamedTuple):
 
 
 def plan(
-    spans: list[Span], *, for_graph: bool, least_saving: int = _LEAST_SAVING
+    spans: Spans, *, for_graph: bool, least_saving: int = _LEAST_SAVING
 ) -> tuple[Layout, np.ndarray]:
     """Lay out a pass's three lists, and then its tables, as one int32 array.
 
     For a graph the lists are padded, so that the layout depends only on the number of tokens and
     on whether a prefix is shared.
     """
-    tables: list[np.ndarray] = []
     prompts: list[Prompt] = []
-    of_prompts: list[Item] = []
-    wide: list[Item] = []
-    narrow: list[Item] = []
-    # The cached cells of each narrow tile's sequence.
-    cached: list[np.ndarray] = []
-    row = table = 0
-    for cells, new in spans:
-        old = len(cells) - new
-        tiles, size = (narrow, NARROW) if new <= _MOST_NARROW_TOKENS else (wide, WIDE)
-        if not for_graph and new >= max(_LONG_PROMPT, 8 * old):
-            cells = np.pad(cells, (0, -len(cells) % _PROMPT_STEP), "edge")
-            prompts.append(Prompt(row, old, new, table, len(cells)))
-            tiles = of_prompts
-        for done in range(0, new, size):
-            tiles.append(Item(row + done, min(size, new - done), table, old + done))
-            if tiles is narrow:
-                cached.append(cells[:old])
-        tables.append(cells)
-        row, table = row + new, table + len(cells)
-
-    groups = shared_prefixes(cached, _SHORTEST_PART)
+    olds = spans.lengths - spans.news
+    if not for_graph and spans.news.max() >= _LONG_PROMPT:
+        spans, prompts = _with_prompts_padded(spans)
+    wide, narrow, long_cached = _cut(spans.lengths, olds, spans.news)
+    if prompts:
+        is_other = ~np.isin(wide["table"], [prompt.table for prompt in prompts])
+        wide = wide[is_other.argsort(kind="stable")]
+    groups = _groups(spans, olds, narrow) if long_cached > least_saving else []
     if sum(group.saving for group in groups) < least_saving:
         groups = []
     prefix_parts = _prefix_parts(groups, narrow)
     for group, parts in zip(groups, prefix_parts, strict=True):
-        for index in group.members:
-            narrow[index] = Item(*narrow[index][:4], first_key=group.length, slots=1 + parts)
-    slots = _split(narrow)
-    shared, members = _shared_items(groups, prefix_parts, narrow, table)
-    lists = [shared, _longest_first(of_prompts) + _longest_first(wide), _parts_of(narrow)]
+        narrow["first_key"][group.members], narrow["slots"][group.members] = group.length, 1 + parts
+    parts_of_narrow, slots = _split(narrow, _SHARES)
+    shared, members = _shared_items(groups, prefix_parts, narrow, len(spans.cells))
+    lists = [shared, wide, parts_of_narrow]
     if for_graph:
-        layout = _largest_layout(row, bool(groups))
+        layout = _largest_layout(int(spans.news.sum()), bool(groups))
     else:
-        layout = Layout(len(lists[0]), len(lists[1]), len(lists[2]), slots, tuple(prompts))
-    pieces = map(_flattened, lists, layout[:3])
-    return layout, np.concatenate([*pieces, *tables, members], dtype=np.int32)
+        layout = Layout(len(shared), len(wide), len(parts_of_narrow), slots, tuple(prompts))
+    pieces = [
+        used.tobytes().ljust(length * _ITEM.itemsize, b"\0")
+        for used, length in zip(lists, layout[:3], strict=True)
+    ]
+    return layout, np.frombuffer(bytearray().join([*pieces, spans.cells.data, *members]), np.int32)
+
+
+def _with_prompts_padded(spans: Spans) -> tuple[Spans, list[Prompt]]:
+    """Find the sequences that torch's kernel may take, and pad their tables."""
+    padded, prompts, row, table = [], [], 0, 0
+    for cells, new in spans:
+        if new >= max(_LONG_PROMPT, 8 * (old := len(cells) - new)):
+            cells = np.pad(cells, (0, -len(cells) % _PROMPT_STEP), "edge")
+            prompts.append(Prompt(row, old, new, table, len(cells)))
+        padded.append(Span(cells, new))
+        row, table = row + new, table + len(cells)
+    return Spans.of(padded), prompts
+
+
+@functools.partial(entry_point, releases_gil=False)
+def _cut(sizes: np.ndarray, olds: np.ndarray, news: np.ndarray) -> tuple[Any, Any, int]:
+    """Cut the sequences' queries into wide tiles, the longest first, and narrow ones.
+
+    `sizes` are those of their tables. Also returns how many cached keys the narrow tiles could
+    share at most.
+    """
+    wide, narrow = np.zeros(news.sum() // WIDE + len(news), _ITEM), np.zeros(news.sum(), _ITEM)
+    wides = narrows = row = table = long_cached = 0
+    for index in range(len(news)):
+        old, new = olds[index], news[index]
+        is_narrow = new <= _MOST_NARROW_TOKENS
+        width = NARROW if is_narrow else WIDE
+        for done in range(0, new, width):
+            tile = narrow[narrows] if is_narrow else wide[wides]
+            tile.row, tile.queries = row + done, min(width, new - done)
+            tile.table, tile.position, tile.parts, tile.slots = table, old + done, 1, 1
+            wides, narrows = wides + (not is_narrow), narrows + is_narrow
+            long_cached += old if is_narrow and old >= _SHORTEST_PART else 0
+        row, table = row + new, table + sizes[index]
+    order = np.argsort(-wide[:wides]["position"].astype(np.float64), kind="mergesort")
+    return wide[order], narrow[:narrows], long_cached
+
+
+def _groups(spans: Spans, olds: np.ndarray, narrow: np.ndarray) -> list[SharedPrefix]:
+    """Group the narrow tiles by the prefixes that their sequences have cached."""
+    ends = narrow["table"] + olds[spans.starts.searchsorted(narrow["table"])]
+    bounds = zip(narrow["table"].tolist(), ends.tolist(), strict=True)
+    return shared_prefixes([spans.cells[start:end] for start, end in bounds], _SHORTEST_PART)
 
 
 def _largest_layout(tokens: int, has_shared: bool) -> Layout:
@@ -143,65 +179,59 @@ def _largest_layout(tokens: int, has_shared: bool) -> Layout:
     return Layout(tokens // 2 + _SHARES, wide, tokens + _SHARES, slots)
 
 
-def _prefix_parts(groups: list[SharedPrefix], narrow: list[Item]) -> list[int]:
+def _prefix_parts(groups: list[SharedPrefix], narrow: np.ndarray) -> list[int]:
     """Choose how many parts each group's prefix is split into."""
     work = sum(
-        group.length * blocks_in(sum(narrow[i].queries for i in group.members), _SHARED_QUERIES)
+        group.length * blocks_in(int(narrow["queries"][group.members].sum()), _SHARED_QUERIES)
         for group in groups
     )
     longest = max(_SHORTEST_PART, blocks_in(work, _SHARES))
     return [blocks_in(group.length, longest) for group in groups]
 
 
-def _split(narrow: list[Item]) -> int:
-    """Give each tile its number of parts and its slots. Return the number of all slots."""
-    lengths = [tile.position + tile.queries - tile.first_key for tile in narrow]
-    longest, slot = max(_SHORTEST_PART, blocks_in(sum(lengths), _SHARES)), 0
-    for index, (tile, length) in enumerate(zip(narrow, lengths, strict=True)):
-        if length > longest or tile.slots > 1:
-            parts = blocks_in(length, longest)
-            narrow[index] = tile = Item(*tile[:6], parts, slot, tile.slots - 1 + parts)
-            slot += tile.queries * tile.slots
-    return slot
+@functools.partial(entry_point, releases_gil=False)
+def _split(narrow: Any, shares: int) -> tuple[np.ndarray, int]:
+    """Give each tile its number of parts and its slots. Return the parts, and how many slots.
+
+    The longest work starts first, so that none of it is left running alone at the end.
+    """
+    keys = slots = count = 0
+    for tile in narrow:
+        keys += tile.position + tile.queries - tile.first_key
+    longest, work = max(_SHORTEST_PART, -(-keys // shares)), np.empty(len(narrow))
+    for index in range(len(narrow)):
+        tile = narrow[index]
+        tile.parts = -(-(tile.position + tile.queries - tile.first_key) // longest)
+        tile.slots += tile.parts - 1
+        if tile.slots > 1:
+            tile.slot, slots = slots, slots + tile.queries * tile.slots
+        work[index], count = (tile.position - tile.first_key) / tile.parts, count + tile.parts
+    items, count = np.empty(count, _ITEM), 0
+    for index in np.argsort(-work, kind="mergesort"):
+        for part in range(narrow[index].parts):
+            items[count] = narrow[index]
+            items[count].part, count = part, count + 1
+    return items, slots
 
 
 def _shared_items(
-    groups: list[SharedPrefix], prefix_parts: list[int], narrow: list[Item], start: int
-) -> tuple[list[Item], np.ndarray]:
+    groups: list[SharedPrefix], prefix_parts: list[int], narrow: np.ndarray, start: int
+) -> tuple[np.ndarray, list[bytes]]:
     """List the shared tiles' items, and their members, which will lie at `start` in the tables."""
     items: list[Item] = []
-    members: list[Member] = []
+    every: list[bytes] = []
     for group, parts in zip(groups, prefix_parts, strict=True):
-        tiles, first = [narrow[index] for index in group.members], len(members)
-        members += [
-            Member(tile.row + i, tile.position + i, tile.slot + i * tile.slots + tile.parts)
-            for tile in tiles
-            for i in range(tile.queries)
-        ]
-        for done in range(first, len(members), WIDE):
+        counts = narrow["queries"][group.members]
+        tiles, members = narrow[group.members].repeat(counts), np.empty(counts.sum(), _MEMBER)
+        queries = np.arange(len(tiles)) - (counts.cumsum() - counts).repeat(counts)
+        members["row"], members["position"] = tiles["row"] + queries, tiles["position"] + queries
+        members["slot"] = tiles["slot"] + queries * tiles["slots"] + tiles["parts"]
+        for done in range(0, len(members), WIDE):
             place, count = start + done * len(Member._fields), min(WIDE, len(members) - done)
             items += [
-                Item(place, count, tiles[0].table, group.length, 0, part, parts)
+                Item(place, count, tiles["table"][0], group.length, 0, part, parts)
                 for part in range(parts)
             ]
-    return items, np.fromiter(itertools.chain.from_iterable(members), np.int32)
-
-
-def _longest_first(tiles: list[Item]) -> list[Item]:
-    """Start the longest work first, so that none of it is left running alone at the end."""
-    return sorted(tiles, key=lambda tile: (tile.first_key - tile.position) / tile.parts)
-
-
-def _parts_of(narrow: list[Item]) -> list[Item]:
-    items = []
-    for tile in _longest_first(narrow):
-        items.append(tile)
-        items += [Item(*tile[:5], part, *tile[6:]) for part in range(1, tile.parts)]
-    return items
-
-
-def _flattened(items: list[Item], length: int) -> np.ndarray:
-    numbers = np.zeros(length * len(Item._fields), np.int32)
-    used = np.fromiter(itertools.chain.from_iterable(items), np.int32)
-    numbers[: len(used)] = used
-    return numbers
+        every.append(members.tobytes())
+        start += len(members) * len(Member._fields)
+    return np.array(items, _ITEM), every

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import torch
 
+from tokenrail.kernels.attention import Spans
 from tokenrail.kernels.cpu import attention, dots
 from tokenrail.kernels.cpu import decoder as kernel
 from tokenrail.kernels.cpu.formats import PANEL
@@ -14,7 +15,7 @@ from tokenrail.kernels.cpu.processor import HAS_FLOAT16
 from tokenrail.kernels.cpu.threads import current_pool
 from tokenrail.kernels.sharing import shared_prefixes
 from tokenrail.runner.base import Slot, Work
-from tokenrail.runner.paged import PagedRunner, wanted_rows
+from tokenrail.runner.paged import PagedRunner, PassArrays
 from tokenrail.weights.decoder import Decoder
 from tokenrail.weights.kernel_weights import KernelWeights
 
@@ -103,24 +104,18 @@ class FusedRunner(PagedRunner):
         return tables
 
     def _forward(self, queued: list[Work]) -> torch.Tensor:
-        tokens = np.array([token for slot, start, _ in queued for token in slot.tokens[start:]])
-        wanted = np.fromiter(wanted_rows(queued), np.int64)
+        spans, tokens, positions, cells, wanted = PassArrays.of(queued)
         self._make_room(len(tokens), len(wanted))
-        lengths = np.array([len(work.slot.tokens) for work in queued])
-        news = lengths - [work.start for work in queued]
-        positions = np.arange(len(tokens)) + (lengths - news.cumsum()).repeat(news)
-        tables = np.concatenate([work.slot.state for work in queued])
-        table_starts = (lengths.cumsum() - lengths).repeat(news)
-        cos_sin = self._rope_tables(positions, lengths.repeat(news))
+        cos_sin = self._rope_tables(positions, spans.lengths.repeat(spans.news))
         embedded = self._weights.embedding.rows(tokens).ravel()
         np.multiply(embedded, self._embedding_scale, out=self._work.numpy()[0, : len(embedded)])
         first, stride = self._work.data_ptr(), 4 * self._work.shape[1]
-        grouped = _grouped_tokens(queued, news, positions, table_starts)
+        grouped = _grouped_tokens(spans, positions)
         kernel.forward(
             current_pool(),
             self._weights.model,
             self._weights.layers,
-            (grouped, tables[table_starts + positions], tables, cos_sin, wanted),
+            (grouped, cells, spans.cells, cos_sin, wanted),
             (first, first + stride, first + 2 * stride, first + 3 * stride),
             self._logits.data_ptr(),
         )
@@ -130,17 +125,16 @@ class FusedRunner(PagedRunner):
         return logits
 
 
-def _grouped_tokens(
-    queued: list[Work], news: np.ndarray, positions: np.ndarray, table_starts: np.ndarray
-) -> np.ndarray:
+def _grouped_tokens(spans: Spans, positions: np.ndarray) -> np.ndarray:
     """Describe a pass's tokens for the attention, with those that share a prefix together."""
-    groups, shared = np.arange(len(queued)), np.zeros(len(queued), np.int64)
-    cached = [slot.state[:start] for slot, start, _ in queued]
+    news = spans.news
+    groups, shared = np.arange(len(news)), np.zeros(len(news), np.int64)
+    cached = [cells[: len(cells) - new] for cells, new in spans]
     for length, members in shared_prefixes(cached, attention.BLOCK):
         groups[members], shared[members] = members[0], length
     tokens = np.empty(len(positions), attention.TOKEN)
     tokens["row"], tokens["position"] = np.arange(len(positions)), positions
-    tokens["table"] = table_starts
+    tokens["table"] = spans.starts.repeat(news)
     tokens["group"], tokens["shared"] = groups.repeat(news), shared.repeat(news)
     return tokens[tokens["group"].argsort(kind="stable")]
 

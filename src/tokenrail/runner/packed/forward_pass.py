@@ -2,6 +2,7 @@
 
 import contextvars
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class Pass:
     """
 
     def __init__(
-        self, cache: CellCache, attention: Any, cells: torch.Tensor, spans: list[Span]
+        self, cache: CellCache, attention: Any, cells: torch.Tensor, spans: Iterable[Span]
     ) -> None:
         self._cache, self._attention, self._cells, self.spans = cache, attention, cells, spans
         self._layers = 0

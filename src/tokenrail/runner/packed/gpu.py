@@ -7,6 +7,7 @@ array, so sequences of any lengths, with any number of new tokens each, share a 
 import bisect
 import functools
 import weakref
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ from tokenrail.runner.base import Work
 from tokenrail.runner.packed.graphs import Graphs
 from tokenrail.runner.packed.hybrid import HybridRunner
 from tokenrail.runner.packed.model import PackedModel
-from tokenrail.runner.packed.runner import PackedRunner, inputs_of, spans_of
+from tokenrail.runner.packed.runner import PackedRunner
+from tokenrail.runner.paged import PassArrays
 
 # The tokens of a graph. Small passes wait for the weights, so padding them is almost free. Past
 # the largest, the device has so much to do that the host keeps ahead of it without a graph.
@@ -51,9 +53,9 @@ class GpuRunner(PackedRunner):
         if self._cache.cells < self.cells:
             self._cache.grow(max(min(2 * self._cache.cells, self.capacity), self.cells))
             self.graphs.clear()
-        spans, inputs = spans_of(queued), inputs_of(queued)
+        spans, *inputs = PassArrays.of(queued)
         tokens, rows = len(inputs[0]), len(inputs[3])
-        is_dense = all(len(span.cells) <= self._model.dense_up_to for span in spans)
+        is_dense = inputs[1].max() < self._model.dense_up_to
         if not (self.graphs.is_on and is_dense and tokens <= SIZES[-1] and rows <= _ROWS[-1]):
             layout, plan = tiles.plan(spans, for_graph=False)
             array = upload(_as_array(inputs, tokens, rows, plan), self.device)
@@ -62,7 +64,7 @@ class GpuRunner(PackedRunner):
         padded_rows = min(size, _ROWS[bisect.bisect_left(_ROWS, rows)])
         if padding := size - tokens:
             # The padding is one more sequence, which lives in cell 0. So it computes no NaN.
-            spans.append(Span(np.zeros(padding, np.int32), padding))
+            spans = spans.plus(Span(np.zeros(padding, np.int32), padding))
         layout, plan = tiles.plan(spans, for_graph=True)
         shape = size, padded_rows, layout
         # A graph serves any spans, so it is given none. The runner is held weakly, as the graphs
@@ -71,7 +73,7 @@ class GpuRunner(PackedRunner):
         return self.graphs.run(shape, _as_array(inputs, size, padded_rows, plan), call)[:rows]
 
     def _call(
-        self, size: int, rows: int, layout: tiles.Layout, spans: list[Span], array: torch.Tensor
+        self, size: int, rows: int, layout: tiles.Layout, spans: Iterable[Span], array: torch.Tensor
     ) -> torch.Tensor:
         end = 3 * size + rows
         tokens, positions, cells, wanted = array[:end].long().split([size, size, size, rows])
@@ -86,7 +88,7 @@ class HybridGpuRunner(GpuRunner, HybridRunner):
     lookup_batch_size = 0
 
 
-def _as_array(inputs: list[list[int]], size: int, rows: int, plan: np.ndarray) -> np.ndarray:
+def _as_array(inputs: list[np.ndarray], size: int, rows: int, plan: np.ndarray) -> np.ndarray:
     """Join a pass's inputs, padded to `size` tokens and `rows` logits, and its attention plan."""
     head = np.zeros(3 * size + rows, np.int32)
     for index, values in enumerate(inputs):

@@ -6,6 +6,7 @@ a state for it.
 """
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -137,7 +138,7 @@ class HybridRunner(PackedRunner):
         super().reset()
         self._histories, self._segments, self._rows = {}, [], 0
 
-    def _new_pass(self, attention: object, cells: torch.Tensor, spans: list[Span]) -> Pass:
+    def _new_pass(self, attention: object, cells: torch.Tensor, spans: Iterable[Span]) -> Pass:
         this = super()._new_pass(attention, cells, spans)
         this.rounds, self._segments, self._rows = rounds_of(self._segments, self.device), [], 0
         return this

@@ -1,5 +1,7 @@
 """The stock layers on any device, with all sequences' tokens packed into one row."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -8,7 +10,7 @@ from tokenrail.kernels.transfer import upload
 from tokenrail.runner.base import Work
 from tokenrail.runner.packed.forward_pass import CellCache, Pass
 from tokenrail.runner.packed.model import PackedModel
-from tokenrail.runner.paged import PagedRunner, wanted_rows
+from tokenrail.runner.paged import PagedRunner, PassArrays
 
 
 class PackedRunner(PagedRunner):
@@ -32,29 +34,13 @@ class PackedRunner(PagedRunner):
     def _forward(self, queued: list[Work]) -> torch.Tensor:
         if self._cache.cells < self.cells:
             self._cache.grow(self.cells)
-        spans, inputs = spans_of(queued), inputs_of(queued)
-        joined = upload(np.array([value for each in inputs for value in each]), self.device)
+        spans, *inputs = PassArrays.of(queued)
+        joined = upload(np.concatenate(inputs), self.device)
         tokens, positions, cells, rows = joined.split([len(each) for each in inputs])
         this = self._new_pass(PlainAttention(spans, self.device), cells, spans)
         return self._model(tokens, positions, rows, this)
 
-    def _new_pass(self, attention: object, cells: torch.Tensor, spans: list[Span]) -> Pass:
+    def _new_pass(self, attention: object, cells: torch.Tensor, spans: Iterable[Span]) -> Pass:
         this = Pass(self._cache, attention, cells, spans)
         this.is_trial, this.shapes = self._is_on_trial, self.attention_shapes
         return this
-
-
-def spans_of(queued: list[Work]) -> list[Span]:
-    return [Span(slot.state, len(slot.tokens) - start) for slot, start, _ in queued]
-
-
-def inputs_of(queued: list[Work]) -> list[list[int]]:
-    """List a pass's new tokens, their positions, their cells, and the rows that need logits."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    cells: list[int] = []
-    for slot, start, _ in queued:
-        tokens += slot.tokens[start:]
-        positions += range(start, len(slot.tokens))
-        cells += slot.state[start:].tolist()
-    return [tokens, positions, cells, list(wanted_rows(queued))]
