@@ -32,5 +32,6 @@ def slow_masks(monkeypatch):
 
     monkeypatch.setattr(Cursor, "fill", slow_fill)
     monkeypatch.setattr(Cursor, "known_mask", lambda cursor: None)
+    monkeypatch.setattr(Cursor, "takes_steps", False)
     yield slow
     slow.release.set()

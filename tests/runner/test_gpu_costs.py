@@ -98,6 +98,7 @@ def decode_step(llm, monkeypatch, lengths, options, knows_masks=True, prefix=())
         patch.setattr(Cursor, "fill", noted_fill)
         if not knows_masks:
             patch.setattr(Cursor, "known_mask", lambda cursor: None)
+            patch.setattr(Cursor, "takes_steps", False)
         prompts = [[*prefix] + [100 + row] * length for row, length in enumerate(lengths)]
         results = llm.generate(prompts, constraint=Regex("[a-z]+"), max_tokens=2, **options)
     assert [result.outputs[0].text for result in results] == ["aa"] * len(lengths)

@@ -15,7 +15,7 @@ from tokenrail.cursor.mask_source import Follower, MaskSource
 from tokenrail.cursor.options import HEALING_SURCHARGE, UNLIMITED, CursorOptions
 from tokenrail.cursor.parse import Parse
 from tokenrail.cursor.rescue import Rescuer, Rewrite
-from tokenrail.cursor.states import ENTRY_BYTES, StateTable, Step
+from tokenrail.cursor.states import ENTRY_BYTES, ParserState, StateTable, Step
 from tokenrail.grammar import limits
 from tokenrail.grammar.core import completion
 from tokenrail.grammar.core.completion import Effort
@@ -103,7 +103,7 @@ class Cursor:
         # Whether its masks are those of its states, far from the budget.
         self._has_plain_masks = source is None
         # Whether its forced tokens are too, and other outputs are likely to meet them again.
-        self.takes_steps = not (
+        self._has_plain_steps = not (
             source
             or mode is not Mode.FREE
             or options.thinking_budget is not None
@@ -363,21 +363,20 @@ class Cursor:
         jump = options.jumper.jump_once if self._recognizer.scope else options.jumper.jump
         return jump(previous, forced, next_bytes) if forced else NO_JUMP
 
-    def take_step(self, token: int) -> Step | None:
-        """Take `token` and all that it forces, if the state's table has them and room is left.
+    @property
+    def state(self) -> ParserState:
+        return self._parse.state
 
-        It takes no real work. Only a cursor that `takes_steps` may be asked.
-        """
-        step = self._parse.state.steps.get(token)
-        if step is None or len(step.tokens) >= self.room:
-            return None
-        if step.is_last and self._recognizer.needs_proof():
-            return None
-        if self._options.healed_size > len(self._parse.text):
-            return None
-        self._parse.take(step)
-        self.tokens += step.tokens
-        return step
+    @property
+    def takes_steps(self) -> bool:
+        """Whether its masks and forced tokens are from here on those of its states alone."""
+        is_healing = self._options.healed_size > len(self._parse.text)
+        return self._has_plain_steps and not (is_healing or self._recognizer.needs_proof())
+
+    def skip_to(self, state: ParserState, tokens: list[int]) -> None:
+        """Take the tokens of some steps, which are known to lead to `state`."""
+        self._parse.skip_to(state, list(map(self._vocabulary.token_bytes.__getitem__, tokens)))
+        self.tokens += tokens
 
     def learn_step(self, token: int) -> None:
         """Put the step of `token` into the state's table, unless it has been tried."""
@@ -385,26 +384,23 @@ class Cursor:
         start, reads = parse.state, parse.table.closures.text_reads
         if token in start.steps or token in self._vocabulary.stop_ids:
             return
-        states, jump, step = [], Jump((token,)), None
-        while jump.certain and len(states) < _LONGEST_STEP:
-            for each in jump.certain:
-                if not self.accept(each):
-                    return self.rollback(len(states))
-                states.append(parse.state)
+        jump, step = Jump((token,)), None
+        while jump.certain and len(self.tokens) - length < _LONGEST_STEP:
+            if not all(map(self.accept, jump.certain)):
+                return self.rollback(len(self.tokens) - length)
             jump = self.forced() if self.can_go_on else NO_JUMP
+        tokens = tuple(self.tokens[length:])
         if not jump.certain and parse.table.closures.text_reads == reads:
-            offset, tokens = parse.lengths[length], self.tokens[length:]
-            data = bytes(parse.text[offset:])
-            ends = [end - offset for end in parse.lengths[length + 1 :]]
+            parts = tuple(map(self._vocabulary.token_bytes.__getitem__, tokens))
             step = Step(
-                *(tuple(tokens), data, tuple(ends), tuple(states)),
+                *(tokens, parts, parse.state),
                 likely=jump.likely[0] if jump.likely else None,
                 is_last=not self.can_go_on and bool(self.forced().certain),
-                size=len(data.translate(None, BLANKS)),
-                first_size=len(data[: ends[0]].translate(None, BLANKS)),
+                size=len(b"".join(parts).translate(None, BLANKS)),
+                starts_blank=not parts[0].strip(),
             )
-        self.rollback(len(states))
-        if parse.table.has_room_for(ENTRY_BYTES * (3 + len(states))):
+        self.rollback(len(tokens))
+        if parse.table.has_room_for(ENTRY_BYTES * (2 + len(tokens) // 8)):
             start.steps[token] = step
 
     def _tokens_through(self, marker: bytes) -> tuple[int, ...]:
@@ -465,7 +461,7 @@ class Cursor:
     def _retreat(self) -> bool:
         is_out_of_room = self.room <= 0
         self._mask = self.rewrite = None
-        self._unsieved, self._has_plain_masks, self.takes_steps = -1, False, False
+        self._unsieved, self._has_plain_masks, self._has_plain_steps = -1, False, False
         if is_out_of_room and self._rescue():
             return True
         self._retreats += 1

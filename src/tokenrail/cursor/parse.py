@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import itertools
 
-from tokenrail.cursor.states import ENTRY_BYTES, ParserState, StateTable, Step
+from tokenrail.cursor.states import ENTRY_BYTES, ParserState, StateTable
 from tokenrail.errors import RequestError
 from tokenrail.grammar import limits
 from tokenrail.grammar.core import tokens
@@ -138,12 +139,12 @@ class Parse:
         if count > _KEPT_STATES and count % _KEPT_STATES:
             self._states[count - _KEPT_STATES] = None
 
-    def take(self, step: Step) -> None:
-        """Read the tokens of one of this state's steps."""
-        self.lengths += map(len(self.text).__add__, step.ends)
-        self.text += step.data
-        self._states += step.states
-        self.state, self._is_whole, self._foreseen = step.states[-1], None, _NOTHING_FORESEEN
+    def skip_to(self, state: ParserState, parts: list[bytes]) -> None:
+        """Add some tokens' bytes, which are known to lead to `state`."""
+        self.lengths += [*itertools.accumulate(map(len, parts), initial=len(self.text))][1:]
+        self.text += b"".join(parts)
+        self._states += [None] * (len(parts) - 1) + [state]
+        self.state, self._is_whole, self._foreseen = state, None, _NOTHING_FORESEEN
 
     def _after(
         self, position: Position, data: bytes, token: int | None, text: bytearray

@@ -41,17 +41,16 @@ class Step(NamedTuple):
     """A token, and all the tokens that the constraint forces after it."""
 
     tokens: tuple[int, ...]
-    data: bytes
-    # After each token: the bytes of `data` so far, and the state.
-    ends: tuple[int, ...]
-    states: tuple["ParserState", ...]
+    # What each one spells, and the state after the last.
+    parts: tuple[bytes, ...]
+    state: "ParserState"
     # A guess at the next token, from forced text that a longer token may take in.
     likely: int | None
     # Whether only the stop token can follow, and that needs no draw.
     is_last: bool
-    # How many bytes are not blank: of `data`, and of the first token.
+    # How many of its bytes are not blank, and whether all those of the first token are.
     size: int
-    first_size: int
+    starts_blank: bool
 
 
 class ParserState:

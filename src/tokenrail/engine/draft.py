@@ -3,7 +3,6 @@
 Forced tokens are drafts that are certain. Those that need no logits are written at once.
 """
 
-import enum
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +13,7 @@ from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.sequence import Sequence
 from tokenrail.engine.trace import UNKNOWN_PREFERENCE
 from tokenrail.kernels.options import NO_TOKEN
-from tokenrail.sampling.draws import DrawRow, Draws
+from tokenrail.sampling.draws import DrawRow, Draws, chance_and_kept
 from tokenrail.speculation.drafter import Question
 from tokenrail.types.results import Logprob
 
@@ -35,19 +34,13 @@ class _Place:
     kept: float = 0.0
     # Of a drawn token, among those that the mask left.
     chance: float | None = None
+    # What those two are worked out from.
+    figures: tuple[float, ...] = ()
     # Near the limit: what the model would have written without the budget.
     preferred: bytes | None = None
 
 
 _FORCED = _Place(None, True, None)
-
-
-class Progress(enum.Enum):
-    """What came of `Draft.look_up`."""
-
-    GOING_ON = "The draft is ready for the next pass."
-    ENDING = "The output needs no more passes, if it is valid. The draft is left to `commit`."
-    UNKNOWN = "Nothing has changed. The draft is left to `read` and `commit`."
 
 
 class Draft:
@@ -63,23 +56,29 @@ class Draft:
         self._places: list[_Place] = []
         # The rows of the places that have one.
         self.rows: list[DrawRow] = []
-        self._likely: int | None = None
+        # The constraint's own guess at the last place's token.
+        self.likely: int | None = None
         # Whether a guess may be added.
         self.is_open = False
         # The last place's mask is filled late, so that a GPU can work meanwhile.
         self.is_filled = True
-        # Whether it is one draw and no more, after which `look_up` may know the way on.
-        self.is_simple = sequence.request.is_plain and (
-            not sequence.cursor or sequence.cursor.takes_steps
-        )
         self._add_places()
+
+    @property
+    def may_look_up(self) -> bool:
+        """Whether it is one draw and no more, after which a state table may know the way on."""
+        sequence = self.sequence
+        if self.tokens is not sequence.tokens or not sequence.request.is_plain:
+            return False
+        return not sequence.cursor or sequence.cursor.takes_steps
 
     @property
     def _length(self) -> int:
         return len(self.tokens) - len(self.sequence.request.prompt)
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
+        """How many more tokens fit after it."""
         cursor = self.sequence.cursor
         return cursor.room if cursor else self.sequence.request.max_tokens - self._length
 
@@ -92,7 +91,7 @@ class Draft:
             watched=request.watched_tokens,
             mask_number=free.number,
         )
-        if request.last_mask is not None and self._room == 1:
+        if request.last_mask is not None and self.room == 1:
             row.mask, row.mask_number = request.last_mask, None
         if sequence.cursor:
             self._take_known_mask(row, sequence.cursor)
@@ -106,7 +105,7 @@ class Draft:
         self.is_filled = mask is not None
         if mask:
             row.mask, row.mask_number = mask.words, mask.number
-            if not self.is_simple and self._length < row.params.min_tokens:
+            if self._length < row.params.min_tokens:
                 self._forbid_stopping(row)
 
     def fill_last_mask(self) -> None:
@@ -156,7 +155,7 @@ class Draft:
                 if self._has_ended() or is_full:
                     return
         self._places.append(_Place(None, False, self._new_row()))
-        self._likely = jump.likely[0] if was_taken and jump.likely else None
+        self.likely = jump.likely[0] if was_taken and jump.likely else None
         self.is_open = len(self._places) < _LONGEST_DRAFT
 
     def _add_forced(self, token: int, has_logprobs: bool) -> bool:
@@ -176,60 +175,26 @@ class Draft:
         if self.sequence.cursor and not self.sequence.cursor.accept(token):
             return False
         if self.tokens is self.sequence.tokens:
-            self.tokens, self.is_simple = self.tokens.copy(), False
+            self.tokens = self.tokens.copy()
         self.tokens.append(token)
         return True
 
     def _has_ended(self) -> bool:
         sequence = self.sequence
         is_stop = self.tokens[-1] in sequence.request.stop_ids
-        return self._room <= 0 or is_stop or sequence.finish_reason is not None
+        return self.room <= 0 or is_stop or sequence.finish_reason is not None
 
-    def look_up(self, draws: Draws, index: int) -> Progress:
-        """Commit a simple draft's drawn token and become the next draft, if that takes no work."""
-        sequence, token = self.sequence, draws.tokens[index]
-        if sequence.cursor:
-            return self._take_step(sequence.cursor, token, *draws.chances(index))
-        if token == NO_TOKEN:
-            return Progress.UNKNOWN
-        if token in sequence.request.stop_ids or self._room == 1:
-            self._places[0].token = token
-            return Progress.ENDING
-        sequence.unchanged = len(sequence.tokens)
-        sequence.append(token, None, 0.0)
-        self.rows[0].length, self.is_open = len(sequence.tokens), True
-        return Progress.GOING_ON
+    @property
+    def last_place(self) -> _Place:
+        return self._places[-1]
 
-    def _take_step(self, cursor: Cursor, token: int, chance: float, kept: float) -> Progress:
-        if not (step := cursor.take_step(token)):
-            return Progress.UNKNOWN
-        sequence, row = self.sequence, self.rows[0]
-        sequence.unchanged = row.length
-        sequence.add_step(step, chance, kept)
-        if step.is_last:
-            self._places, self.rows = [], []
-            return Progress.ENDING
-        row.length, self._likely, self.is_open = len(sequence.tokens), step.likely, True
-        self._take_known_mask(row, cursor)
-        return Progress.GOING_ON
-
-    def learn_step(self) -> bool:
-        """After `read`: work out the drawn token's step, and take it if it can be shared.
-
-        Returns whether that has made it the next draft. If not, it is left to `commit`.
-        """
-        cursor, place = self.sequence.cursor, self._places[0] if self._places else _FORCED
-        if not (self.is_simple and cursor) or place.token is None or place.chance is None:
-            return False
-        cursor.learn_step(place.token)
-        if self._take_step(cursor, place.token, place.chance, place.kept) is not Progress.GOING_ON:
-            return False
-        place.token = place.chance = None
-        return True
+    def drop_places(self) -> None:
+        """Give up its draw, as a look-up has found that the output needs no more."""
+        self._places, self.rows = [], []
 
     def question(self) -> Question:
         """Ask for a guess at the last place. The draft must be open, with its last mask filled."""
-        row, likely = self._places[-1].row, self._likely
+        row, likely = self._places[-1].row, self.likely
         assert row
         is_allowed = likely is not None and allows(row.mask, likely)
         return Question(self.sequence, row, likely if is_allowed else None)
@@ -262,7 +227,8 @@ class Draft:
             token = drafted if place.is_forced and drafted is not None else draws.tokens[index]
             place.token = token
             if place.row.is_constrained:
-                chance, place.kept = draws.chances(index)
+                place.figures = draws.logit(index), *draws.log_masses(index)
+                chance, place.kept = chance_and_kept(*place.figures)
                 if not place.is_forced and token != NO_TOKEN:
                     place.chance = chance
                     place.preferred = self._preference(place.row, draws.preferred_tokens.get(index))
@@ -293,7 +259,7 @@ class Draft:
         self.tokens = sequence.tokens
         if sequence.finish_reason:
             return
-        if (self._places and self._places[-1].token == NO_TOKEN) or self._room <= 0:
+        if (self._places and self._places[-1].token == NO_TOKEN) or self.room <= 0:
             self._end_or_retreat()
 
     def _write(self, token: int, place: _Place) -> None:
@@ -341,7 +307,7 @@ class Draft:
     def _end_or_retreat(self) -> None:
         """End the output or go back, when there is no room or no allowed token to go on with."""
         sequence, cursor = self.sequence, self.sequence.cursor
-        has_room = self._room > 0
+        has_room = self.room > 0
         if cursor and cursor.is_whole and (has_room or not cursor.can_go_on):
             return self._finish()
         may_retreat = has_room or sequence.request.cursor_options.must_finish

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from tokenrail.engine.draft import Progress
+from tokenrail.engine.look_ups import ENDING, UNKNOWN
 from tokenrail.engine.sample import Sample
 from tokenrail.sampling.draws import DrawRow, Draws
 from tokenrail.sampling.masks import MaskTable
@@ -55,7 +55,12 @@ class Drawing:
         if not self._draws:
             return found
         draws = self._draws.fetch()
-        nan_rows = draws.nan_rows()
+        nan_rows, tokens, logits, masses = (
+            draws.nan_rows(),
+            draws.tokens,
+            draws.logits,
+            draws.masses,
+        )
         for sample, first in self.first_rows.items():
             if sample not in ready or not (draft := sample.draft):
                 continue
@@ -64,11 +69,14 @@ class Drawing:
                 continue
             if sample.shuns_cache:
                 found.cured.append(sample)
-            progress = draft.look_up(draws, first) if draft.is_simple else Progress.UNKNOWN
-            if progress is Progress.UNKNOWN:
+            progress = UNKNOWN
+            if look_ups := sample.look_ups:
+                total, allowed = masses[2 * first], masses[2 * first + 1]
+                progress = look_ups.take(tokens[first], logits[first], total, allowed)
+            if progress is UNKNOWN:
                 draft.read(draws, first)
                 found.slow.append(sample)
-            elif progress is Progress.ENDING or sample.submission.is_streamed:
-                sample.is_ending, sample.has_news = progress is Progress.ENDING, True
+            elif progress is ENDING or sample.submission.is_streamed:
+                sample.is_ending, sample.has_news = progress is ENDING, True
                 found.behind.append(sample)
         return found

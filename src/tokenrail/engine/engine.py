@@ -311,7 +311,8 @@ class Engine:
     def _catch_up(self) -> None:
         """Finish and stream what the look-ups have left, and free what has ended."""
         if behind := self._behind:
-            free, self._behind = [], []
+            free: list[Sample] = []
+            self._behind = []
             for sample in behind:
                 (self._behind if sample.submission.is_busy else free).append(sample)
             with pacing.foreground():

@@ -16,11 +16,18 @@ def queue_drafts(runner: Runner, batch: list[Sample]) -> tuple[list[Sample], lis
     """
     decoding, prefilling, used = [], [], 0
     for sample in batch:
-        if sample.slot and len(sample.slot.tokens) >= len(sample.sequence.request.prompt):
-            decoding.append(sample)
-            used += _queue_draft(runner, sample)
-        else:
+        slot, sequence = sample.slot, sample.sequence
+        if not slot or (start := len(slot.tokens)) < len(sequence.request.prompt):
             prefilling.append(sample)
+            continue
+        decoding.append(sample)
+        if sample.look_ups and start == sequence.unchanged < (length := len(sequence.tokens)):
+            # After a look-up the slot has nothing to take back.
+            runner.queue(slot, sequence.tokens[start:], [length - 1])
+            sequence.unchanged = length
+            used += length - start
+        else:
+            used += _queue_draft(runner, sample)
     return decoding, prefilling, max(runner.step_tokens - used, runner.step_tokens // 4, 1)
 
 
@@ -30,9 +37,13 @@ def queue_prefill(runner: Runner, samples: list[Sample], room: int, turn: int) -
     The shortest prompts go first. So that none waits for ever, one that has waited long is sure
     of half the room. `samples` are in the order of their starts, and `turn` counts the passes.
     """
-    favoured, finished = _favoured(samples, turn), []
-    promised = min(unread(runner, favoured), (room + 1) // 2)
-    for sample in sorted(samples, key=lambda each: unread(runner, each)):
+    favoured, promised, finished = None, 0, []
+    # If all fit with ease, even with nothing cached, their order does not matter.
+    if sum(len(sample.sequence.tokens) for sample in samples) > room // 2:
+        favoured = _favoured(samples, turn)
+        promised = min(unread(runner, favoured), (room + 1) // 2)
+        samples = sorted(samples, key=lambda each: unread(runner, each))
+    for sample in samples:
         if sample is favoured:
             allowance, promised = max(room, promised), 0
         elif (allowance := room - promised) <= 0:
@@ -93,11 +104,6 @@ def _queue_draft(runner: Runner, sample: Sample) -> int:
     slot, draft, sequence = sample.slot, sample.draft, sample.sequence
     assert slot and draft
     length = len(sequence.tokens)
-    if draft.is_simple and (start := len(slot.tokens)) == sequence.unchanged < length:
-        # The slot has nothing to take back, as after every look-up.
-        runner.queue(slot, sequence.tokens[start:], [length - 1])
-        sequence.unchanged = length
-        return length - start
     wanted = [row.length - 1 for row in draft.rows]
     runner.rewind(slot, min(sequence.unchanged, length - 1))
     # Forced tokens after the last draw are needed by no one.

@@ -4,6 +4,7 @@ import logging
 
 from tokenrail.bitmask import Mask
 from tokenrail.engine.draft import Draft
+from tokenrail.engine.look_ups import LookUps
 from tokenrail.engine.outputs import output_of
 from tokenrail.engine.sequence import Sequence
 from tokenrail.engine.streaming import Streamer
@@ -28,6 +29,8 @@ class Sample:
         self._streamer = Streamer(self.sequence, index) if submission.is_streamed else None
         # What it adds to its next pass. It waits here for as many steps as that takes.
         self.draft: Draft | None = None
+        # Set while that is a single draw, from which a look-up may lead on.
+        self.look_ups: LookUps | None = None
         self.guess: int | None = None
         self.slot: Slot | None = None
         # After a look-up: whether it has only to be finished, and whether a stream is behind.
@@ -46,9 +49,10 @@ class Sample:
         elif request.max_tokens <= 0 and not sequence.cursor:
             sequence.finish_reason = "length"
         draft, self.has_news = self.draft, False
-        if draft and draft.learn_step():
+        self._write_back()
+        if self.look_ups and self.look_ups.learn():
             return self._stream()
-        self.draft = None
+        self.draft = self.look_ups = None
         while True:
             if draft:
                 draft.commit()
@@ -57,7 +61,7 @@ class Sample:
             self._stream()
             draft = Draft(sequence, self._free_mask)
             if draft.rows:
-                self.draft = draft
+                self.draft, self.look_ups = draft, LookUps(draft) if draft.may_look_up else None
                 return
         self._send_output()
 
@@ -68,7 +72,12 @@ class Sample:
             self.advance()
         elif self.has_news:
             self.has_news = False
+            self._write_back()
             self._stream()
+
+    def _write_back(self) -> None:
+        if self.look_ups:
+            self.look_ups.write_back()
 
     def _stream(self) -> None:
         if self._streamer and (piece := self._streamer.next_piece()):
@@ -83,8 +92,10 @@ class Sample:
         assert self.draft
         # A guess takes the cursor past the output's end, where a stream needs it.
         self.catch_up()
+        self._write_back()
         guess, self.guess = self.guess, None
         if guess is not None:
+            self.look_ups = None
             self.draft.add_guess(guess)
         self.draft.fill_last_mask()
 
@@ -93,6 +104,7 @@ class Sample:
         self.draft = None
         self.sequence.fail(error)
         try:
+            self._write_back()
             self._send_output()
         except Exception as second:
             logger.exception("A failed request has no output to show.")

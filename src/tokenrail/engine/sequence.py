@@ -1,7 +1,9 @@
 """One sample of a request, as data."""
 
 import bisect
+import itertools
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokenrail.chat.call_ids import call_id
@@ -45,17 +47,29 @@ class Sequence:
         self.logprobs.append(logprob)
         self.kept.append(kept)
 
-    def add_step(self, step: Step, chance: float, kept: float) -> None:
-        """Append a drawn token and the forced ones after it, none of which has logprobs."""
-        data, count = self.data, len(step.tokens)
-        if self.request.cursor_options.is_json:
-            is_layout = not step.first_size and not data.endswith(b":")
-            self.trace.add_step(step.size, None if is_layout else chance, kept)
-        self.tokens += step.tokens
-        self.ends += map(len(data).__add__, step.ends)
-        data += step.data
-        self.logprobs += (None,) * count
-        self.kept += (kept,) + (0.0,) * (count - 1)
+    def spell(
+        self, tokens: list[int], steps: list[Step], draws: Iterable[tuple[float, float]]
+    ) -> None:
+        """Work out the rest for the last `tokens`, which look-ups have added with no logprobs.
+
+        Under a constraint they are those of `steps`, and `draws` has each one's `chance_and_kept`.
+        """
+        index, after_colon = len(self.kept), self.data.endswith(b":")
+        parts = list(map(self.request.bytes_of, tokens)) if not steps else []
+        for step in steps:
+            parts += step.parts
+        self.ends += [*itertools.accumulate(map(len, parts), initial=len(self.data))][1:]
+        self.data += b"".join(parts)
+        self.logprobs += [None] * len(tokens)
+        self.kept += [0.0] * len(tokens)
+        for step, (chance, kept) in zip(steps, draws, strict=True):
+            self.kept[index] = kept
+            index += len(step.tokens)
+            if self.request.cursor_options.is_json:
+                # Any other blank is only layout.
+                decides = after_colon or not step.starts_blank
+                self.trace.add_step(step.size, chance if decides else None, kept)
+                after_colon = step.parts[-1].endswith(b":")
 
     def truncate(self, length: int) -> None:
         del self.tokens[len(self.request.prompt) + length :]

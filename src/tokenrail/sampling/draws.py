@@ -117,6 +117,9 @@ class Draws:
         self.tokens: list[int] = found["tokens"]
         # By row: the token that was drawn under its wider mask.
         self.preferred_tokens = dict(zip(self._wider, found.get("preferred", ()), strict=True))
+        # Each row's `logit`, and its two `log_masses`. They are 0 if no row asked for them.
+        self.logits: list[float] = found.get("logits") or [0.0] * len(self.tokens)
+        self.masses: list[float] = found.get("masses") or self.logits * 2
         return self
 
     def _logits_of(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -154,7 +157,7 @@ class Draws:
 
         The kernels take a NaN logit for -inf, so a row of them has no token to draw and no mass.
         """
-        total = sum(self._found.get("logits", ())) + sum(self._found.get("masses", ()))
+        total = sum(self.logits) + sum(self.masses)
         total += sum(map(sum, self._found.get("watched logits", ())))
         if NO_TOKEN not in self.tokens and math.isfinite(total):
             return set()
@@ -174,20 +177,13 @@ class Draws:
                 return True
         return row.is_constrained and row.forced is None and math.isnan(logit - allowed)
 
-    def chances(self, index: int) -> tuple[float, float]:
-        """The log of the token's probability within the mask, and of all that the mask left."""
-        masses = self._found["masses"]
-        total, allowed = masses[2 * index], masses[2 * index + 1]
-        chance, kept = self._found["logits"][index] - allowed, allowed - total
-        return 0.0 if chance > 0 else chance, kept if -math.inf < kept < 0 else 0.0
-
     def log_masses(self, index: int) -> list[float]:
         """A row's log-sum-exp over all tokens, and over those that its mask allowed."""
-        return self._found["masses"][2 * index : 2 * index + 2]
+        return self.masses[2 * index : 2 * index + 2]
 
     def logit(self, index: int) -> float:
         """The logit of the row's forced token, or else of its drawn one."""
-        return self._found["logits"][index]
+        return self.logits[index]
 
     def logprob(self, index: int, count: int) -> Logprob:
         """The logprobs of the row's token, with the `count` likeliest or the watched ones."""
@@ -217,6 +213,15 @@ class Draws:
         constrained = min(value - allowed, 0.0) if value > -math.inf else value
         logprobs = min(value - total, 0.0), constrained
         return Logprob(token, *logprobs, top, top_allowed, row.forced is not None)
+
+
+def chance_and_kept(logit: float, total: float, allowed: float) -> tuple[float, float]:
+    """The log of a token's probability within its mask, and of all that the mask left.
+
+    It takes the token's logit, and its row's `Draws.log_masses`.
+    """
+    chance, kept = logit - allowed, allowed - total
+    return 0.0 if chance > 0 else chance, kept if -math.inf < kept < 0 else 0.0
 
 
 def _wants_report(row: DrawRow) -> bool:
