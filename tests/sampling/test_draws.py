@@ -95,3 +95,12 @@ def test_watched_tokens_are_reported_for_each_row_alone():
     expected = {token: logits[0].log_softmax(0)[token].item() for token in (7, 3, 60)}
     assert found == pytest.approx(expected, abs=1e-4)
     assert draws.logprob(1, 0).top == ()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 1e6}, {"temperature": 1e-300}, {"top_p": 1e-300}, {"top_k": 2**62}],
+)
+def test_options_past_the_kernels_types_still_draw(tiny, options):
+    (result,) = tiny.generate("a", constraint=Regex("[01]{3}"), seed=2**70, **options)
+    assert result.outputs[0].valid

@@ -99,6 +99,9 @@ class LookUps:
         if place.token is None or place.chance is None:
             return False
         cursor.learn_step(place.token)
+        # That may have compiled a part of the schema that needs a validator.
+        if not cursor.takes_steps:
+            return False
         progress = self.take(place.token, *place.figures)
         self.write_back()
         if progress is GOING_ON:
