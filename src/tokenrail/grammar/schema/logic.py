@@ -51,6 +51,16 @@ class _Summary(NamedTuple):
 _ANY_VALUE = _Summary()
 
 
+class _Glance(NamedTuple):
+    """What is cheap to know of an alternative, kept while it is compared with many others."""
+
+    atoms: Atoms
+    summary: _Summary
+    required: list[str]
+    # The summaries of its members, as they are needed.
+    members: dict[str, _Summary]
+
+
 class Logic:
     """Flattens the schemas of one document into alternatives.
 
@@ -197,10 +207,10 @@ class Logic:
         return None not in listed and len(set(values)) == len(values)
 
     def _without(self, alternative: Atoms, rivals: list[Schema]) -> list[Atoms]:
-        remaining = [alternative]
+        remaining, glance = [alternative], self._glance(alternative)
         checkpoint(len(rivals) // 8)
         for rival in rivals:
-            if any(self._may_hold(alternative + each) for each in self._expand(rival)):
+            if any(self._may_hold(glance, self._glance(each)) for each in self._expand(rival)):
                 remaining = self._product(remaining, self._none_of(rival))
                 if len(remaining) > limits.ALTERNATIVES // 16:
                     raise _TooMany
@@ -218,35 +228,45 @@ class Logic:
         may_grow = min(len(first), len(second)) > 1
         if may_grow and len(first) * len(second) > _MOST_PRODUCT_PAIRS:
             raise _TooMany
-        joined = [a + b for a in first for b in second if self._may_hold(a + b)]
+        pairs = itertools.product(map(self._glance, first), map(self._glance, second))
+        joined = [a.atoms + b.atoms for a, b in pairs if self._may_hold(a, b)]
+        checkpoint(sum(map(len, joined)) // _ATOMS_PER_UNIT)
         if may_grow and len(joined) > limits.ALTERNATIVES:
             raise _TooMany
         return joined
 
-    def _may_hold(self, alternative: Atoms) -> bool:
-        """Whether some value may satisfy all the atoms.
-
-        False only if a glance shows that none does.
-        """
+    def _glance(self, alternative: Atoms) -> _Glance:
         checkpoint(1 + len(alternative) // 4)
         summary = _ANY_VALUE
         for atom in alternative:
             summary &= self._own_summary(atom)
-        if summary.types != OBJECT:
-            return summary.types != 0
-        members = {name: _ANY_VALUE for atom in alternative for name in atom.get("required", ())}
-        for atom in alternative if members else ():
-            declared = atom.get("properties", {})
-            has_others = "additionalProperties" in atom and "patternProperties" not in atom
-            names = list(members) if has_others else [key for key in members if key in declared]
-            if len(members) > 8:
-                checkpoint(len(members) // 8)
-            for name in names:
-                schema = declared[name] if name in declared else atom["additionalProperties"]
-                member = members[name] = members[name] & self._summary(schema)
-                if not member.types:
-                    return False
-        return True
+        required = list(
+            dict.fromkeys(name for atom in alternative for name in atom.get("required", ()))
+        )
+        return _Glance(alternative, summary, required, {})
+
+    def _member_summary(self, glance: _Glance, name: str) -> _Summary:
+        if name not in glance.members:
+            checkpoint(len(glance.atoms) // 8)
+            member = _ANY_VALUE
+            for atom in glance.atoms:
+                if name in atom.get("properties", ()):
+                    member &= self._summary(atom["properties"][name])
+                elif "additionalProperties" in atom and "patternProperties" not in atom:
+                    member &= self._summary(atom["additionalProperties"])
+            glance.members[name] = member
+        return glance.members[name]
+
+    def _may_hold(self, first: _Glance, second: _Glance) -> bool:
+        """Whether some value may satisfy both. False only if a glance shows that none does."""
+        required = first.required + second.required
+        checkpoint(1 + len(required) // 8)
+        if (types := (first.summary & second.summary).types) != OBJECT:
+            return types != 0
+        return all(
+            (self._member_summary(first, name) & self._member_summary(second, name)).types
+            for name in required
+        )
 
     def _own_summary(self, atom: dict) -> _Summary:
         """The summary of an atom's `type`, `enum` and `const`."""
