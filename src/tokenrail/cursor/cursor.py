@@ -140,10 +140,9 @@ class Cursor:
     def known_mask(self) -> Mask | None:
         """The mask of the next token, if the state's table has it. It takes no real work."""
         state = self._parse.state
-        mask, scanned = state.mask, state.scanned
-        if not (mask and scanned and self._has_plain_masks):
+        if not ((mask := state.mask) and self._has_plain_masks):
             return None
-        if not scanned.is_proven and self._recognizer.needs_proof():
+        if not state.is_proven and self._recognizer.needs_proof():
             return None
         if self.mode is Mode.FREE or ((reach := state.reach) is not None and reach < self.room):
             self._unsieved = len(self.tokens)
@@ -195,12 +194,13 @@ class Cursor:
             for token in (self._known_plan() or ())[:1]:
                 allow(words, token)
             return None
-        branches, is_sieved = state_masks.fill(words, self._scanner, self._parse)
+        has_budget = self.mode is Mode.CLOSING
+        branches, is_sieved = state_masks.fill(words, self._scanner, self._parse, has_budget)
         for token in self._bans.get(len(self.tokens), ()) if self._bans else ():
             forbid(words, token)
         if self.rewrite and (ahead := self._rewrite_ahead()):
             self._keep_to(ahead, words)
-        is_near = self.mode is Mode.CLOSING and self._reach(branches) >= self._room_to_plan
+        is_near = has_budget and self._reach(branches) >= self._room_to_plan
         if is_near and not is_sieved and (fit := self._find_fit(branches)):
             return fit
         unbudgeted = words.copy() if is_near else None

@@ -5,55 +5,69 @@ import numpy as np
 from tokenrail.bitmask import Mask
 from tokenrail.cursor import budget, checks
 from tokenrail.cursor.parse import Parse
-from tokenrail.cursor.states import ENTRY_BYTES, Scanned
+from tokenrail.cursor.states import ENTRY_BYTES
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch
 
 
-def fill(words: np.ndarray, scanner: Scanner, parse: Parse) -> tuple[list[Branch], bool]:
+def fill(
+    words: np.ndarray, scanner: Scanner, parse: Parse, needs_branches: bool
+) -> tuple[list[Branch], bool]:
     """Write the tokens that the parser and its run-time checks allow, without the stop tokens.
 
-    Returns the mask's branches, and whether a sieve had to look for dead ends.
+    Returns the mask's branches if it `needs_branches`, and whether a sieve looked for dead ends.
     """
-    known, needs_proof = parse.state.scanned, parse.recognizer.needs_proof()
-    if known:
-        words[:] = known.mask.words
-        branches, has_checks = known.branches, known.needs_checks
-        needs_proof = needs_proof and not known.is_proven
+    state, recognizer = parse.state, parse.recognizer
+    known, branches, has_checks = state.scanned, state.branches, state.needs_checks
+    needs_proof = recognizer.needs_proof() and not state.is_proven
+    if known and (branches is not None or not (needs_branches or has_checks or needs_proof)):
+        words[:] = known.words
     else:
+        known = None
         words.fill(0)
-        branches, has_checks = scanner.allow(words, parse.position.threads)
-        needs_proof = parse.recognizer.needs_proof()
+        branches, has_checks = scanner.allow(words, state.position.threads)
+        needs_proof = recognizer.needs_proof()
+    branches = branches or []
+    kept = branches if needs_branches else None
     if not (has_checks or needs_proof):
         if not known:
-            _keep(words, branches, scanner, parse, needs_checks=False, is_proven=False)
+            _keep(words, kept, scanner, parse, is_proven=False)
         return branches, False
     unchecked, reads = None if known else words.copy(), parse.table.closures.text_reads
     is_sieved = budget.planning(checks.apply, words, branches, scanner, parse, needs_proof)
-    if parse.table.closures.text_reads == reads:
-        _keep(words, branches, scanner, parse, needs_checks=False, is_proven=needs_proof)
-    elif unchecked is not None:
-        _keep(unchecked, branches, scanner, parse, needs_checks=True, is_proven=False)
+    if parse.table.closures.text_reads != reads:
+        if unchecked is not None and (mask := _shared(unchecked, branches, parse)):
+            # Another thread must not find the mask before it finds that.
+            state.mask, state.needs_checks, state.branches = None, True, branches
+            state.scanned = mask
+    elif not state.needs_checks:
+        _keep(words, kept, scanner, parse, is_proven=needs_proof)
     return branches, is_sieved
+
+
+def _shared(words: np.ndarray, branches: list[Branch] | None, parse: Parse) -> Mask | None:
+    """The shared mask with these words, if the table has room for it and the branches."""
+    mask, is_new = Mask.shared(words)
+    size = ENTRY_BYTES * (1 + len(branches or ())) + (words.nbytes if is_new else 0)
+    return mask if parse.table.has_room_for(size) else None
 
 
 def _keep(
     words: np.ndarray,
-    branches: list[Branch],
+    branches: list[Branch] | None,
     scanner: Scanner,
     parse: Parse,
-    needs_checks: bool,
     is_proven: bool,
 ) -> None:
+    """Keep a mask that no text can change."""
     state, recognizer = parse.state, parse.recognizer
-    mask, is_new = Mask.shared(words)
-    if not parse.table.has_room_for(ENTRY_BYTES * len(branches) + is_new * words.nbytes):
+    if not (mask := _shared(words, branches, parse)):
         return
-    state.scanned = Scanned(mask, branches, needs_checks, is_proven)
-    if needs_checks or recognizer.token_names:
+    state.scanned, state.branches, state.is_proven = mask, branches, is_proven
+    if recognizer.token_names:
         return
     if not state.position.is_final:
         state.mask = mask
-    elif not recognizer.is_judged_at_end and parse.table.has_room_for(words.nbytes):
+    elif not recognizer.is_judged_at_end:
         scanner.vocabulary.allow_stop(with_stop := words.copy())
-        state.mask = Mask.shared(with_stop)[0]
+        state.mask = _shared(with_stop, None, parse)

@@ -24,17 +24,8 @@ MOST_BYTES = 64 << 20
 _STATE_BYTES, _THREAD_BYTES = 1000, 300
 ENTRY_BYTES = 150
 _KEPT_CLOSURES = 1024
-
-
-class Scanned(NamedTuple):
-    """A state's mask before the budget, without the stop tokens."""
-
-    mask: Mask
-    branches: list[Branch]
-    # Whether run-time checks have yet to be applied to it, as they depend on the text.
-    needs_checks: bool
-    # Whether it is known that a validator of the whole text would take no token out.
-    is_proven: bool
+# A mask waits while tables are emptied, so only a few are at a time.
+_FREED_SHARE = 1 / 16
 
 
 class Step(NamedTuple):
@@ -57,12 +48,13 @@ class ParserState:
     """A position of the parser, with what is known about it."""
 
     __slots__ = (
-        *("after", "forced", "is_in_key", "mask", "position"),
-        *("fit", "reach", "reserve", "scanned", "steps"),
+        *("after", "branches", "fit", "forced", "is_in_key", "is_proven", "mask"),
+        *("needs_checks", "position", "reach", "reserve", "scanned", "steps"),
     )
 
     def __init__(self, position: Position, is_in_key: bool = False) -> None:
         self.position, self.is_in_key = position, is_in_key
+        self.needs_checks = self.is_proven = False
         self.forget()
 
     def forget(self) -> None:
@@ -71,7 +63,12 @@ class ParserState:
         self.steps: dict[int, Step | None] = {}
         # The forced bytes, and a bit for each byte that may follow them.
         self.forced: tuple[bytes, int] | None = None
-        self.scanned: Scanned | None = None
+        # The mask before the budget, without the stop tokens. If it `needs_checks`, the run-time
+        # checks depend on the text, and have yet to be applied. If it `is_proven`, a validator of
+        # the whole text would take no token out.
+        self.scanned: Mask | None = None
+        # Its branches, only where checks or a budget need them: they are many objects.
+        self.branches: list[Branch] | None = None
         # The whole mask far from the budget, stop tokens included, if no text can change it.
         self.mask: Mask | None = None
         # Bytes that are enough to end the output: from here, and after any token of the mask.
@@ -126,7 +123,7 @@ class StateTable:
         if size > MOST_BYTES:
             return False
         if _counted_bytes + size > MOST_BYTES:
-            _counted_bytes = _shrink_tables()
+            _counted_bytes = _shrink_tables(size)
         _counted_bytes += size
         self.size += size
         return True
@@ -149,12 +146,12 @@ _clock = itertools.count(1)
 _counted_bytes = 0
 
 
-def _shrink_tables() -> int:
-    """Empty the least recently used tables until half the room is free. Return what is left."""
+def _shrink_tables(wanted: int) -> int:
+    """Empty the least recently used tables until there is some room. Return what is left."""
     tables = [table for reference in _tables.valuerefs() if (table := reference())]
     total = sum(table.size for table in tables)
     for table in sorted(tables, key=lambda table: table.last_used):
-        if total <= MOST_BYTES // 2:
+        if total + wanted <= (1 - _FREED_SHARE) * MOST_BYTES:
             break
         total -= table.size
         table.clear()
