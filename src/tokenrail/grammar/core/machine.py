@@ -325,8 +325,11 @@ class Closures:
         if not all(check.checks_key for check in known.checks):
             self.text_reads += 1
         # Where the checks change nothing, a cached closure leads to states that are known.
-        if all(check.taken() is None and check.settle(text) is check for check in known.checks):
-            return known
+        if len(known.checks) == 1 and (validator := known.checks[0]).taken() is None:
+            if (settled := validator.settle(text)) is validator:
+                return known
+            if settled is None and thens == known.checks:
+                return Closure((), label, None)
         unchecked = tuple(then for then in thens if not then.is_check)
         if 0 < len(unchecked) < len(thens) and not any(
             then.settle(text) for then in thens if then.is_check
