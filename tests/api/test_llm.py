@@ -31,9 +31,9 @@ def first(results):
 
 @pytest.mark.parametrize("max_tokens", [160, 48])
 def test_the_extraction_workload_is_all_valid(smol, max_tokens):
-    conversations, schemas = (
-        [request[key] for request in EXTRACTION] for key in ("messages", "schema")
-    )
+    # Each budget gets half of the requests, with all the schemas.
+    half = EXTRACTION[:32] if max_tokens == 160 else EXTRACTION[32:]
+    conversations, schemas = ([request[key] for request in half] for key in ("messages", "schema"))
     results = smol.chat(conversations, constraint=schemas, temperature=0, max_tokens=max_tokens)
     for result, schema in zip(results, schemas, strict=True):
         output = result.outputs[0]

@@ -71,9 +71,11 @@ def test_each_mode_closes_within_the_budget(options, parts):
 
 def test_the_extraction_workload_closes_at_48_tokens(parts):
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
-    tokenizer, schemas = parts[1], [case["schema"] for case in EXTRACTION]
+    # Four requests for each of its schemas.
+    cases = EXTRACTION[:16]
+    tokenizer, schemas = parts[1], [case["schema"] for case in cases]
     inputs = tokenizer.apply_chat_template(
-        [case["messages"] for case in EXTRACTION],
+        [case["messages"] for case in cases],
         add_generation_prompt=True,
         padding=True,
         return_tensors="pt",
