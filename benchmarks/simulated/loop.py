@@ -24,6 +24,7 @@ from benchmarks.simulated.h100 import DEVICES
 from benchmarks.versions import in_own_process
 
 _MAX_TOKENS = 160
+_AS_IN_MASKBENCH: dict[str, Any] = {"undeclared_keys": True, "whitespace": "spaced"}
 Case = dict[str, Any]
 
 
@@ -54,7 +55,7 @@ def maskbench_cases(count: int) -> list[Case]:
     """Requests that each have another real schema, with one of its valid documents as `answer`."""
     tokenizer, cases = tokenrail.load_tokenizer(llama3_folder()), []
     for case in read_cases(SHARED / "data" / "maskbench-sample.jsonl.gz"):
-        schema = tokenrail.JsonSchema(case["constraint"], undeclared_keys=True, whitespace="spaced")
+        schema = tokenrail.JsonSchema(case["constraint"], **_AS_IN_MASKBENCH)
         for text in case["accept"][:1]:
             tokens = [*tokenizer.encode(text), tokenizer.stop_ids[0]]
             with contextlib.suppress(tokenrail.ConstraintError):
@@ -62,7 +63,9 @@ def maskbench_cases(count: int) -> list[Case]:
                 matcher = is_short and tokenrail.compile_constraint(schema, tokenizer).matcher()
                 if matcher and all(map(matcher.accept, tokens)):
                     messages = [{"role": "user", "content": "Write a document as JSON."}]
-                    cases.append({"messages": messages, "schema": schema, "answer": text})
+                    # Another version could not unpickle this one's constraint.
+                    given = {"schema": case["constraint"], "options": _AS_IN_MASKBENCH}
+                    cases.append({"messages": messages, "answer": text, **given})
     return cases[:: max(len(cases) // count, 1)][:count]
 
 
@@ -93,6 +96,12 @@ def engine_for(batch: int) -> Any:
         return tokenrail.LLM(folder, tokenizer=tokenizer, **settings)
 
 
+def _constraint_of(case: Case) -> Any:
+    if "options" in case:
+        return tokenrail.JsonSchema(case["schema"], **case["options"])
+    return case["schema"]
+
+
 def run(llm: Any, requests: list[Case], is_constrained: bool, kind: str) -> Measurement:
     chats, tokenizer = [each["messages"] for each in requests], llm.tokenizer
     prompts = (
@@ -100,7 +109,7 @@ def run(llm: Any, requests: list[Case], is_constrained: bool, kind: str) -> Meas
         for chat in chats
     )
     answers = [each["answer"] for each in requests]
-    schemas = [each["schema"] for each in requests] if is_constrained else None
+    schemas = list(map(_constraint_of, requests)) if is_constrained else None
     script = Script(tokenizer, dict(zip(prompts, answers, strict=True)))
     with simulated(llm, script, device := Device(DEVICES[kind])):
         gc.collect()
