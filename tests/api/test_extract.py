@@ -283,3 +283,11 @@ def test_torchs_seed_decides_every_round(tiny):
         return [each.text for each in tiny.extract(texts, Booking, temperature=1, max_tokens=40)]
 
     assert sampled(1) == sampled(1) != sampled(2)
+
+
+def test_an_output_has_its_source_even_if_it_failed(smol):
+    outputs = smol.extract(["A table in Lima", " "], Booking)
+    assert [(each.source, each.valid) for each in outputs] == [
+        ("A table in Lima", True),
+        (" ", False),
+    ]

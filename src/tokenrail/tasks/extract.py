@@ -22,6 +22,7 @@ from tokenrail.tasks.extract_prompt import ExtractPrompt
 from tokenrail.tasks.inputs import listed, without_thinking
 from tokenrail.tasks.probes import Verdict
 from tokenrail.types.constraints import Constraint, JsonSchema
+from tokenrail.types.document import Document
 from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import Output
 from tokenrail.types.sampling import SamplingParams
@@ -130,12 +131,20 @@ class Extraction:
     def _decider_for(self, text: str) -> Decider:
         return self._short_decider if len(text) <= _SHORT_TEXT else self._decider
 
-    def task(self, abilities: Abilities, text: str, seed: int | None = None) -> Task[Output[Any]]:
+    def task(
+        self, abilities: Abilities, given: str | Document, seed: int | None = None
+    ) -> Task[Output[Any]]:
         """Extract from one text. `seed` takes the place of the call's own."""
+        document = Document(given) if isinstance(given, str) else given
         try:
-            return (yield from self._record(abilities, text, seed))
+            output = yield from self._record(abilities, document.text, seed)
         except TokenrailError as error:
-            return _failed(error)
+            output = _failed(error)
+        output.source = document.text
+        for pointer, report in output.fields.items():
+            if report.span and (page := document.page_at(report.span[0])):
+                output.fields[pointer] = dataclasses.replace(report, page=page)
+        return output
 
     def _record(self, abilities: Abilities, text: str, seed: int | None) -> Task[Output[Any]]:
         if not text.strip():

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.schema.text_fields import TextField
 from tokenrail.models.probes import likelihood, string_in
-from tokenrail.types.results import Output
+from tokenrail.types.results import Output, Span
 
 # Copied words that are less likely than this are left out.
 LEAST_LIKELY = 0.02
@@ -21,8 +21,6 @@ _SURE = 0.9
 # A field in the model's own words is left out if the model is less sure than this that it is there.
 _PRESENT = 0.5
 _MOST_OCCURRENCES = 256
-
-Span = tuple[int, int]
 
 
 class Verdict(NamedTuple):

@@ -9,6 +9,8 @@ from typing_extensions import TypeVar
 from tokenrail.types.tools import ToolCall
 
 Origin = Literal["model", "cut", "filled"]
+# A start and an end in a text, in characters.
+Span = tuple[int, int]
 # The type of an output's value: the class that was its constraint, if one was.
 T = TypeVar("T", default=Any)
 
@@ -40,12 +42,16 @@ class FieldReport:
 
     # How likely the model found the field's tokens, from 0 to 1. None if it gives no logprobs.
     confidence: float | None
-    # A quote's start and end in its source, in characters.
-    span: tuple[int, int] | None = None
+    # Where in the source the value came from.
+    span: Span | None = None
     # "cut" if the budget ended the value early, and "filled" if the budget chose all of it.
     origin: Origin = "model"
     # For a field that is a choice or a boolean: each option's probability.
     probabilities: dict[Any, float] | None = field(default=None, hash=False)
+    # Every mention of the value in the source, in order. `span` is among them.
+    spans: tuple[Span, ...] = ()
+    # The page on which `span` starts, counted from 1, if the source has pages.
+    page: int | None = None
 
 
 @dataclass
@@ -71,6 +77,8 @@ class Output(Generic[T]):
     removed_by_field: dict[str, float] = field(default_factory=dict)
     # For each value of a valid JSON output, by its JSON pointer.
     fields: dict[str, FieldReport] = field(default_factory=dict)
+    # For `extract`, the text that spans index: the caller's own, or what was read from the file.
+    source: str | None = None
 
     def __repr__(self) -> str:
         """Show the value, or else the text, and only what is out of the ordinary besides."""
