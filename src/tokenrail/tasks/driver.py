@@ -3,6 +3,9 @@
 A task is a generator for one item. It yields queries, is sent their results, and returns the
 item's value. If the model refuses its queries, the error is raised at the `yield`.
 
+A task with many steps of its own, such as the parts of a long text, hands them to `each`. Tasks
+that ask about the same prompt go on side by side in `together`.
+
 A call is a generator one level up. It yields tasks, is sent their outcomes, and returns what the
 user asked for. Most calls yield once; one that needs something for all its items asks that first.
 """
@@ -12,11 +15,11 @@ import contextlib
 import itertools
 import queue
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenrail import pacing
-from tokenrail.errors import ModelUnavailable
+from tokenrail.errors import ModelUnavailable, TokenrailError
 from tokenrail.models.base import Answer, Model
 from tokenrail.types.query import Query
 from tokenrail.types.results import Result
@@ -30,6 +33,8 @@ _MOST_ITEMS = 4096
 # So many of a task's queries are checked before any starts. The rest follow in small parts, each
 # when the window has room, so that a large call starts at once and its memory stays flat.
 _FIRST_PART, _LATER_PART = 64, 8
+# A task has so many subtasks under way at least, or one for so many of the model's rows.
+_FEWEST_SUBTASKS, _ROWS_PER_SUBTASK = 4, 8
 
 
 class Outcome(NamedTuple, Generic[T]):
@@ -57,6 +62,57 @@ def only(task: Task[T]) -> Call[T]:
     return outcome.unwrap()
 
 
+class _Subtasks(NamedTuple):
+    """What `each` yields in place of queries."""
+
+    tasks: Iterator[Task[Any]]
+
+
+def each(tasks: Iterable[Task[T]]) -> Task[list[Outcome[T]]]:
+    """Run each task as an item of its own, a few at a time, and give their outcomes in order.
+
+    The model keeps an item's prompts only until it ends, so memory does not grow with their number.
+    """
+    outcomes: Any = yield _Subtasks(iter(tasks))  # type: ignore[misc]
+    return outcomes
+
+
+def together(tasks: Sequence[Task[T]]) -> Task[list[T]]:
+    """Run tasks in step, with their queries in the same rounds. None of them may use `each`.
+
+    If the model refuses a round, each of its tasks asks again alone, to hear only its own error.
+    """
+    values: dict[int, T] = {}
+    replies: dict[int, Any] = dict.fromkeys(range(len(tasks)))
+    while replies:
+        asked = {}
+        for index, reply in replies.items():
+            try:
+                asked[index] = _resumed(tasks[index], reply)
+            except StopIteration as end:
+                values[index] = end.value
+        reply = yield from _reply_to([query for queries in asked.values() for query in queries])
+        if not isinstance(reply, TokenrailError):
+            results = iter(reply)
+            replies = {at: list(itertools.islice(results, len(each))) for at, each in asked.items()}
+            continue
+        replies = {}
+        for index, queries in asked.items():
+            replies[index] = reply if len(asked) == 1 else (yield from _reply_to(queries))
+    return [values[index] for index in range(len(tasks))]
+
+
+def _reply_to(queries: list[Query]) -> Task[list[Result[Any]] | TokenrailError]:
+    try:
+        return (yield queries)
+    except TokenrailError as error:
+        return error
+
+
+def _resumed(task: Task[Any], reply: Any) -> list[Query]:
+    return task.throw(reply) if isinstance(reply, Exception) else task.send(reply)
+
+
 class Watcher:
     """Hears how a call is getting on, on the driver's thread."""
 
@@ -70,8 +126,12 @@ class Watcher:
 class _Item:
     """A task under way, with the answers to the queries that it last yielded."""
 
-    def __init__(self, number: int, task: Task[Any]) -> None:
-        self.number, self.task = number, task
+    def __init__(self, number: int, task: Task[Any], parent: "_Item | None" = None) -> None:
+        self.number, self.task, self.parent = number, task, parent
+        # While it waits for subtasks: those that have begun, how many of them go on, and the rest.
+        self.children: list[_Item] = []
+        self.running = 0
+        self.unbegun: Iterator[Task[Any]] | None = None
         self.queries: list[Query] = []
         self.answers: dict[int, Answer] = {}
         # How many of the queries have been sent, and the parts that are not fully answered.
@@ -104,6 +164,11 @@ class Driver:
         self._arrived: queue.SimpleQueue[tuple[_Part, int, Answer]] = queue.SimpleQueue()
         # The items that have queries yet to be sent.
         self._sending: collections.deque[_Item] = collections.deque()
+        # The items that may have room for another subtask.
+        self._branching: collections.deque[_Item] = collections.deque()
+        self._most_subtasks = max(
+            _FEWEST_SUBTASKS, model.abilities.concurrency // _ROWS_PER_SUBTASK
+        )
         self._numbers = itertools.count()
         self._finished = self._unanswered = 0
         # The size of the list of tasks that a call has yielded.
@@ -143,6 +208,8 @@ class Driver:
                 yield items.popleft().outcome
             elif self._sending and self._unanswered < self._window:
                 self._send_more(self._sending.popleft())
+            elif self._branching and self._unanswered < self._window:
+                self._branch(self._branching.popleft())
             elif self._has_room(len(items)) and (task := next(upcoming, None)) is not None:
                 items.append(_Item(next(self._numbers), task))
                 self._advance(items[-1], None)
@@ -172,7 +239,7 @@ class Driver:
             self._drop(part)
         item.answers[part.first + index] = answer
         self._watcher.answered(answer)
-        if self._total == 1:
+        if self._total == 1 and not item.parent:
             self._watcher.progressed(len(item.answers), len(item.queries))
         if len(item.answers) < len(item.queries):
             return
@@ -187,18 +254,38 @@ class Driver:
         if part.number != part.item.number:
             self.session.finish(part.number)
 
-    def _advance(self, item: _Item, reply: list[Result[Any]] | Exception | None) -> None:
-        """Resume a task with `reply`, until it has queries under way or has ended."""
+    def _advance(self, item: _Item, reply: list[Any] | Exception | None) -> None:
+        """Resume a task with `reply`, until it waits for queries or subtasks, or has ended."""
         item.queries, item.answers, item.sent = [], {}, 0
         try:
             with self._working():
-                item.queries, prepared = self._next_queries(item.task, reply)
+                asked, prepared = self._next_queries(item.task, reply)
         except StopIteration as end:
             self._end(item, Outcome(end.value, None, item.failure))
         except Exception as error:
             self._end(item, Outcome(None, error, item.failure))
         else:
-            self._send(item, item.number, prepared)
+            if isinstance(asked, _Subtasks):
+                item.unbegun = asked.tasks
+                self._branching.append(item)
+            else:
+                item.queries = asked
+                self._send(item, item.number, prepared)
+
+    def _branch(self, item: _Item) -> None:
+        """Begin the item's next subtask if it has room, or resume it once they have all ended."""
+        if item.unbegun is None or item.running >= self._most_subtasks:
+            return
+        if (task := next(item.unbegun, None)) is not None:
+            item.children.append(child := _Item(next(self._numbers), task, item))
+            item.running += 1
+            self._branching.appendleft(item)
+            self._advance(child, None)
+        elif not item.running:
+            children, item.children, item.unbegun = item.children, [], None
+            if children and all(child.failure for child in children):
+                item.failure = children[0].failure
+            self._advance(item, [child.outcome for child in children])
 
     def _send_more(self, item: _Item) -> None:
         """Check and send the item's next part. If that fails, so do all its queries."""
@@ -227,10 +314,14 @@ class Driver:
 
         self.session.submit(number, prepared, hear, None)
 
-    def _next_queries(self, task: Task[Any], reply: Any) -> tuple[list[Query], list[Any]]:
+    def _next_queries(
+        self, task: Task[Any], reply: Any
+    ) -> tuple[list[Query] | _Subtasks, list[Any]]:
         """Resume a task until it yields queries. Return them, and the first part as prepared."""
         while True:
-            queries = task.throw(reply) if isinstance(reply, Exception) else task.send(reply)
+            queries = _resumed(task, reply)
+            if isinstance(queries, _Subtasks):
+                return queries, []
             try:
                 if queries:
                     return queries, list(map(self._model.prepare, queries[:_FIRST_PART]))
@@ -241,6 +332,10 @@ class Driver:
     def _end(self, item: _Item, outcome: Outcome[Any]) -> None:
         item.outcome = outcome
         self.session.finish(item.number)
+        if item.parent:
+            item.parent.running -= 1
+            self._branching.appendleft(item.parent)
+            return
         self._finished += 1
         if self._total > 1:
             self._watcher.progressed(self._finished, self._total)
