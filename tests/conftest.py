@@ -1,4 +1,5 @@
 import os
+import shutil
 
 # OpenMP's threads spin while they wait for each other. Beside another worker's tests, that makes
 # a test on two threads many times slower. It must be set before torch is imported.
@@ -61,6 +62,19 @@ def cli():
         )
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """For one module, as Playwright runs an event loop that would be in other tests' way."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-background-networking"]
+        )
 
 
 @pytest.fixture(scope="session")

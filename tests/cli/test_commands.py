@@ -120,7 +120,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, family_folders):
 from importlib import resources
 import tokenrail, tokenrail.cli
 assert tokenrail.__file__.startswith({str(tmp_path)!r})
-for name in ("py.typed", "server/playground.html"):
+for name in ("py.typed", "server/playground.html", "review/editor.js", "view/view.css"):
     assert resources.files("tokenrail").joinpath(name).is_file()
 for alias, folder in { {alias: str(folder) for alias, folder in family_folders.items()}!r}.items():
     tokenizer = tokenrail.load_tokenizer(folder, custom_tokenizer=alias)

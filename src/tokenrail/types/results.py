@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, NamedTuple
 from typing_extensions import TypeVar
 
 from tokenrail.types.tools import ToolCall
+from tokenrail.view.static import marked_html
 
 Origin = Literal["model", "cut", "filled"]
 # A start and an end in a text, in characters.
@@ -94,6 +95,13 @@ class Output(Generic[T]):
             if each is not None or name == "value"
         ]
         return f"Output({', '.join(parts)})"
+
+    def _repr_html_(self) -> str | None:
+        """For a notebook: the source with the values marked. With no source it shows the repr."""
+        if self.source is None:
+            return None
+        record = self.text if self.valid else None
+        return marked_html(self.source, record, self.fields, self.error or "")
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""A source with its values marked, as the review page, the playground and a notebook show it."""
