@@ -6,6 +6,7 @@ import pytest
 
 from tokenrail import ConfigError
 from tokenrail.batch.readers import Reading, read_rows
+from tokenrail.documents import read_document
 
 
 def write_mailbox(path, bodies):
@@ -68,3 +69,12 @@ def test_what_a_reader_may_return(reader, rows, read_with):
 def test_a_reader_that_fails_is_named(reader, message, read_with):
     with pytest.raises(ConfigError, match=message):
         read_with(reader)
+
+
+def test_a_plugin_adds_a_kind_of_document_or_replaces_a_reader(add_plugin, tmp_path):
+    register = "register('.pdf', lambda path: 'By OCR'); register('.eml', lambda path: path.stem)"
+    add_plugin("reader", f"@hookimpl\ndef register_readers(register): {register}")
+    paths = [tmp_path / "scan.pdf", tmp_path / "mail.eml"]
+    for path in paths:
+        path.write_text("?")
+    assert [read_document(path).text for path in paths] == ["By OCR", "mail"]

@@ -9,6 +9,7 @@ from tokenrail.batch.tables import Row
 from tokenrail.errors import ConfigError, TokenrailError, describe
 from tokenrail.registry.hooks import call_with_accepted
 from tokenrail.registry.plugins import installed
+from tokenrail.types.document import Document
 
 
 class Reading(NamedTuple):
@@ -63,6 +64,7 @@ def _reader_for(path: Path, file_format: str | None) -> Any:
 
 def _as_rows(content: Any, needed: list[str]) -> Iterator[Row]:
     """What a reader returned, as rows. A text is a row of one column."""
+    content = content.text if isinstance(content, Document) else content
     items = [content] if isinstance(content, str | Mapping) else content
     if not isinstance(items, Iterable) or isinstance(items, bytes):
         raise ValueError(f"its reader returned {type(content).__name__}, and not rows or a text")

@@ -77,6 +77,12 @@ class Readers(Aliases):
     def key(self, name: str) -> str:
         return "." + name.lower().removeprefix(".")
 
+    def add(self, name: str, claim: Claim) -> None:
+        """A plugin's reader, such as one with OCR, takes the place of the built-in one."""
+        super().add(name, claim)
+        claims = self.claims[self.key(name)]
+        claims[:] = [each for each in claims if each.package != "tokenrail"] or claims
+
     def suffix_of(self, filename: str) -> str | None:
         """The longest registered suffix that the name ends with."""
         return max(filter(filename.lower().endswith, self.claims), key=len, default=None)

@@ -2,6 +2,19 @@
 
 from tokenrail.registry.hooks import ImportPath, Register, hookimpl
 
+TABLE_READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "tokenrail.batch.json_rows:read_json"),
+    **dict.fromkeys((".csv", ".tsv"), "tokenrail.batch.csv_records:read_csv"),
+    ".parquet": "tokenrail.batch.parquet:read_parquet",
+    ".xlsx": "tokenrail.batch.workbooks:read_workbook",
+}
+DOCUMENT_READERS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "tokenrail.documents.plain:read_plain"),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "tokenrail.documents.html:read_html"),
+    ".pdf": "tokenrail.documents.pdf:read_pdf",
+    **dict.fromkeys((".docx", ".docm"), "tokenrail.documents.word:read_word"),
+}
+
 
 @hookimpl
 def register_grammar_backends(register: Register) -> None:
@@ -13,12 +26,8 @@ def register_grammar_backends(register: Register) -> None:
 
 @hookimpl
 def register_readers(register: Register) -> None:
-    for suffix in (".jsonl", ".ndjson", ".json"):
-        register(suffix, "tokenrail.batch.json_rows:read_json")
-    for suffix in (".csv", ".tsv"):
-        register(suffix, "tokenrail.batch.csv_records:read_csv")
-    register(".parquet", "tokenrail.batch.parquet:read_parquet")
-    register(".xlsx", "tokenrail.batch.workbooks:read_workbook")
+    for suffix, reader in (TABLE_READERS | DOCUMENT_READERS).items():
+        register(suffix, reader)
 
 
 @hookimpl

@@ -11,6 +11,8 @@ class Document:
     text: str
     # The offset in `text` of each page's start. The first is 0.
     page_starts: tuple[int, ...] = ()
+    # What the file has that is missing from `text`, such as scanned pages, and what to do.
+    warning: str | None = None
 
     def page_at(self, offset: int) -> int | None:
         """The page that has this offset, counted from 1."""
