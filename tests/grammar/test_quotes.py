@@ -30,10 +30,14 @@ def every_value(schema, source):
 
 
 def whole_words(source):
-    """The oracle, for scripts with spaces."""
-    cuts = [m.start() for m in re.finditer(r"(?<!\w)|(?!\w)", source)]
-    parts = {source[start:end] for start, end in itertools.combinations(cuts, 2)}
-    return sorted(part for part in parts if part == part.strip())
+    """The oracle, for scripts with spaces and for a text with no split word."""
+    cuts = [m.start() for m in re.finditer(r"(?<!\w)|(?!\w)|(?<=\d)(?!\d)|(?<!\d)(?=\d)", source)]
+    found = set()
+    for start, end in itertools.combinations(cuts, 2):
+        if (part := source[start:end]) == part.strip():
+            runs = [{run, " " if run.isspace() else run} for run in re.split(r"(\s+)", part)]
+            found.update(map("".join, itertools.product(*runs)))
+    return sorted(found)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -69,7 +73,11 @@ def test_other_keywords_hold_too(rules):
     ("source", "allowed", "refused"),
     [
         ("我住在北京市", ["北京", "住", "我住在北京市"], ["北市"]),
-        ("買ったiPhone15は東京タワーで", ["iPhone15", "東京タワー", "東京"], ["iPhone", "Phone15"]),
+        (
+            "買ったiPhone15は東京タワーで",
+            ["iPhone15", "iPhone", "東京タワー"],
+            ["Phone", "iPhone1"],
+        ),
         ("서울에서 만나요", ["서울", "서울에서"], ["서울 "]),
         ("ฉันอยู่กรุงเทพ", ["กรุงเทพ"], ["กร"]),
         ("go 👩‍👩‍👧 🇫🇷🇩🇪 now", ["👩‍👩‍👧", "🇩🇪", "go 👩‍👩‍👧"], ["👩", "🇷🇩"]),
@@ -102,7 +110,8 @@ def test_random_draws_end_in_time_with_quotes_alone(backend):
 
 
 def test_a_source_of_20000_words(tiny):
-    words = [f"w{number}x" for number in random.Random(0).choices(range(5000), k=20_000)]
+    known = list(map("".join, itertools.product("abcdefgh", repeat=4)))
+    words = random.Random(0).choices(known, k=20_000)
     source = " ".join(words)
     matcher = compiled(tuple[Quote, Quote], source, tiny.tokenizer).matcher(max_tokens=60)
     quotes = json.loads(draw(matcher, tiny.tokenizer, uniformly, 3, 60))

@@ -12,6 +12,7 @@ import pytest
 import xgrammar
 
 import tokenrail
+from tests.grammar.test_spellings import made_up
 from tests.models.mock_server import completion, error
 from tokenrail.errors import PromptTooLong
 from tokenrail.grammar.backends.quoting import MOST_WORDS, gbnf_with_quotes
@@ -180,6 +181,20 @@ def test_a_quotes_grammar_has_just_the_spans_of_its_source(field):
         is_quote = source.has(quote) and len(quote) <= longest
         written = json.dumps(quote, ensure_ascii=False)
         assert derives(gbnf, written) == (ours.first_fault(written) is None) == is_quote, quote
+
+
+@pytest.mark.parametrize("rules", [{}, {"maxLength": 7}], ids=str)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_quotes_grammar_has_every_spelling(seed, rules):
+    text, spans = made_up(seed)
+    schema = tokenrail.JsonSchema({"type": "string", "x-quote": True} | rules)
+    gbnf = gbnf_with_quotes(recognizer_of(schema, Source.of(text)).symbol)
+    grammar = xgrammar.Grammar.from_ebnf(gbnf)
+    misses = {each.replace(gone, "", 1) for each in spans for gone in " -\n"}
+    for quote in random.Random(seed).sample(sorted({*spans, *misses}), 25):
+        is_quote = quote in spans and len(quote) <= rules.get("maxLength", len(text))
+        written = json.dumps(quote, ensure_ascii=False)
+        assert xgrammar.testing._is_grammar_accept_string(grammar, written) == is_quote, quote
 
 
 def test_a_quote_from_a_long_text_is_left_to_the_judge(served):

@@ -166,6 +166,14 @@ def test_without_logprobs_there_are_spans_and_no_confidence(served, tokens):
     assert (output.fields["/name"].span, output.fields["/name"].confidence) == ((5, 8), None)
 
 
+def test_a_quote_may_leave_out_its_sources_layout(served):
+    _, llm = served([completion('{"name": "Ada Lovelace"}', None)])
+    (output,) = llm.extract("Call Ada\r\nLove-\r\nlace, yes, Ada  Lovelace", Person)
+    report = output.fields["/name"]
+    assert output.valid and output.value.name == "Ada Lovelace"
+    assert (report.span, report.spans) == ((5, 21), ((5, 21), (28, 41)))
+
+
 def test_a_record_may_leave_out_what_its_class_lets_it(served):
     server, llm = served([GOOD])
     (output,) = llm.extract("Call Ada", Person)

@@ -42,7 +42,7 @@ class ProbedField:
         if self._is_quote:
             return likelihood(entries) < self._goal.least_likely
         # Of a string in the model's own words, only the first token's likelihood is of use.
-        return data.partition(b'"')[2] not in self._source.data
+        return not self._source.may_hold(bytes(data.partition(b'"')[2]))
 
 
 def likelihood(entries: list[Logprob]) -> float:

@@ -1,4 +1,4 @@
-"""The type of a field whose value stands verbatim in the source."""
+"""The type of a field whose value is copied from the source."""
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,7 +11,8 @@ else:
 
     class Quote(str):
         """Text that the model can only copy: from the text of `extract`, or else from the last user
-        message or the raw prompt. It starts and ends at word boundaries, and is never empty.
+        message or the raw prompt. It starts and ends where a reader sees a boundary, and is never
+        empty. It may have one space for any white space, and a whole word for a hyphenated one.
         """
 
         __slots__ = ()

@@ -1,11 +1,19 @@
 """A constraint as GBNF in which a quote can only be a span of its source, for another server."""
 
+import collections
 import itertools
 import json
 
 from tokenrail.grammar.backends.export import ExportedGrammar
 from tokenrail.grammar.backends.lowering import Lowering
-from tokenrail.grammar.cfg.expressions import Alternation, Concatenation, Expression, Repetition
+from tokenrail.grammar.cfg.expressions import (
+    Alternation,
+    Concatenation,
+    Expression,
+    Repetition,
+    options,
+    sequence,
+)
 from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.regex import terms
@@ -18,6 +26,8 @@ from tokenrail.grammar.schema.scalars import Shape, String
 MOST_WORDS = 512
 # A quote with a pattern or a length is a list of the spans that fit, which grows with the square.
 MOST_WORDS_TO_LIST = 48
+# It has room for two spellings of every span. Those that mix the two are exponentially many.
+_MOST_SPELLINGS_TO_LIST = MOST_WORDS_TO_LIST * (MOST_WORDS_TO_LIST + 1)
 _QUOTE = literal('"')
 
 
@@ -47,27 +57,38 @@ class _QuotingLowering(Lowering):
 
     def _spans(self, shape: Shape, source: Source) -> Expression | None:
         """What stands between a quote's quotation marks, or None if that is not spelt out."""
-        if not isinstance(shape, String) or not 0 < len(source.starts) <= MOST_WORDS:
+        words = len(source.units())
+        if not isinstance(shape, String) or not 0 < words <= MOST_WORDS:
             return None
         if shape.is_plain:
             if source not in self._any_span:
                 self._any_span[source] = self._chain(source)
             return self._any_span[source]
-        if len(source.starts) > MOST_WORDS_TO_LIST:
+        if words > MOST_WORDS_TO_LIST:
             return None
-        fitting = filter(shape.admits, dict.fromkeys(source.quotes()))
-        written = (json.dumps(quote, ensure_ascii=False)[1:-1] for quote in fitting)
-        return terms.either(*map(literal, written))
+        quotes = dict.fromkeys(itertools.islice(source.quotes(), _MOST_SPELLINGS_TO_LIST))
+        fitting = [_as_json(quote) for quote in quotes if shape.admits(quote)]
+        return terms.either(*fitting) if fitting else None
 
     def _chain(self, source: Source) -> str:
         """A rule for each word, which may go on to the next word's, and one that starts at any."""
-        names: list[str] = []
-        bounds = list(itertools.pairwise([*source.starts, len(source.data)]))
-        for start, following in reversed(bounds):
-            end = source.is_end.find(True, start + 1)
-            word: Expression = literal(source.data[start:end].decode())
-            if names:
-                onward = Concatenation((literal(source.data[end:following].decode()), names[-1]))
-                word = Concatenation((word, Repetition(onward, 0, 1)))
-            names.append(self._define(word))
-        return self._define(Alternation(tuple(names)))
+        starts, ends = map(set, zip(*source.units(), strict=True))
+        forks = collections.defaultdict(list)
+        for shortcut in source.shortcuts:
+            forks[shortcut.start].append(shortcut)
+        entered = starts | {shortcut.end for shortcut in source.shortcuts}
+        # What reads on from each place at which something starts or ends.
+        onward: dict[int, Expression] = {}
+        for stop, start in itertools.pairwise(sorted({*entered, *ends, *forks}, reverse=True)):
+            ways = [onward[stop]] if stop in onward else []
+            ways += [sequence(literal(each.written), onward[each.end]) for each in forks[stop]]
+            rest = options(*ways) if ways else terms.EMPTY
+            if ways and stop in ends:
+                rest = Repetition(rest, 0, 1)
+            rule = sequence(_as_json(source.text[start:stop]), rest)
+            onward[start] = self._define(rule) if start in entered else rule
+        return self._define(Alternation(tuple(onward[start] for start in sorted(starts))))
+
+
+def _as_json(text: str) -> Term:
+    return literal(json.dumps(text, ensure_ascii=False)[1:-1])
