@@ -194,3 +194,5 @@ def test_a_quote_has_its_span_in_characters(tiny):
     }
     fields = tiny.generate(source, constraint=twice)[0].outputs[0].fields
     assert fields["/0"].span[0] == source.index("北京") and fields["/1"].span[1] == len(source)
+    assert fields["/0"].spans == fields["/1"].spans == (fields["/0"].span, fields["/1"].span)
+    assert fields[""].spans == ()

@@ -122,11 +122,20 @@ def test_the_same_results(both, program):
     assert local == served
 
 
+def test_a_report_crosses_the_wire_whole():
+    report = tokenrail.FieldReport(0.5, (4, 6), spans=((0, 2), (4, 6)), page=3)
+    result = tokenrail.Result([1], [tokenrail.Output('"ab"', [2], "stop", fields={"": report})])
+    query = wire.query_from_json({"prompt": "ab, ab"})
+    sent = json.loads(json.dumps(wire.result_to_json(query, result)))
+    assert wire.result_from_json(query, sent) == result
+
+
 def test_those_results_have_spans_and_confidences(both):
     record = pydantic.create_model("R", city=tokenrail.Quote, mood=Mood)
     (local,), (served,) = (llm.extract(TEXTS[0], record) for llm in both)
     report = served.fields["/city"]
     assert TEXTS[0][slice(*report.span)] == served.value.city and 0 < report.confidence < 1
+    assert report.span in report.spans
     assert local == served and set(served.fields["/mood"].probabilities) == set(Mood)
 
 

@@ -24,7 +24,8 @@ def test_it_gives_what_extract_gives(server, smol):
         texts, SCHEMA, examples=[tuple(EXAMPLE.values())], instructions="Be exact."
     )
     assert found[0]["value"] == {"city": "São Paulo", "seats": 3}
-    assert found[0]["fields"]["/city"]["span"] == [19, 28]
+    city = found[0]["fields"]["/city"]
+    assert (city["span"], city["spans"], city["page"]) == ([19, 28], [[19, 28]], None)
     for answer, output in zip(found, expected, strict=True):
         fields = {key: dataclasses.asdict(each) for key, each in output.fields.items()}
         assert answer == json.loads(

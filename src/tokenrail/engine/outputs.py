@@ -51,7 +51,7 @@ def output_of(sequence: Sequence) -> Output:
                 )
                 recognizer = request.compiled.recognizer
                 output.fields = field_reports(
-                    document, outline, skipped, sequence.trace, recognizer
+                    document, outline, skipped, sequence.trace, recognizer, reply.source
                 )
     return output
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from tokenrail.cursor.outline import Outline, Value
 from tokenrail.engine.trace import Override, Trace, without_blanks
 from tokenrail.grammar.core.lexemes import BLANKS
+from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.types.results import FieldReport, Origin
 
@@ -17,9 +18,14 @@ _NUMERAL = b"0123456789.eE+-"
 
 
 def field_reports(
-    document: bytes, outline: Outline, skipped: int, trace: Trace, recognizer: Recognizer
+    document: bytes,
+    outline: Outline,
+    skipped: int,
+    trace: Trace,
+    recognizer: Recognizer,
+    source: Source | None,
 ) -> dict[str, FieldReport]:
-    """Report each value's confidence, span and origin, by its JSON pointer.
+    """Report each value's confidence, spans and origin, by its JSON pointer.
 
     `skipped` is the trace's offset of the document's start.
     """
@@ -46,7 +52,10 @@ def field_reports(
     spans = recognizer.spans(json.loads(document)) if recognizer.scope else {}
     return {
         value.pointer: FieldReport(
-            math.exp(logprobs[value]), spans.get(value.path), origins.get(value, "model")
+            math.exp(logprobs[value]),
+            spans.get(value.path),
+            origins.get(value, "model"),
+            spans=source.mentions(spans[value.path]) if source and value.path in spans else (),
         )
         for value in outline.values
         # The record as a whole is no field, unless the budget took some from it.

@@ -1,32 +1,24 @@
-"""Where the quotes of a finished value stand in their source."""
+"""The quotes of a finished value, and where they stand in their source."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from tokenrail.grammar.core.recognizer import Path, Span
 from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.quotes.placing import place
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.pacing import checkpoint
 
-_MOST_OCCURRENCES = 256
-
 
 def spans_of(root: Node, source: Source | None, value: Any) -> dict[Path, Span]:
-    """The span of each quote in `value`, by its path.
+    """The span of each quote in `value`, by its path."""
+    return place(source, quotes_of(root, value)) if source else {}
 
-    One that stands in several places gets the first that no longer quote has.
-    """
-    spans: dict[Path, Span] = {}
-    if source is None:
-        return spans
-    is_taken = bytearray(len(source.text))
-    for path, quote in sorted(_quotes([root], value, ()), key=lambda pair: -len(pair[1])):
-        if found := list(itertools.islice(source.spans(quote), _MOST_OCCURRENCES)):
-            start, end = spans[path] = min(found, key=lambda span: any(is_taken[slice(*span)]))
-            is_taken[start:end] = b"\1" * (end - start)
-    return spans
+
+def quotes_of(root: Node, value: Any) -> dict[Path, str]:
+    """The strings of `value` that its schema marks as quotes, by their paths."""
+    return dict(_quotes([root], value, ()))
 
 
 def _quotes(nodes: list[Node], value: Any, path: Path) -> Iterator[tuple[Path, str]]:

@@ -48,6 +48,9 @@ def field_reports(
         value.pointer: FieldReport(
             None if math.isnan(logprobs[value]) else math.exp(logprobs[value]),
             spans.get(value.pointer),
+            spans=source.mentions(spans[value.pointer])
+            if source and value.pointer in spans
+            else (),
         )
         for value in outline.values
         # The record as a whole is no field.
