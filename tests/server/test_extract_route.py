@@ -41,6 +41,17 @@ def test_it_gives_what_extract_gives(server, smol):
     assert server.metric("tokenrail_prompt_tokens_total") > counted + 100
 
 
+@pytest.mark.filterwarnings("ignore:Example 2")
+def test_the_client_is_warned_of_a_quote_that_its_example_lacks(tiny_server):
+    def answer(*examples):
+        body = {"texts": ["a"], "schema": SCHEMA, "examples": examples, "max_tokens": 20}
+        return tiny_server.http.post("/v1/extract", json=body).json()
+
+    (warning,) = answer(EXAMPLE, {"text": "Porto", "record": {"city": "Lima"}})["warnings"]
+    assert "Example 2" in warning and "'Lima'" in warning
+    assert list(answer(EXAMPLE)) == ["outputs"]
+
+
 def test_a_long_text_fails_alone_and_no_digit_is_lost(tiny_server):
     schema = {"type": "integer", "minimum": 10**30, "maximum": 10**30 + 9}
     body = {"texts": ["word " * 400, "short"], "schema": schema}

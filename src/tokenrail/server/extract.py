@@ -1,5 +1,6 @@
 """/v1/extract: one record for each text, as `LLM.extract` gives it."""
 
+import asyncio
 import dataclasses
 import json
 from typing import Any
@@ -10,7 +11,9 @@ from pydantic import Field
 
 from tokenrail.server.bodies import ChatTemplateFields, SampledBody
 from tokenrail.server.dispatch import Dispatcher
+from tokenrail.tasks.example_quotes import misquote_warning
 from tokenrail.tasks.extract import extract
+from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
 
 
@@ -38,6 +41,14 @@ def _as_json(output: Output[Any]) -> str:
     return f'{{"value": {value}, {json.dumps(rest).removeprefix("{")}'
 
 
+def _warnings_about(body: ExtractBody) -> list[str]:
+    """What `extract` warns a program of, as a client cannot see the server's own warnings."""
+    schema = JsonSchema(body.record_schema).for_generation()
+    examples = enumerate(body.examples or (), 1)
+    found = (misquote_warning(schema, each.text, each.record, number) for number, each in examples)
+    return list(filter(None, found))
+
+
 def extract_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
     router = fastapi.APIRouter(prefix="/v1")
 
@@ -55,7 +66,9 @@ def extract_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
             sampling=body.sampling_options(),
         )
         outputs = await dispatcher.run_tasks(call, client, len(texts), "texts")
-        content = f'{{"outputs": [{", ".join(map(_as_json, outputs))}]}}'
+        warnings = await asyncio.to_thread(_warnings_about, body) if body.examples else []
+        rest = f', "warnings": {json.dumps(warnings)}' if warnings else ""
+        content = f'{{"outputs": [{", ".join(map(_as_json, outputs))}]{rest}}}'
         return fastapi.Response(content, media_type="application/json")
 
     return router

@@ -1,6 +1,8 @@
 """The prompt of `extract`. All but its end is the same for every text, and so is cached."""
 
+import contextlib
 import json
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ from tokenrail.errors import RequestError
 from tokenrail.grammar.recognizer import recognizer_of, root_of
 from tokenrail.grammar.schema.field_list import description_of, field_lines, kind_of
 from tokenrail.grammar.schema.text_fields import may_be, record_shape
+from tokenrail.tasks.example_quotes import misquote_warning, with_plain_quotes
 from tokenrail.types.constraints import JsonSchema
 
 
@@ -30,7 +33,7 @@ class ExtractPrompt:
         )
         pairs = _pairs(examples)
         self.examples = [
-            (text, self._as_data(each, at)) for at, (text, each) in enumerate(pairs, 1)
+            (text, self._as_shown(text, each, at)) for at, (text, each) in enumerate(pairs, 1)
         ]
         shown = [
             f"{_question(text)} {json.dumps(record, ensure_ascii=False)}"
@@ -54,6 +57,18 @@ class ExtractPrompt:
             task += " Leave out any field that the text does not give."
         fields = "\n".join(["Fields:", *lines]) if lines else ""
         return [task, description_of(self._root), instructions or "", fields]
+
+    def _as_shown(self, text: str, record: Any, number: int) -> Any:
+        """An example's record, with its quotes as the model is to spell them."""
+        data = self._as_data(record, number)
+        if warning := misquote_warning(self._schema, text, data, number):
+            warnings.warn(warning, stacklevel=1)
+        if (plain := with_plain_quotes(self._schema, text, data)) != data:
+            # A rule, such as a pattern, may ask for the source's own spelling.
+            with contextlib.suppress(ValueError):
+                self._require_valid(plain)
+                return plain
+        return data
 
     def _as_data(self, record: Any, number: int) -> Any:
         """As the model is to write it: in the schema's order, and with null for what it lacks."""
