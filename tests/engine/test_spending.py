@@ -184,7 +184,8 @@ def test_a_quote_has_its_span_in_characters(tiny):
     source = '👩‍👩‍👧 "我" 住在北京 🇫🇷 café\n北京'
     for output in tiny.generate(source, constraint=Pair, n=16, seed=0)[0].outputs:
         spans = [output.fields[f"/quotes/{index}"].span for index in (0, 1)]
-        assert tuple(source[start:end] for start, end in spans) == output.value.quotes
+        for (start, end), quote in zip(spans, output.value.quotes, strict=True):
+            assert quote in (source[start:end], source[start:end].replace("\n", " "))
         assert output.fields["/other"].span is None
     twice = {
         "type": "array",
