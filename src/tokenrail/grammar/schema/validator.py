@@ -11,6 +11,7 @@ import jsonschema_rs
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.limits import LimitError
 from tokenrail.grammar.regex import ecma
+from tokenrail.grammar.schema.causes import cause_of
 from tokenrail.pacing import cached_property, checkpoint
 
 Schema = Any
@@ -113,7 +114,9 @@ class Validator:
                 raise
             except (ValueError, jsonschema_rs.ReferencingError) as error:
                 errors.append(error)
-        raise ConstraintError(_explain_schema_error(errors[0]))
+        # A wrong type is wrong in every draft, whereas the first error may be an older syntax.
+        plainest = next(filter(_is_of_unknown_type, errors), errors[0])
+        raise ConstraintError(_explain_schema_error(plainest))
 
     def _compile(self) -> Any:
         for _ in range(_MOST_REWRITTEN_PATTERNS):
@@ -178,11 +181,15 @@ class Validator:
         try:
             if self._validator.is_valid(value):
                 return None
-            error = next(self._validator.iter_errors(value))
+            error, message, _ = cause_of(next(self._validator.iter_errors(value)))
         except ValueError as failure:
             return f"the value cannot be validated: {failure}"
         where, rule = pointer_of(error.instance_path), pointer_of(error.schema_path)
-        return f"the value at {where} breaks {rule}: {_shorten(error.message)}"
+        return f"the value at {where} breaks {rule}: {_shorten(message)}"
+
+
+def _is_of_unknown_type(error: Exception) -> bool:
+    return isinstance(error, jsonschema_rs.ValidationError) and cause_of(error).is_unknown_type
 
 
 def _explain_schema_error(error: Exception) -> str:
@@ -192,7 +199,12 @@ def _explain_schema_error(error: Exception) -> str:
             f"The schema has a remote $ref, and tokenrail fetches nothing: {message} "
             'Copy that schema into "$defs", and refer to it as "#/$defs/NAME".'
         )
-    path = getattr(error, "instance_path", None)
+    path = None
+    if isinstance(error, jsonschema_rs.ValidationError):
+        cause = cause_of(error)
+        path, message = cause.error.instance_path, _shorten(cause.message)
+        if cause.is_unknown_type:
+            return f"The schema is malformed at {pointer_of(path)}: {cause.advice_on_type()}"
     where = f" at {pointer_of(path)}" if path else ""
     return f"The schema is malformed{where}: {message}. Correct it to follow JSON Schema."
 
