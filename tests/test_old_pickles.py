@@ -6,6 +6,7 @@ from tests.support import ROOT
 from tokenrail import (
     BackendType,
     Choice,
+    FieldReport,
     Grammar,
     JsonSchema,
     Quote,
@@ -14,6 +15,7 @@ from tokenrail import (
     ToolCall,
     ToolSyntax,
 )
+from tokenrail.types.results import Logprob
 
 
 def test_a_released_pickle_of_the_public_classes_loads():
@@ -30,3 +32,12 @@ def test_a_released_pickle_of_the_public_classes_loads():
     ]
     # A tokenizer's pickle holds its family.
     assert family.syntax == ToolSyntax() and not family.shows_tools
+
+
+def test_results_of_an_earlier_release_get_the_later_fields():
+    entry = Logprob.__new__(Logprob)
+    entry.__setstate__([7, -1.0, -0.5, (), (), True])
+    assert pickle.loads(pickle.dumps(entry)) == Logprob(7, -1.0, -0.5, forced=True)
+    report = FieldReport.__new__(FieldReport)
+    report.__setstate__([0.5, (0, 1), "cut"])
+    assert pickle.loads(pickle.dumps(report)) == FieldReport(0.5, (0, 1), "cut")

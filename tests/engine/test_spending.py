@@ -106,6 +106,11 @@ def test_whitespace_goes_first(tokenizer):
     assert tight.text == json.dumps(SHORT, separators=(",", ":")) and "\n" in roomy.text
     assert (doubts(tight), tight.finish_reason) == ({}, "stop")
     assert [entry.token_id for entry in tight.logprobs] == tight.token_ids
+    assert not any(entry.pushed for entry in tight.logprobs)
+    drawn = tokenizer.decode(
+        [(e.drawn_as or e).token_id for e in tight.logprobs if e.drawn_as or not e.forced]
+    )
+    assert all(word in drawn for word in ("tea", "paid", "311.85")) and "keywords" not in drawn
     # A layout that the caller chose is kept.
     chosen = answer(llm, len(roomy.token_ids) - 10, JsonSchema(Invoice, whitespace="indented"))
     assert "\n" in chosen.text and doubts(chosen)

@@ -11,7 +11,7 @@ from tokenrail.bitmask import Mask, allows, forbid
 from tokenrail.cursor.cursor import Cursor, Mode
 from tokenrail.cursor.jump import NO_JUMP, Jump
 from tokenrail.engine.sequence import Sequence
-from tokenrail.engine.trace import UNKNOWN_PREFERENCE
+from tokenrail.engine.trace import UNKNOWN_PREFERENCE, without_blanks
 from tokenrail.kernels.options import NO_TOKEN
 from tokenrail.sampling.draws import DrawRow, Draws, chance_and_kept
 from tokenrail.speculation.drafter import Question
@@ -270,11 +270,16 @@ class Draft:
         )
         written = len(request.cursor_options.begun) + len(sequence.data)
         is_steered = bool(cursor and cursor.rewrite and written < len(cursor.rewrite.text))
-        if logprob and (is_steered or preferred is not None):
+        if logprob and cursor and cursor.rewrite and is_steered and cursor.rewrite.cut is None:
+            # It is what the output had already, in another layout.
+            logprob = replace(logprob, drawn_as=sequence.trace.logprob_within(data))
+        elif logprob and (is_steered or self._overrules(preferred, data)):
             logprob = replace(logprob, pushed=True)
         if request.cursor_options.is_json:
             # Any other blank is only layout.
             decides = not is_steered and (data.strip() or sequence.data.endswith(b":"))
+            if logprob and data.strip() and not (is_steered or place.is_forced):
+                sequence.trace.keep_logprob(logprob)
             sequence.trace.add(data, place.chance if decides else None, preferred, place.kept)
         sequence.append(token, logprob, 0.0 if is_steered else place.kept)
         may_stop = request.params.stop and sequence.length > request.params.min_tokens
@@ -285,6 +290,14 @@ class Draft:
         )
         if token in request.stop_ids or sequence.cut is not None or is_over:
             self._finish()
+
+    def _overrules(self, preferred: bytes | None, data: bytes) -> bool:
+        """Whether the budget had `data` written against the model's wish, beyond JSON's layout."""
+        if preferred is None or not self.sequence.request.cursor_options.is_json:
+            return preferred is not None
+        wish, written = without_blanks(preferred), without_blanks(data)
+        # A line break can stand only between values, whereas a space may be part of a string.
+        return not (written == wish or (b"\n" in preferred and written.startswith(wish)))
 
     def _rewind_cursor(self) -> None:
         """Bring the cursor from the draft's end to the output's.

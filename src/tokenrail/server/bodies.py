@@ -166,7 +166,7 @@ class ChatBody(OpenAIBody, ChatFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[dict[str, str]] | None = None
-    # Adds `forced`, `pushed`, `constrained_logprob` and `top_unmasked` to each logprob entry.
+    # Adds `forced`, `pushed`, `constrained_logprob`, `top_unmasked` and `drawn_as` to logprobs.
     return_mask_details: bool | None = None
 
 

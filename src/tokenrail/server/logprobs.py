@@ -47,16 +47,20 @@ class LogprobWriter:
             **(details if self._with_details else {}),
         }
 
-    def _unmasked(self, entry: Logprob) -> list[dict[str, Any]]:
-        """The model's own likeliest tokens, whatever the mode."""
-        return [self._token(each) | {"logprob": figure(each, False)} for each in entry.top]
+    def _draw_details(self, entry: Logprob) -> dict[str, Any]:
+        """The model's own likeliest tokens, whatever the mode, and any earlier draw of the text."""
+        top = [self._token(each) | {"logprob": figure(each, False)} for each in entry.top]
+        details: dict[str, Any] = {"top_unmasked": top}
+        if earlier := entry.drawn_as:
+            details["drawn_as"] = self._token(earlier) | self._draw_details(earlier)
+        return details
 
     def for_chat(self, entries: list[Logprob]) -> dict[str, Any]:
         content = [
             {
                 **self._token(entry),
                 "top_logprobs": list(map(self._token, alternatives(entry, self._is_constrained))),
-                **({"top_unmasked": self._unmasked(entry)} if self._with_details else {}),
+                **(self._draw_details(entry) if self._with_details else {}),
             }
             for entry in entries
         ]

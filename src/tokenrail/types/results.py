@@ -35,6 +35,12 @@ class Logprob:
     forced: bool = False
     # Whether the budget decided it, against the model's own choice.
     pushed: bool = False
+    # If the budget had the text written again without its white space: the draw that chose it.
+    drawn_as: "Logprob | None" = None
+
+    def __setstate__(self, state: list[Any]) -> None:
+        # A pickle of an earlier release lacks the last fields, which then get their defaults.
+        Logprob.__init__(self, *state)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +59,10 @@ class FieldReport:
     spans: tuple[Span, ...] = ()
     # The page on which `span` starts, counted from 1, if the source has pages.
     page: int | None = None
+
+    def __setstate__(self, state: list[Any]) -> None:
+        # As for `Logprob`.
+        FieldReport.__init__(self, *state)
 
 
 @dataclass
