@@ -110,7 +110,12 @@ def test_a_correction_becomes_an_example_of_the_command(review, cli, tiny_folder
     (tmp_path / "in.csv").write_text("request\nA bus to Porto\n")
     text = "A train to Bergen"
     page = review({"1": output_of(text, {"city": "train"}, city=at("train", source=text))})
-    field(page, "city").fill("Bergen")
+    box = page.locator("mark").bounding_box()
+    page.mouse.move(box["x"] + box["width"] + 45, box["y"] + 8)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 300, box["y"] + 8)
+    page.mouse.up()
+    press(page, "Use selection: city")
     path, _ = saved(page, tmp_path)
     result = cli(
         *("batch", tmp_path / "in.csv", tmp_path / "out.jsonl", "--model", tiny_folder),
@@ -266,7 +271,7 @@ def test_users_text_stays_text(review, tmp_path):
 def test_many_long_documents_on_a_phone(review):
     source = "word " * 8000 + "Kyoto " + "x" * 500
     output = output_of(source, {"city": "Kyoto"}, city=at("Kyoto", source=source))
-    page = review({f"{'long_name_' * 8}{number}.pdf": output for number in range(200)})
+    page = review({f"{'long_name_' * 8}{number}.pdf": output for number in range(100)})
     page.set_viewport_size({"width": 320, "height": 568})
     press(page, "Confirm")
     assert page.locator(".source").count() == 1

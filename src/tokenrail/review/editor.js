@@ -218,9 +218,10 @@ class Editor extends View {
     if (this.problemOf(drawn)) drawn.input.focus();
   }
 
-  // Remember what is selected in the source, as whole words. On a phone, the next tap ends a selection.
+  // Remember what is selected in the source, as whole words. On a phone, a tap on a button ends a selection.
   noteSelection(selection) {
     const range = selection.rangeCount && !selection.isCollapsed && selection.getRangeAt(0);
+    if (!range && this.sourceBox.contains(selection.anchorNode)) this.setSelection(null);
     if (!range || !range.intersectsNode(this.sourceBox)) return;
     const offsetOf = (container, offset, outside) => {
       if (!this.sourceBox.contains(container)) return outside;

@@ -16,6 +16,8 @@ _LONG_SOURCE, _CONTEXT = 20_000, 300
 
 class _Value(NamedTuple):
     name: str
+    # The last key alone, which stands beside the mark.
+    label: str
     shown: str
     # A `FieldReport`, or None. That class is in a higher layer.
     report: Any
@@ -52,7 +54,8 @@ def _values(data: Any, path: tuple[str | int, ...], reports: Mapping[str, Any]) 
     pointer = "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
     name = " › ".join(key if isinstance(key, str) else str(key + 1) for key in path)
     shown = data if isinstance(data, str) else json.dumps(data)
-    yield _Value(name or "value", shown, reports.get(pointer))
+    label = next((key for key in reversed(path) if isinstance(key, str)), "")
+    yield _Value(name or "value", label or "value", shown, reports.get(pointer))
 
 
 def _escaped(text: str) -> str:
@@ -70,7 +73,7 @@ def _pieces(source: str, values: list[_Value]) -> Iterator[str]:
     """Cut the source wherever a span starts or ends, so that spans may overlap."""
     starts: dict[int, list[tuple[int, int]]] = {}
     cuts = {0, len(source)}
-    for index, (_, _, report) in enumerate(values):
+    for index, (*_, report) in enumerate(values):
         for start, end in {*report.spans, report.span or (0, 0)} if report else ():
             if 0 <= start < end <= len(source):
                 starts.setdefault(start, []).append((index, end))
@@ -94,7 +97,7 @@ def _mark(text: str, end: int, values: list[_Value]) -> str:
     own = [each for each in values if (span := each.report.span) and span[0] < end <= span[1]]
     classes = [_shade(own[0]) if own else "mention", "overlap" if len(own) > 1 else ""]
     title = _escaped(", ".join(each.name for each in values))
-    ends = _escaped(", ".join(each.name for each in own if each.report.span[1] == end))
+    ends = _escaped(", ".join(each.label for each in own if each.report.span[1] == end))
     attributes = f'class="{" ".join(filter(None, classes))}" title="{title}"'
     if ends:
         attributes += f' data-ends="{ends}"'

@@ -43,7 +43,9 @@ const percent = share => `${Math.round(100 * share)}%`;
 
 // Each node with its name and its parent's entry, the least sure first. An item's fields keep their order.
 function* entriesOf(node, parent = null, path = []) {
-  const entry = {node, parent, name: path.join(" › ") || "value"};
+  // `label` stands in the source, where a whole path would be in the way.
+  const label = path.findLast(step => typeof step === "string") || "value";
+  const entry = {node, parent, label, name: path.join(" › ") || "value"};
   yield entry;
   const steps = (node.children ?? []).map((child, index) => [child, node.type === "array" ? index + 1 : child.key]);
   if (parent?.node.type !== "array") steps.sort(([a], [b]) => rankOf(a) - rankOf(b));
@@ -130,11 +132,10 @@ class View {
   // One piece, which lies in a mention of each of `entries`.
   newMark(text, end, entries) {
     entries.sort((a, b) => rankOf(a.node) - rankOf(b.node));
-    const names = some => some.map(each => each.name).join(", ");
     const own = entries.filter(({node: {report: {span}}}) => span && span[0] < end && end <= span[1]);
     const className = `${own.length ? shadeOf(own[0].node) : "mention"}${own.length > 1 ? " overlap" : ""}`;
-    const mark = make("mark", {className: className.trim(), title: names(entries)}, text);
-    const ends = names(own.filter(each => each.node.report.span[1] === end));
+    const mark = make("mark", {className: className.trim(), title: entries.map(each => each.name).join(", ")}, text);
+    const ends = own.filter(each => each.node.report.span[1] === end).map(each => each.label).join(", ");
     if (ends) mark.dataset.ends = ends;
     // Each tap goes on to the next value that has these words.
     mark.onclick = () => this.show(entries[(entries.indexOf(this.current) + 1) % entries.length], mark);
