@@ -1,22 +1,11 @@
 import contextlib
 import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import SMOL
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=chromium, args=["--disable-background-networking"]
-        )
 
 
 def opened(browser, server, width=1100, height=680):
@@ -83,6 +72,78 @@ def test_a_phone_shows_errors_in_the_pages_own_words(browser, server):
     assert re.fullmatch(r"[^_]*Raise Most tokens\.", page.text_content("#status"))
     generate(page, max_tokens="128")
     expect(page.locator("#output")).to_be_in_viewport(ratio=1)
-    page.locator("#output span").last.focus()
-    expect(page.locator("#alternatives")).to_be_in_viewport(ratio=1)
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
+
+
+def test_the_alternatives_never_cover_the_tapped_token(browser, server):
+    page = browser.new_page(viewport={"width": 320, "height": 568}, has_touch=True)
+    page.goto(server.url)
+    generate(page, "regex", constraint=r"(line\n){20}𓀀")
+    tokens, panel = page.locator("#output span"), page.locator("#alternatives")
+    for token in (tokens.first, tokens.nth(20), tokens.last):
+        token.tap()
+        expect(panel).to_be_in_viewport(ratio=0.99)
+        expect(token).to_be_in_viewport(ratio=0.9)
+        box = token.bounding_box()
+        assert box["y"] + box["height"] <= panel.bounding_box()["y"]
+
+
+def test_alternatives_are_characters_and_never_bytes(browser, server):
+    page = opened(browser, server)
+    assert generate(page, "choice", prompt="用中文说：龍", constraint="龍鳳中\n龍龜中")[0] == "龍"
+    titles = [each.get_attribute("title") for each in page.locator("#output span").all()]
+    assert "token 2 of" in titles[0] and 'this part of "龍"' in titles[0]
+    assert not any("\\x" in title or "\ufffd" in title for title in titles)
+
+
+def test_a_change_of_layout_pushes_no_token(browser, server):
+    page = opened(browser, server)
+    roomy = generate(page)
+    assert texts_of(page, "pushed") == ["ky"]
+    tight = generate(page, max_tokens=str(page.locator("#output span").count() - 6))
+    assert json.loads(tight) == json.loads(roomy) and len(tight) < len(roomy)
+    assert texts_of(page, "pushed") == ["ky"] and {" Roth", "6"} < {*texts_of(page, "free")}
+
+
+def test_each_kind_keeps_its_own_prompt(browser, server):
+    page = opened(browser, server)
+    page.fill("#prompt", "Mine")
+    page.select_option("#kind", "choice")
+    assert page.input_value("#prompt") == "What is the capital of France?"
+    page.check("#mode-extract")
+    page.fill("#prompt", "A text")
+    page.check("#mode-generate")
+    page.select_option("#kind", "json")
+    assert page.input_value("#prompt") == "Mine"
+
+
+def test_errors_keep_the_users_words_and_name_their_cause(browser, server):
+    page = opened(browser, server)
+    for name in ("temperature", "max_tokens", "structured_outputs"):
+        generate(page, constraint=json.dumps({"properties": {name: {"type": "int"}}}))
+        expect(page.locator("#status")).to_contain_text(f'#/properties/{name}/type: "int" is not')
+        expect(page.locator("#status")).to_contain_text("array, boolean, integer, null, number")
+    generate(page, key="密")
+    expect(page.locator("#status")).to_contain_text("API key has a character")
+    for failure, message in [
+        (lambda route: route.abort(), "The connection to the server was lost."),
+        (lambda route: route.fulfill(body=""), "The connection to the server was lost."),
+        (lambda route: route.fulfill(status=502, body="<html>"), "status 502"),
+    ]:
+        page.route("**/v1/**", failure)
+        generate(page, key="")
+        expect(page.locator("#status")).to_contain_text(message)
+
+
+def test_extracting_marks_each_fields_words(browser, server):
+    page = opened(browser, server)
+    page.check("#mode-extract")
+    text = "😀 </script><img src=x> Lea Roth would like 4 seats in Kyoto"
+    schema = page.input_value("#constraint").replace("seats", "<b>seats</b>")
+    generate(page, prompt=text, constraint=schema)
+    assert page.text_content(".source") == text and not page.locator("img, b").count()
+    assert page.locator("mark[title*=city]").all_text_contents() == ["Kyoto"]
+    shares = [int(each[:-1]) for each in page.locator(".confidence").all_text_contents()]
+    assert shares == sorted(shares) and len(shares) > 1
+    generate(page, constraint="{")
+    expect(page.locator("#status")).to_contain_text("JSON Schema is not JSON")

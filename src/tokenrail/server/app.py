@@ -5,7 +5,6 @@ import gc
 import signal
 import socket
 import sys
-from importlib import resources
 
 import fastapi
 import prometheus_client
@@ -28,6 +27,7 @@ from tokenrail.server.trl_routes import trl_routes
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.query import Query
 from tokenrail.types.sampling import SamplingParams
+from tokenrail.view.pages import asset
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src "
@@ -49,7 +49,7 @@ def create_app(dispatcher: Dispatcher) -> fastapi.FastAPI:
     app.include_router(decisions_routes(dispatcher))
     app.include_router(query_route(dispatcher))
     app.include_router(trl_routes(dispatcher))
-    page = resources.files(__package__).joinpath("playground.html").read_bytes()
+    page = asset("server/playground.html")
 
     @app.get("/", include_in_schema=False)
     async def playground() -> fastapi.Response:
