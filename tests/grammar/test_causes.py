@@ -32,6 +32,7 @@ def refusal(schema):
             "additionalProperties/anyOf/0/type",
         ),
         ({"dependencies": {"a": {"type": "int"}}}, "dependencies/a/type"),
+        ({"$ref": "#/components/a", "components": {"a": {"type": "int"}}}, "components/a/type"),
     ],
 )
 def test_an_unknown_type_lists_the_types(draft, schema, place):

@@ -46,6 +46,9 @@ def cause_of(error: ValidationError) -> Cause:
     """Follow a union's error into the alternative that came nearest."""
     if isinstance(error.kind, Kind.Enum):
         return _not_among(error, error.kind.options)
+    # Under a keyword of no draft, such as OpenAPI's `components`, no meta-schema has looked.
+    if error.message == "Unexpected type":
+        return _not_among(error, _TYPES)
     if not isinstance(error.kind, Kind.AnyOf | Kind.OneOfNotValid) or not error.kind.context:
         return Cause(error, error.message, [])
     types: list[str] = []
