@@ -16,12 +16,24 @@ from tokenrail.pacing import checkpoint
 Place = tuple[int, Lexeme | None]
 
 _QUOTE = ord('"')
-_OFFSETS_PER_UNIT = 32
+_OFFSETS_PER_UNIT, _COPIED_BYTES_PER_UNIT = 32, 1024
 
 
 def first_state(graph: ByteGraph, rules: Lexeme | None) -> Lexeme:
     """The rest of a JSON string that is a quote from `graph`, and that `rules` takes too."""
     return _Quoting(_Ends(graph), graph.starts, rules, is_empty=True)
+
+
+class _Rest(NamedTuple):
+    """The shortest way to an end, which all places on one stretch of the source share.
+
+    It follows the source's own spelling up to `stop`, and there ends or takes `shortcut`.
+    """
+
+    # The characters of the source before its end, less those that its shortcuts leave out.
+    reach: int
+    stop: int
+    shortcut: tuple[int, Place] | None = None
 
 
 class _Way(NamedTuple):
@@ -37,53 +49,77 @@ class _Ends:
 
     def __init__(self, graph: ByteGraph) -> None:
         self.graph = graph
-        self._fewest: dict[Place, int] = {}
-
-    def is_end(self, offset: int, rules: Lexeme | None) -> bool:
-        return bool(self.graph.is_end[offset]) and (rules is None or rules.step(_QUOTE) is CLOSED)
+        self._rests: dict[Place, _Rest | None] = {}
 
     def can_end(self, offset: int, rules: Lexeme | None) -> bool:
         if rules is None:
             return offset <= self.graph.last_end
-        return self.fewest((offset, rules)) < ENDLESS
-
-    def fewest(self, first: Place) -> int:
-        """The fewest characters from a place to an end, or at least ENDLESS if it has none."""
-        known = self._fewest
-        if (count := known.get(first)) is not None:
-            return count
-        if (end := self._end_before_any_fork(*first)) is not None:
-            return self.graph.characters_between(first[0], end)
-        # A depth-first search, which comes back to a place with those that follow it.
-        pending: list[tuple[Place, list[Place] | None]] = [(first, None)]
-        while pending:
-            place, onward = pending.pop()
-            if onward is not None:
-                known[place] = self.graph.begins_character(place[0]) + min(
-                    [known[each] for each in onward], default=ENDLESS
-                )
-                if not len(known) % _OFFSETS_PER_UNIT:
-                    checkpoint()
-            elif self.is_end(*place):
-                known[place] = 0
-            elif place not in known:
-                onward = [following for _, following in self._steps(*place)]
-                pending.append((place, onward))
-                pending += [(each, None) for each in onward if each not in known]
-                if not len(pending) % _OFFSETS_PER_UNIT:
-                    checkpoint()
-        return known[first]
+        return self._rest((offset, rules)) is not None
 
     def shortest(self, place: Place) -> bytes:
         """The bytes of the fewest characters from a place to an end, which it must have."""
-        if (end := self._end_before_any_fork(*place)) is not None:
-            return self.graph.data[place[0] : end]
         written = bytearray()
-        while not self.is_end(*place):
-            byte, place = min(self._steps(*place), key=lambda step: self.fewest(step[1]))
+        while rest := self._rest(place):
+            written += self.graph.data[place[0] : rest.stop]
+            if rest.shortcut is None:
+                break
+            byte, place = rest.shortcut
             written.append(byte)
-        checkpoint(len(written) // _OFFSETS_PER_UNIT)
+        checkpoint(len(written) // _COPIED_BYTES_PER_UNIT)
         return bytes(written)
+
+    def _rest(self, place: Place) -> _Rest | None:
+        graph, (offset, rules) = self.graph, place
+        end = -1 if rules else graph.is_end.find(True, offset)
+        # With no rules and no fork before the next end, there is nothing to search for.
+        if end >= 0 and graph.is_fork.find(True, offset, end) < 0:
+            return _Rest(graph.characters_before(end), end)
+        if place not in self._rests:
+            self._search(place)
+        return self._rests[place]
+
+    def _search(self, first: Place) -> None:
+        """Work out the rest of `first` and of the places after it, depth first."""
+        rests, pending = self._rests, [self._stretch(first)]
+        while pending:
+            passed = pending[-1]
+            if (last := passed[-1]) not in rests:
+                if self._is_end(*last):
+                    rests[last] = _Rest(self.graph.characters_before(last[0]), last[0])
+                elif unknown := [to for _, to in self._steps(*last) if to not in rests]:
+                    pending.append(self._stretch(unknown[0]))
+                    continue
+                else:
+                    rests[last] = min(
+                        self._choices(*last), key=lambda rest: rest.reach, default=None
+                    )
+            rests.update(dict.fromkeys(pending.pop(), rests[last]))
+
+    def _stretch(self, place: Place) -> list[Place]:
+        """The places from this one up to an end, a fork, a dead end or one that is known."""
+        data, is_fork, passed = self.graph.data, self.graph.is_fork, [place]
+        offset, rules = place
+        while not (
+            offset == len(data) or is_fork[offset] or place in self._rests or self._is_end(*place)
+        ):
+            if rules and not (rules := rules.step(data[offset])):
+                break
+            offset += 1
+            passed.append(place := (offset, rules))
+        if len(passed) > _OFFSETS_PER_UNIT or is_fork[offset]:
+            checkpoint(1 + len(passed) // _OFFSETS_PER_UNIT)
+        return passed
+
+    def _choices(self, offset: int, rules: Lexeme | None) -> Iterator[_Rest]:
+        """The rest by each step from a place, once those of the next places are known."""
+        for byte, following in self._steps(offset, rules):
+            if rest := self._rests[following]:
+                dropped = self.graph.characters_between(offset + 1, following[0])
+                is_own = following[0] == offset + 1
+                yield rest if is_own else _Rest(rest.reach - dropped, offset, (byte, following))
+
+    def _is_end(self, offset: int, rules: Lexeme | None) -> bool:
+        return bool(self.graph.is_end[offset]) and (rules is None or rules.step(_QUOTE) is CLOSED)
 
     def ways(self, offsets: Sequence[int], rules: Lexeme | None, least: int) -> Iterator[_Way]:
         """Yield ways to end in at least `least` characters. The shortest of all is among them."""
@@ -95,7 +131,8 @@ class _Ends:
             while pending:
                 place, missing, written = pending.pop()
                 if not missing:
-                    if (more := self.fewest(place)) < ENDLESS:
+                    if rest := self._rest(place):
+                        more = rest.reach - self.graph.characters_before(place[0])
                         yield _Way(least + more, written, place)
                 elif (place, missing) not in seen:
                     seen.add((place, missing))
@@ -132,12 +169,6 @@ class _Ends:
         if rules is None:
             return [(byte, (to, None)) for byte, to in steps]
         return [(byte, (to, after)) for byte, to in steps if (after := rules.step(byte))]
-
-    def _end_before_any_fork(self, offset: int, rules: Lexeme | None) -> int | None:
-        """The next end, if there is plainly no other way to one. That saves most searches."""
-        if rules is not None or (end := self.graph.is_end.find(True, offset)) < 0:
-            return None
-        return end if self.graph.is_fork.find(True, offset, end) < 0 else None
 
 
 class _Quoting(Lexeme):
