@@ -166,6 +166,7 @@ BOX += "</v:textbox></v:shape></w:pict>"
             f"<mc:Fallback>{BOX}</mc:Fallback></mc:AlternateContent></w:r>",
             "Box",
         ),
+        (f"<w:r>{BOX.replace('w:pict', 'w:drawing')}</w:r>", "Box"),
         (
             "<w:r><w:fldChar w:fldCharType='begin'><w:ffData><w:ddList><w:result w:val='1'/>"
             "<w:listEntry w:val='No'/><w:listEntry w:val='Yes'/></w:ddList></w:ffData></w:fldChar>"
@@ -173,7 +174,16 @@ BOX += "</v:textbox></v:shape></w:pict>"
             "Yes",
         ),
     ],
-    ids=["tracked change", "move", "control", "field", "hyphen", "text box", "drop-down"],
+    ids=[
+        "tracked change",
+        "move",
+        "control",
+        "field",
+        "hyphen",
+        "text box",
+        "new box",
+        "drop-down",
+    ],
 )
 def test_word_s_own_constructs(content, text, tmp_path):
     document = docx.Document()

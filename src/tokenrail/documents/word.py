@@ -101,6 +101,10 @@ def _simplified(root: Any) -> bytes:
     for tag, plainer in (("cr", "br"), ("ptab", "tab")):
         for element in root.findall(f".//{{*}}{tag}"):
             element.tag = element.tag.removesuffix(tag) + plainer
+    # mammoth reads a text box from its copy for old versions of Word, which a Strict file lacks.
+    for drawing in root.findall(".//{*}drawing"):
+        if boxes := drawing.findall(".//{*}txbxContent"):
+            drawing.tag, drawing[:] = drawing.tag.removesuffix("drawing") + "pict", boxes
     for menu in root.findall(".//{*}fldChar/{*}ffData/{*}ddList"):
         _show_choice(menu)
     for switch in root.findall(".//{*}r/{*}rPr/{*}vanish"):
