@@ -1,5 +1,6 @@
 """What the tests share: names, tiny models, and walking a text through a matcher."""
 
+import csv
 import json
 import os
 import subprocess
@@ -219,6 +220,20 @@ def sample_text(compiled, tokenizer, random, limit=120):
                 return data.decode()
             data += tokenizer.token_bytes[token]
     return None
+
+
+def read_table(path):
+    """Each row as a dict, by readers that are not tokenrail's."""
+    import openpyxl
+    import pyarrow.parquet
+
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    if path.suffix == ".xlsx":
+        header, *rows = openpyxl.load_workbook(path).active.values
+        return [dict(zip(header, row, strict=True)) for row in rows]
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
 
 
 def write_lines(path, rows):

@@ -25,7 +25,7 @@ def run_python_example(code):
 def run_shell_example(code, cli):
     for line in code.splitlines():
         program, *arguments = shlex.split(line, comments=True)
-        if program in ("echo", "printf"):
+        if program in ("echo", "mkdir", "printf"):
             subprocess.run(["bash", "-c", line], check=True)
         elif program == "tokenrail":
             assert cli(*arguments, *["--help"] * (arguments[0] == "serve")).exit_code == 0

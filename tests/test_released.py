@@ -6,16 +6,13 @@ row. Later releases list each cut-off output with its command in `batches.json`,
 unbroken runs in `whole/`.
 """
 
-import csv
 import json
 import shlex
 import shutil
 
-import openpyxl
-import pyarrow.parquet
 import pytest
 
-from tests.support import ROOT, SMOL
+from tests.support import ROOT, SMOL, read_table
 from tests.test_docs import PAGES, blocks, run_python_example, run_shell_example
 
 RELEASED = ROOT / "tests" / "data" / "released"
@@ -38,17 +35,6 @@ def batches(classifies):
         for name, command in json.loads(path.read_text()).items()
         if ("--classify" in command) == classifies
     ]
-
-
-def read_table(path):
-    """Each row as a dict, by readers that are not tokenrail's."""
-    if path.suffix == ".parquet":
-        return pyarrow.parquet.read_table(path).to_pylist()
-    if path.suffix == ".xlsx":
-        header, *rows = openpyxl.load_workbook(path).active.values
-        return [dict(zip(header, row, strict=True)) for row in rows]
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
 
 
 @pytest.fixture

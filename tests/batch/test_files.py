@@ -51,7 +51,7 @@ def test_a_first_line_that_is_an_array_is_one_bad_row(tmp_path):
 def test_numbers_stay_numbers_and_formulas_cannot_run(tmp_path):
     numbers = ["-5", "+5", "-0.5", "-.5", "-1e-3", "-1,234.50", "-3,5", "-12%"]
     formulas = ["-1+1", "=1", "-A1", "+1(2)", "-5\n=1", "@x", "-"]
-    writer = writer_for(tmp_path / "out.csv", ["cell"], tmp_path / "in.csv")
+    writer = writer_for(tmp_path / "out.csv", ["cell"], {})
     writer.resume()
     writer.write(iter({"cell": cell} for cell in numbers + formulas))
     with writer.path.open(newline="") as file:

@@ -59,7 +59,7 @@ class Cluster:
             **({"num_gpus": 1} if gpus else {"num_cpus": cpus // self._actors}),
         }
 
-    def __call__(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[Row, dict[str, Any]]]:
+    def __call__(self, rows: Iterable[tuple[Any, Row]]) -> Iterator[tuple[Row, dict[str, Any]]]:
         import pyarrow
         import ray.data
 

@@ -1,17 +1,19 @@
 """Extract from or classify the documents in one column, with a column for each field."""
 
-import itertools
+import abc
+import contextlib
+import dataclasses
 import json
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from tokenrail.batch.task import RESULT_COLUMNS, BatchTask, Results, as_text, seed_of_row
+import pydantic_core
+
+from tokenrail.batch.layouts import RESULT_TYPES, Layout, RecordLayout, Results, rounded
+from tokenrail.batch.task import BatchTask, as_text, is_missing, seed_of_row
 from tokenrail.errors import RequestError
-from tokenrail.grammar.recognizer import root_of
 from tokenrail.grammar.schema.options import Option
-from tokenrail.grammar.schema.text_fields import record_shape
-from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.models.base import Abilities
 from tokenrail.pacing import cached_property
 from tokenrail.tasks.decide import Decider
@@ -19,10 +21,8 @@ from tokenrail.tasks.driver import Task
 from tokenrail.tasks.extract import Extraction
 from tokenrail.tasks.questions import which_label
 from tokenrail.types.constraints import Choice, JsonSchema
-
-_CONFIDENCE_PLACES = 4
-# It lists the values that the budget cut or filled in.
-_DOUBTS = "cut_or_filled"
+from tokenrail.types.document import Document
+from tokenrail.types.results import FieldReport, Output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +40,21 @@ class ColumnTask(BatchTask):
     def stamp(self) -> dict[str, Any]:
         return {"instructions": self.instructions, "examples": self.examples}
 
-    def _text(self, fields: dict[str, Any]) -> str:
+    @property
+    @abc.abstractmethod
+    def review_schema(self) -> JsonSchema:
+        """What a person may correct a value to."""
+
+    def source_in(self, fields: dict[str, Any]) -> str | None:
+        with contextlib.suppress(RequestError):
+            return self._document(fields).text
+        return None
+
+    def _document(self, fields: dict[str, Any]) -> Document:
         cell = fields.get(self.column)
-        if cell is None or not as_text(cell).strip():
+        if is_missing(cell) or not as_text(cell).strip():
             raise RequestError(f"The row's {self.column!r} is empty.")
-        return as_text(cell)
+        return cell if isinstance(cell, Document) else Document(as_text(cell))
 
     def __getstate__(self) -> dict[str, Any]:
         # Ray pickles a task, and what it has compiled cannot travel.
@@ -56,54 +66,55 @@ def _number(text: str) -> float | str:
     return float(text) if Decimal(repr(float(text))) == Decimal(text) else text
 
 
-def _rounded(confidence: float | None) -> float | None:
-    return None if confidence is None else round(confidence, _CONFIDENCE_PLACES)
+def _as_data(report: FieldReport) -> dict[str, Any]:
+    """A report as JSON can hold it. An option may be the member of an Enum."""
+    shares = report.probabilities or {}
+    options = {pydantic_core.to_jsonable_python(option): shares[option] for option in shares}
+    return dataclasses.asdict(dataclasses.replace(report, probabilities=options or None))
+
+
+def output_of(results: Results, source: str | None) -> Output[Any]:
+    """The output that a row's results were made of, without its tokens."""
+    reports = {key: FieldReport(**each) for key, each in results.get("fields", {}).items()}
+    given: Any = {name: results.get(name) for name in RESULT_TYPES}
+    return Output(
+        **given | {"text": given["text"] or ""}, token_ids=[], fields=reports, source=source
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractTask(ColumnTask):
     schema: JsonSchema
     sampling: dict[str, Any] = field(default_factory=dict)
+    # The list that has a row for each of its items.
+    each: str | None = None
 
     @cached_property
     def extraction(self) -> Extraction:
         return Extraction(self.schema, self.examples, self.instructions, sampling=self.sampling)
 
-    @cached_property
-    def _field_columns(self) -> dict[str, str]:
-        """Each field's column. A field that has a result's name gets a prefix."""
-        shape = record_shape(root_of(self.schema.for_generation()))
-        names = shape.names if shape else []
-        taken = {*RESULT_COLUMNS, _DOUBTS, *(f"{name}_confidence" for name in names)}
-        return {name: f"field_{name}" if name in taken else name for name in names}
-
     @property
-    def result_columns(self) -> list[str]:
-        pairs = [(name, f"{name}_confidence") for name in self._field_columns.values()]
-        return [*itertools.chain(*pairs), _DOUBTS, *RESULT_COLUMNS]
+    def review_schema(self) -> JsonSchema:
+        return self.schema
+
+    def layout(self, has_pages: bool) -> Layout:
+        return RecordLayout(self.schema, self.each, has_pages)
 
     def stamp(self) -> dict[str, Any]:
-        schema = self.schema.identity()
-        return {"extract": self.column, "constraint": schema, **super().stamp(), **self.sampling}
+        own = {"extract": self.column, "constraint": self.schema.identity(), "each": self.each}
+        return {**own, **super().stamp(), **self.sampling}
 
     def set_up(self, abilities: Abilities) -> list[Task[None]]:
         return [self.extraction.measure_priors(abilities)]
 
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
-        text, seed = self._text(fields), seed_of_row(self.sampling, key)
-        output = yield from self.extraction.task(abilities, text, seed)
-        results = {name: getattr(output, name) for name in RESULT_COLUMNS}
-        if not output.valid:
-            return results
-        results["value"] = record = json.loads(output.text, parse_float=_number)
-        for name, column in self._field_columns.items():
-            if report := output.fields.get(pointer_of([name])[1:]):
-                results[column] = record[name]
-                results[f"{column}_confidence"] = _rounded(report.confidence)
-        doubts = [
-            key[1:] or "(record)" for key, each in output.fields.items() if each.origin != "model"
-        ]
-        return results | {_DOUBTS: ", ".join(doubts) or None}
+        document, seed = self._document(fields), seed_of_row(self.sampling, key)
+        output = yield from self.extraction.task(abilities, document, seed)
+        results = {name: getattr(output, name) for name in RESULT_TYPES}
+        if output.valid:
+            results["value"] = json.loads(output.text, parse_float=_number)
+            results["fields"] = {key: _as_data(each) for key, each in output.fields.items()}
+        return results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,8 +130,11 @@ class ClassifyTask(ColumnTask):
         return Decider([question], is_corrected=self.calibrate is not False)
 
     @property
-    def result_columns(self) -> list[str]:
-        return ["label", "label_confidence", *RESULT_COLUMNS]
+    def review_schema(self) -> JsonSchema:
+        return JsonSchema({"enum": list(self.labels.values)})
+
+    def layout(self, has_pages: bool) -> Layout:
+        return Layout({"label": str, "label_confidence": float})
 
     def stamp(self) -> dict[str, Any]:
         # Earlier releases recorded false where neither flag was given, and their batches resume.
@@ -131,6 +145,8 @@ class ClassifyTask(ColumnTask):
         return [self._decider.measure_priors(abilities)]
 
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
-        ((label, confidence, _),) = yield from self._decider.decide(abilities, self._text(fields))
-        results = {"label": label, "label_confidence": _rounded(confidence)}
+        text = self._document(fields).text
+        ((label, confidence, probabilities),) = yield from self._decider.decide(abilities, text)
+        report = _as_data(FieldReport(confidence, probabilities=probabilities))
+        results = {"label": label, "label_confidence": rounded(confidence), "fields": {"": report}}
         return results | {"text": label, "value": label, "valid": True, "finish_reason": "stop"}

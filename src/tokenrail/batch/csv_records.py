@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenrail.batch.tables import Header, Row, fields_of, find_header, require_usable
+from tokenrail.batch.tables import Columns, Header, Row, fields_of, find_header, require_usable
 from tokenrail.files import open_text
 
 _SEPARATORS = ",;\t|"
@@ -25,10 +25,11 @@ class Record(NamedTuple):
 
 def read_csv(
     path: Path, columns: list[str], encoding: str | None, keeps_empty_cell: bool
-) -> Iterator[Row]:
+) -> Iterator[Columns | Row]:
     csv.field_size_limit(_LONGEST_CELL)
     header, separator = _find_header(path, columns, encoding)
     require_usable(header)
+    yield Columns(list(filter(None, header.names)))
     with open_text(path, "", encoding) as file:
         records = itertools.islice(read_records(file, separator), header.above + 1, None)
         for number, cells, has_open_quote in records:

@@ -1,10 +1,19 @@
-"""Parquet files, which need pyarrow."""
+"""A Parquet file, or a folder of parts as Spark and Ray write it. They need pyarrow."""
 
+import contextlib
+import re
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tokenrail.batch.tables import Columns
 from tokenrail.errors import ConfigError
+
+_ROWS_AT_ONCE = 1024
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+# An id such as "007" is no integer, as it would lose its zeros.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def parquet() -> Any:
@@ -18,6 +27,86 @@ def parquet() -> Any:
     return pyarrow.parquet
 
 
-def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
-    for batch in parquet().ParquetFile(path).iter_batches(1024):
+def is_parquet(path: Path) -> bool:
+    """Whether a file is a part of a table. Hive and Athena give their parts no extension."""
+    with contextlib.suppress(OSError):
+        if not path.suffix and path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == b"PAR1"
+    return path.suffix.lower() in (".parquet", ".parq", ".pq")
+
+
+def read_parquet(path: Path) -> Iterator[Columns | dict[str, Any]]:
+    table = ParquetTable(path.parent, [path])
+    yield Columns(table.schema.names)
+    for batch in table.batches():
         yield from batch.to_pylist()
+
+
+class ParquetTable:
+    """Some parts as one table. A folder's name such as `year=2030` is a column of those in it."""
+
+    def __init__(self, folder: Path, parts: list[Path]) -> None:
+        parquet()
+        import pyarrow
+
+        self._partitions = {part: _partition_of(part.relative_to(folder)) for part in parts}
+        # One part may lack a column, or have only nulls or a narrower type in it.
+        schemas = []
+        for part in parts:
+            with _opened(part) as file:
+                schemas.append(file.schema_arrow.remove_metadata())
+        try:
+            self.schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
+        except pyarrow.ArrowException as error:
+            raise ConfigError(
+                f"Cannot read {folder} as one table: {error}. Give each column one name and type."
+            ) from None
+        partitions = self._partitions.values()
+        for name in dict.fromkeys(name for partition in partitions for name in partition):
+            if name not in self.schema.names:
+                values = {partition.get(name) for partition in partitions}
+                is_integer = all(_INTEGER.fullmatch(each) for each in values if each is not None)
+                self.schema = self.schema.append(
+                    pyarrow.field(name, pyarrow.int64() if is_integer else pyarrow.string())
+                )
+
+    def batches(self) -> Iterator[Any]:
+        """The rows in order, as Arrow tables that all have `schema`."""
+        import pyarrow
+
+        for part, partition in self._partitions.items():
+            with _opened(part) as file:
+                for batch in file.iter_batches(_ROWS_AT_ONCE):
+                    columns = [_column(batch, field, partition) for field in self.schema]
+                    yield pyarrow.table(columns, names=self.schema.names)
+
+
+def _column(batch: Any, field: Any, partition: dict[str, str | None]) -> Any:
+    import pyarrow
+
+    if field.name in batch.schema.names:
+        return batch[field.name].cast(field.type)
+    if (value := partition.get(field.name)) is None:
+        return pyarrow.nulls(len(batch), field.type)
+    return pyarrow.repeat(value, len(batch)).cast(field.type)
+
+
+def _partition_of(part: Path) -> dict[str, str | None]:
+    pairs = (
+        map(urllib.parse.unquote, name.split("=", 1)) for name in part.parts[:-1] if "=" in name
+    )
+    return {name: None if value == _NULL_PARTITION else value for name, value in pairs}
+
+
+@contextlib.contextmanager
+def _opened(part: Path) -> Iterator[Any]:
+    import pyarrow
+
+    try:
+        # In nanoseconds, Spark's times before 1677 or after 2262 would wrap around in silence.
+        with parquet().ParquetFile(part, coerce_int96_timestamp_unit="us") as file:
+            yield file
+    except (OSError, pyarrow.ArrowException) as error:
+        reason = str(error).strip().rstrip(".")
+        raise ConfigError(f"Cannot read {part}: {reason}. Check the file.") from None

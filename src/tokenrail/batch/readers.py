@@ -1,11 +1,12 @@
 """Read a file's rows, with the reader that is registered for its suffix."""
 
+import contextlib
 import csv
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenrail.batch.tables import Row
+from tokenrail.batch.tables import Columns, Row
 from tokenrail.errors import ConfigError, TokenrailError, describe
 from tokenrail.registry.hooks import call_with_accepted
 from tokenrail.registry.plugins import installed
@@ -20,6 +21,8 @@ class Reading(NamedTuple):
     # Whether `""` in a CSV file of one column is a row. A job that began without such rows must
     # go on without them.
     keeps_empty_cell: bool = True
+    # The same for a workbook's row that has only formulas, with no saved values.
+    keeps_unsaved_formulas: bool = True
 
 
 _AS_FOUND = Reading()
@@ -33,15 +36,28 @@ def read_rows(
     `needed` are the columns by which a table's header and separator are known. `file_format` is a
     suffix to use in place of the file's own.
     """
-    reader = _reader_for(path, file_format)
+    with reporting_errors(path, reading.encoding):
+        items = _items(path, needed, file_format, reading)
+        yield from _as_rows((item for item in items if not isinstance(item, Columns)), needed)
+
+
+def read_columns(path: Path, needed: list[str], reading: Reading) -> list[str]:
+    """The columns of a file that has no rows, if its format names them."""
+    with reporting_errors(path, reading.encoding):
+        items = _items(path, needed, None, reading)
+        return next((item.names for item in items if isinstance(item, Columns)), [])
+
+
+@contextlib.contextmanager
+def reporting_errors(path: Path, encoding: str | None = None) -> Iterator[None]:
+    """Turn whatever reading a file raises into an error that names it."""
     try:
-        content = call_with_accepted(reader, path, columns=needed, **reading._asdict())
-        yield from _as_rows(content, needed)
+        yield
     except TokenrailError:
         raise
     except UnicodeError as error:
         raise ConfigError(
-            f"Cannot read {path}: it is not {reading.encoding or 'UTF-8 or UTF-16'} ({error}). "
+            f"Cannot read {path}: it is not {encoding or 'UTF-8 or UTF-16'} ({error}). "
             "Save it as UTF-8, or give its --encoding, such as cp1252 for Excel on Windows."
         ) from None
     except (OSError, ValueError, RecursionError, csv.Error) as error:
@@ -62,12 +78,20 @@ def _reader_for(path: Path, file_format: str | None) -> Any:
     return plugins.readers.resolve(suffix)
 
 
-def _as_rows(content: Any, needed: list[str]) -> Iterator[Row]:
-    """What a reader returned, as rows. A text is a row of one column."""
+def _items(
+    path: Path, needed: list[str], file_format: str | None, reading: Reading
+) -> Iterable[Any]:
+    reader = _reader_for(path, file_format)
+    content = call_with_accepted(reader, path, columns=needed, **reading._asdict())
     content = content.text if isinstance(content, Document) else content
     items = [content] if isinstance(content, str | Mapping) else content
     if not isinstance(items, Iterable) or isinstance(items, bytes):
         raise ValueError(f"its reader returned {type(content).__name__}, and not rows or a text")
+    return items
+
+
+def _as_rows(items: Iterable[Any], needed: list[str]) -> Iterator[Row]:
+    """What a reader gave, as rows. A text is a row of one column."""
     for number, item in enumerate(items, 1):
         if isinstance(item, Row):
             yield item

@@ -1,7 +1,6 @@
 """The state file, which says whose an output is and how it was begun."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 import filelock
 
 from tokenrail.batch.readers import Reading
-from tokenrail.batch.task import BatchTask
 from tokenrail.batch.writers import Writer
 from tokenrail.errors import ConfigError
 from tokenrail.types.backend import BackendType
@@ -18,6 +16,23 @@ from tokenrail.types.backend import BackendType
 _FORMAT = 1
 # These do not change what the results are. A server's address, which may hold a key, is not kept.
 _UNRECORDED = ("max_batch_size", "speculative", "progress", "base_url", "api_key")
+# The ways of reading that a state file lacks if it is older than they are.
+_LATER_READING = ("keeps_empty_cell", "keeps_unsaved_formulas")
+
+
+def state_of(target: Path) -> Path:
+    return target.with_name(target.name + ".tokenrail")
+
+
+def as_begun(reading: Reading, target: Path) -> Reading:
+    """How the batch began to read its input, which is how it must go on."""
+    # `claim` reports a state that is unreadable.
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if target.exists() or target.with_name(target.name + ".partial").exists():
+            earlier = dict(json.loads(state_of(target).read_bytes()))
+            flags: Any = {name: earlier.get(name) is True for name in _LATER_READING}
+            return reading._replace(**flags)
+    return reading
 
 
 def _backend_of(settings: dict[str, Any]) -> str:
@@ -32,23 +47,20 @@ def _backend_of(settings: dict[str, Any]) -> str:
     return BackendType(settings.get("backend") or default_backend()).value
 
 
-def stamp_of(
-    source: Path, task: BatchTask, settings: dict[str, Any], reading: Reading
-) -> dict[str, Any]:
-    with source.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+def stamp_of(job: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """All that decides a batch's results: its input and task, and the engine's settings."""
     engine = {name: value for name, value in settings.items() if name not in _UNRECORDED}
-    engine["backend"] = _backend_of(settings)
-    stamp = {"format": _FORMAT, "input": digest, **reading._asdict(), **task.stamp(), **engine}
+    stamp = {"format": _FORMAT, **job, **engine, "backend": _backend_of(settings)}
     return json.loads(json.dumps({k: v for k, v in stamp.items() if v is not None}, default=str))
 
 
-def claim(writer: Writer, state: Path, stamp: dict[str, Any]) -> None:
-    """Make sure that the output is new, or is this very job's."""
+def claim(writer: Writer, stamp: dict[str, Any]) -> bool:
+    """Make sure that the output is new, or is this very job's. Return whether it is new."""
+    state = state_of(writer.path)
     existing = [path for path in (writer.path, writer.journal) if path.exists()]
     if not existing:
         state.write_text(json.dumps(stamp, indent=2))
-        return
+        return True
     try:
         earlier = dict(json.loads(state.read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -57,7 +69,7 @@ def claim(writer: Writer, state: Path, stamp: dict[str, Any]) -> None:
             "name."
         ) from None
     # These keys are optional in format 1.
-    earlier = {"backend": stamp["backend"], "keeps_empty_cell": False} | earlier
+    earlier = {name: stamp.get(name) for name in ("backend", *_LATER_READING)} | earlier
     if changed := sorted(
         name for name in earlier.keys() | stamp.keys() if earlier.get(name) != stamp.get(name)
     ):
@@ -66,6 +78,7 @@ def claim(writer: Writer, state: Path, stamp: dict[str, Any]) -> None:
             f"Run it as {state} records, or choose another output."
         )
     _require_own_rows(writer, state)
+    return False
 
 
 def _require_own_rows(writer: Writer, state: Path) -> None:

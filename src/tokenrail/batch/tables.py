@@ -15,6 +15,12 @@ class Row(NamedTuple):
     error: str | None = None
 
 
+class Columns(NamedTuple):
+    """The names that a table has even if it has no rows. Its reader yields them first."""
+
+    names: list[str]
+
+
 class Header(NamedTuple):
     """A guess at a table's header: the needed columns it lacks, the rows above it, its names."""
 

@@ -4,27 +4,44 @@ import abc
 import collections
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenrail.api.service import Service
+from tokenrail.batch.layouts import RESULT_TYPES, Layout, Results
 from tokenrail.batch.tables import Row
 from tokenrail.errors import ConfigError, RequestError, Unsupported, reason_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.generate import as_asked, query_for
 from tokenrail.types.constraints import KINDS, Choice, Constraint, JsonSchema
+from tokenrail.types.document import Document
 from tokenrail.types.sampling import derived_seed
 
-Results = dict[str, Any]
-RESULT_COLUMNS = ("text", "value", "valid", "error", "finish_reason")
 _PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)\s*\}\}|\{(\w[\w .-]*)\}")
 _MOST_MODEL_FAILURES = 16
 
 
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def failed(reason: str) -> Results:
+    return dict.fromkeys(RESULT_TYPES) | {"valid": False, "error": reason}
+
+
 def as_text(cell: Any) -> str:
+    if isinstance(cell, Document):
+        return cell.text
+    if isinstance(cell, bytes):
+        # Impala, and Spark's `binaryFile`, store a text so.
+        try:
+            return cell.decode()
+        except UnicodeError:
+            raise RequestError("The row has binary data in place of a text.") from None
     is_data = isinstance(cell, dict | list)
     return json.dumps(cell, ensure_ascii=False, default=str) if is_data else str(cell)
 
@@ -43,9 +60,13 @@ class BatchTask(abc.ABC):
     def columns(self) -> list[str]:
         """The columns that the input must have."""
 
-    @property
-    def result_columns(self) -> list[str]:
-        return list(RESULT_COLUMNS)
+    def layout(self, has_pages: bool) -> Layout:
+        """How the output shows the results."""
+        return Layout()
+
+    def source_in(self, fields: dict[str, Any]) -> str | None:
+        """The text that a review shows for a row."""
+        return None
 
     @abc.abstractmethod
     def stamp(self) -> dict[str, Any]:
@@ -75,8 +96,8 @@ class BatchTask(abc.ABC):
         held: list[tuple[Row, Results]] = []
         with contextlib.closing(service.outcomes(tasks())) as outcomes:
             for results, error, failure in outcomes:
-                results = {"valid": False, "error": reason_of(error)} if error else results or {}
-                held.append((started.popleft(), dict.fromkeys(self.result_columns) | results))
+                results = failed(reason_of(error)) if error else results or {}
+                held.append((started.popleft(), dict.fromkeys(RESULT_TYPES) | results))
                 if failure is None:
                     yield from held
                     held = []
@@ -132,7 +153,7 @@ class PromptTask(BatchTask):
         sampling = self.sampling | {"seed": seed_of_row(self.sampling, key)}
         (result,) = yield [query_for(prompt, constraint, sampling)]
         output = result.outputs[0]
-        results = {name: getattr(output, name) for name in RESULT_COLUMNS}
+        results = {name: getattr(output, name) for name in RESULT_TYPES}
         if not output.error:
             # Plain data, even where the constraint gives an instance or a member.
             is_json = isinstance(constraint, JsonSchema)
@@ -141,7 +162,7 @@ class PromptTask(BatchTask):
 
     def _prompt(self, fields: dict[str, Any]) -> Any:
         def cell(name: str) -> Any:
-            if fields.get(name) is None:
+            if is_missing(fields.get(name)):
                 raise RequestError(f"The row has no {name!r}.")
             return fields[name]
 
@@ -149,12 +170,13 @@ class PromptTask(BatchTask):
         if not any(as_text(cell(name)).strip() for name in names):
             raise RequestError(f"The row's {names[0]!r} is empty.")
         if not self.template:
-            return cell(self.prompt_column)
+            prompt = cell(self.prompt_column)
+            return as_text(prompt) if isinstance(prompt, Document | bytes) else prompt
         return _PLACEHOLDER.sub(lambda match: as_text(cell(match[1] or match[2])), self.template)
 
     def _constraint(self, fields: dict[str, Any]) -> Constraint | None:
         given = fields.get(self.constraint_column) if self.constraint_column else None
-        return self.constraint if given is None or given == "" else constraint_in(given)
+        return self.constraint if is_missing(given) or given == "" else constraint_in(given)
 
 
 def constraint_in(cell: Any) -> Constraint:

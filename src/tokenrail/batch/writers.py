@@ -7,17 +7,19 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenrail.batch.parquet import parquet
+from tokenrail.batch.parquet import ParquetTable, parquet
 from tokenrail.batch.readers import read_rows
 from tokenrail.errors import ConfigError
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NUMBER = re.compile(r" *[-+](?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)? ?%? *")
 _PARQUET_ROWS = 4096
+# Below the header.
+_MOST_EXCEL_ROWS = 1_048_575
 
 
 def _as_json(value: Any) -> str:
@@ -61,7 +63,16 @@ class Writer:
         os.truncate(self.journal, size)
         return count
 
-    def write(self, records: Iterator[dict[str, Any]]) -> None:
+    def restart(self) -> None:
+        """Drop all rows."""
+        self.journal.write_bytes(b"")
+        self.resume()
+
+    def require_room(self, rows: int) -> None:
+        """Refuse more rows than the format can hold."""
+
+    def write(self, records: Iterator[dict[str, Any]], counts: list[int] | None = None) -> None:
+        """Add rows. Once they are all given, `counts` has how many each row of the input has."""
         with self.journal.open("ab") as file:
             for record in records:
                 file.write(self._encode(record).encode(errors="backslashreplace"))
@@ -105,12 +116,12 @@ class _ConvertingWriter(Writer):
         is_converted = self.path.exists() and not self.journal.exists()
         return self._converted_rows() if is_converted else super().resume()
 
-    def write(self, records: Iterator[dict[str, Any]]) -> None:
+    def write(self, records: Iterator[dict[str, Any]], counts: list[int] | None = None) -> None:
         if not self.journal.exists():
             return
         super().write(records)
         unfinished = self.path.with_name(self.path.name + ".converting")
-        self._convert(unfinished)
+        self._convert(unfinished, counts)
         unfinished.replace(self.path)
         self.journal.unlink()
 
@@ -121,7 +132,7 @@ class _ConvertingWriter(Writer):
     def _converted_rows(self) -> int:
         raise NotImplementedError
 
-    def _convert(self, target: Path) -> None:
+    def _convert(self, target: Path, counts: list[int] | None) -> None:
         raise NotImplementedError
 
 
@@ -129,85 +140,105 @@ class _ExcelWriter(_ConvertingWriter):
     def _converted_rows(self) -> int:
         return sum(1 for _ in read_rows(self.path, self.columns[-1:]))
 
-    def _convert(self, target: Path) -> None:
+    def require_room(self, rows: int) -> None:
+        if rows > _MOST_EXCEL_ROWS:
+            raise ConfigError(
+                f"{self.path} would have {rows:,} rows, and Excel opens {_MOST_EXCEL_ROWS:,}. "
+                "Write CSV or Parquet."
+            )
+
+    def _convert(self, target: Path, counts: list[int] | None) -> None:
         from tokenrail.batch.workbooks import write_workbook
 
+        self.require_room(sum(counts or ()))
         rows = ([record.get(name) for name in self.columns] for record in self._records())
         write_workbook(target, itertools.chain([self.columns], rows))
 
 
 class _ParquetWriter(_ConvertingWriter):
-    def __init__(self, path: Path, columns: list[str], source: Path) -> None:
+    def __init__(
+        self, path: Path, columns: list[str], types: dict[str, type], source: ParquetTable | None
+    ) -> None:
         super().__init__(path, columns)
-        self._parquet, self._source = parquet(), source
+        self._parquet, self._types, self._source = parquet(), types, source
 
     def _converted_rows(self) -> int:
         return self._parquet.ParquetFile(self.path).metadata.num_rows
 
-    def _convert(self, target: Path) -> None:
-        schema = self._schema()
-        with self._parquet.ParquetWriter(target, schema) as out:
-            for table in self._tables(schema):
-                out.write_table(table)
-
-    def _source_fields(self) -> dict[str, Any]:
-        """A Parquet input's columns, by their names in the output, in which they come first."""
-        if self._source.suffix.lower() != ".parquet":
-            return {}
-        return dict(zip(self.columns, self._parquet.read_schema(self._source), strict=False))
-
-    def _schema(self) -> Any:
+    def _convert(self, target: Path, counts: list[int] | None) -> None:
         import pyarrow
 
-        kinds: dict[str, set[type]] = {name: set() for name in self.columns}
+        schema, records = self._schema(), self._records()
+        with self._parquet.ParquetWriter(target, schema) as out:
+            for size, copied in self._copied_columns(counts):
+                if not (chunk := list(itertools.islice(records, size))):
+                    return
+                added = [_column_of(chunk, field) for field in list(schema)[len(copied) :]]
+                out.write_table(pyarrow.table(copied + added, schema=schema))
+
+    def _copied_columns(self, counts: list[int] | None) -> Iterator[tuple[int, list[Any]]]:
+        """For each group of rows, their number and the columns of a Parquet input, as they are."""
+        if self._source is None:
+            yield from itertools.repeat((_PARQUET_ROWS, []))
+            return
+        upcoming = iter(counts or ())
+        for table in filter(len, self._source.batches()):
+            if counts:
+                times = enumerate(itertools.islice(upcoming, len(table)))
+                table = table.take([index for index, count in times for _ in range(count)])
+            yield len(table), table.columns
+
+    def _schema(self) -> Any:
+        """Each column's type. A result's is the same in every output that its values allow."""
+        import pyarrow
+
+        kinds = {
+            name: {self._types[name]} if name in self._types else set() for name in self.columns
+        }
         for record in self._records():
             for name, value in record.items():
-                is_huge = isinstance(value, int) and abs(value) >= 2**63
-                kinds[name] |= set() if value is None else {str if is_huge else type(value)}
+                if value is not None:
+                    kinds[name].add(_kind_of(value, self._types.get(name)))
         plain = [({bool}, pyarrow.bool_()), ({int}, pyarrow.int64()), ({float}, pyarrow.float64())]
         types = {
             name: next((t for k, t in plain if k == kinds[name]), pyarrow.string())
             for name in self.columns
         }
-        types |= {name: field.type for name, field in self._source_fields().items()}
-        return pyarrow.schema(types | {"valid": pyarrow.bool_(), "value": pyarrow.string()})
-
-    def _tables(self, schema: Any) -> Iterator[Any]:
-        import pyarrow
-
-        def convert(value: Any, field: Any) -> Any:
-            is_plain = value is None or field.type != pyarrow.string()
-            if is_plain:
-                return value
-            text = value if isinstance(value, str) and field.name != "value" else _as_json(value)
-            return text.encode(errors="backslashreplace").decode()
-
-        kept, records = self._source_fields(), self._records()
-        originals = (
-            self._parquet.ParquetFile(self._source).iter_batches(_PARQUET_ROWS) if kept else None
-        )
-        while True:
-            original = next(originals, None) if originals else None
-            chunk = list(itertools.islice(records, len(original) if original else _PARQUET_ROWS))
-            if not chunk:
-                return
-            columns = [
-                original[kept[field.name].name]
-                if original and field.name in kept
-                else pyarrow.array(
-                    [convert(record.get(field.name), field) for record in chunk], field.type
-                )
-                for field in schema
-            ]
-            yield pyarrow.table(columns, schema=schema)
+        # The input's columns come first.
+        copied = self._source.schema.types if self._source else []
+        return pyarrow.schema(types | dict(zip(self.columns, copied, strict=False)))
 
 
-def writer_for(path: Path, columns: list[str], source: Path) -> Writer:
-    """The writer for the path's suffix. `source` is the file that the rows came from."""
+def _kind_of(value: Any, expected: type | None) -> type:
+    if type(value) is not int:
+        return type(value)
+    if expected is float:
+        return float if abs(value) <= 2**53 else str
+    return int if abs(value) < 2**63 else str
+
+
+def _column_of(records: Iterable[dict[str, Any]], field: Any) -> Any:
+    import pyarrow
+
+    def as_text(value: Any) -> str | None:
+        if value is None:
+            return None
+        text = value if isinstance(value, str) and field.name != "value" else _as_json(value)
+        return text.encode(errors="backslashreplace").decode()
+
+    cells = [record.get(field.name) for record in records]
+    is_text = field.type == pyarrow.string()
+    return pyarrow.array(list(map(as_text, cells)) if is_text else cells, field.type)
+
+
+def writer_for(
+    path: Path, columns: list[str], types: dict[str, type], source: ParquetTable | None = None
+) -> Writer:
+    """The writer for the path's suffix. `types` are the results', and `source` is the input."""
     writers: dict[str, Callable[[Path, list[str]], Writer]] = {
         **dict.fromkeys([".jsonl", ".ndjson", ".json"], Writer),
         **dict.fromkeys([".csv", ".tsv"], _CsvWriter),
-        ".parquet": functools.partial(_ParquetWriter, source=source),
+        ".parquet": functools.partial(_ParquetWriter, types=types, source=source),
         ".xlsx": _ExcelWriter,
     }
     if path.suffix.lower() not in writers:

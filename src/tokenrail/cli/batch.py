@@ -14,6 +14,8 @@ from tokenrail.types.constraints import Choice, Constraint, JsonSchema
 if TYPE_CHECKING:
     from tokenrail.batch.task import BatchTask
 
+_A_COLUMN: Any = {"metavar": "[COLUMN]", "is_flag": False, "flag_value": "text"}
+
 _prompt_options = options.Group(
     click.option("--prompt-column", help="It holds a text or messages. By default it is 'prompt'."),
     click.option(
@@ -23,8 +25,10 @@ _prompt_options = options.Group(
     click.option("--raw", is_flag=True, default=None, help="Do not use the chat template."),
 )
 _column_options = options.Group(
-    click.option("--extract", metavar="COLUMN", help="Extract the fields of --schema from it."),
-    click.option("--classify", metavar="COLUMN", help="Give it one of the --choice labels."),
+    # A document has no columns, so the name may be left out.
+    click.option("--extract", **_A_COLUMN, help="Extract the fields of --schema from it."),
+    click.option("--classify", **_A_COLUMN, help="Give it one of the --choice labels."),
+    click.option("--each", metavar="FIELD", help="Write a row for each item of this list."),
     click.option("--examples", type=Path, help="A file with that column and the right answers."),
     click.option("--instructions", help="More for the prompt of --extract or --classify."),
     click.option(
@@ -41,6 +45,7 @@ _column_options = options.Group(
 @_column_options
 @_prompt_options
 @options.constraint_options
+@click.option("--review", type=Path, metavar="FILE.html", help="Also write a page to check it on.")
 @click.option("--encoding", help="Of the input and the examples, if not UTF-8: such as cp1252.")
 @click.option("--sheet", help="The sheet of an .xlsx input, if several have the column.")
 @click.option(
@@ -54,16 +59,21 @@ _column_options = options.Group(
 def batch(
     source: Path,
     target: Path,
+    review: Path | None,
     encoding: str | None,
     sheet: str | None,
     address: str | None,
     actors: int | None,
     **values: Any,
 ) -> None:
-    """Answer each row of a CSV, Excel, JSON or Parquet file. Run it again to resume."""
+    """Answer each row of a table, or each document of a folder. Run it again to resume.
+
+    INPUT is a CSV, Excel, JSON or Parquet file, a folder of Parquet parts, or a text, Markdown,
+    HTML, PDF or Word file or a folder of those.
+    """
     from tokenrail.api.service import Service
     from tokenrail.batch.cluster import Cluster
-    from tokenrail.batch.job import Worker, run_job
+    from tokenrail.batch.job import Job, Worker
     from tokenrail.batch.readers import Reading
     from tokenrail.config import EngineConfig
 
@@ -72,6 +82,8 @@ def batch(
         codecs.lookup(encoding or "utf-8")
     except LookupError:
         raise ConfigError(f"--encoding {encoding} is unknown. Give one such as cp1252.") from None
+    if review and not (values["extract"] or values["classify"]):
+        raise ConfigError("--review needs --extract or --classify. Remove it.")
     task, settings = _take_task(values, encoding), options.take_settings(values)
     EngineConfig(**settings)
 
@@ -82,12 +94,13 @@ def batch(
             else functools.partial(task.run, Service(**settings))
         )
 
-    reading = Reading(encoding, sheet)
-    rows, resumed, failed = run_job(source, target, task, settings, start_worker, reading)
+    say = functools.partial(click.echo, err=True)
+    job = Job(source, target, task, Reading(encoding, sheet), review, say)
+    rows, inputs, resumed, failed = job.run(settings, start_worker)
+    kind = "files" if job.has_documents else "rows"
+    origin = f" from {inputs:,} {kind}" if job.has_documents or rows != inputs else ""
     earlier = f" {resumed:,} were done before." if resumed else ""
-    click.echo(
-        f"{target} has {rows:,} rows.{earlier} {failed:,} of the new ones have an error.", err=True
-    )
+    say(f"{target} has {rows:,} rows{origin}.{earlier} {failed:,} of the new ones have an error.")
 
 
 def _refuse(given: options.Values, reason: str) -> None:
@@ -126,6 +139,7 @@ def _column_task(
 
     path, instructions = given.pop("examples", None), given.pop("instructions", None)
     if column := given.pop("extract", None):
+        each = given.pop("each", None)
         _refuse(given, "cannot be combined with --extract")
         if not isinstance(constraint, JsonSchema):
             raise ConfigError("--extract needs --schema: a JSON Schema, or module:Class.")
@@ -136,9 +150,12 @@ def _column_task(
             examples=examples,
             schema=constraint,
             sampling=sampling,
+            each=each,
         )
         _ = task.extraction  # Bad examples raise here.
         return task
+    if "each" in given:
+        raise ConfigError("--each needs --extract. Remove it.")
     _refuse(sampling, "is of no use to --classify, which draws no tokens")
     if not isinstance(constraint, Choice):
         raise ConfigError("--classify needs its labels. Give --choice for each.")

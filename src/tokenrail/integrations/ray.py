@@ -8,8 +8,9 @@ import numpy as np
 
 from tokenrail.api.service import Service
 from tokenrail.batch.job import output_names
+from tokenrail.batch.layouts import RESULT_TYPES
 from tokenrail.batch.tables import Row
-from tokenrail.batch.task import RESULT_COLUMNS, PromptTask
+from tokenrail.batch.task import PromptTask
 from tokenrail.config import read_config
 from tokenrail.types.constraints import as_constraint
 from tokenrail.types.sampling import SamplingParams
@@ -56,7 +57,7 @@ class Generator:
             result["value"] = (
                 None if result["error"] else json.dumps(result["value"], ensure_ascii=False)
             )
-        added = {name: [result[name] for result in results] for name in RESULT_COLUMNS}
+        added = {name: [result[name] for result in results] for name in RESULT_TYPES}
         return {new: batch[name] for name, new in output_names(batch).items()} | added
 
 
