@@ -114,7 +114,8 @@ def figures(cases: list[Case], answers: list[Answer], seconds: float) -> list[st
             verdicts.append(str(value).lower() == str(case["expected"].get(name)).lower())
             if report := (reports or {}).get(f"/{name}"):
                 scored.append((report.confidence, verdicts[-1]))
-                spans += [case["text"][slice(*report.span)] == value] if report.span else []
+                quoted = report.span and case["text"][slice(*report.span)]
+                spans += [quoted.split() == value.split()] if quoted else []
     f1 = 2 * sum(verdicts) / (len(verdicts) + sum(len(case["expected"]) for case in cases))
     return [
         f"{f1:.3f}",

@@ -238,9 +238,11 @@ def test_a_document_is_read_once(tiny_folder, monkeypatch, record):
 @pytest.mark.parametrize("record", [Mood, bool, Ticket, list[Mood]])
 def test_a_text_that_cannot_be_used_fails_alone(tiny_folder, record):
     llm = LLM(tiny_folder, max_seq_len=300)
-    good, *bad = llm.extract(["In Oslo", "word " * 400, " ", "\ud800"], record, max_tokens=80)
+    texts = ["In Oslo", "word " * 400, " ", "\ud800"]
+    good, long, *bad = llm.extract(texts, record, max_tokens=80)
+    assert long.valid
     assert good.valid and good.value == llm.extract("In Oslo", record, max_tokens=80)[0].value
-    for output, reason in zip(bad, ["too long", "empty", "surrogate"], strict=True):
+    for output, reason in zip(bad, ["empty", "surrogate"], strict=True):
         assert output.valid is False and reason in output.error
 
 

@@ -107,7 +107,7 @@ def test_a_text_that_cannot_be_used_fails_alone(tiny_folder):
     long, good, empty, lacking, broken, marked = llm.extract(texts, Needy)
     assert (good.value.year, marked.value.year) == ("1989", "2031")
     for output, reason in [
-        (long, "too long.*split the text"),
+        (long, "no text for the quote at #/properties/year"),
         (empty, "empty"),
         (lacking, "no text for the quote at #/properties/year"),
         (broken, "surrogate"),

@@ -52,12 +52,12 @@ def test_the_client_is_warned_of_a_quote_that_its_example_lacks(tiny_server):
     assert list(answer(EXAMPLE)) == ["outputs"]
 
 
-def test_a_long_text_fails_alone_and_no_digit_is_lost(tiny_server):
+def test_a_long_text_is_read_in_parts_and_no_digit_is_lost(tiny_server):
     schema = {"type": "integer", "minimum": 10**30, "maximum": 10**30 + 9}
     body = {"texts": ["word " * 400, "short"], "schema": schema}
     long, short = tiny_server.http.post("/v1/extract", json=body).json()["outputs"]
-    assert not long["valid"] and "too long" in long["error"]
-    assert short["valid"] and 10**30 <= short["value"] < 10**30 + 10
+    for output in (long, short):
+        assert output["valid"] and 10**30 <= output["value"] < 10**30 + 10
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from tokenrail.errors import ModelUnavailable, RequestError
 from tokenrail.models.base import Abilities, Answer, Model, Session
-from tokenrail.tasks.driver import Driver, only
+from tokenrail.tasks.driver import Driver, each, only, together
 from tokenrail.types.query import Query
 from tokenrail.types.results import Output, Result
 
@@ -138,3 +138,29 @@ def test_a_models_exception_is_raised_only_if_nothing_is_left(desk, driver, fail
         desk.answer(prompt, failure=failure)
     with pytest.raises(MemoryError if is_raised else StopIteration):
         next(steps)
+
+
+def test_subtasks_run_a_few_at_a_time_and_each_lets_go_when_it_ends(desk, driver):
+    def parent():
+        outcomes = yield from each(asks([f"p{number}"]) for number in range(9))
+        return [outcome.unwrap() for outcome in outcomes]
+
+    outcomes, found = driver.outcomes([parent()]), []
+    while not (found := ready(outcomes)):
+        assert 0 < len(desk.waiting) <= 4
+        assert len(desk.finished) == 9 - len(desk.waiting) or len(desk.waiting) == 4
+        desk.answer(max(desk.waiting))
+    assert found[0].value == [f"P{number}" for number in range(9)]
+
+
+def test_tasks_in_step_hear_only_their_own_errors(desk, driver):
+    def forgiving():
+        try:
+            yield from asks(["bad"])
+        except RequestError:
+            return "refused"
+
+    outcomes = driver.outcomes([together([asks("a", "b"), forgiving(), asks("c")])])
+    while not (found := ready(outcomes)):
+        desk.answer(min(desk.waiting))
+    assert found[0].value == ["AB", "refused", "C"]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Unpack, overload
 
 from typing_extensions import TypeForm
@@ -93,7 +94,7 @@ class AsyncLLM(BaseLLM):
     @overload
     async def extract(
         self,
-        texts: str | Iterable[str],
+        texts: str | Path | Iterable[str | Path],
         record: TypeForm[T],
         *,
         examples: Examples | None = None,
@@ -106,7 +107,7 @@ class AsyncLLM(BaseLLM):
     @overload
     async def extract(
         self,
-        texts: str | Iterable[str],
+        texts: str | Path | Iterable[str | Path],
         record: object,
         *,
         examples: Examples | None = None,
@@ -118,7 +119,7 @@ class AsyncLLM(BaseLLM):
 
     async def extract(
         self,
-        texts: str | Iterable[str],
+        texts: str | Path | Iterable[str | Path],
         record: object,
         *,
         examples: Examples | None = None,

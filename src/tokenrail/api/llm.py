@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Unpack, overload
 
 from typing_extensions import TypeForm
@@ -87,7 +88,7 @@ class LLM(BaseLLM):
     @overload
     def extract(
         self,
-        texts: str | Iterable[str],
+        texts: str | Path | Iterable[str | Path],
         record: TypeForm[T],
         *,
         examples: Examples | None = None,
@@ -100,7 +101,7 @@ class LLM(BaseLLM):
     @overload
     def extract(
         self,
-        texts: str | Iterable[str],
+        texts: str | Path | Iterable[str | Path],
         record: object,
         *,
         examples: Examples | None = None,
@@ -112,7 +113,7 @@ class LLM(BaseLLM):
 
     def extract(
         self,
-        texts: str | Iterable[str],
+        texts: str | Path | Iterable[str | Path],
         record: object,
         *,
         examples: Examples | None = None,

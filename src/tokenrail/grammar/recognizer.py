@@ -59,6 +59,11 @@ def root_of(schema: JsonSchema, source: Source | None = None) -> Node:
     return symbol.node
 
 
+def quoting(node: Node, source: Source) -> Node:
+    """A node of `root_of(schema)`, with its quotes from `source`."""
+    return source.scope.cached(SourceNormaliser, node.normaliser, source).node(node.schemas)
+
+
 @functools.lru_cache(maxsize=128)
 def _shared_recognizer(constraint: Constraint) -> Recognizer:
     return _within_limits(_compiled, constraint)

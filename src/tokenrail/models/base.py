@@ -25,6 +25,8 @@ class Abilities:
     can_probe: bool = False
     # Whether it scores labels exactly. Any other model only estimates, and takes no `beginning`.
     can_score: bool = False
+    # How many tokens a prompt and its answer may have together, if that is known.
+    context: int | None = None
 
 
 class Answer(NamedTuple):

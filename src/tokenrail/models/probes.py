@@ -9,15 +9,15 @@ from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import sequence
 from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.recognizer import quoting, root_of
 from tokenrail.grammar.regex import python
-from tokenrail.grammar.schema.text_fields import text_fields
+from tokenrail.grammar.schema.text_fields import is_quote, node_at, string_after_space, strings_of
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import Logprob
 
 # A tokenizer joins the closing quote to what follows it.
-_AFTER_VALUE = python.parse("[,}]?")
+_AFTER_VALUE = python.parse(r"[\]}]{0,3},?")
 
 
 class ProbedField:
@@ -27,12 +27,11 @@ class ProbedField:
         if not isinstance(query.constraint, JsonSchema) or query.source is None:
             raise RequestError("A probe needs a JSON Schema and a source. Give both.")
         self._goal, self._source = goal, Source.of(query.source)
-        fields = text_fields(root_of(query.constraint, self._source))
-        field = next((each for each in fields if each.name == goal.field), None)
-        self._is_quote = field is not None and field.is_quote
+        node = node_at(root_of(query.constraint), [*goal.within, goal.field])
+        self._is_quote = node is not None and is_quote(node)
         self.recognizer: Recognizer | None = None
-        if field is not None and field.value is not None:
-            symbol = rules.build(sequence(field.value, _AFTER_VALUE))
+        if node and strings_of(node) and (value := string_after_space(quoting(node, self._source))):
+            symbol = rules.build(sequence(value, _AFTER_VALUE))
             self.recognizer = Recognizer(symbol, lambda _: None, scope=self._source.scope)
 
     def is_over(self, data: bytearray, entries: list[Logprob]) -> bool:

@@ -246,8 +246,10 @@ class Driver:
         answers = [item.answers[index] for index in range(len(item.queries))]
         if all(answer.failure for answer in answers):
             item.failure = answers[0].failure
-        is_refused = all(answer.refusal for answer in answers)
-        self._advance(item, answers[0].refusal if is_refused else [a.result for a in answers])
+        refusals = [answer.refusal for answer in answers if answer.refusal]
+        # A user's prompts are each refused alone. A task needs all the answers of its own round.
+        is_refused = len(refusals) == len(answers) or (refusals and item.queries[0].is_from_task)
+        self._advance(item, refusals[0] if is_refused else [a.result for a in answers])
 
     def _drop(self, part: _Part) -> None:
         part.item.parts.remove(part)

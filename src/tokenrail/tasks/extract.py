@@ -1,35 +1,37 @@
-"""`extract`: decide a record's choices, probe its optional texts, and have the rest written."""
+"""`extract`: read a record from each text or file, whole if that serves, and else in parts."""
 
+import contextlib
 import dataclasses
-import itertools
-import json
 import math
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from tokenrail.convert.subschemas import REFERENCES, subschemas
-from tokenrail.errors import MustReason, PromptTooLong, RequestError, TokenrailError, reason_of
+from tokenrail.documents import read_document
+from tokenrail.errors import ConstraintError, PromptTooLong, RequestError, TokenrailError, reason_of
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.recognizer import root_of
-from tokenrail.grammar.schema.text_fields import record_shape, text_fields
-from tokenrail.grammar.schema.validator import pointer_of
+from tokenrail.grammar.recognizer import recognizer_of, root_of
 from tokenrail.models.base import Abilities
-from tokenrail.tasks import probes
-from tokenrail.tasks.decide import Decider
 from tokenrail.tasks.driver import Call, Task
-from tokenrail.tasks.extract_choices import ChoiceField, Chosen, choice_fields, chosen, whole_choice
+from tokenrail.tasks.extract_choices import Choices
 from tokenrail.tasks.extract_prompt import ExtractPrompt
+from tokenrail.tasks.findings import Place
 from tokenrail.tasks.inputs import listed, without_thinking
-from tokenrail.tasks.probes import Verdict
+from tokenrail.tasks.merge import merged
+from tokenrail.tasks.parts import SHORTEST_SPLIT, Part, is_stated, part_size, read_in_parts
+from tokenrail.tasks.record import RecordReader, loosened, output_of_text, top_fields
+from tokenrail.tasks.splitting import size_of
 from tokenrail.types.constraints import Constraint, JsonSchema
 from tokenrail.types.document import Document
-from tokenrail.types.query import Probe, Query
-from tokenrail.types.results import Output
-from tokenrail.types.sampling import SamplingParams
+from tokenrail.types.query import Query
+from tokenrail.types.results import Output, Span
+from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, SamplingParams
 
-# A small model picks a field's label far better from a prompt that asks for nothing else. That
-# reads the text again, so it is only for a text of up to this many characters.
-_SHORT_TEXT = 500
+# A text is still read whole if it is only so much longer than a part.
+_SLACK = 1.5
+# A token is taken to have fewer bytes than this on average, so a longer text is not even tried.
+_MOST_BYTES_PER_TOKEN = 16
 
 
 def extract(
@@ -39,20 +41,23 @@ def extract(
     extraction = Extraction(record, **options)
     texts = _texts(texts)
     if extraction.has_choices and len(texts) > 1:
-        yield [extraction.measure_priors(abilities, texts)]
+        are_texts = all(isinstance(text, str) for text in texts)
+        yield [extraction.measure_priors(abilities, map(len, texts) if are_texts else ())]
     outcomes = yield [extraction.task(abilities, text) for text in texts]
     return [_failed(each.error) if each.error else each.unwrap() for each in outcomes]
 
 
-def _texts(given: Any) -> list[str]:
+def _texts(given: Any) -> list[Any]:
     texts = listed(given, "texts")
     # A column of a table has None or NaN where a cell is empty, which is that row's fault alone.
     if hasattr(given, "dtype") or hasattr(given, "type"):
         texts = ["" if _is_missing(text) else text for text in texts]
     for number, text in enumerate(texts, 1):
-        if not isinstance(text, str):
-            raise RequestError(f"Text {number} is a {type(text).__name__}. Give strings.")
-    return texts
+        if not isinstance(text, str | os.PathLike):
+            raise RequestError(
+                f"Text {number} is a {type(text).__name__}. Give strings, or a Path for a file."
+            )
+    return [text if isinstance(text, str) else Path(text) for text in texts]
 
 
 def _is_missing(cell: Any) -> bool:
@@ -64,9 +69,10 @@ def _failed(error: Exception) -> Output[Any]:
     reason = reason_of(error).rstrip(".")
     if isinstance(error, PromptTooLong):
         reason = (
-            f"the text is too long: with the fields and examples it has {error.count} tokens, "
-            f"and the context (max_seq_len) holds {error.context} with the output; split the "
-            "text, or use a model with a longer context"
+            f"the prompt is too long: with the fields, the examples and the shortest part of the "
+            f"text it has {error.count} tokens, and the context (max_seq_len) holds "
+            f"{error.context} with the output; give fewer or shorter examples, or use a model "
+            "with a longer context"
         )
     return Output("", [], "error", valid=False, error=reason)
 
@@ -94,212 +100,97 @@ class Extraction:
         schema = record if isinstance(record, JsonSchema) else JsonSchema(record)
         self._schema = schema.for_generation()
         self._prompt = ExtractPrompt(self._schema, examples, instructions)
-        self._is_plain_record = _is_plain_record(self._schema)
-        self._text_fields = list(text_fields(root_of(self._schema)))
-        self._sharing = probes.sharing_fields(self._prompt.examples)
         self._template_options = chat_template_kwargs
         if not self._params.thinking_budget:
             self._template_options = without_thinking(chat_template_kwargs)
-        self._choices = self._find_choices(instructions)
-        questions = [question for field in self._choices for question in field.questions]
-        self._decider = self._short_decider = Decider(questions, self._template_options)
-        if any(field.alone for field in self._choices):
-            asked = ([each.alone] if each.alone else each.questions for each in self._choices)
-            self._short_decider = Decider([*itertools.chain(*asked)], self._template_options)
-
-    def _find_choices(self, instructions: str | None) -> list[ChoiceField]:
-        params, options = self._params, self._template_options
-        may_reason = not isinstance(options, Mapping) or options.get("enable_thinking") is not False
-        # Scoring draws no token, so it could honour none of these.
-        if params.temperature or params.logit_bias or may_reason:
-            return []
-        if self._is_plain_record:
-            return list(choice_fields(self._schema, self._prompt, instructions))
-        whole = whole_choice(self._schema, self._prompt, instructions)
-        return [whole] if whole and params.logprobs is None else []
+        fields = top_fields(self._schema)
+        self._choices = Choices(
+            self._schema, fields, self._prompt, instructions, self._params, self._template_options
+        )
+        self._reader = RecordReader(self._schema, self._prompt, self._choices, instructions)
+        stated = {field.name for field in fields if is_stated(field)}
+        self._is_stated = len(stated) == len(fields) > 0
+        # The class's own validators judge only the merged record.
+        self._part_schema = loosened(self._schema, stated).replace(keeps_data=True)
 
     @property
     def has_choices(self) -> bool:
-        return bool(self._choices)
+        return bool(self._choices.names)
 
-    def measure_priors(self, abilities: Abilities, texts: Iterable[str] = ()) -> Task[None]:
-        """Ask the model once for what each text would otherwise have to. Without `texts`, any."""
-        needed = [*map(self._decider_for, texts)] or [self._decider, self._short_decider]
-        for decider in dict.fromkeys(needed):
-            yield from decider.measure_priors(abilities)
-
-    def _decider_for(self, text: str) -> Decider:
-        return self._short_decider if len(text) <= _SHORT_TEXT else self._decider
+    def measure_priors(self, abilities: Abilities, lengths: Iterable[int] = ()) -> Task[None]:
+        """Ask the model once for what texts of these lengths would each have to. With none, any."""
+        return self._choices.measure_priors(abilities, lengths)
 
     def task(
-        self, abilities: Abilities, given: str | Document, seed: int | None = None
+        self, abilities: Abilities, given: str | Path | Document, seed: int | None = None
     ) -> Task[Output[Any]]:
         """Extract from one text. `seed` takes the place of the call's own."""
-        document = Document(given) if isinstance(given, str) else given
         try:
-            output = yield from self._record(abilities, document.text, seed)
+            read = read_document(given) if isinstance(given, Path) else given
+        except TokenrailError as error:
+            return _failed(error)
+        document = Document(read) if isinstance(read, str) else read
+        params = self._params if seed is None else self._params.model_copy(update={"seed": seed})
+        try:
+            output = yield from self._of_text(abilities, document.text, params)
         except TokenrailError as error:
             output = _failed(error)
         output.source = document.text
         for pointer, report in output.fields.items():
-            if report.span and (page := document.page_at(report.span[0])):
+            span = report.span or next(iter(report.spans), None)
+            if span and (page := document.page_at(span[0])):
                 output.fields[pointer] = dataclasses.replace(report, page=page)
         return output
 
-    def _record(self, abilities: Abilities, text: str, seed: int | None) -> Task[Output[Any]]:
+    def _of_text(
+        self, abilities: Abilities, text: str, params: SamplingParams
+    ) -> Task[Output[Any]]:
         if not text.strip():
             raise RequestError("the text is empty")
-        params = self._params if seed is None else self._params.model_copy(update={"seed": seed})
-        query = Query(
+        known: dict[Any, Any] = {}
+
+        def read(span: Span, schema: JsonSchema = self._part_schema) -> Task[Output[Any]]:
+            query = self._query(abilities, text[slice(*span)], schema, params)
+            return self._reader.read(Place(abilities, query, text, known))
+
+        size, most = size_of(text), part_size(abilities)
+        may_fit = size < _MOST_BYTES_PER_TOKEN * (abilities.context or math.inf)
+        if size <= most * _SLACK or (may_fit and not self._is_stated):
+            try:
+                return (yield from read((0, len(text)), self._schema))
+            except PromptTooLong:
+                if size <= SHORTEST_SPLIT:
+                    raise
+        parts = yield from read_in_parts(read, text, most)
+        source = Source.of(text)
+        record, reports = merged(parts, root_of(self._schema), source)
+        # Each quote was checked against its own part, so no source is needed.
+        judge = recognizer_of(self._schema)
+        if judge.problem(record):
+            # This raises if a required quote has no text anywhere.
+            recognizer_of(self._schema, source)
+            # No part gave something that is required, so the first must, if it can.
+            end = parts[1].start if len(parts) > 1 else len(text)
+            with contextlib.suppress(ConstraintError):
+                first = yield from read((0, end), self._schema.replace(keeps_data=True))
+                parts = [Part(0, first), *parts] if first.valid else parts
+                record, reports = merged(parts, root_of(self._schema), source)
+        if problem := judge.problem(record):
+            error = f"the parts of the text give no valid record together: {problem}"
+            return Output(record, [], "stop", valid=False, error=error)
+        return output_of_text(self._schema, record, reports)
+
+    def _query(
+        self, abilities: Abilities, text: str, schema: JsonSchema, params: SamplingParams
+    ) -> Query:
+        room = min(params.max_tokens or DEFAULT_MAX_TOKENS, (abilities.context or 0) // 4)
+        return Query(
             [{"role": "user", "content": self._prompt.about(text)}],
             is_chat=True,
-            constraint=self._schema,
+            constraint=schema,
             sampling=params,
             chat_template_kwargs=self._template_options,
             source=text,
             is_from_task=True,
+            least_room=room if size_of(text) > SHORTEST_SPLIT else 0,
         )
-        choices = yield from self._choose(abilities, text, params)
-        if choices and not self._is_plain_record:
-            return self._output_with(choices[0])
-        # With no mask to hold a model to it, a tighter schema would only fail good records.
-        if not (self._is_plain_record and (abilities.can_probe or choices)):
-            return (yield from _output_of(query))
-        verdicts = (yield from self._probe(query, text)) if abilities.can_probe else {}
-        # Each of these needs fewer tokens than the one before.
-        for has_room in (True, False):
-            schema = self._as_settled(choices, verdicts, has_room)
-            try:
-                output = yield from _output_of(dataclasses.replace(query, constraint=schema))
-            except PromptTooLong:
-                raise
-            except TokenrailError:
-                continue
-            return _with_verdicts(_with_choices(output, choices), verdicts)
-        return (yield from _output_of(query))
-
-    def _choose(
-        self, abilities: Abilities, text: str, params: SamplingParams
-    ) -> Task[list[Chosen]]:
-        """Decide the choices. A model that cannot score writes any but a lone label as JSON."""
-        if not self._choices:
-            return []
-        if self._is_plain_record or self._choices[0].labels:
-            decisions = yield from self._decider_for(text).score(abilities, text)
-        else:
-            decisions = yield from self._decider.decide(abilities, text, params)
-        return chosen(self._choices, decisions) if decisions else []
-
-    def _output_with(self, whole: Chosen) -> Output[Any]:
-        """The output of a record that is decided as a whole, for which no token was written."""
-        text = json.dumps(whole.value, ensure_ascii=False)
-        try:
-            value = self._schema.value_of(text)
-        except ValueError as error:
-            return Output(text, [], "stop", valid=False, error=" ".join(str(error).split()))
-        return Output(text, [], "stop", valid=True, value=value, fields=whole.reports)
-
-    def _probe(self, query: Query, text: str) -> Task[dict[str, Verdict]]:
-        """Ask for each text field on its own, if any of them is optional."""
-        fields = self._text_fields
-        if not any(field.is_optional for field in fields):
-            return {}
-        try:
-            results = yield [
-                dataclasses.replace(
-                    query,
-                    goal=Probe(field.name, probes.LEAST_LIKELY),
-                    beginning=f"{{{json.dumps(field.name, ensure_ascii=False)}:",
-                )
-                for field in fields
-            ]
-        except MustReason:
-            # A model that is about to reason gives its fields after that.
-            return {}
-        outputs = {field: result.outputs[0] for field, result in zip(fields, results, strict=True)}
-        for output in outputs.values():
-            if output.error:
-                raise RequestError(output.error)
-        absent = {f.name: Verdict(None, None, 1.0) for f in fields if not outputs[f].logprobs}
-        written = {field: output for field, output in outputs.items() if output.logprobs}
-        return absent | probes.verdicts(written, Source.of(text), self._sharing)
-
-    def _as_settled(
-        self, choices: list[Chosen], verdicts: dict[str, Verdict], has_room: bool
-    ) -> JsonSchema:
-        """The schema with the choices and verdicts in it. With no other field, it needs no pass.
-
-        With room, each field that may be null is written, as it is in the examples.
-        """
-        root = json.loads(self._schema.source)
-        properties, required = root["properties"], dict.fromkeys(root.get("required", ()))
-        for name in self._prompt.nullable if has_room else ():
-            field = properties.get(name)
-            if isinstance(field, dict) and field.get("default") is None:
-                required[name] = None
-        settled = {name: each.text for name, each in verdicts.items() if not each.is_open}
-        for field, value, _ in choices:
-            assert field.name is not None
-            settled[field.name] = value
-            if field.is_nullable:
-                # Left out, it would take its default.
-                required[field.name] = None
-        for name, value in settled.items():
-            if value is not None or name in required:
-                properties[name] = {"allOf": [properties[name], {"const": value}]}
-                required[name] = None
-            else:
-                properties[name] = False
-        if settled and all(each is False for each in properties.values()):
-            # A schema whose properties are all `false` lists no keys, and would let in any.
-            root["properties"] = {name: {"not": {}} for name in properties}
-        whitespace = self._schema.whitespace
-        if whitespace == "default" and not has_room:
-            whitespace = "compact"
-        elif whitespace == "default" and len(settled) == len(properties):
-            whitespace = "spaced"
-        source = json.dumps(root | ({"required": list(required)} if required else {}))
-        return self._schema.replace(
-            source=source, whitespace=whitespace, key_order="schema", is_one_off=bool(settled)
-        )
-
-
-def _output_of(query: Query) -> Task[Output[Any]]:
-    (result,) = yield [query]
-    return result.outputs[0]
-
-
-def _with_choices(output: Output[Any], choices: list[Chosen]) -> Output[Any]:
-    """Put the decisions' reports in place of those of the tokens that were forced for them."""
-    for choice in choices:
-        output.fields |= {key: each for key, each in choice.reports.items() if key in output.fields}
-    return output
-
-
-def _with_verdicts(output: Output[Any], verdicts: dict[str, Verdict]) -> Output[Any]:
-    """Put the probes' confidences and spans into the fields' reports."""
-    for name, verdict in verdicts.items():
-        pointer = pointer_of([name])[1:]
-        if report := output.fields.get(pointer):
-            # A settled field is forced, so that its own report has a confidence of 1 or none.
-            written = 1.0 if report.confidence is None else report.confidence
-            output.fields[pointer] = dataclasses.replace(
-                report,
-                confidence=verdict.confidence * written,
-                span=report.span and (verdict.span or report.span),
-            )
-    return output
-
-
-def _is_plain_record(schema: JsonSchema) -> bool:
-    """Whether each field can be changed at the schema's top, with no effect on any other part."""
-    shape, root = record_shape(root_of(schema)), json.loads(schema.source)
-    if shape is None or "properties" not in root or _refers_to_its_top(root):
-        return False
-    return shape.indices.keys() <= root["properties"].keys()
-
-
-def _refers_to_its_top(root: Any) -> bool:
-    """Whether some reference in a schema leads to the whole of it, or into one of its fields."""
-    targets = [str(each.get(keyword)) for each in subschemas(root) for keyword in REFERENCES]
-    return any(target == "#" or target.startswith("#/properties/") for target in targets)

@@ -5,7 +5,7 @@ Such a value is the whole record, or a field at its top.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pydantic_core
@@ -15,12 +15,19 @@ from tokenrail.grammar.schema.field_list import description_of
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.options import OptionList, alternatives_of, option_list_of, options_of
 from tokenrail.grammar.schema.text_fields import may_be, record_shape
-from tokenrail.grammar.schema.validator import pointer_of
+from tokenrail.models.base import Abilities
 from tokenrail.tasks import questions
-from tokenrail.tasks.decide import Decision, Question
+from tokenrail.tasks.decide import Decider, Decision, Question
+from tokenrail.tasks.driver import Task
 from tokenrail.tasks.extract_prompt import ExtractPrompt
+from tokenrail.tasks.findings import Field, Finding, Place
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import FieldReport
+from tokenrail.types.sampling import SamplingParams
+
+# A small model picks a field's label far better from a prompt that asks for nothing else. That
+# reads the text again, so it is only for a text of up to this many characters.
+_SHORT_TEXT = 500
 
 
 class ChoiceField(NamedTuple):
@@ -40,12 +47,75 @@ class ChoiceField(NamedTuple):
 class Chosen(NamedTuple):
     """A field's value as JSON data, with the reports on it and its items by their pointers."""
 
-    field: ChoiceField
     value: Any
     reports: dict[str, FieldReport]
 
 
-def whole_choice(
+class Choices:
+    """Decides the record as a whole, or those of its `fields` that are choices."""
+
+    def __init__(
+        self,
+        schema: JsonSchema,
+        fields: list[Field],
+        prompt: ExtractPrompt,
+        instructions: str | None,
+        params: SamplingParams,
+        template_options: Any,
+    ) -> None:
+        options = template_options
+        may_reason = not isinstance(options, Mapping) or options.get("enable_thinking") is not False
+        self._fields: list[ChoiceField] = []
+        # Scoring draws no token, so it could honour none of these.
+        if params.temperature or params.logit_bias or may_reason:
+            pass
+        elif fields and record_shape(root_of(schema)):
+            self._fields = list(_choice_fields(schema, prompt, instructions))
+        elif params.logprobs is None and (whole := _whole_choice(schema, prompt, instructions)):
+            self._fields = [whole]
+        self._is_whole = any(field.name is None for field in self._fields)
+        self.names = [field.name or "" for field in self._fields]
+        asked = [question for field in self._fields for question in field.questions]
+        self._decider = self._short_decider = Decider(asked, options)
+        if any(field.alone for field in self._fields):
+            short = ([each.alone] if each.alone else each.questions for each in self._fields)
+            self._short_decider = Decider([*itertools.chain(*short)], options)
+
+    def measure_priors(self, abilities: Abilities, lengths: Iterable[int]) -> Task[None]:
+        """Ask the model once for what texts of these lengths would each have to. With none, any."""
+        needed = [*map(self._decider_for, lengths)] or [self._decider, self._short_decider]
+        for decider in dict.fromkeys(needed):
+            yield from decider.measure_priors(abilities)
+
+    def of_whole(self, place: Place) -> Task[Chosen | None]:
+        """Decide a record that is one choice. A model that cannot score writes a set as JSON."""
+        if not self._is_whole:
+            return None
+        if self._fields[0].labels:
+            decisions = yield from self._decider.score(place.abilities, place.source)
+        else:
+            params = place.query.sampling
+            decisions = yield from self._decider.decide(place.abilities, place.source, params)
+        return _chosen(self._fields[0], decisions) if decisions else None
+
+    def find(self, place: Place) -> Task[dict[str, Finding]]:
+        """Decide the fields, if the model can score."""
+        if self._is_whole or not self._fields:
+            return {}
+        decider = self._decider_for(len(place.source))
+        decisions = yield from decider.score(place.abilities, place.source)
+        made = iter(decisions or ())
+        return {
+            name: Finding.of(*_chosen(field, list(itertools.islice(made, len(field.questions)))))
+            for name, field in zip(self.names, self._fields, strict=True)
+            if decisions
+        }
+
+    def _decider_for(self, length: int) -> Decider:
+        return self._short_decider if length <= _SHORT_TEXT else self._decider
+
+
+def _whole_choice(
     schema: JsonSchema, prompt: ExtractPrompt, instructions: str | None
 ) -> ChoiceField | None:
     """None unless the record is no more than a label, a boolean or a set of labels."""
@@ -60,7 +130,7 @@ def whole_choice(
     return ChoiceField(None, [question], _members(schema, root), may_be(root, "null"))
 
 
-def choice_fields(
+def _choice_fields(
     schema: JsonSchema, prompt: ExtractPrompt, instructions: str | None
 ) -> Iterator[ChoiceField]:
     """Those of a record's fields that are to be decided."""
@@ -107,24 +177,15 @@ def _members(schema: JsonSchema, node: Node) -> dict[Any, Any]:
     }
 
 
-def chosen(fields: Sequence[ChoiceField], decisions: Sequence[Decision]) -> list[Chosen]:
-    """Each field's value, from the answers to all the fields' questions in order."""
-    made = iter(decisions)
-    return [_chosen(field, list(itertools.islice(made, len(field.questions)))) for field in fields]
-
-
 def _chosen(field: ChoiceField, decisions: list[Decision]) -> Chosen:
-    pointer = "" if field.name is None else pointer_of([field.name])[1:]
     if field.labels:
-        return _chosen_set(field, field.labels, pointer, decisions)
+        return _chosen_set(field, field.labels, decisions)
     (decision,) = decisions
     report = _report(field, decision.confidence, decision.probabilities)
-    return Chosen(field, decision.value, {pointer: report})
+    return Chosen(decision.value, {"": report})
 
 
-def _chosen_set(
-    field: ChoiceField, labels: OptionList, pointer: str, decisions: list[Decision]
-) -> Chosen:
+def _chosen_set(field: ChoiceField, labels: OptionList, decisions: list[Decision]) -> Chosen:
     """The labels that got a yes, or as many of the likeliest as the schema asks for."""
     chances = {
         option.value: (decision.probabilities or {})[True]
@@ -136,9 +197,9 @@ def _chosen_set(
     kept = set() if is_null else set(ranked[: max(count, labels.fewest)][: labels.most])
     values = [value for value in chances if value in kept]
     confidence = math.prod(each if value in kept else 1 - each for value, each in chances.items())
-    reports = {pointer: _report(field, confidence, chances)}
-    reports |= {f"{pointer}/{at}": FieldReport(chances[value]) for at, value in enumerate(values)}
-    return Chosen(field, None if is_null else values, reports)
+    reports = {"": _report(field, confidence, chances)}
+    reports |= {f"/{at}": FieldReport(chances[value]) for at, value in enumerate(values)}
+    return Chosen(None if is_null else values, reports)
 
 
 def _report(

@@ -54,6 +54,17 @@ def fields_of(shape: Object) -> list[Field]:
     ]
 
 
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def value_in(record: Any, name: str) -> Any:
+    """The value of a field in an example's object, or None."""
+    if isinstance(record, dict):
+        return record.get(name)
+    return None if name else record
+
+
 @dataclass(frozen=True)
 class Place:
     """Where the fields of one object are asked for."""
@@ -68,14 +79,30 @@ class Place:
     before: str = "{"
     # The part of the source that a list's item must come from.
     window: Span | None = None
+    # The words that name that item. Of several mentions of a value, the nearest is its own.
+    anchor: Span | None = None
 
     @property
     def source(self) -> str:
         return self.query.source or ""
 
+    @property
+    def is_part(self) -> bool:
+        """Whether the source is one part of a longer text, which may lack even a required field."""
+        return len(self.source) < len(self.document)
+
+    @property
+    def bounds(self) -> Span:
+        """The window, or else all of the source."""
+        return self.window or (0, len(self.source))
+
+    def inside(self, name: str, opening: str) -> "Place":
+        """The place after `opening`, with which the field's value begins."""
+        return dataclasses.replace(self, before=f"{self.up_to(name)} {opening}".lstrip())
+
     def up_to(self, name: str) -> str:
         """The answer up to the field's colon. A tokenizer joins the space to the value."""
-        return self.before and f"{self.before}{json.dumps(name, ensure_ascii=False)}:"
+        return self.before and f"{self.before}{as_json(name)}:"
 
     def asking(self, goal: Probe | Scoring, beginning: str) -> Query:
         """The query that continues the answer from `beginning`."""
@@ -92,6 +119,10 @@ class Finding(NamedTuple):
     reports: Callable[[Any], Reports]
     # Whether the rule allows one value alone.
     is_settled: bool = False
+    # Whether the value is known to be there, although the model has yet to write some of it.
+    is_found: bool = False
+    # For a list that has items: the finding without its least likely ones, for a small budget.
+    shortened: "Callable[[], Finding] | None" = None
 
     @staticmethod
     def of(value: Any, reports: Reports) -> "Finding":
@@ -105,6 +136,15 @@ class Finding(NamedTuple):
     @property
     def is_absent(self) -> bool:
         return self.rule == {"const": None}
+
+    @property
+    def is_present(self) -> bool:
+        """Whether the field must be written, as its rule rests on what was found in the text."""
+        return not self.is_absent and (self.is_settled or self.is_found)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.is_absent or self.rule == {"const": []}
 
 
 class Finder(Protocol):

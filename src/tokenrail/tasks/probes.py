@@ -1,90 +1,189 @@
 """Ask for each text field of a record on its own, and keep what the model believes in.
 
-Writing a whole record, a small model fills absent fields with any words of the text, passes over
-present ones, and then copies its own mistakes. A *probe* begins the record with one field, and has
-the model write its best string for it. Fields that copy the same words then compete for them.
+A *probe* begins the record with one field, and has the model write its best string for it. Fields
+that copy the same words then compete for them.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from tokenrail.errors import RequestError
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.schema.text_fields import TextField
+from tokenrail.grammar.quotes.source import MOST_MENTIONS
+from tokenrail.grammar.schema.text_fields import is_quote, strings_of
 from tokenrail.models.probes import likelihood, string_in
-from tokenrail.types.results import Output, Span
+from tokenrail.tasks.driver import Task
+from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place
+from tokenrail.types.query import Probe, Query
+from tokenrail.types.results import FieldReport, Span
 
 # Copied words that are less likely than this are left out.
 LEAST_LIKELY = 0.02
 # A field that is this likely keeps its words, even if another has them too.
 _SURE = 0.9
 # A field in the model's own words is left out if the model is less sure than this that it is there.
-_PRESENT = 0.5
-_MOST_OCCURRENCES = 256
+PRESENT = 0.5
+_MOSTLY = 0.75
 
 
-class Verdict(NamedTuple):
-    """What the probes found of one field.
-
-    `text` and `span` are None if the field is absent, or is left open for the model.
-    """
+class Probed(NamedTuple):
+    """What a probe wrote. `text` is None if it was given up, or if there was nothing to write."""
 
     text: str | None
-    span: Span | None
-    confidence: float
-    is_open: bool = False
+    # Where the text stands within the probe's window, if it was copied.
+    spans: list[Span]
+    chance: float
+    # The chance of any string at all, which is 0 if the window has none that would do.
+    presence: float
 
 
-def sharing_fields(examples: Iterable[tuple[str, Any]]) -> set[frozenset[str]]:
+def probed(queries: list[Query], source: Source, window: Span) -> Task[list[Probed]]:
+    """Run some probes, whose quotes come from one window of the source."""
+    start, end = window
+    inner = Source.of(source.text[start:end])
+    results = yield [dataclasses.replace(query, source=inner.text) for query in queries]
+    found = []
+    for (output,) in (result.outputs for result in results):
+        if output.error:
+            raise RequestError(output.error)
+        text, entries = string_in(output.text.encode()), output.logprobs
+        spans = itertools.islice(inner.spans(text or ""), MOST_MENTIONS)
+        chances = (likelihood(entries), likelihood(entries[:1])) if entries else (0.0, 0.0)
+        found.append(Probed(text, [(start + a, start + b) for a, b in spans], *chances))
+    return found
+
+
+def next_mention(query: Query, source: Source, window: Span) -> Task[Probed]:
+    (found,) = yield from probed([query], source, window)
+    return found
+
+
+def is_copied(shown: Iterable[tuple[str, Any]]) -> bool | None:
+    """Whether most of the examples' strings stand in their texts. None if they have no string."""
+    copies = [
+        Source.of(text).has(value) for text, value in shown if value and isinstance(value, str)
+    ]
+    return sum(copies) >= _MOSTLY * len(copies) if copies else None
+
+
+def overlaps(first: Span, second: Span) -> bool:
+    return first[0] < second[1] and second[0] < first[1]
+
+
+def _distance(first: Span, second: Span) -> int:
+    return max(first[0] - second[1], second[0] - first[1])
+
+
+class TextFinder:
+    """Finds the fields that hold a string."""
+
+    def __init__(self, group: FieldGroup) -> None:
+        self._fields = [field for field in group.fields if field.name and strings_of(field.node)]
+        self.names = [field.name for field in self._fields]
+        self._path, self._sharing = group.path, _sharing_fields(group.examples)
+
+    def find(self, place: Place) -> Task[dict[str, Finding]]:
+        has_optional = any(field.is_optional for field in self._fields)
+        if not (place.abilities.can_probe and (has_optional or place.window or place.is_part)):
+            return {}
+        source = Source.of(place.source)
+        queries = [place.asking(self._probe(each), place.up_to(each.name)) for each in self._fields]
+        found = dict(
+            zip(self._fields, (yield from probed(queries, source, place.bounds)), strict=True)
+        )
+        contest = _Contest(found, self._sharing, self._anchor(place, found.values()))
+        findings = {}
+        for field, probe in found.items():
+            if span := contest.kept.get(field):
+                if field.is_optional or (
+                    contest.is_alone(field) and (place.window or is_quote(field.node))
+                ):
+                    own = span if is_quote(field.node) else None
+                    report = FieldReport(
+                        contest.confidence(field), own, spans=source.mentions(span)
+                    )
+                    findings[field.name] = Finding.of(probe.text, {"": report})
+            elif field.is_optional:
+                findings[field.name] = _without_words(field, probe)
+        return findings
+
+    def _probe(self, field: Field) -> Probe:
+        return Probe(field.name, LEAST_LIKELY if field.is_optional else 0.0, self._path)
+
+    def _anchor(self, place: Place, found: Iterable[Probed]) -> Span | None:
+        """Where a nested object stands: at its likeliest value that has only one mention."""
+        if place.anchor or not self._path:
+            return place.anchor
+        certain = [(probe.chance, probe.spans[0]) for probe in found if len(probe.spans) == 1]
+        return max(certain)[1] if certain else None
+
+
+def _without_words(field: Field, probe: Probed) -> Finding:
+    """An optional field that has kept no words is absent, or else is left to be written."""
+    if probe.spans:
+        is_open = False
+    elif is_quote(field.node):
+        # It is longer than the budget, which the record's own request then cuts it to.
+        is_open = probe.chance >= LEAST_LIKELY
+    else:
+        is_open = probe.presence >= PRESENT
+    if is_open:
+        return Finding(True, lambda _: {"": FieldReport(probe.chance)})
+    return Finding.absent(1 - probe.chance)
+
+
+class _Contest:
+    """Gives each field a mention of its words, the required and the likeliest fields first."""
+
+    def __init__(
+        self, found: dict[Field, Probed], sharing: set[frozenset[str]], anchor: Span | None
+    ) -> None:
+        self._found, self._sharing = found, sharing
+        self._claims: dict[Field, Span] = {}
+        self.kept: dict[Field, Span] = {}
+        for field in sorted(found, key=lambda field: (field.is_optional, -found[field].chance)):
+            _, spans, chance, _ = found[field]
+            if not spans or (field.is_optional and chance < LEAST_LIKELY):
+                continue
+            if anchor:
+                spans = sorted(spans, key=lambda span: _distance(span, anchor))
+            free = [span for span in spans if not self._rivals(field, span, self.kept)]
+            self._claims[field] = (free or spans)[0]
+            if free or not field.is_optional or chance >= _SURE:
+                self.kept[field] = self._claims[field]
+
+    def is_alone(self, field: Field) -> bool:
+        """Whether no field that came before it has its words."""
+        earlier = dict(itertools.takewhile(lambda pair: pair[0] != field, self.kept.items()))
+        return not self._rivals(field, self.kept[field], earlier)
+
+    def confidence(self, field: Field) -> float:
+        """The field's chance, times its share among the fields that claim its words."""
+        chance, rivals = (
+            self._found[field].chance,
+            self._rivals(field, self.kept[field], self._claims),
+        )
+        return chance and chance**2 / (chance + sum(self._found[each].chance for each in rivals))
+
+    def _rivals(self, field: Field, span: Span, among: dict[Field, Span]) -> list[Field]:
+        return [
+            other
+            for other, theirs in among.items()
+            if overlaps(span, theirs)
+            and other != field
+            and frozenset([field.name, other.name]) not in self._sharing
+        ]
+
+
+def _sharing_fields(examples: Iterable[tuple[str, Any]]) -> set[frozenset[str]]:
     """The pairs of fields of which, in some example, one's text is a part of the other's."""
     pairs = set()
     for text, record in examples:
         values = record.items() if isinstance(record, dict) else ()
         strings = [(name, value) for name, value in values if value and isinstance(value, str)]
         for (inner, part), (outer, whole) in itertools.permutations(strings, 2):
-            if part in whole and text.count(part) == 1:
+            if part in whole and len([*Source.of(text).spans(part)]) <= 1:
                 pairs.add(frozenset([inner, outer]))
     return pairs
-
-
-def verdicts(
-    outputs: dict[TextField, Output], source: Source, sharing: set[frozenset[str]]
-) -> dict[str, Verdict]:
-    """Settle each optional field from its probe. The others only compete for words."""
-    chances = {field: likelihood(output.logprobs or []) for field, output in outputs.items()}
-    claims: dict[TextField, Span] = {}
-    kept: dict[TextField, Span] = {}
-    settled = {}
-
-    def rivals(field: TextField, span: Span, among: dict[TextField, Span]) -> Iterator[TextField]:
-        for other, (start, end) in among.items():
-            may_share = other is field or frozenset([field.name, other.name]) in sharing
-            if start < span[1] and span[0] < end and not may_share:
-                yield other
-
-    for field in sorted(outputs, key=lambda field: (field.is_optional, -chances[field])):
-        text = string_in(outputs[field].text.encode()) or ""
-        spans = list(itertools.islice(source.spans(text), _MOST_OCCURRENCES))
-        if spans and chances[field] >= LEAST_LIKELY:
-            span = claims[field] = min(spans, key=lambda span: any(rivals(field, span, kept)))
-            if (
-                not field.is_optional
-                or chances[field] >= _SURE
-                or not any(rivals(field, span, kept))
-            ):
-                kept[field] = span
-        if spans:
-            is_open = False
-        elif field.is_quote:
-            # It is longer than the budget, which the record's own request then cuts it to.
-            is_open = chances[field] >= LEAST_LIKELY
-        else:
-            is_open = likelihood((outputs[field].logprobs or [])[:1]) >= _PRESENT
-        settled[field] = Verdict(
-            None, None, chances[field] if is_open else 1 - chances[field], is_open
-        )
-    for field, span in kept.items():
-        chance = chances[field]
-        share = chance / (chance + sum(chances[rival] for rival in rivals(field, span, claims)))
-        settled[field] = Verdict(source.text[slice(*span)], span, chance * share)
-    return {field.name: verdict for field, verdict in settled.items() if field.is_optional}

@@ -105,6 +105,9 @@ class JsonSchema(Constraint):
     With `key_order="any"`, no key waits for the required ones before it.
     """
 
+    # Whether its values stay JSON data although it is of a type, whose validators then never run.
+    keeps_data = False
+
     def __init__(
         self,
         schema: Any,
@@ -200,7 +203,7 @@ class JsonSchema(Constraint):
         return self.replace(undeclared_keys=False) if self.undeclared_keys is None else self
 
     def value_of(self, text: str) -> Any:
-        if self._type is None:
+        if self._type is None or self.keeps_data:
             return json.loads(text)
         if self._adapter is None:
             self._describe(self._type)

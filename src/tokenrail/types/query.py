@@ -22,6 +22,9 @@ class Probe:
     field: str
     # A quote is given up once it is less likely than this.
     least_likely: float
+    # The keys that lead from the record's top to the field's object, through any lists. A field
+    # that is a list stands for one of its items, and a record that is a list has the field "".
+    within: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,3 +71,5 @@ class Query:
     # What to do in place of writing a whole answer, and the answer's text up to that place.
     goal: Probe | Scoring | None = None
     beginning: str = ""
+    # A prompt that leaves fewer tokens of the context than this is refused as too long.
+    least_room: int = 0

@@ -1,25 +1,18 @@
-"""The fields of a record that hold a text or nothing, so that each can be asked for alone."""
+"""Which parts of a schema hold a text, a list or an object, so that each can be asked for alone."""
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import TypeVar
 
 from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex import search, terms
 from tokenrail.grammar.schema import frames
-from tokenrail.grammar.schema.containers import Object
+from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.layout import layout
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Shape, String
 
-
-class TextField(NamedTuple):
-    name: str
-    is_quote: bool
-    # Whether it may be null or left out.
-    is_optional: bool
-    # A space and then the string, or None if it is a quote and the source has none that will do.
-    value: Symbol | None
+_Kind = TypeVar("_Kind", bound=Shape)
 
 
 def record_shape(root: Node) -> Object | None:
@@ -32,22 +25,52 @@ def may_be(node: Node, type_name: str) -> bool:
     return node.of_type(type_name).example() is not None
 
 
-def text_fields(root: Node) -> Iterator[TextField]:
-    if (record := record_shape(root)) is None:
-        return
-    for index, name in enumerate(record.names):
-        node = record.node(index)
-        texts = [shape for shape in node.shapes if isinstance(shape, String)]
-        others = [shape for shape in node.shapes if shape not in texts]
-        if texts and all(map(_is_null, others)):
-            strings = node.of_type("string")
-            value = frames.value(strings, layout("spaced"), terms.literal(" "))
-            yield TextField(
-                name,
-                is_quote=all(shape.is_quote for shape in texts),
-                is_optional=bool(others) or index not in record.required,
-                value=value if strings.example() else None,
-            )
+def only_shape(node: Node, kind: type[_Kind]) -> _Kind | None:
+    """The node's one shape besides null, if it has no more and that is of this kind."""
+    shapes = [shape for shape in node.live_shapes if not _is_null(shape)]
+    return shapes[0] if len(shapes) == 1 and isinstance(shapes[0], kind) else None
+
+
+def list_shape(node: Node) -> Array | None:
+    """The shape of a value that is null, or a list whose items all have the same rules."""
+    array = only_shape(node, Array)
+    return None if array is None or array.first or array.hit else array
+
+
+def node_at(root: Node, keys: Iterable[str]) -> Node | None:
+    """The node that some keys lead to. Each list on the way stands for its items."""
+    node = _item_or_self(root)
+    for key in keys:
+        shape = only_shape(node, Object)
+        if shape and key in shape.indices:
+            node = _item_or_self(shape.node(shape.indices[key]))
+        elif key:
+            return None
+    return node
+
+
+def _item_or_self(node: Node) -> Node:
+    return array.rest if (array := list_shape(node)) else node
+
+
+def strings_of(node: Node) -> list[String]:
+    """The node's shapes besides null, if they are all of strings."""
+    shapes = [shape for shape in node.shapes if not _is_null(shape)]
+    strings = [shape for shape in shapes if isinstance(shape, String)]
+    return strings if len(strings) == len(shapes) else []
+
+
+def is_quote(node: Node) -> bool:
+    """Whether the value is a quote, or else null."""
+    return bool(strings := strings_of(node)) and all(shape.is_quote for shape in strings)
+
+
+def string_after_space(node: Node) -> Symbol | None:
+    """A space and then one of the node's strings, or None if it has none."""
+    strings = node.of_type("string")
+    if not strings.example():
+        return None
+    return frames.value(strings, layout("spaced"), terms.literal(" "))
 
 
 def _is_null(shape: Shape) -> bool:

@@ -31,6 +31,7 @@ class LocalModel(Model[Compiled]):
             self.tokenizer.has_chat_template,
             can_probe=True,
             can_score=True,
+            context=self.requests.context,
         )
         self._compiler = QueryCompiler(self.requests)
 

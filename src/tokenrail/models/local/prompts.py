@@ -30,7 +30,7 @@ class Prompts:
     """Tokenises prompts for one model, and refuses those that do not fit its context."""
 
     def __init__(self, tokenizer: Tokenizer, width: int, context: int) -> None:
-        self._tokenizer, self._width, self._context = tokenizer, width, context
+        self._tokenizer, self._width, self.context = tokenizer, width, context
         self._spelling_of = functools.cache(tokenizer.spelling_of)
 
     def encode(
@@ -96,8 +96,8 @@ class Prompts:
             checkpoint()
             count += len(self._tokenizer.encode(text[start : start + _CHUNK_CHARACTERS]))
             # The cuts add a few tokens, which the margin more than covers.
-            if count > 2 * self._context:
-                raise PromptTooLong(f"over {self._context}", self._context)
+            if count > 2 * self.context:
+                raise PromptTooLong(f"over {self.context}", self.context)
 
     def _family(self, template_options: Any) -> Family:
         is_mapping = isinstance(template_options, Mapping)
@@ -121,18 +121,18 @@ class Prompts:
     def has_chat(self) -> bool:
         return self._tokenizer.has_chat_template
 
-    def room_after(self, prompt: list[int]) -> int:
+    def room_after(self, prompt: list[int], least: int = 1) -> int:
         """The tokens that the context has left. A prompt that cannot be used is refused."""
         if not prompt:
             raise RequestError("The prompt is empty. Give it at least one token.")
-        if len(prompt) >= self._context:
-            raise PromptTooLong(len(prompt), self._context)
+        if len(prompt) + least > self.context:
+            raise PromptTooLong(len(prompt), self.context)
         if not 0 <= min(prompt) <= max(prompt) < self._width:
             raise RequestError(
                 "The prompt has a token id that the model lacks. Use ids from 0 to "
                 f"{self._width - 1}."
             )
-        return self._context - len(prompt)
+        return self.context - len(prompt)
 
 
 def _characters_in(value: Any) -> int:

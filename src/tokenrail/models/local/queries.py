@@ -1,5 +1,6 @@
 """Turn a query into what the engine takes."""
 
+import contextlib
 import functools
 import hashlib
 
@@ -31,6 +32,8 @@ class QueryCompiler:
 
     def compile(self, query: Query) -> Compiled:
         """Tokenise the prompt and compile the constraint. Bad input raises."""
+        if query.least_room:
+            self._require_room(query)
         if isinstance(query.goal, Scoring):
             return self._scoring(query, query.goal)
         if isinstance(query.goal, Probe):
@@ -40,6 +43,11 @@ class QueryCompiler:
         if query.beginning:
             raise RequestError("A query with a beginning needs a goal. Continue a message instead.")
         return self._whole_answer(query)
+
+    def _require_room(self, query: Query) -> None:
+        # A model that must reason has no place where its answer begins.
+        with contextlib.suppress(MustReason):
+            self._builder.room_after(self._up_to_answer(query), query.least_room)
 
     def _is_plain_text(self, query: Query) -> bool:
         """Whether it is a task's conversation, for a model that has no chat template."""

@@ -1,5 +1,6 @@
 """A model behind a server: find out which kind of server it is, and speak to it accordingly."""
 
+import dataclasses
 import logging
 from typing import Any, Literal, Self
 
@@ -86,7 +87,16 @@ def _model_for(
             )
         return OwnServerModel(config, connection, ours)
     dialect = DIALECTS.get(options.server or str(card.get("owned_by")), Dialect)
-    return CompatibleModel(config, connection, dialect(), options.attempts)
+    model = CompatibleModel(config, connection, dialect(), options.attempts)
+    model.abilities = dataclasses.replace(model.abilities, context=_context_in(card))
+    return model
+
+
+def _context_in(card: dict[str, Any]) -> int | None:
+    """The model's context, as vLLM or llama.cpp gives it."""
+    meta = card["meta"] if isinstance(card.get("meta"), dict) else {}
+    sizes = card.get("max_model_len"), meta.get("n_ctx"), meta.get("n_ctx_train")
+    return next((size for size in sizes if type(size) is int and size > 0), None)
 
 
 def _card_of(name: str, connection: Connection) -> dict[str, Any]:

@@ -1,0 +1,261 @@
+"""Find the fields of nested objects, and of each record in a list."""
+
+import bisect
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.schema.containers import Object
+from tokenrail.grammar.schema.options import alternatives_of
+from tokenrail.grammar.schema.text_fields import (
+    is_quote,
+    list_shape,
+    may_be,
+    only_shape,
+    strings_of,
+)
+from tokenrail.tasks.driver import Task, together
+from tokenrail.tasks.findings import (
+    Field,
+    FieldGroup,
+    Finder,
+    Finding,
+    Place,
+    Reports,
+    as_json,
+    fields_of,
+    reports_under,
+    value_in,
+)
+from tokenrail.tasks.items import Item, list_finding
+from tokenrail.tasks.probes import PRESENT, Probed, is_copied, next_mention, probed
+from tokenrail.tasks.splitting import segments
+from tokenrail.types.query import Probe
+from tokenrail.types.results import FieldReport, Span
+
+# It makes the finder of all of an inner object's fields.
+Inner = Callable[[FieldGroup], Finder]
+
+# An item's window reaches at most so many characters past its own line or sentence.
+_REACH = 300
+_LEAST_LIKELY_ITEM = 0.05
+
+
+def _inner_group(group: FieldGroup, name: str, fields: list[Field]) -> FieldGroup:
+    """The group of the object that a field holds, or of each one in its list."""
+    values = ((text, value_in(record, name)) for text, record in group.examples)
+    objects = [
+        (text, each)
+        for text, value in values
+        for each in (value if isinstance(value, list) else [value])
+        if isinstance(each, dict)
+    ]
+    return FieldGroup(fields, (*group.path, name), objects, group.instructions)
+
+
+def _object_finding(shape: Object, findings: dict[str, Finding]) -> Finding:
+    """The finding of an object, from those of some of its fields."""
+    properties: dict[str, Any] = {}
+    required = []
+    for field in fields_of(shape):
+        finding = findings.get(field.name)
+        if finding and finding.is_absent and not _is_null_by_default(field, shape):
+            properties[field.name] = False
+        elif finding:
+            properties[field.name] = finding.rule
+            required += [field.name] if finding.is_present or finding.is_absent else []
+    own = {name: each for name, each in findings.items() if properties[name] is not False}
+
+    def reports(value: Any) -> Reports:
+        found: dict[str, FieldReport] = {}
+        for name in own.keys() & (value or {}).keys():
+            found |= reports_under(name, own[name].reports(value[name]))
+        known = [each.confidence for each in found.values() if each.confidence is not None]
+        return found | {"": FieldReport(min(known, default=None))}
+
+    is_settled = len(findings) == len(fields_of(shape)) and all(
+        f.is_settled for f in findings.values()
+    )
+    rule = {"type": "object", "properties": properties, "required": required}
+    return Finding(rule, reports, is_settled, is_found=True)
+
+
+def _is_null_by_default(field: Field, shape: Object) -> bool:
+    """Whether an absent field is written as null. Any other is left out, and takes its default."""
+    if shape.indices[field.name] in shape.required:
+        return True
+    defaults = (atom.get("default") for atoms in alternatives_of(field.node) for atom in atoms)
+    return may_be(field.node, "null") and all(default is None for default in defaults)
+
+
+def _confidence(finding: Finding) -> float:
+    report = finding.reports(finding.rule.get("const"))[""]
+    return 1.0 if report.confidence is None else report.confidence
+
+
+class ObjectFinder:
+    """Finds the fields that hold an object. An optional one is absent if all its fields are."""
+
+    def __init__(self, group: FieldGroup, inner: Inner) -> None:
+        self._objects: list[tuple[Field, Object, Finder]] = []
+        for field in group.fields:
+            if field.name and (shape := only_shape(field.node, Object)):
+                # What an optional object requires is there only if the object is.
+                fields = [
+                    f._replace(is_optional=f.is_optional or field.is_optional)
+                    for f in fields_of(shape)
+                ]
+                if (finder := inner(_inner_group(group, field.name, fields))).names:
+                    self._objects.append((field, shape, finder))
+        self.names = [field.name for field, _, _ in self._objects]
+
+    def find(self, place: Place) -> Task[dict[str, Finding]]:
+        tasks = [finder.find(place.inside(field.name, "{")) for field, _, finder in self._objects]
+        found = {}
+        for (field, shape, _), findings in zip(
+            self._objects, (yield from together(tasks)), strict=True
+        ):
+            if not findings:
+                continue
+            if field.is_optional and all(each.is_empty for each in findings.values()):
+                found[field.name] = Finding.absent(min(map(_confidence, findings.values())))
+                continue
+            needed = {each.name for each in fields_of(shape) if not each.is_optional}
+            kept = {n: each for n, each in findings.items() if not (each.is_absent and n in needed)}
+            found[field.name] = _object_finding(shape, kept)
+        return found
+
+
+class _RecordList(NamedTuple):
+    """A list of records. The `anchor` is the field whose words name an item."""
+
+    field: Field
+    shape: Object
+    anchor: Field
+    path: tuple[str, ...]
+    others: Finder
+    # Whether the anchor is known to be copied from the text.
+    is_copied: bool
+
+
+class RecordListFinder:
+    """Finds the items of a list in the text's order, and then each one's fields around it."""
+
+    def __init__(self, group: FieldGroup, inner: Inner) -> None:
+        self._lists: list[_RecordList] = []
+        for field in group.fields:
+            array = list_shape(field.node)
+            shape = array and only_shape(array.rest, Object)
+            if shape and (anchor := _anchor_of(shape)):
+                others = [each for each in fields_of(shape) if each != anchor]
+                items = _inner_group(group, field.name, others)
+                shown = [(text, item.get(anchor.name)) for text, item in items.examples]
+                copied = is_quote(anchor.node) or is_copied(shown)
+                if copied is not False:
+                    self._lists.append(
+                        _RecordList(field, shape, anchor, items.path, inner(items), bool(copied))
+                    )
+        self.names = [each.field.name for each in self._lists]
+
+    def find(self, place: Place) -> Task[dict[str, Finding]]:
+        if not place.abilities.can_probe:
+            return {}
+        found = yield from together([_find_list(each, place) for each in self._lists])
+        return {name: each for name, each in zip(self.names, found, strict=True) if each}
+
+
+def _anchor_of(shape: Object) -> Field | None:
+    """The first text field: a required one if there is any, and a quote if there is any."""
+    texts = [
+        field for field in fields_of(shape) if strings_of(field.node) and not _is_parsed(field)
+    ]
+    return min(texts, key=lambda f: (f.is_optional, not is_quote(f.node)), default=None)
+
+
+def _is_parsed(field: Field) -> bool:
+    """Whether a string has a format, as a date has, and so is no copy of the text's words."""
+    atoms = (atom for atoms in alternatives_of(field.node) for atom in atoms)
+    return not is_quote(field.node) and any("format" in atom for atom in atoms)
+
+
+def _find_list(records: _RecordList, place: Place) -> Task[Finding | None]:
+    source, name = Source.of(place.source), records.anchor.name
+    first = place.inside(records.field.name, "[{")
+    goal, begun = Probe(name, _LEAST_LIKELY_ITEM, records.path), first.up_to(name)
+    if not records.is_copied:
+        (own,) = yield from probed([place.asking(goal, begun)], source, place.bounds)
+        if not own.spans and own.presence >= PRESENT:
+            # The model words its items itself, so they stand nowhere in the text.
+            return None
+    anchors: list[Probed] = []
+    start, end = place.bounds
+    while (
+        found := (yield from next_mention(place.asking(goal, begun), source, (start, end)))
+    ).spans:
+        if found.chance < _LEAST_LIKELY_ITEM:
+            break
+        anchors.append(found)
+        start = found.spans[0][1]
+        begun += f" {as_json(found.text)}}}, {{{as_json(name)}:"
+    spans = [anchor.spans[0] for anchor in anchors]
+    tasks = [
+        records.others.find(
+            dataclasses.replace(
+                first,
+                before=f"{first.up_to(name)} {as_json(anchor.text)}, ",
+                window=window,
+                anchor=anchor.spans[0],
+            )
+        )
+        for anchor, window in zip(anchors, _windows(source.text, place.bounds, spans), strict=True)
+    ]
+    items = _items(records, anchors, (yield from together(tasks)), source)
+    return list_finding(records.field, list(items), 1 - found.chance, place.is_part)
+
+
+def _windows(text: str, bounds: Span, anchors: list[Span]) -> list[Span]:
+    """For each item, its own line or sentence and those around it that have no other item.
+
+    The first and the last reach as far outwards as any item does, so that a table's rows take
+    nothing from its head or its foot.
+    """
+    low, high = bounds
+    edges = [low, *(low + end for _, end in segments(text[low:high]))]
+    own = [
+        (edges[bisect.bisect_right(edges, start) - 1], edges[bisect.bisect_left(edges, end)])
+        for start, end in anchors
+    ]
+    starts, ends = [start for start, _ in own], [end for _, end in own]
+    gaps = [start - end for end, start in zip(ends, starts[1:], strict=False) if start >= end]
+    reach = min(max(gaps, default=_REACH), _REACH)
+    windows = []
+    for start, end in own:
+        before, after = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
+        first = max(ends[before - 1] if before else low, start - reach)
+        last = min(starts[after] if after < len(starts) else high, end + reach)
+        windows.append(
+            (edges[bisect.bisect_left(edges, first)], edges[bisect.bisect_right(edges, last) - 1])
+        )
+    return windows
+
+
+def _items(
+    records: _RecordList, anchors: list[Probed], others: list[dict[str, Finding]], source: Source
+) -> Iterator[Item]:
+    """An item for each anchor, unless an earlier one has its words and all its evidence."""
+    evidence: dict[str, set[Any]] = {}
+    for anchor, findings in zip(anchors, others, strict=True):
+        key, span = (anchor.text or "").casefold(), anchor.spans[0]
+        own = {
+            (name, report.span or report.spans)
+            for name, each in findings.items()
+            if each.is_settled and not each.is_empty
+            for report in each.reports(each.rule.get("const")).values()
+        }
+        if key in evidence and own <= evidence[key]:
+            continue
+        evidence.setdefault(key, set()).update(own)
+        report = FieldReport(anchor.chance, span, spans=source.mentions(span))
+        named = {records.anchor.name: Finding.of(anchor.text, {"": report})}
+        yield Item(_object_finding(records.shape, named | findings), anchor.chance)
