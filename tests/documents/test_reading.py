@@ -53,6 +53,7 @@ def test_a_text_is_the_same_however_it_was_saved(name, encoding, tmp_path):
         ("<table><tr><td><p>a</p><td><td><div><p>c</table>", "a\t\tc"),
         ("<table><tr><td><p>a<p>b<td><p>c<p>d</table>", "a\n\nb\n\nc\n\nd"),
         ("<ol start=3><li>a<li>b</ol><dl><dt>c<dd>d</dl>", "3. a\n4. b\nc\nd"),
+        ("<title>Tab</title><main>a<section hidden>b</section></main><p>c", "a\n\nc"),
         ("<pre>a\n b</pre>", "a\nb"),
         ("To<input value=Al><input type=hidden value=x><input type=radio checked>", "To Al ☒"),
         ("<select><option>a<option selected>b</select>", "b"),
@@ -71,12 +72,16 @@ def test_html_reads_as_it_is_shown(markup, text, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="It needs chromium.")
 def test_a_pdf_that_a_browser_printed_has_the_page_s_words(tmp_path):
-    page, pdf = write(tmp_path / "a.html", INVOICE), tmp_path / "a.pdf"
+    scripts = "<p dir=rtl>שלום עולם<p>𝒜<h2></h2><p dir=rtl>مرحبا بالعالم، السلام عليكم"
+    page, pdf = write(tmp_path / "a.html", INVOICE + scripts), tmp_path / "a.pdf"
     flags = ["--headless", "--no-sandbox", "--no-pdf-header-footer", f"--print-to-pdf={pdf}"]
     flags += [f"--user-data-dir={tmp_path / 'profile'}", "--disable-background-networking"]
     subprocess.run(["chromium", *flags, page.as_uri()], check=True, capture_output=True)
     document = read_document(pdf)
-    assert document.text.split() == read_document(page).text.split()
+    others, _, arabic = read_document(page).text.rpartition("\n")
+    assert document.text[: document.page_starts[2]].split() == others.split()
+    assert "عليكم" in document.text
+    assert arabic in document.text or "Arabic or Hebrew may be out of order" in document.warning
     assert "Waffle iron $12.50" in document.text
     assert [document.page_at(document.text.index(word)) for word in ("12.50", "Terms")] == [1, 2]
 
@@ -266,6 +271,14 @@ def test_a_zip_that_understates_its_size_is_not_unpacked(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < limits.MOST_MARKUP_BYTES / 4
     finally:
         tracemalloc.stop()
+
+
+def test_a_pdf_is_measured_unpacked_but_for_its_pictures(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenrail.documents.pdf.MOST_UNPACKED_BYTES", 3000)
+    monkeypatch.setattr("reportlab.rl_config.useA85", False)
+    assert read_document(save_pdf(tmp_path / "a.pdf", ["Cover", SCAN])).text.strip() == "Cover"
+    with pytest.raises(RequestError, match="too large"):
+        read_document(save_pdf(tmp_path / "a.pdf", ["a" * 3000], pageCompression=True))
 
 
 def test_a_reader_fetches_nothing(tmp_path):

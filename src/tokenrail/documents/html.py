@@ -28,6 +28,8 @@ _STYLES = {
     **CSS_PROFILES["strict"],
     **{tag: HtmlElement(display=Display.block) for tag in (*_BLOCKS, "ul", "ol")},
     **{tag: HtmlElement(display=Display.none) for tag in _UNSEEN},
+    # Where a page leaves out `<body>`, lxml puts tags that it does not know into the head.
+    "head": HtmlElement(display=Display.block),
     "table": HtmlElement(display=Display.block, margin_before=1),
 }
 # inscriptis would draw cells side by side, and so mix the lines of one with those of the next.
@@ -53,7 +55,7 @@ def text_of_html(markup: str) -> str:
         return ""
     _show_controls(root)
     _mark_cells(root)
-    for element in root.xpath("//body//*[@hidden]"):
+    for element in root.xpath("/*/*//*[@hidden]"):
         element.set("style", "display: none")
     for item in root.xpath("//ol[@start]/li[1][not(@value)]"):
         item.set("value", item.getparent().get("start"))

@@ -2,9 +2,12 @@
 
 import contextlib
 import itertools
+import math
+import mmap
 import re
 import threading
 import unicodedata
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +15,12 @@ from typing import Any, NamedTuple
 import pypdfium2
 from pypdfium2 import raw
 
-from tokenrail.documents.limits import MOST_CHARACTERS, MOST_PAGES, require_within
+from tokenrail.documents.limits import (
+    MOST_CHARACTERS,
+    MOST_PAGES,
+    MOST_UNPACKED_BYTES,
+    require_within,
+)
 from tokenrail.documents.pdf_forms import filled_in
 from tokenrail.pacing import checkpoint
 from tokenrail.types.document import Document
@@ -27,6 +35,11 @@ _HYPHEN = re.compile("[\x02\ufffe]")
 _JUNK = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u200b\ufeff\uffff\ue000-\uf8ff]")
 # Latin ligatures, the shapes of Arabic and Hebrew letters, and radicals in place of Han characters.
 _GLYPH_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc\u2e80-\u2fdf]")
+_RIGHT_TO_LEFT = re.compile("[\u05b0-\u05f2\u0620-\u065f\u066e-\u06d3]{2,}")
+_STREAM = re.compile(rb"(?<!end)stream\r?\n")
+_IS_NOT_READ = re.compile(rb"/Subtype\s*/Image|/EmbeddedFile")
+# So many bytes unpack to 4 MB at most.
+_STEP = 4096
 # A scanner may stamp this many characters on a page.
 _LONGEST_STAMP = 80
 _MOST_PAGES_NAMED = 20
@@ -36,9 +49,12 @@ class _Page(NamedTuple):
     text: str
     # Whether it shows something, and has no text for that.
     is_scan: bool
+    # Whether PDFium gave words backwards. It may then have split and misplaced them too.
+    is_jumbled: bool = False
 
 
 def read_pdf(path: Path) -> Document:
+    _refuse_bomb(path)
     pages: list[_Page] = []
     count, length = 1, 0
     while len(pages) < count:
@@ -50,11 +66,28 @@ def read_pdf(path: Path) -> Document:
                     pages.append(_read_page(page))
                 length += len(pages[-1].text)
                 require_within(MOST_CHARACTERS, length, "characters")
-    scans = [number for number, page in enumerate(pages, 1) if page.is_scan]
-    if scans and all(page.is_scan or not page.text for page in pages):
+    if any(page.is_scan for page in pages) and all(page.is_scan or not page.text for page in pages):
         raise ValueError("it is a scan, with no text that can be copied. Run OCR on it first")
     starts = itertools.accumulate((len(page.text + _PAGE_BREAK) for page in pages[:-1]), initial=0)
-    return Document(_PAGE_BREAK.join(page.text for page in pages), tuple(starts), _warning(scans))
+    return Document(_PAGE_BREAK.join(page.text for page in pages), tuple(starts), _warning(pages))
+
+
+def _refuse_bomb(path: Path) -> None:
+    """Measure the compressed streams, as PDFium would unpack gigabytes. It leaves pictures be."""
+    size = 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for start in (stream.end() for stream in _STREAM.finditer(data)):
+            settings = data[max(start - _STEP, 0) : start].rpartition(b"obj")[2]
+            if _IS_NOT_READ.search(settings):
+                continue
+            inflater = zlib.decompressobj()
+            with contextlib.suppress(zlib.error):
+                for at in range(start, len(data), _STEP):
+                    checkpoint()
+                    size += len(inflater.decompress(data[at : at + _STEP]))
+                    require_within(MOST_UNPACKED_BYTES, size, "bytes unpacked")
+                    if inflater.eof:
+                        break
 
 
 @contextlib.contextmanager
@@ -74,12 +107,31 @@ def _opened(path: Path) -> Iterator[Any]:
 def _read_page(page: Any) -> _Page:
     with contextlib.closing(page.get_textpage()) as layer:
         checkpoint(layer.count_chars() // 10 + 1)
-        printed = _HYPHEN.sub("-\n", layer.get_text_range()).replace("\r\n", "\n")
+        printed = layer.get_text_range()
+        turned = _with_words_turned(layer) if _RIGHT_TO_LEFT.search(printed) else None
+    printed = _HYPHEN.sub("-\n", turned or printed).replace("\r\n", "\n")
     # A font with no table of its characters gives the numbers of its glyphs.
     if len(_JUNK.findall(printed)) > max(len(printed), _LONGEST_STAMP) / 4:
         return _Page("", is_scan=True)
     text = _cleaned("\n".join([printed, *filled_in(page)]))
-    return _Page(text, len(text) <= _LONGEST_STAMP and _looks_scanned(page, has_text=bool(text)))
+    is_scan = len(text) <= _LONGEST_STAMP and _looks_scanned(page, has_text=bool(text))
+    return _Page(text, is_scan, is_jumbled=bool(turned))
+
+
+def _with_words_turned(layer: Any) -> str | None:
+    """The page's text mended, if PDFium gives Arabic or Hebrew words from their left end."""
+
+    def from_the_right(word: re.Match[str]) -> str:
+        first, last = layer.get_charbox(word.start()), layer.get_charbox(word.end() - 1)
+        is_upright = math.cos(raw.FPDFText_GetCharAngle(layer, word.start())) > 0.9
+        return word[0][::-1] if is_upright and first[0] < last[0] else word[0]
+
+    codes = (raw.FPDFText_GetUnicode(layer, index) for index in range(layer.count_chars()))
+    given = "".join(map(chr, codes))
+    if (text := _RIGHT_TO_LEFT.sub(from_the_right, given)) == given:
+        return None
+    # A character past U+FFFF comes as its two surrogates.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _cleaned(text: str) -> str:
@@ -97,11 +149,16 @@ def _looks_scanned(page: Any, has_text: bool) -> bool:
     return area > page.get_width() * page.get_height() / 2
 
 
-def _warning(scans: list[int]) -> str | None:
-    if not scans:
-        return None
-    named = ", ".join(map(str, scans[:_MOST_PAGES_NAMED]))
-    if len(scans) > _MOST_PAGES_NAMED:
-        named += f" and {len(scans) - _MOST_PAGES_NAMED:,} more"
-    pages = f"Pages {named} have" if len(scans) > 1 else f"Page {named} has"
-    return f"{pages} pictures in place of text. If they count, run OCR on the file first."
+def _warning(pages: list[_Page]) -> str | None:
+    sentences = []
+    if scans := [number for number, page in enumerate(pages, 1) if page.is_scan]:
+        named = ", ".join(map(str, scans[:_MOST_PAGES_NAMED]))
+        if len(scans) > _MOST_PAGES_NAMED:
+            named += f" and {len(scans) - _MOST_PAGES_NAMED:,} more"
+        subject = f"Pages {named} have" if len(scans) > 1 else f"Page {named} has"
+        sentences.append(f"{subject} pictures in place of text. If they count, run OCR first.")
+    if any(page.is_jumbled for page in pages):
+        sentences.append(
+            "Its Arabic or Hebrew may be out of order. Prefer the file it was made of."
+        )
+    return " ".join(sentences) or None
