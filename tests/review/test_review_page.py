@@ -166,6 +166,18 @@ def test_every_kind_of_correction_keeps_its_type(review, tmp_path):
     assert text == SOURCE and Receipt(**record).day == datetime.date(2024, 5, 3)
 
 
+def test_a_quote_may_leave_out_the_sources_layout(review, tmp_path):
+    source = "By Har-\nbour (Lane) in 2020-\n2021, 北京\n大学"
+    page = review({"a": output_of(source, {"shop": "By"})}, Receipt)
+    field(page, "shop").fill("Harbour (Lane)")
+    for words in ("Har-\nbour", "2020-\n2021", "北京\n大学"):
+        select(page, words)
+        press(page, "Add: people")
+    [row] = saved(page, tmp_path)[1]
+    assert row["record"]["people"] == ["Harbour", "2020-2021", "北京大学"]
+    assert source[slice(*row["spans"]["/shop"])] == "Har-\nbour (Lane)"
+
+
 def test_what_the_schema_forbids_is_not_saved(review, tmp_path):
     page = review({"receipt.pdf": receipt()}, Receipt)
     for name, typed, problem in [("shop", "Rot", "whole words"), ("number", "1.5", "whole number")]:

@@ -2,11 +2,20 @@
 
 const NUMERAL = /^-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?$/;
 const INSIDE_A_WORD = /^(\p{LC}[\p{LC}\p{M}]|\p{M}[\p{LC}\p{M}]|\d\d)$/u;
+// What a quote may leave out between two characters: a soft hyphen, or a line's end and its hyphen.
+const LAYOUT = String.raw`(?:[-\xad]?[ \t]*[\r\n]\s*|\xad)?`;
 const ANY_FORM = {types: ["null", "boolean", "number", "string"], options: []};
 
 const isEmpty = node => node.type === "absent" || node.type === "null";
 const lengthOf = text => Array.from(text).length;
 const isDate = text => new Date(text).toJSON()?.slice(0, 10) === text;
+
+// Words of the source without their layout, as a model would write them.
+function onOneLine(words) {
+  return words.replace(/\xad\s*|(?<=\p{Ll})-[ \t]*[\r\n]\s*(?=\p{Ll})/gu, "")
+    .replace(/(?<=\S-)[ \t]*[\r\n]\s*(?=[\p{L}\d])|(?<=\p{sc=Han})[\r\n]+(?=\p{sc=Han})/gu, "")
+    .replace(/\s+/g, " ");
+}
 
 // The node as JSON text. What is absent is left out.
 function jsonOf({type, text, children}) {
@@ -130,9 +139,10 @@ class Editor extends View {
     this.set(entry, {type, text}, selected ?? ((isSpeltOut && node.selected) || this.find(text, node.report?.span)));
   }
 
-  // The mention of `text` that is nearest to a span. Any white space stands for any other.
+  // The mention of `text` that is nearest to a span. The source may lay it out differently.
   find(text, near) {
-    const words = text.split(/\s+/).map(word => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+    const escaped = character => character.replace(/[\\^$.*+?()[\]{}|]/, "\\$&");
+    const words = text.split(/\s+/).map(word => Array.from(word, escaped).join(LAYOUT));
     const place = near ? this.characters.slice(0, near[0]).join("").length : 0;
     const isInsideWord = at => at > 0 && INSIDE_A_WORD.test(this.source.slice(at - 1, at + 1));
     let best = null;
@@ -208,8 +218,7 @@ class Editor extends View {
   }
 
   takeSelection(entry) {
-    const words = this.characters.slice(...this.selection).join("");
-    this.setText(entry, words.replace(/\s*[\r\n]\s*/g, " "), this.selection);
+    this.setText(entry, onOneLine(this.characters.slice(...this.selection).join("")), this.selection);
   }
 
   useSelection(entry) {
