@@ -4,6 +4,7 @@ import datetime
 import decimal
 import json
 import random
+from pathlib import Path
 from typing import Literal
 
 import pydantic
@@ -54,11 +55,16 @@ def receipt():
     return output_of(SOURCE, record, **reports)
 
 
+@pytest.fixture(scope="module")
+def page(browser):
+    """One for all tests, as a new one is slow to start."""
+    return browser.new_page(viewport={"width": 1100, "height": 700})
+
+
 @pytest.fixture
-def review(browser, tmp_path):
+def review(page, tmp_path):
     """Open a page of some outputs. It must fetch nothing, and raise no error."""
-    context, faults = browser.new_context(viewport={"width": 1100, "height": 700}), []
-    page = context.new_page()
+    faults = []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("request", lambda each: each.url.startswith("file:") or faults.append(each.url))
 
@@ -69,7 +75,7 @@ def review(browser, tmp_path):
         return page
 
     yield opened
-    context.close()
+    page.evaluate("localStorage.clear()")
     assert not faults
 
 
@@ -104,12 +110,19 @@ def saved(page, folder):
     return path, [json.loads(line, parse_float=decimal.Decimal) for line in lines]
 
 
-def test_a_correction_becomes_an_example_of_the_command(review, cli, tiny_folder, tmp_path):
-    schema = {"type": "object", "properties": {"city": {"type": "string", "x-quote": True}}}
-    (tmp_path / "schema.json").write_text(json.dumps(schema))
-    (tmp_path / "in.csv").write_text("request\nA bus to Porto\n")
-    text = "A train to Bergen"
-    page = review({"1": output_of(text, {"city": "train"}, city=at("train", source=text))})
+def test_a_correction_becomes_an_example_of_the_command(
+    page, cli, tiny_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    city, text = {"type": "string", "x-quote": True}, "A train to Bergen"
+    Path("schema.json").write_text(json.dumps({"properties": {"city": city}, "type": "object"}))
+    Path("inbox").mkdir()
+    Path("inbox/trip.txt").write_text(text)
+    options = ["--extract", "--schema", "schema.json", "--model", tiny_folder]
+    assert cli("batch", "inbox", "first.jsonl", *options, "--review", "r.html").exit_code == 0
+
+    page.goto((tmp_path / "r.html").as_uri())
+    field(page, "city").fill("train")
     box = page.locator("mark").bounding_box()
     page.mouse.move(box["x"] + box["width"] + 45, box["y"] + 8)
     page.mouse.down()
@@ -117,14 +130,12 @@ def test_a_correction_becomes_an_example_of_the_command(review, cli, tiny_folder
     page.mouse.up()
     press(page, "Use selection: city")
     path, _ = saved(page, tmp_path)
-    result = cli(
-        *("batch", tmp_path / "in.csv", tmp_path / "out.jsonl", "--model", tiny_folder),
-        *("--extract", "request", "--schema", tmp_path / "schema.json", "--examples", path),
-    )
-    assert result.exit_code == 0, result.stderr
-    assert json.loads((tmp_path / "out.jsonl").read_text())["valid"]
-    (state,) = tmp_path.glob("out.jsonl.*")
-    assert json.dumps([[text, {"city": "Bergen"}]]) in json.dumps(json.loads(state.read_text()))
+
+    assert cli("batch", "inbox", "second.jsonl", *options, "--examples", path).exit_code == 0
+    assert json.loads(Path("second.jsonl").read_text())["valid"]
+    # The state has all that decided the results.
+    state = json.loads(Path("second.jsonl.tokenrail").read_text())
+    assert json.dumps([[text, {"city": "Bergen"}]]) in json.dumps(state)
 
 
 def test_every_kind_of_correction_keeps_its_type(review, tmp_path):

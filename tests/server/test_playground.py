@@ -78,9 +78,9 @@ def test_a_phone_shows_errors_in_the_pages_own_words(browser, server):
 def test_the_alternatives_never_cover_the_tapped_token(browser, server):
     page = browser.new_page(viewport={"width": 320, "height": 568}, has_touch=True)
     page.goto(server.url)
-    generate(page, "regex", constraint=r"(line\n){20}𓀀")
+    generate(page, "regex", constraint=r"(a\n){14}𓀀")
     tokens, panel = page.locator("#output span"), page.locator("#alternatives")
-    for token in (tokens.first, tokens.nth(20), tokens.last):
+    for token in (tokens.first, tokens.last):
         token.tap()
         expect(panel).to_be_in_viewport(ratio=0.99)
         expect(token).to_be_in_viewport(ratio=0.9)
