@@ -65,16 +65,20 @@ def cli():
 
 
 @pytest.fixture(scope="module")
-def browser():
-    """For one module, as Playwright runs an event loop that would be in other tests' way."""
+def page():
+    """A browser's page. A module's tests share it, as a new one is slow to start.
+
+    It ends with the module, as Playwright's event loop would be in other tests' way.
+    """
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
+        browser = playwright.chromium.launch(
             executable_path=chromium, args=["--disable-background-networking"]
         )
+        yield browser.new_page(viewport={"width": 1100, "height": 700}, has_touch=True)
 
 
 @pytest.fixture(scope="session")

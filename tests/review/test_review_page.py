@@ -55,12 +55,6 @@ def receipt():
     return output_of(SOURCE, record, **reports)
 
 
-@pytest.fixture(scope="module")
-def page(browser):
-    """One for all tests, as a new one is slow to start."""
-    return browser.new_page(viewport={"width": 1100, "height": 700})
-
-
 @pytest.fixture
 def review(page, tmp_path):
     """Open a page of some outputs. It must fetch nothing, and raise no error."""

@@ -8,10 +8,10 @@ from playwright.sync_api import expect
 from tests.support import SMOL
 
 
-def opened(browser, server, width=1100, height=680):
-    page = browser.new_page(viewport={"width": width, "height": height})
+def load(page, server, width=1100, height=680):
+    page.unroute_all()
+    page.set_viewport_size({"width": width, "height": height})
     page.goto(server.url)
-    return page
 
 
 def generate(page, kind=None, **fields):
@@ -28,8 +28,9 @@ def texts_of(page, kind):
     return page.locator(f"#output .{kind}").all_text_contents()
 
 
-def test_each_example_gives_a_right_answer(browser, server, tmp_path):
-    page, asked = opened(browser, server), []
+def test_each_example_gives_a_right_answer(page, server, tmp_path):
+    load(page, server)
+    asked = []
     page.on("request", lambda request: asked.append(request.url))
     assert json.loads(generate(page)) == {"name": "Lea Roth", "age": 67, "city": "kyoto"}
     assert all(texts_of(page, kind) for kind in ("forced", "free", "pushed"))
@@ -48,10 +49,10 @@ def test_each_example_gives_a_right_answer(browser, server, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["raw", "constrained"])
-def test_what_was_pushed_is_never_free(browser, server, serving, mode):
+def test_what_was_pushed_is_never_free(page, server, serving, mode):
     other = serving("--model", SMOL, "--logprobs-mode", mode) if mode != "raw" else None
     with other or contextlib.nullcontext(server) as running:
-        page = opened(browser, running)
+        load(page, running)
         question = "What is 60 + 7? Answer with the number."
         assert (
             generate(page, "regex", prompt=question, constraint=r"\d+ ok", max_tokens="2") == "6 ok"
@@ -65,8 +66,8 @@ def test_what_was_pushed_is_never_free(browser, server, serving, mode):
         assert texts_of(page, "pushed")
 
 
-def test_a_phone_shows_errors_in_the_pages_own_words(browser, server):
-    page = opened(browser, server, 320, 568)
+def test_a_phone_shows_errors_in_the_pages_own_words(page, server):
+    load(page, server, 320, 568)
     generate(page, max_tokens="3")
     expect(page.locator("#status")).to_be_in_viewport(ratio=1)
     assert re.fullmatch(r"[^_]*Raise Most tokens\.", page.text_content("#status"))
@@ -75,9 +76,8 @@ def test_a_phone_shows_errors_in_the_pages_own_words(browser, server):
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
 
-def test_the_alternatives_never_cover_the_tapped_token(browser, server):
-    page = browser.new_page(viewport={"width": 320, "height": 568}, has_touch=True)
-    page.goto(server.url)
+def test_the_alternatives_never_cover_the_tapped_token(page, server):
+    load(page, server, 320, 568)
     generate(page, "regex", constraint=r"(a\n){14}𓀀")
     tokens, panel = page.locator("#output span"), page.locator("#alternatives")
     for token in (tokens.first, tokens.last):
@@ -88,16 +88,16 @@ def test_the_alternatives_never_cover_the_tapped_token(browser, server):
         assert box["y"] + box["height"] <= panel.bounding_box()["y"]
 
 
-def test_alternatives_are_characters_and_never_bytes(browser, server):
-    page = opened(browser, server)
+def test_alternatives_are_characters_and_never_bytes(page, server):
+    load(page, server)
     assert generate(page, "choice", prompt="用中文说：龍", constraint="龍鳳中\n龍龜中")[0] == "龍"
     titles = [each.get_attribute("title") for each in page.locator("#output span").all()]
     assert "token 2 of" in titles[0] and 'this part of "龍"' in titles[0]
     assert not any("\\x" in title or "\ufffd" in title for title in titles)
 
 
-def test_a_change_of_layout_pushes_no_token(browser, server):
-    page = opened(browser, server)
+def test_a_change_of_layout_pushes_no_token(page, server):
+    load(page, server)
     roomy = generate(page)
     assert texts_of(page, "pushed") == ["ky"]
     tight = generate(page, max_tokens=str(page.locator("#output span").count() - 6))
@@ -105,8 +105,8 @@ def test_a_change_of_layout_pushes_no_token(browser, server):
     assert texts_of(page, "pushed") == ["ky"] and {" Roth", "6"} < {*texts_of(page, "free")}
 
 
-def test_each_kind_keeps_its_own_prompt(browser, server):
-    page = opened(browser, server)
+def test_each_kind_keeps_its_own_prompt(page, server):
+    load(page, server)
     page.fill("#prompt", "Mine")
     page.select_option("#kind", "choice")
     assert page.input_value("#prompt") == "What is the capital of France?"
@@ -117,8 +117,8 @@ def test_each_kind_keeps_its_own_prompt(browser, server):
     assert page.input_value("#prompt") == "Mine"
 
 
-def test_errors_keep_the_users_words_and_name_their_cause(browser, server):
-    page = opened(browser, server)
+def test_errors_keep_the_users_words_and_name_their_cause(page, server):
+    load(page, server)
     for name in ("temperature", "max_tokens", "structured_outputs"):
         generate(page, constraint=json.dumps({"properties": {name: {"type": "int"}}}))
         expect(page.locator("#status")).to_contain_text(f'#/properties/{name}/type: "int" is not')
@@ -135,8 +135,8 @@ def test_errors_keep_the_users_words_and_name_their_cause(browser, server):
         expect(page.locator("#status")).to_contain_text(message)
 
 
-def test_extracting_marks_each_fields_words(browser, server):
-    page = opened(browser, server)
+def test_extracting_marks_each_fields_words(page, server):
+    load(page, server)
     page.check("#mode-extract")
     text = "😀 </script><img src=x> Lea Roth would like 4 seats in Kyoto"
     schema = page.input_value("#constraint").replace("seats", "<b>seats</b>")
