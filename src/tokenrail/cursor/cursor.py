@@ -368,6 +368,10 @@ class Cursor:
         return self._parse.state
 
     @property
+    def known_steps(self) -> dict[int, Step | None]:
+        return self._parse.table.steps
+
+    @property
     def takes_steps(self) -> bool:
         """Whether its masks and forced tokens are from here on those of its states alone."""
         is_healing = self._options.healed_size > len(self._parse.text)
@@ -381,8 +385,9 @@ class Cursor:
     def learn_step(self, token: int) -> None:
         """Put the step of `token` into the state's table, unless it has been tried."""
         parse, length = self._parse, len(self.tokens)
-        start, reads = parse.state, parse.table.closures.text_reads
-        if token in start.steps or token in self._vocabulary.stop_ids:
+        reads = parse.table.closures.text_reads
+        steps, key = parse.table.steps, parse.state.number + token
+        if key in steps or token in self._vocabulary.stop_ids:
             return
         jump, step = Jump((token,)), None
         while jump.certain and len(self.tokens) - length < _LONGEST_STEP:
@@ -401,7 +406,7 @@ class Cursor:
             )
         self.rollback(len(tokens))
         if parse.table.has_room_for(ENTRY_BYTES * (2 + len(tokens) // 8)):
-            start.steps[token] = step
+            steps[key] = step
 
     def _tokens_through(self, marker: bytes) -> tuple[int, ...]:
         """The fewest tokens after which the output ends with `marker`."""

@@ -8,14 +8,15 @@ from tokenrail.cursor.states import ENTRY_BYTES, ParserState, StateTable
 from tokenrail.errors import RequestError
 from tokenrail.grammar import limits
 from tokenrail.grammar.core import tokens
-from tokenrail.grammar.core.machine import Position
+from tokenrail.grammar.core.machine import Position, Threads
 from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.pacing import OutOfWork, current_meter
 
 # This many recent states are kept, and one in this many of the older ones.
 _KEPT_STATES = 64
 _MOST_FORCED_BYTES = 512
-_STOPPED = Position({}, False)
+# The threads after the stop token.
+_STOPPED: Threads = {}
 _NOTHING_FORESEEN: tuple[bytes, list[Position]] = (b"", [])
 
 
@@ -46,18 +47,21 @@ class Parse:
 
     @property
     def position(self) -> Position:
-        return self.state.position
+        return self.state
 
     @property
     def is_whole(self) -> bool:
         """Whether the text is a complete, valid output."""
         if self._is_whole is None:
-            self._is_whole = self.recognizer.is_whole(self.state.position, self.text)
+            self._is_whole = self.recognizer.is_whole(self.state, self.text)
         return self._is_whole
 
     @property
     def has_stopped(self) -> bool:
-        return self.state.position is _STOPPED
+        return self.state.threads is _STOPPED
+
+    def _stopped(self) -> ParserState:
+        return ParserState(_STOPPED, False, self.table.closures)
 
     def note_text_read(self) -> None:
         """Say that the result under way depends on the text, so that no table keeps it."""
@@ -66,7 +70,7 @@ class Parse:
     def peek(self, data: bytes, token: int | None = None) -> tuple[Position, bytearray] | None:
         """The position and the text after `data`, if it can be read. Nothing changes."""
         text = self.text.copy()
-        position = self._after(self.state.position, data, token, text)
+        position = self._after(self.state, data, token, text)
         return (position, text) if position and self._may_end_so(position, text) else None
 
     def may_stop_with(self, token: int) -> bool:
@@ -80,16 +84,16 @@ class Parse:
         """End the output with the stop token `token`. Returns False if it cannot end here."""
         may_stop = self.may_stop_with(token)
         if may_stop:
-            self._add(ParserState(_STOPPED), b"", token)
+            self._add(self._stopped(), b"", token)
         return may_stop
 
     def push(self, data: bytes, token: int | None = None) -> bool:
         """Read one token. If it cannot be read, nothing changes."""
-        if state := self.state.after.get(token):  # type: ignore[arg-type]
+        if token is not None and (state := self.table.transitions.get(self.state.number + token)):
             self.text += data
         elif not (state := self._read(data, token)):
             return False
-        if not state.position.threads and not self._may_end_so(state.position, self.text):
+        if not state.threads and not self._may_end_so(state, self.text):
             del self.text[self.lengths[-1] :]
             return False
         self._add(state, data, token)
@@ -107,7 +111,7 @@ class Parse:
             meter = current_meter()
             outer, meter.most_work = meter.most_work, meter.work + limits.STEP_WORK
             try:
-                position = self._after(self.state.position, data, token, self.text)
+                position = self._after(self.state, data, token, self.text)
             except OutOfWork:
                 raise limits.too_much_work("for one token", limits.STEP_WORK) from None
             except RecursionError:
@@ -119,9 +123,9 @@ class Parse:
         if position is None:
             return None
         state = table.state_of(position, self.text)
-        is_shared = token is not None and table.closures.text_reads == reads
-        if is_shared and table.has_room_for(ENTRY_BYTES):
-            self.state.after[token] = state  # type: ignore[index]
+        is_shared = table.closures.text_reads == reads
+        if token is not None and is_shared and table.has_room_for(ENTRY_BYTES):
+            table.transitions[self.state.number + token] = state
         return state
 
     def _add(self, state: ParserState, data: bytes, token: int | None) -> None:
@@ -180,10 +184,8 @@ class Parse:
                 data, token = bytes(whole[lengths[index] : lengths[index + 1]]), None
                 if self._tokens:
                     data, token = self._tokens[index]
-                reached = self._after(state.position, data, token, self.text)
-                state = (
-                    self.table.state_of(reached, self.text) if reached else ParserState(_STOPPED)
-                )
+                reached = self._after(state, data, token, self.text)
+                state = self.table.state_of(reached, self.text) if reached else self._stopped()
                 states[index + 1] = state
         self.state, self._is_whole, self._foreseen = state, None, _NOTHING_FORESEEN
 

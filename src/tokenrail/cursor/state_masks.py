@@ -25,7 +25,7 @@ def fill(
     else:
         known = None
         words.fill(0)
-        branches, has_checks = scanner.allow(words, state.position.threads)
+        branches, has_checks = scanner.allow(words, state.threads)
         needs_proof = recognizer.needs_proof()
     branches = branches or []
     kept = branches if needs_branches else None
@@ -66,7 +66,7 @@ def _keep(
     state.scanned, state.branches, state.is_proven = mask, branches, is_proven
     if recognizer.token_names:
         return
-    if not state.position.is_final:
+    if not state.is_final:
         state.mask = mask
     elif not recognizer.is_judged_at_end:
         scanner.vocabulary.allow_stop(with_stop := words.copy())

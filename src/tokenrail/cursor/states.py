@@ -2,6 +2,9 @@
 
 All outputs under one constraint share a table, on any thread. An entry holds only what the state
 alone decides, so a table changes no result, and may be emptied at any moment.
+
+Python's collector takes time for each container that stays alive, so a state is a single object,
+and the entries' keys are numbers.
 """
 
 import functools
@@ -10,7 +13,7 @@ import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenrail.bitmask import Mask
-from tokenrail.grammar.core.machine import Closures, Position
+from tokenrail.grammar.core.machine import Closures, Position, Threads
 from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.masks.scans import Branch
 from tokenrail.grammar.schema.written import open_string
@@ -26,6 +29,8 @@ ENTRY_BYTES = 150
 _KEPT_CLOSURES = 1024
 # A mask waits while tables are emptied, so only a few are at a time.
 _FREED_SHARE = 1 / 16
+# States are numbered this far apart: more than any token, and odd so that the keys spread well.
+_NUMBER_STRIDE = 2_654_435_761
 
 
 class Step(NamedTuple):
@@ -44,23 +49,22 @@ class Step(NamedTuple):
     starts_blank: bool
 
 
-class ParserState:
+class ParserState(Position):
     """A position of the parser, with what is known about it."""
 
     __slots__ = (
-        *("after", "branches", "fit", "forced", "is_in_key", "is_proven", "mask"),
-        *("needs_checks", "position", "reach", "reserve", "scanned", "steps"),
+        *("branches", "fit", "forced", "is_in_key", "is_proven", "mask"),
+        *("needs_checks", "number", "reach", "reserve", "scanned"),
     )
 
-    def __init__(self, position: Position, is_in_key: bool = False) -> None:
-        self.position, self.is_in_key = position, is_in_key
-        self.needs_checks = self.is_proven = False
+    def __init__(self, threads: Threads, is_final: bool, closures: Closures) -> None:
+        self.threads, self.is_final, self.closures = threads, is_final, closures
+        # A token's entries in the table are under the sum of this and the token.
+        self.number = next(_numbers)
+        self.is_in_key = self.needs_checks = self.is_proven = False
         self.forget()
 
     def forget(self) -> None:
-        self.after: dict[int, ParserState] = {}
-        # None for a token whose step depends on the text.
-        self.steps: dict[int, Step | None] = {}
         # The forced bytes, and a bit for each byte that may follow them.
         self.forced: tuple[bytes, int] | None = None
         # The mask before the budget, without the stop tokens. If it `needs_checks`, the run-time
@@ -89,10 +93,14 @@ class StateTable:
     """The states that the outputs of one constraint have been in."""
 
     def __init__(self, recognizer: Recognizer) -> None:
-        self._states: dict[tuple, ParserState] = {}
+        # By the hash of a position, or by a state's number and the key that is open in it.
+        self._states: dict[int | tuple[int, bytes], ParserState] = {}
+        # By a state's number plus a token. A step is None if it depends on the text.
+        self.transitions: dict[int, ParserState] = {}
+        self.steps: dict[int, Step | None] = {}
         self.size = self.last_used = 0
         self.closures = _KeptClosures(recognizer.start.closures)
-        self._start = recognizer.start._replace(closures=self.closures)
+        self._start = recognizer.start
         _tables[id(self)] = self
 
     def start(self) -> ParserState:
@@ -101,21 +109,28 @@ class StateTable:
 
     def state_of(self, position: Position, text: bytearray) -> ParserState:
         """The one state for `position`, which `text` has led to."""
-        threads = position.threads
-        key: tuple = (position.is_final, *threads, *threads.values())
-        if (state := self._states.get(key)) is None:
-            is_in_key = any(then.checks_key for thens in threads.values() for then in thens)
-            state = self._add(key, ParserState(position, is_in_key))
+        threads, is_final = position.threads, position.is_final
+        digest = hash((is_final, *threads, *threads.values()))
+        state = self._states.get(digest)
+        if state is None or state.threads != threads or state.is_final != is_final:
+            state = ParserState(threads, is_final, self.closures)
+            for thens in threads.values():
+                for then in thens:
+                    state.is_in_key |= then.checks_key
+            self._keep(digest, state)
         if not state.is_in_key:
             return state
         # An object's key is checked for repeats. With the key as a part of the state, the masks
         # and steps of an object that allows any key are shared too.
-        key = (state, open_string(text))
-        return self._states.get(key) or self._add(key, ParserState(state.position), len(key[1]))
+        key = (state.number, open_string(text))
+        if (in_key := self._states.get(key)) is None:
+            in_key = ParserState(state.threads, is_final, self.closures)
+            self._keep(key, in_key, len(key[1]))
+        return in_key
 
-    def _add(self, key: tuple, state: ParserState, more_bytes: int = 0) -> ParserState:
-        size = _STATE_BYTES + _THREAD_BYTES * len(state.position.threads) + more_bytes
-        return self._states.setdefault(key, state) if self.has_room_for(size) else state
+    def _keep(self, key: int | tuple[int, bytes], state: ParserState, more_bytes: int = 0) -> None:
+        if self.has_room_for(_STATE_BYTES + _THREAD_BYTES * len(state.threads) + more_bytes):
+            self._states[key] = state
 
     def has_room_for(self, size: int) -> bool:
         """Count an entry that is about to be kept, and make room for it if any can be made."""
@@ -129,19 +144,18 @@ class StateTable:
         return True
 
     def clear(self) -> None:
-        """Forget all entries. States lead to each other, so only this frees them at once."""
+        """Forget all entries, even those of the states that outputs are in."""
         states, self._states, self.size = self._states, {}, 0
+        self.transitions.clear()
+        self.steps.clear()
         for state in list(states.values()):
             state.forget()
         self.closures.unchecked.cache_clear()
 
-    def __del__(self) -> None:
-        for state in self._states.values():
-            state.forget()
-
 
 _tables: "weakref.WeakValueDictionary[int, StateTable]" = weakref.WeakValueDictionary()
 _clock = itertools.count(1)
+_numbers = itertools.count(0, _NUMBER_STRIDE)
 # At least the size of all live tables. Those that have died since the last count are still in it.
 _counted_bytes = 0
 

@@ -26,11 +26,12 @@ GOING_ON, ENDING, UNKNOWN = Progress
 class LookUps:
     """Takes a draft from draw to draw. Whatever else reads its sequence must `write_back` first."""
 
-    __slots__ = ("_draft", "_figures", "_room", "_row", "_state", "_steps")
+    __slots__ = ("_draft", "_figures", "_known", "_room", "_row", "_state", "_steps")
 
     def __init__(self, draft: Draft) -> None:
         self._draft, self._row, self._room = draft, draft.rows[0], draft.room
         self._state = cursor.state if (cursor := draft.sequence.cursor) else None
+        self._known = cursor.known_steps if cursor else {}
         # Since the last `write_back`: the steps, and the three figures of each one's draw.
         self._steps: list[Step] = []
         self._figures: list[float] = []
@@ -42,7 +43,7 @@ class LookUps:
         """
         if (state := self._state) is None:
             return self._take_unconstrained(token)
-        step = state.steps.get(token)
+        step = self._known.get(state.number + token)
         if step is None or (room := self._room - len(step.tokens)) <= 0:
             return UNKNOWN
         draft, row = self._draft, self._row

@@ -7,7 +7,6 @@ work, so ambiguity and left recursion cost polynomial time.
 
 import functools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from tokenrail.grammar.core.lexemes import CLOSED, UNFINISHED, Ending, Lexeme
 from tokenrail.pacing import checkpoint
@@ -438,12 +437,15 @@ def joined(first: tuple | None, second: tuple) -> tuple:
     return tuple(dict.fromkeys(both))
 
 
-class Position(NamedTuple):
-    """The state of the parser after some text."""
+class Position:
+    """The state of the parser after some text. It never changes."""
 
-    threads: Threads
-    is_final: bool
-    closures: Closures = SHARED_CLOSURES
+    __slots__ = ("closures", "is_final", "threads")
+
+    def __init__(
+        self, threads: Threads, is_final: bool, closures: Closures = SHARED_CLOSURES
+    ) -> None:
+        self.threads, self.is_final, self.closures = threads, is_final, closures
 
     @staticmethod
     def start(symbol: Symbol, closures: Closures = SHARED_CLOSURES) -> "Position":
@@ -452,7 +454,7 @@ class Position(NamedTuple):
 
     def after(self, data: bytes, text: bytearray) -> "Position | None":
         """Read `data` and add it to `text`. If it cannot be read, `text` stays as it was."""
-        threads, is_final, closures = self
+        threads, is_final, closures = self.threads, self.is_final, self.closures
         length = len(text)
         if 2 < len(data) <= _BYTES_PER_CHECKPOINT and (moved := _skipped(threads, data[:-1])):
             threads = moved
