@@ -118,7 +118,7 @@ class Cursor:
 
     @property
     def can_go_on(self) -> bool:
-        return bool(self._parse.position.threads)
+        return bool(self._parse.state.threads)
 
     @property
     def room(self) -> int:
@@ -175,7 +175,7 @@ class Cursor:
         self._fill_native(words)
         if self._follower:
             self._follower.narrow(words, len(self.tokens))
-        if self._parse.position.is_final and self.is_whole:
+        if self._parse.state.is_final and self.is_whole:
             self._vocabulary.allow_stop(words)
         elif self._recognizer.token_names:
             for token in filter(self._parse.may_stop_with, self._vocabulary.stop_ids):
@@ -304,7 +304,7 @@ class Cursor:
 
     def _is_plainly_alive(self) -> bool:
         """Whether every mask would have allowed the last token, so that none need be asked."""
-        position = self._parse.position
+        position = self._parse.state
         if self.mode is Mode.FREE:
             return position.is_final or not all(
                 map(checks.may_be_dead_end, position.threads.values())
@@ -317,7 +317,7 @@ class Cursor:
 
     def _adopt(self, ending: bytes | None) -> None:
         """Make `ending` the plan. If a validator reads it, it was proven only for a like token."""
-        position, text = self._parse.position, self._parse.text
+        position, text = self._parse.state, self._parse.text
         has_checks = self._recognizer.needs_proof() or any(
             then.pending for thens in position.threads.values() for then in thens
         )
@@ -357,11 +357,13 @@ class Cursor:
             return Jump(planning(self._tokens_through, options.think_close))
         if options.jumper is None:
             return NO_JUMP
-        forced, next_bytes = parse.forced_bytes(self._rewrite_ahead())
+        forced, next_bytes = parse.forced_bytes(self._rewrite_ahead() if self.rewrite else b"")
+        if not forced:
+            return NO_JUMP
         previous = self._spell(self.tokens[-1:]) or options.previous
         # The shared cache must not keep the words of a source.
         jump = options.jumper.jump_once if self._recognizer.scope else options.jumper.jump
-        return jump(previous, forced, next_bytes) if forced else NO_JUMP
+        return jump(previous, forced, next_bytes)
 
     @property
     def state(self) -> ParserState:
@@ -411,7 +413,7 @@ class Cursor:
     def _tokens_through(self, marker: bytes) -> tuple[int, ...]:
         """The fewest tokens after which the output ends with `marker`."""
         tail = bytes(self._parse.text[-len(marker) :])
-        for ending in completion.completions(self._parse.position.threads):
+        for ending in completion.completions(self._parse.state.threads):
             if (place := (tail + ending).find(marker)) >= 0:
                 through = (tail + ending)[len(tail) : place + len(marker)]
                 return tuple(self._vocabulary.fewest_tokens(through) or ())
@@ -425,7 +427,7 @@ class Cursor:
         return planning(self._settle)
 
     def _settle(self) -> int:
-        length, position = len(self.tokens), self._parse.position
+        length, position = len(self.tokens), self._parse.state
         if rescuer := self._active_rescuer():
             if length >= self._next_settling:
                 has_ample_room = rescuer.has_ample_room(self._parse, self.room)
@@ -447,7 +449,7 @@ class Cursor:
 
     def _put_off_settling(self) -> None:
         """Wait longer before the next search for a plan, the more bytes this one had to read."""
-        read = budget.reserve_at(self._parse.position, False)
+        read = budget.reserve_at(self._parse.state, False)
         if read > self.room:
             read = min(read, self._options.max_tokens * 4)
             self._next_settling = len(self.tokens) + read // _PLANNED_BYTES_PER_TOKEN
@@ -532,9 +534,7 @@ class Cursor:
         return planning(self._planner.plan, parse.position, parse.text, None, effort)
 
     def _search(self, effort: Effort) -> list[int] | None:
-        return self._planner.plan(
-            self._parse.position, self._parse.text, self._room_to_plan, effort
-        )
+        return self._planner.plan(self._parse.state, self._parse.text, self._room_to_plan, effort)
 
     def _is_ended_by(self, plan: list[int]) -> bool:
         scout = self.fork()

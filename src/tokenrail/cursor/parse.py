@@ -17,7 +17,7 @@ _KEPT_STATES = 64
 _MOST_FORCED_BYTES = 512
 # The threads after the stop token.
 _STOPPED: Threads = {}
-_NOTHING_FORESEEN: tuple[bytes, list[Position]] = (b"", [])
+_NOTHING_FORESEEN: tuple[bytes, list[Position | None]] = (b"", [])
 
 
 class Parse:
@@ -42,7 +42,7 @@ class Parse:
         # What each token spells as text, and its id. They are kept only where ids matter.
         self._tokens: list[tuple[bytes, int | None]] = []
         self._is_whole: bool | None = None
-        # Forced bytes that follow the text, and the position after each, so none is read twice.
+        # Forced bytes that follow the text, and the position after each where that is known.
         self._foreseen = _NOTHING_FORESEEN
 
     @property
@@ -103,9 +103,8 @@ class Parse:
         """Add a token that is new in this state to the text, and return the state after it."""
         table, (forced, ahead) = self.table, self._foreseen
         reads, position = table.closures.text_reads, None
-        if data and forced.startswith(data):
+        if data and forced.startswith(data) and (position := ahead[len(data) - 1]):
             self.text += data
-            position = ahead[len(data) - 1]
         else:
             # This is `limits.within_work`, which would cost each token one more call.
             meter = current_meter()
@@ -206,19 +205,20 @@ class Parse:
             del self.text[length:]
 
     def _read_forced(self, first: bytes) -> tuple[bytes, int]:
-        length, ahead, meter = len(self.text), [], current_meter()
+        length, meter = len(self.text), current_meter()
+        ahead: list[Position | None] = []
         reads = self.table.closures.text_reads
         # Where each byte is costly, the rest can be forced in later steps.
         enough_work = meter.work + limits.STEP_WORK // 2
-        position = self.position.after(first, self.text) or self.position
+        position = (self.state.after(first, self.text) if first else None) or self.state
         while (next_bytes := position.next_bytes).bit_count() == 1 and not position.is_final:
-            if len(self.text) - length >= _MOST_FORCED_BYTES or next_bytes >> tokens.MARK:
+            room = _MOST_FORCED_BYTES - (len(self.text) - length)
+            if room <= 0 or next_bytes >> tokens.MARK or meter.work > enough_work:
                 break
-            if meter.work > enough_work:
+            data = _inside_of_word(position)[:room] or bytes([next_bytes.bit_length() - 1])
+            if (following := position.after(data, self.text)) is None:
                 break
-            following = position.after(bytes([next_bytes.bit_length() - 1]), self.text)
-            if following is None:
-                break
+            ahead += [None] * (len(data) - 1)
             ahead.append(position := following)
         forced = bytes(self.text[length:])
         if not first and self.table.closures.text_reads == reads:
@@ -228,3 +228,11 @@ class Parse:
             if not self.recognizer.token_names:
                 self._foreseen = forced, ahead
         return forced, next_bytes
+
+
+def _inside_of_word(position: Position) -> bytes:
+    """Forced bytes that can be read in one go, as no lexeme ends in them."""
+    if len(position.threads) > 1:
+        return b""
+    (lexeme,) = position.threads
+    return lexeme.common_prefix()[:-1]

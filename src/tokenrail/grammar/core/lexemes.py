@@ -83,6 +83,10 @@ class Lexeme:
             lexeme = following
         return lexeme
 
+    def common_prefix(self) -> bytes:
+        """Bytes that all its texts are known to begin with. It cannot end before their last."""
+        return b""
+
     @property
     def is_in_string(self) -> bool:
         """Whether it is the rest of a JSON string, other than one of some listed words."""

@@ -456,10 +456,12 @@ class Position:
         """Read `data` and add it to `text`. If it cannot be read, `text` stays as it was."""
         threads, is_final, closures = self.threads, self.is_final, self.closures
         length = len(text)
-        if 2 < len(data) <= _BYTES_PER_CHECKPOINT and (moved := _skipped(threads, data[:-1])):
-            threads = moved
-            text += data[:-1]
-            data = data[-1:]
+        # Most tokens stay inside their lexemes, unless they end with a quote.
+        inside = data[:-1] if data.endswith(b'"') else data
+        if 1 < len(inside) <= _BYTES_PER_CHECKPOINT and (moved := _skipped(threads, inside)):
+            threads, is_final = moved, False
+            text += inside
+            data = data[len(inside) :]
         for byte in data:
             text.append(byte)
             if not len(text) % _BYTES_PER_CHECKPOINT:

@@ -117,6 +117,15 @@ class WordChoice(Lexeme):
             return self.after(data)
         return super().skip(data)
 
+    def common_prefix(self) -> bytes:
+        words, start = self.table.words, self.start
+        # The words are sorted, so the first and the last differ the soonest.
+        first, last = words[start], words[start + self.bits.bit_length() - 1]
+        end = len(first) if first is last else self.depth
+        while end < len(first) and first[end] == last[end]:
+            end += 1
+        return first[self.depth : end]
+
     @property
     def is_shared(self) -> bool:
         return self.table.is_shared
