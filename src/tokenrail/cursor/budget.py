@@ -56,6 +56,10 @@ class Planner:
         """Find a plan of at most `room` tokens, or the shortest one if `room` is None."""
         return self._best(position, text, room, effort)[0]
 
+    def shortest_plan(self, position: Position, text: bytearray) -> list[int] | None:
+        """The shortest way to end that the search finds, whatever the budget."""
+        return planning(self.plan, position, text, None, Effort(TRIES_PER_MASK))
+
     def ending(
         self, position: Position, text: bytearray, room: int | None, effort: Effort
     ) -> bytes | None:

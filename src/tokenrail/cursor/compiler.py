@@ -108,10 +108,7 @@ class CompiledConstraint:
         shortest = self.recognizer.symbol.shortest()
         if len(shortest) > _LONGEST_SEARCHED_OUTPUT and not self.recognizer.needs_proof():
             return self.vocabulary.fewest_tokens(shortest)
-        options = CursorOptions()
-        return Cursor(
-            self._planner, self._scanner, self._table(options), None, options
-        ).shortest_plan()
+        return self._planner.shortest_plan(self.recognizer.start, bytearray())
 
     def plainly_needs(self, max_tokens: int) -> int:
         """A lower bound on any output's tokens if that is far over `max_tokens`, or else 0."""

@@ -385,7 +385,10 @@ class Cursor:
         self.tokens += tokens
 
     def learn_step(self, token: int) -> None:
-        """Put the step of `token` into the state's table, unless it has been tried."""
+        """Put the step of `token` into the table, unless it has been tried.
+
+        If it finds one, it stays at the step's end. Otherwise it does not move.
+        """
         parse, length = self._parse, len(self.tokens)
         reads = parse.table.closures.text_reads
         steps, key = parse.table.steps, parse.state.number + token
@@ -406,7 +409,8 @@ class Cursor:
                 size=len(b"".join(parts).translate(None, BLANKS)),
                 starts_blank=not parts[0].strip(),
             )
-        self.rollback(len(tokens))
+        else:
+            self.rollback(len(tokens))
         if parse.table.has_room_for(ENTRY_BYTES * (2 + len(tokens) // 8)):
             steps[key] = step
 
@@ -529,9 +533,7 @@ class Cursor:
         return True
 
     def shortest_plan(self) -> list[int] | None:
-        """The shortest way to end that the search finds, whatever the budget."""
-        parse, effort = self._parse, Effort(budget.TRIES_PER_MASK)
-        return planning(self._planner.plan, parse.position, parse.text, None, effort)
+        return self._planner.shortest_plan(self._parse.state, self._parse.text)
 
     def _search(self, effort: Effort) -> list[int] | None:
         return self._planner.plan(self._parse.state, self._parse.text, self._room_to_plan, effort)

@@ -77,15 +77,15 @@ class LookUps:
 
     def write_back(self) -> None:
         """Bring the sequence and its cursor up to their tokens."""
-        sequence = self._draft.sequence
+        sequence, figures = self._draft.sequence, self._figures
         if not (tokens := sequence.tokens[len(sequence.request.prompt) + sequence.length :]):
             return
-        figures = self._figures
         sequence.spell(
             tokens, self._steps, map(chance_and_kept, figures[::3], figures[1::3], figures[2::3])
         )
-        if sequence.cursor and self._state:
-            sequence.cursor.skip_to(self._state, tokens)
+        # A cursor that has just learnt the step is at its end already.
+        if (cursor := sequence.cursor) and self._state and len(cursor.tokens) < sequence.length:
+            cursor.skip_to(self._state, tokens)
         self._steps, self._figures = [], []
 
     def learn(self) -> bool:
@@ -101,9 +101,10 @@ class LookUps:
             return False
         cursor.learn_step(place.token)
         # That may have compiled a part of the schema that needs a validator.
-        if not cursor.takes_steps:
+        progress = self.take(place.token, *place.figures) if cursor.takes_steps else UNKNOWN
+        if progress is UNKNOWN:
+            cursor.rollback(len(cursor.tokens) - draft.sequence.length)
             return False
-        progress = self.take(place.token, *place.figures)
         self.write_back()
         if progress is GOING_ON:
             place.token = place.chance = None
