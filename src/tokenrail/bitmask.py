@@ -1,7 +1,6 @@
 """One row of a bitmask, in which bit `t % 32` of word `t // 32` allows token `t`."""
 
 import itertools
-import weakref
 
 import numpy as np
 
@@ -11,23 +10,13 @@ _BITS = np.int32(1) << np.arange(32, dtype=np.int32)
 class Mask:
     """A row that never changes. Its `number` is never used again, so a device can keep a copy."""
 
-    __slots__ = ("__weakref__", "number", "words")
+    __slots__ = ("__weakref__", "data", "number", "words")
 
     def __init__(self, data: bytes) -> None:
-        self.words, self.number = np.frombuffer(data, np.int32), next(_numbers)
-
-    @staticmethod
-    def shared(words: np.ndarray) -> tuple["Mask", bool]:
-        """The one mask with these words, and whether it had to be made."""
-        data = words.tobytes()
-        if mask := _masks.get(data):
-            return mask, False
-        mask = _masks[data] = Mask(data)
-        return mask, True
+        self.data, self.words, self.number = data, np.frombuffer(data, np.int32), next(_numbers)
 
 
 _numbers = itertools.count()
-_masks: "weakref.WeakValueDictionary[bytes, Mask]" = weakref.WeakValueDictionary()
 
 
 def allows(words: np.ndarray, token: int) -> bool:

@@ -29,7 +29,7 @@ class Jumper:
     def jump_once(self, previous: bytes, forced: bytes, next_bytes: int) -> Jump:
         """The tokens for `forced`. `next_bytes` has a bit for each byte that may follow it."""
         tokens = self.tokens_after(previous, forced)
-        room = self._first_unsettled_byte(forced, next_bytes)
+        room = self._vocabulary.first_open_token(forced, next_bytes)
         for count, token in enumerate(tokens):
             room -= len(self._vocabulary.token_bytes[token])
             if room < 0:
@@ -53,13 +53,3 @@ class Jumper:
             if spelled == wanted:
                 return tuple(tokens[start:])
         return ()
-
-    def _first_unsettled_byte(self, forced: bytes, next_bytes: int) -> int:
-        """The first place at which a token could begin that runs on past the forced text."""
-        following = [bytes([byte]) for byte in range(256) if next_bytes >> byte & 1]
-        begins_token = self._vocabulary.begins_token
-        for start in range(max(len(forced) - self._vocabulary.longest, 0), len(forced)):
-            tail = forced[start:]
-            if begins_token(tail) and any(begins_token(tail + byte) for byte in following):
-                return start
-        return len(forced)

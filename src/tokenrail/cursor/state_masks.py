@@ -1,13 +1,19 @@
 """The mask that a parser state gives before the budget: from its table, or else worked out."""
 
+import weakref
+
 import numpy as np
 
 from tokenrail.bitmask import Mask
 from tokenrail.cursor import budget, checks
 from tokenrail.cursor.parse import Parse
 from tokenrail.cursor.states import ENTRY_BYTES
+from tokenrail.grammar.masks import walk
 from tokenrail.grammar.masks.scanner import Scanner
 from tokenrail.grammar.masks.scans import Branch
+
+# The masks that are in use, by their digests, so that equal ones are one object.
+_masks: "weakref.WeakValueDictionary[int, Mask]" = weakref.WeakValueDictionary()
 
 
 def fill(
@@ -47,8 +53,11 @@ def fill(
 
 def _shared(words: np.ndarray, branches: list[Branch] | None, parse: Parse) -> Mask | None:
     """The shared mask with these words, if the table has room for it and the branches."""
-    mask, is_new = Mask.shared(words)
-    size = ENTRY_BYTES * (1 + len(branches or ())) + (words.nbytes if is_new else 0)
+    digest, data = walk.digest(words), words.tobytes()
+    mask, size = _masks.get(digest), ENTRY_BYTES * (1 + len(branches or ()))
+    if mask is None or mask.data != data:
+        mask = _masks[digest] = Mask(data)
+        size += len(data)
     return mask if parse.table.has_room_for(size) else None
 
 

@@ -414,7 +414,10 @@ def _load_loops() -> None:
     walk.leading_to_unset(trie.nodes, trie.tokens, lengths.mask(0, 1), nodes)
     walk.count_unset(trie.tokens, trie.tokens)
     walk.has_unset(trie.tokens, trie.tokens)
+    walk.digest(trie.tokens)
+    walk.distinct(trie.tokens)
     sample.fewest_tokens(b"a")
+    sample.first_open_token(b"a", _ANY_BYTE)
     _scan_words(WordChoice(Words([(b"a", 0)]), 1, 0, 0), trie, sample.words)
 
 

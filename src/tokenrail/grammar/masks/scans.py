@@ -99,7 +99,9 @@ class WalkedScan(Scan):
             self.tokens = tokens.copy()
         if exits.shape[1]:
             self._exits = exits[:2].copy()
-            self.labels = tuple(walk.distinct(self._exits[1]).tolist())
+            labels = self._exits[1]
+            is_few = len(labels) <= _MOST_EXITS_OF_WHOLE_TOKENS
+            self.labels = tuple(sorted(set((labels if is_few else walk.distinct(labels)).tolist())))
             self.size += self._exits.nbytes
 
     def exits(self, trie: Trie, label: int, first: int) -> np.ndarray:

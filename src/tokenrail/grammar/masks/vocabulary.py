@@ -106,6 +106,14 @@ class Vocabulary:
         place = bisect.bisect_left(self._sorted, prefix)
         return place < len(self._sorted) and self._sorted[place].startswith(prefix)
 
+    def first_open_token(self, text: bytes, next_bytes: int) -> int:
+        """The first place at which a token could begin that runs on past `text`, or else its end.
+
+        `next_bytes` has a bit for each byte that may follow the text.
+        """
+        wanted = next_bytes.to_bytes(32, "little")
+        return walk.first_open_token(self.trie.nodes, self.trie.shortcuts, text, wanted)
+
     def entries_with_quote(self, trie: Trie) -> Iterator[tuple[int, bytes]]:
         """Each token of `trie` that has a quote, and what remains of it there."""
         kept = self._has_quote[trie.tokens]

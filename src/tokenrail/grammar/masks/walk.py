@@ -248,6 +248,41 @@ def walk_words(
 
 
 @quick_entry_point
+def first_open_token(nodes: np.ndarray, shortcuts: np.ndarray, text: bytes, wanted: bytes) -> int:
+    """The first place from which a token spells the rest of `text` and then a `wanted` byte.
+
+    That is the text's length if there is none. `wanted` has a bit for each byte.
+    """
+    for start in range(len(text)):
+        node = shortcuts[_ROOT * 256 + text[start]]
+        if start + 1 < len(text):
+            node = shortcuts[text[start] * 256 + text[start + 1]]
+        for at in range(start + 2, len(text)):
+            if node < 0:
+                break
+            child, last = node + 1, nodes[node, SKIP]
+            while child < last and nodes[child, BYTE] < text[at]:
+                child = nodes[child, SKIP]
+            node = child if child < last and nodes[child, BYTE] == text[at] else -1
+        child = node + 1
+        while node >= 0 and child < nodes[node, SKIP]:
+            if wanted[nodes[child, BYTE] >> 3] >> (nodes[child, BYTE] & 7) & 1:
+                return start
+            child = nodes[child, SKIP]
+    return len(text)
+
+
+@quick_entry_point
+def digest(words: np.ndarray) -> int:
+    """A hash of a bitmask. Python's own, of its bytes, takes longer than most masks do."""
+    total = np.uint64(0)
+    for at in range(len(words)):
+        mixed = np.uint32((at + 1) * 2654435761)
+        total += np.uint64(np.uint32(words[at])) * np.uint64(np.uint32(mixed ^ mixed >> 15))
+    return int(total >> np.uint64(1))
+
+
+@quick_entry_point
 def set_bits(words: np.ndarray, tokens: np.ndarray) -> None:
     for token in tokens:
         words[token >> 5] |= np.int32(1) << (token & 31)
