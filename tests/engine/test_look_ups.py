@@ -1,15 +1,18 @@
 """Look-ups and overlap change no output, and a warm step needs neither a helper nor an upload."""
 
 import dataclasses
+import gc
 import itertools
 import random
+import weakref
 
 import pytest
 
 from tests.cursor.test_states import CONSTRAINTS, SIZES
 from tests.support import EXTRACTION
-from tokenrail import LLM, JsonSchema
+from tokenrail import LLM, JsonSchema, Regex
 from tokenrail.cursor import states
+from tokenrail.cursor.compiler import compiler_for
 from tokenrail.cursor.cursor import Cursor
 from tokenrail.engine.draft import Draft
 from tokenrail.sampling import masks
@@ -75,3 +78,19 @@ def test_a_warm_request_takes_the_slow_way_only_to_begin_and_end(llm, overlaps, 
     monkeypatch.setattr(masks.MaskTable, "_write", None)
     assert llm.generate("Text:", **options)[0].outputs[0] == cold and cold.valid
     assert len(commits) <= 3 and llm._engine.passes - passes > 8
+
+
+def test_a_finished_request_needs_no_collector_to_free_its_constraint(llm):
+    compiler = compiler_for(llm.tokenizer)
+    compiler._compile_shared.cache_clear()
+    before = set(states._tables.values())
+    gc.disable()
+    try:
+        llm.generate("Text:", constraint=Regex("[x-z]{3}!"))
+        (table,) = map(weakref.ref, set(states._tables.values()) - before)
+        # This takes the place of whatever the engine's threads last held.
+        llm.generate("Text:", max_tokens=2)
+        compiler._compile_shared.cache_clear()
+        assert table() is None
+    finally:
+        gc.enable()

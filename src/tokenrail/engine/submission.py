@@ -15,6 +15,10 @@ logger = logging.getLogger("tokenrail")
 Listener = Callable[[Piece], object]
 
 
+def _ignore(piece: Piece) -> None:
+    pass
+
+
 class Submission:
     """Some requests, and the listener for their pieces.
 
@@ -60,16 +64,18 @@ class Submission:
 
     def send(self, piece: Piece) -> None:
         """Hand a piece to the listener, unless its sample has had its piece with an `output`."""
+        listener = self._listener
         # `pop` is atomic, so of two threads that end a sample only one goes on.
         take = self._unfinished.pop if piece.output else self._unfinished.get
         if not take(piece.index, False):
             return
         # Before the listener hears of it, so that its next call finds the engine idle.
         if not self._unfinished:
-            self.is_over = True
+            # A listener may hold its submission, and in a cycle the requests would outlive it.
+            self.is_over, self._listener = True, _ignore
             self._on_over(self)
         try:
-            self._listener(piece)
+            listener(piece)
         except BaseException:
             if not self.job.is_cancelled:
                 logger.exception("A request's listener failed, so the request is cancelled.")
