@@ -1,13 +1,14 @@
 """The cursor's states, with no model."""
 
 import dataclasses
+import itertools
 import random
 
 import numpy as np
 import pytest
 
 from tests.support import BYTES
-from tokenrail import JsonSchema, Regex, compile_constraint
+from tokenrail import Choice, JsonSchema, Regex, compile_constraint
 from tokenrail.cursor.cursor import Mode
 from tokenrail.cursor.jump import Jumper
 from tokenrail.cursor.options import CursorOptions
@@ -129,3 +130,32 @@ def test_looking_for_forced_bytes_changes_nothing_that_a_parse_reads(constraint)
         assert looking.push(data) == blind.push(data)
         assert (looking.text, looking.is_whole) == (blind.text, blind.is_whole)
         assert looking.position.next_bytes == blind.position.next_bytes
+
+
+def test_the_forced_bytes_of_a_choice_are_what_its_words_have_in_common():
+    chance = random.Random(0)
+    for _ in range(100):
+        stem = "".join(chance.choices('ab"', k=chance.choice([0, 3, 70, 600])))
+        words = {stem + "".join(chance.choices('ab"', k=chance.randint(1, 6))) for _ in range(3)}
+        parse, word = Parse(compile_constraint(Choice([*words]), BYTES).recognizer), min(words)
+        while len(written := parse.text.decode()) < len(word):
+            rests = [each[len(written) :] for each in words if each.startswith(written)]
+            columns = itertools.takewhile(lambda c: len(set(c)) == 1, zip(*rests, strict=False))
+            assert parse.forced_bytes()[0].decode() == "".join(c[0] for c in columns)[:512]
+            assert parse.push(word[len(written) :][: chance.choice([1, 2, 5, 90])].encode())
+        assert parse.is_whole
+
+
+def test_a_jump_stops_where_a_longer_token_could_begin(tokenizer):
+    chance, vocabulary = random.Random(0), compile_constraint(Regex("a"), tokenizer).vocabulary
+    tokens = list(filter(None, vocabulary.token_bytes))
+    starts = {token[:size] for token in tokens for size in range(1, len(token) + 1)}
+    for _ in range(1000):
+        data = b"".join(chance.choices(tokens, k=3)) + b" "
+        size = chance.randrange(1, len(data))
+        text, following = data[:size], {data[size], *chance.sample(range(256), 2)}
+        places = (
+            at for at in range(size) for byte in following if text[at:] + bytes([byte]) in starts
+        )
+        bits = sum(1 << byte for byte in following)
+        assert vocabulary.first_open_token(text, bits) == next(places, size)

@@ -12,7 +12,7 @@ import tokenrail
 from tests.cursor.walks import AWKWARD
 from tests.support import BYTES, EXTRACTION
 from tokenrail import Choice, Grammar, JsonSchema, Regex
-from tokenrail.cursor import states
+from tokenrail.cursor import state_masks, states
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.grammar.backends.native import NativeBackend
 from tokenrail.grammar.masks.scanner import Scanner
@@ -123,3 +123,10 @@ def test_a_table_needs_no_collector_to_free_its_masks():
         assert mask() is None
     finally:
         gc.enable()
+
+
+def test_masks_and_states_whose_hashes_collide_stay_apart(tokenizer, monkeypatch):
+    expected = history(compiled_afresh(CONSTRAINTS[1], tokenizer), tokenizer, 0)
+    monkeypatch.setattr(state_masks.walk, "digest", lambda words: 0)
+    monkeypatch.setattr(states, "hash", lambda position: 0, raising=False)
+    assert history(compiled_afresh(CONSTRAINTS[1], tokenizer), tokenizer, 0) == expected
