@@ -1,10 +1,12 @@
 """`Generator` on the batches that Ray's own code makes, and takes back."""
 
 import pyarrow
+import pyarrow.parquet
 import pytest
 from ray.data.block import BlockAccessor
 
 import tokenrail
+from tokenrail.batch.readers import read_rows
 from tokenrail.integrations.ray import Generator
 
 FORMATS = ["numpy", "pandas", "pyarrow"]
@@ -39,3 +41,18 @@ def test_a_result_has_one_type_in_every_batch(generator, batch_format, prompts):
     done = mapped(generator, table, batch_format)
     assert list(map(str, done.schema.types[1:])) == ["string", "string", "bool", "string", "string"]
     assert [error is None for error in done["error"].to_pylist()] == list(map(bool, prompts))
+
+
+@pytest.mark.parametrize("batch_format", FORMATS)
+def test_lists_of_one_length_stay_lists(generator, batch_format):
+    chat = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    table = pyarrow.table({"prompt": [chat, chat], "tags": [["a"], ["b"]]})
+    done = mapped(generator, table, batch_format)
+    assert done.select(table.column_names).equals(table) and done["text"].to_pylist() == ["x", "x"]
+
+
+def test_an_object_that_ray_pickled_is_not_unpickled(tmp_path):
+    table = BlockAccessor.batch_to_block({"prompt": ["a"], "thing": [object()]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    ((fields, _),) = read_rows(tmp_path / "a.parquet", ["prompt"])
+    assert fields["prompt"] == "a" and isinstance(fields["thing"], bytes)

@@ -55,7 +55,7 @@ class ParquetTable:
         schemas = []
         for part in parts:
             with _opened(part) as file:
-                schemas.append(file.schema_arrow.remove_metadata())
+                schemas.append(pyarrow.schema(map(_as_stored, file.schema_arrow)))
         try:
             self.schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
         except pyarrow.ArrowException as error:
@@ -80,6 +80,12 @@ class ParquetTable:
                 for batch in file.iter_batches(_ROWS_AT_ONCE):
                     columns = [_column(batch, field, partition) for field in self.schema]
                     yield pyarrow.table(columns, names=self.schema.names)
+
+
+def _as_stored(field: Any) -> Any:
+    """A column without Ray's own type, which would run a pickle in it if Ray is imported."""
+    is_of_ray = getattr(field.type, "extension_name", "").startswith("ray.")
+    return field.with_type(field.type.storage_type) if is_of_ray else field
 
 
 def _column(batch: Any, field: Any, partition: dict[str, str | None]) -> Any:

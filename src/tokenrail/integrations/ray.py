@@ -68,7 +68,7 @@ class Generator:
             name: column if column.null_count == len(column) else column.to_pylist()
             for name, column in results.items()
         }
-        return {new: batch[name] for name, new in names.items()} | added
+        return {new: _given_back(batch[name]) for name, new in names.items()} | added
 
     def _results(self, columns: dict[str, list[Any]]) -> dict[str, Any]:
         """The result columns, as Arrow arrays."""
@@ -86,6 +86,12 @@ class Generator:
             name: pyarrow.array([_storable(result[name]) for result in results], _ARROW_TYPES[kind])
             for name, kind in RESULT_TYPES.items()
         }
+
+
+def _given_back(column: Any) -> Any:
+    """An input's column. Ray would take arrays of messages for tensors, and pickle them."""
+    has_lists = any(isinstance(cell, np.ndarray) and cell.dtype == object for cell in column)
+    return list(map(_plain, column)) if has_lists else column
 
 
 def _storable(value: Any) -> Any:
