@@ -1,0 +1,215 @@
+"""Numbers and amounts that are written in digits, of any script."""
+
+import contextlib
+import functools
+import unicodedata
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+
+import regex
+from babel import numbers
+
+from tokenrail.mentions import lexicon
+from tokenrail.mentions.mention import Form, Mention, Reading, ranked
+from tokenrail.pacing import checkpoint
+from tokenrail.types.results import Span
+
+# Digits with the marks between them. A plain space counts only in a well-grouped number.
+_NUMERAL = regex.compile(
+    r"""(?:\d{1,3}(?:[ ]\d{3}){1,6}(?!\d)(?:[.,]\d+)?(?![.,:/]?\d)
+    |(?<![\w.,)])\.\d+(?![.,]?\d)
+    |\d+(?:[.,٫٬．]\d+|['’\u00a0\u202f\u2009，]\d{3}(?!\d))*)
+    (?:[eE][-+]?\d{1,2}(?![\w-]))?""",
+    regex.VERBOSE,
+)
+_FRACTION = regex.compile(
+    r"(?<![\d/.,])(?:(?P<whole>\d{1,6})[ -]??)??"
+    r"(?:(?P<vulgar>[¼-¾⅐-⅞])|(?<!\d)(?P<above>[1-9])[/⁄](?P<below>[2348]|16)(?![\d/]))"
+)
+_PLAIN_MARKS = str.maketrans("٫٬．，", ".,.,", " '’\u00a0\u202f\u2009")
+# Babel's locales that have each decimal mark. India's groups two digits at a time.
+_LOCALES = {".": ("en", "en_IN"), ",": ("de",)}
+# A longer run of digits is a code, and is past what a Decimal holds exactly.
+_LONGEST = 28
+# How far from a numeral its sign and its currency may begin.
+_REACH = 8
+
+_CURRENCY = r"(?:\p{Lu}{0,2}\p{Sc}|\p{Lu}{2,3})"
+_MINUS_BEFORE = regex.compile(rf"(?<![\w%)/.+-]|\d )[-−–](?:{_CURRENCY} ?)?\Z")
+_MINUS_AFTER = regex.compile(r"-(?!\S)")
+_OPENING = regex.compile(rf"\((?:{_CURRENCY} ?)?\Z")
+_CLOSING = regex.compile(rf"(?: ?{_CURRENCY})?\)(?P<ends_cell>[ ]*(?:[\r\n\t|]|\Z)|  )?")
+_CURRENCY_BEFORE = regex.compile(r"(?:(?P<symbol>\p{Sc})|(?<!\p{L})(?P<code>\p{L}{1,3}))\s?\Z")
+_PERCENT = regex.compile(r"\s?[%％٪]| (?i:per ?cent|prozent|pour ?cent|por ciento)\b")
+_SCALE = regex.compile(r"(?P<gap>\s?)(?P<word>[万萬億亿만억]|[\p{L}\p{M}]+)")
+_CODE_LETTER = regex.compile(r"[\p{Latin}_]")
+
+# The weight of a number's other forms: 5 for "-5", 0.12 for "12%" and 2.5 for "2.5 million".
+_OTHER_FORM = 0.02
+_DOUBTFUL = 0.2
+# Three digits after a mark are so many times more often a group than a fraction.
+_ODDS_OF_GROUP = 3
+
+
+def decimal_marks(text: str) -> Iterator[tuple[int, str]]:
+    """Yield the start and the decimal mark of each numeral that can be read in only one way."""
+    for match in _NUMERAL.finditer(text):
+        checkpoint()
+        if len(values := _values_by_mark(match[0])) == 1:
+            yield match.start(), next(iter(values))
+
+
+def find_numerals(text: str, point_chance: float, languages: Sequence[str]) -> Iterator[Mention]:
+    """Yield the numbers in digits. `point_chance` is the chance that the decimal mark is "."."""
+    for match in _NUMERAL.finditer(text):
+        for span, plausibility in _numerals_in(match, point_chance):
+            checkpoint(4)
+            if readings := _readings(text[slice(*span)], point_chance):
+                bare = Mention("number", span, readings, plausibility)
+                yield _with_sign(text, _with_unit(text, _unless_code(text, bare), languages))
+    yield from map(_fraction, _FRACTION.finditer(text))
+
+
+def _readings(numeral: str, point_chance: float) -> tuple[Reading, ...]:
+    values, chances = _values_by_mark(numeral), {".": point_chance, ",": 1 - point_chance}
+    odds = {mark: chances[mark] * (1 if mark in numeral else _ODDS_OF_GROUP) for mark in values}
+    return ranked(Reading(value, odds[mark] / sum(odds.values())) for mark, value in values.items())
+
+
+def _numerals_in(match: regex.Match[str], point_chance: float) -> Iterator[tuple[Span, float]]:
+    """The match and, where it may be several numbers, each of those, with its plausibility."""
+    written, values = match[0], _values_by_mark(match[0])
+    if " " in written:
+        # "2 100.00" is more often a quantity and a price than one amount.
+        separator, is_whole = " ", "." not in written
+    elif "," in written and (not values or (point_chance > 0.95 and "." not in values)):
+        separator, is_whole = ",", False
+    else:
+        yield match.span(), 1.0
+        return
+    yield match.span(), 1.0 if is_whole else 0.5
+    for part in regex.finditer(f"[^{separator}]+", written):
+        start, end = (match.start() + at for at in part.span())
+        yield (start, end), _DOUBTFUL if is_whole else 1.0
+
+
+@functools.lru_cache(maxsize=4096)
+def _read(numeral: str) -> dict[str, Decimal]:
+    digits, _, exponent = numeral.translate(_PLAIN_MARKS).lower().partition("e")
+    digits = "".join(str(unicodedata.decimal(each, each)) for each in digits)
+    values = {}
+    for mark, locales in _LOCALES.items():
+        for locale in locales:
+            with contextlib.suppress(numbers.NumberFormatError):
+                value = numbers.parse_decimal(digits, locale, strict=True)
+                values[mark] = value.scaleb(int(exponent)) if exponent else value
+                break
+    # A number that is grouped by spaces or apostrophes has no other mark between its groups.
+    if len(digits) < len(numeral) and not exponent and any(mark in digits for mark in values):
+        return {mark: value for mark, value in values.items() if mark in digits}
+    return values
+
+
+def _values_by_mark(numeral: str) -> dict[str, Decimal]:
+    """The numeral's value under each decimal mark that makes it well-formed."""
+    return _read(numeral) if len(numeral) <= _LONGEST else {}
+
+
+def _unless_code(text: str, mention: Mention) -> Mention:
+    """Doubt digits that follow a letter, as in "A4", unless the letters name a currency."""
+    start, end = mention.span
+    if not (start and _CODE_LETTER.match(text, start - 1)) or _follows_currency(text, start):
+        return mention
+    doubt = _DOUBTFUL**2 if _CODE_LETTER.match(text, end) else _DOUBTFUL
+    return mention._replace(plausibility=mention.plausibility * doubt)
+
+
+def _follows_currency(text: str, start: int) -> bool:
+    match = _before(_CURRENCY_BEFORE, text, start)
+    return bool(match and (match["symbol"] or match["code"] in lexicon.currency_codes()))
+
+
+def _with_unit(text: str, mention: Mention, languages: Sequence[str]) -> Mention:
+    """Take in a per cent sign, or a word such as "million"."""
+    start, end = mention.span
+    if percent := _PERCENT.match(text, end):
+        fractions = _multiplied(mention, Decimal("0.01"))
+        return _in_two_forms((start, percent.end()), mention, fractions, "fraction")
+    scale = _SCALE.match(text, end)
+    if not (scale and (powers := lexicon.scales().get(word := lexicon.folded(scale["word"])))):
+        return mention
+    power = next((powers[each] for each in (*languages, "en") if each in powers), None)
+    if len(word) > 5 or not word.isascii():
+        power = power or next(iter(powers.values()))
+    # Without a currency, "5 m" is a length, and "12B" a flat.
+    is_short = len(word) <= 2 and word.isascii() and (word != "k" or bool(scale["gap"]))
+    if not power or (is_short and not _is_amount(text, (start, scale.end()))):
+        return mention
+    scaled = _multiplied(mention, Decimal(10**power))
+    return _in_two_forms((start, scale.end()), scaled, mention, "unscaled")
+
+
+def _is_amount(text: str, span: Span) -> bool:
+    """Whether a currency's symbol stands next to the span."""
+    around = text[max(span[0] - 1, 0) : span[0]] + text[span[1] : span[1] + 2]
+    return any(unicodedata.category(each) == "Sc" for each in around)
+
+
+def _with_sign(text: str, mention: Mention) -> Mention:
+    """Take in a minus, or the parentheses in which accounts put a negative amount."""
+    (start, end), negative = mention.span, _multiplied(mention, Decimal(-1))
+    if minus := _before(_MINUS_BEFORE, text, start):
+        return _in_two_forms((minus.start(), end), negative, mention, "unsigned")
+    is_amount = not text[start:end].isdecimal() or _follows_currency(text, start)
+    if is_amount and _MINUS_AFTER.match(text, end):
+        return _in_two_forms((start, end + 1), negative, mention, "unsigned", 0.2)
+    opening, closing = _before(_OPENING, text, start), _CLOSING.match(text, end)
+    if is_amount and opening and closing and not _PERCENT.match(text, end - 1):
+        # Within a sentence, parentheses around a price more often hold an aside.
+        has_currency = opening[0] != "(" or text[end] != ")"
+        is_aside = has_currency and closing["ends_cell"] is None
+        span = opening.start(), text.index(")", end) + 1
+        return _in_two_forms(span, negative, mention, "unsigned", 0.8 if is_aside else 0.3)
+    return mention
+
+
+def _in_two_forms(
+    span: Span, usual: Mention, other: Mention, form: Form, chance: float = _OTHER_FORM
+) -> Mention:
+    """One mention over `span`, which with that chance has the readings of `other`."""
+    readings = [each._replace(weight=each.weight * (1 - chance)) for each in usual.readings]
+    readings += [Reading(each.value, each.weight * chance, form) for each in other.readings]
+    return usual._replace(span=span, readings=ranked(readings))
+
+
+def _multiplied(mention: Mention, factor: Decimal) -> Mention:
+    readings = tuple(
+        reading._replace(value=_times(reading.value, factor))
+        for reading in mention.readings
+        if isinstance(reading.value, Decimal)
+    )
+    return mention._replace(readings=readings)
+
+
+def _times(value: Decimal, factor: Decimal) -> Decimal:
+    product = value * factor
+    if not product:
+        # Zero has no sign.
+        return value
+    # 2.5 million has no decimal place.
+    return Decimal(int(product)) if factor > 1 and product == int(product) else product
+
+
+def _fraction(match: regex.Match[str]) -> Mention:
+    checkpoint()
+    above, below = match["above"], match["below"]
+    if match["vulgar"]:
+        above, below = unicodedata.normalize("NFKD", match["vulgar"]).split("⁄")
+    value = int(match["whole"] or 0) + round(Decimal(above) / Decimal(below), 6).normalize()
+    # "3/4" may be a date or a score too.
+    is_sure = match["vulgar"] or match["whole"]
+    return Mention("number", match.span(), (Reading(value),), 1.0 if is_sure else 0.5)
+
+
+def _before(pattern: regex.Pattern[str], text: str, end: int) -> regex.Match[str] | None:
+    return pattern.search(text, max(end - _REACH, 0), end)
