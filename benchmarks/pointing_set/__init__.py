@@ -1,0 +1,1 @@
+"""Generated documents with numbers and dates, in five locales."""
