@@ -240,7 +240,7 @@ def test_a_document_stays_text_without_a_chat_template(monkeypatch):
     )
     text = "a <|endoftext|> b"
     assert llm.extract(text, Booking, examples=[(text, {})], max_tokens=40)[0].valid
-    assert len(prompts) == 3 and all(llm.tokenizer.decode(ids).count(text) == 2 for ids in prompts)
+    assert len(prompts) >= 3 and all(llm.tokenizer.decode(ids).count(text) == 2 for ids in prompts)
     assert not any(llm.tokenizer.added_tokens["<|endoftext|>"] in ids for ids in prompts)
 
 

@@ -20,12 +20,17 @@ _LEAST_SHARE = 1e-30
 _TOLERANCE = 1e-5
 
 
-def shares_in(result: Result[Any], goal: Scoring) -> list[float]:
-    """Each label's share of the labels' likelihood, with the goal's weights."""
+def scores_in(result: Result[Any]) -> list[float]:
+    """The log of each label's likelihood, from the result of a `Scoring`."""
     (output,) = result.outputs
     if output.error:
         raise RequestError(f"A label could not be scored: {output.error}.")
-    scores = output.value
+    return output.value
+
+
+def shares_in(result: Result[Any], goal: Scoring) -> list[float]:
+    """Each label's share of the labels' likelihood, with the goal's weights."""
+    scores = scores_in(result)
     if goal.log_weights:
         scores = [score + weight for score, weight in zip(scores, goal.log_weights, strict=True)]
     best = max(scores)

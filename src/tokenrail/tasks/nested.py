@@ -29,6 +29,7 @@ from tokenrail.tasks.findings import (
     value_in,
 )
 from tokenrail.tasks.items import Item, list_finding
+from tokenrail.tasks.pointed_fields import kinds_of
 from tokenrail.tasks.probes import PRESENT, Probed, is_copied, next_mention, probed
 from tokenrail.tasks.splitting import segments
 from tokenrail.types.query import Probe
@@ -176,7 +177,8 @@ def _anchor_of(shape: Object) -> Field | None:
 def _is_parsed(field: Field) -> bool:
     """Whether a string has a format, as a date has, and so is no copy of the text's words."""
     atoms = (atom for atoms in alternatives_of(field.node) for atom in atoms)
-    return not is_quote(field.node) and any("format" in atom for atom in atoms)
+    has_format = bool(kinds_of(field)) or any("format" in atom for atom in atoms)
+    return has_format and not is_quote(field.node)
 
 
 def _find_list(records: _RecordList, place: Place) -> Task[Finding | None]:

@@ -74,7 +74,8 @@ class RecordReader:
         )
         chosen, found = yield from together([self._choices.find(asked), self._finders.find(asked)])
         # With no mask to hold a model to it, a tighter schema would only fail good records.
-        is_tightened = chosen or found or (self._finders.names and place.abilities.can_probe)
+        has_mask = place.abilities.can_probe or place.abilities.can_score
+        is_tightened = chosen or (self._finders.names and has_mask)
         for findings, has_room in _attempts(chosen | found) if is_tightened else ():
             try:
                 (result,) = yield [self._under(query, schema, findings, has_room)]
@@ -84,7 +85,7 @@ class RecordReader:
                 continue
             return self._with_reports(result.outputs[0], findings)
         (result,) = yield [query]
-        return result.outputs[0]
+        return self._with_reports(result.outputs[0], {} if is_tightened else found)
 
     def _under(self, query: Query, schema: JsonSchema, findings: Findings, has_room: bool) -> Query:
         """The query with the findings in its schema. If they settle it all, it needs no pass."""
