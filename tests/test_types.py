@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from mypy.main import define_options
 
 from tests.support import ROOT
 from tests.test_docs import PAGES, blocks
@@ -62,21 +63,33 @@ llm.chat("Hello")  # wrong
 tokenrail.generate(llm, "text", Trip, temprature=0)  # wrong
 tokenrail.LLM("name", max_batchsize=2)  # wrong
 tokenrail.Qoute  # wrong
+tokenrail.importlib  # wrong
+texts: list  # wrong
 """
+
+
+def strictly(code):
+    """`code`, and a comment that turns on mypy's strict flags for this file alone.
+
+    `--strict` would also apply to all that it imports, and so void the cache of `make lint`.
+    """
+    _, flags, _ = define_options()
+    # This one cannot be set for a file. pyproject.toml has it.
+    flags.remove("--warn-redundant-casts")
+    return f"{code}\n# mypy: {', '.join(flag.removeprefix('--') for flag in flags)}\n"
 
 
 @pytest.fixture(scope="module")
 def errors(tmp_path_factory):
-    """mypy's errors with none of our settings, as a file's name, a line and a message."""
+    """mypy's errors, as a file's name, a line and a message."""
     folder = tmp_path_factory.mktemp("typed")
-    (folder / "program.py").write_text(PROGRAM)
+    (folder / "program.py").write_text(strictly(PROGRAM))
     for page in PAGES:
-        (folder / f"page_{page.stem}.py").write_text("".join(blocks(page, "python")))
-    command = [sys.executable, "-m", "mypy", "--strict", "--config-file=", "."]
-    command += ["--cache-dir", str(ROOT / ".mypy_cache" / "strict")]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        (folder / f"page_{page.stem}.py").write_text(strictly("".join(blocks(page, "python"))))
+    command = [sys.executable, "-m", "mypy", folder]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "checked" in done.stdout, done.stdout + done.stderr
-    return re.findall(r"^(.+?):(\d+): error: (.*)", done.stdout, re.MULTILINE)
+    return re.findall(r"([^/\n]+?):(\d+): error: (.*)", done.stdout)
 
 
 def test_the_docs_examples_pass(errors):

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from tokenrail.cursor.outline import Outline, Value
 from tokenrail.engine.trace import Override, Trace, without_blanks
 from tokenrail.grammar.core.lexemes import BLANKS
+from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.types.results import FieldReport, Origin
 
 _IS_NO_BLANK = bytes(byte not in BLANKS for byte in range(256))

@@ -15,9 +15,10 @@ from tokenrail.grammar.backends.escaped import escaped
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
 from tokenrail.grammar.core.machine import Symbol
+from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.core.scope import Scope
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.recognizer import Recognizer, recognizer_of, root_of
+from tokenrail.grammar.recognizer import recognizer_of, root_of
 from tokenrail.grammar.regex import charsets, python, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, literal
 from tokenrail.grammar.schema import frames

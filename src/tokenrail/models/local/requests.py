@@ -20,8 +20,8 @@ from tokenrail.cursor.parse import Parse
 from tokenrail.engine.request import Request
 from tokenrail.engine.stops import StopStrings
 from tokenrail.errors import RequestError
+from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.recognizer import Recognizer
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.models.continuation import begun_output
 from tokenrail.models.local.prompts import Prompts
