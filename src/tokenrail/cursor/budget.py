@@ -69,14 +69,15 @@ class Planner:
     def _best(
         self, position: Position, text: bytearray, room: int | None, effort: Effort
     ) -> tuple[list[int] | None, bytes | None]:
-        endings: Iterable[bytes] = completion.search(position, text, effort)
+        most = ENDLESS if room is None else room
+        longest = min(most * self._vocabulary.longest, ENDLESS)
+        endings: Iterable[bytes] = completion.search(position, text, effort, longest=longest)
         if not text:
             # This one was chosen with the run-time checks in mind.
             endings = itertools.chain([self.recognizer.symbol.shortest()], endings)
         best: tuple[list[int] | None, bytes | None] = None, None
-        most = ENDLESS if room is None else room
         for ending in itertools.islice(endings, _MOST_ENDINGS):
-            if room is not None and len(ending) > room * self._vocabulary.longest:
+            if len(ending) > longest:
                 break
             tokens = self._vocabulary.fewest_tokens(ending)
             if tokens is None or len(tokens) > most:

@@ -1,12 +1,13 @@
 """Short texts that end an output, run-time checks included."""
 
 import collections
+import functools
 import heapq
 import itertools
 import string
 from collections.abc import Iterator
 
-from tokenrail.grammar.core.lexemes import BLANKS, UNFINISHED, Counted, Ending, Lexeme
+from tokenrail.grammar.core.lexemes import BLANKS, ENDLESS, UNFINISHED, Counted, Ending, Lexeme
 from tokenrail.grammar.core.machine import ANY_CHECK, Continuation, End, Position, Threads
 from tokenrail.pacing import checkpoint
 
@@ -73,25 +74,30 @@ def _endings(lexeme: Lexeme, then: Continuation, text: bytearray | None) -> list
     return [(ending, to.label) for ending, to in reached if to and to.label != UNFINISHED]
 
 
-def search(position: Position, text: bytearray, effort: Effort, until: int = 0) -> Iterator[bytes]:
+def search(
+    position: Position, text: bytearray, effort: Effort, until: int = 0, longest: int = ENDLESS
+) -> Iterator[bytes]:
     """Like `completions`, but if the checks refuse them all, write other bytes first.
 
-    If it gives nothing and `effort` is left, there is no way to end.
+    If it gives nothing and `effort` is left, there is no way to end within `longest` bytes.
     """
     order = itertools.count()
     tries: collections.Counter[object] = collections.Counter()
     # An entry stands for `prefix` and then each of some bytes, which all lead to one state.
     queue: list[tuple] = []
     prefix, read, tried = b"", text.copy(), set()
+    # Inside a string, most bytes lead back to the same few states.
+    distances: dict[tuple[Lexeme, tuple], int] = {}
     while True:
         found = completions(position.threads, read, until)
         if (first := b"" if position.is_final else next(found, None)) is not None:
             yield from (prefix + ending for ending in itertools.chain([first], found))
             return
         for written, target, thens in _moves(position.threads, read) if effort.tries > 0 else ():
-            if (rest := next(completions({target: thens}, None, ANY_CHECK), None)) is not None:
+            if (distance := distances.get((target, thens))) is None:
+                distance = distances[target, thens] = _distance_past_checks(target, thens)
+            if (length := len(prefix) + distance) < longest:
                 state = (target.inner if isinstance(target, Counted) else target, thens)
-                length = len(prefix) + len(rest)
                 rank = (length + tries[state] / _TRIES_PER_BYTE, -len(prefix), next(order))
                 heapq.heappush(queue, (rank, length, state, prefix, position, iter(written)))
         following = None
@@ -112,7 +118,13 @@ def search(position: Position, text: bytearray, effort: Effort, until: int = 0) 
         position = following
 
 
-def _moves(threads: Threads, text: bytearray) -> Iterator[tuple[list[int], Lexeme, tuple]]:
+def _distance_past_checks(lexeme: Lexeme, thens: tuple[Continuation, ...]) -> int:
+    """The fewest bytes after which no check is pending, if they all pass."""
+    ending = next(completions({lexeme: thens}, None, ANY_CHECK), None)
+    return ENDLESS if ending is None else len(ending)
+
+
+def _moves(threads: Threads, text: bytearray) -> Iterator[tuple[bytes, Lexeme, tuple]]:
     """The moves that could change what a check says, with the plainest bytes first."""
     for lexeme, thens in threads.items():
         if all(then.is_check and then.solutions(text) == [] for then in thens):
@@ -122,4 +134,9 @@ def _moves(threads: Threads, text: bytearray) -> Iterator[tuple[list[int], Lexem
             if written == b"\\" and lexeme.has_needless_escapes:
                 continue
             if lexeme.is_in_string or target is not lexeme or written.strip(BLANKS):
-                yield sorted(written, key=lambda byte: _READABLE.find(byte) % 256), target, thens
+                yield _plainest_first(written), target, thens
+
+
+@functools.lru_cache(maxsize=1024)
+def _plainest_first(written: bytes) -> bytes:
+    return bytes(sorted(written, key=lambda byte: _READABLE.find(byte) % 256))
