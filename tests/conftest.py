@@ -1,5 +1,8 @@
+import gc
 import os
 import shutil
+
+import tests.startup.sitecustomize  # noqa: F401
 
 # OpenMP's threads spin while they wait for each other. Beside another worker's tests, that makes
 # a test on two threads many times slower. It must be set before torch is imported.
@@ -11,7 +14,8 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 import tokenrail
-from tests.support import SMOL, save_checkpoint, tiny_model
+from tests.frames import with_room_for_calls
+from tests.support import ROOT, SMOL, save_checkpoint, tiny_model, with_python_path
 from tokenrail.cli import main
 
 settings.register_profile(
@@ -23,6 +27,15 @@ settings.register_profile(
     suppress_health_check=set(HealthCheck) - {HealthCheck.filter_too_much},
 )
 settings.load_profile("seeded")
+
+os.environ |= with_python_path(ROOT / "tests" / "startup")
+# pytest collects, sets up and runs each test through this function.
+with_room_for_calls(pytest.CallInfo.from_call.__func__)
+
+
+def pytest_collection_finish():
+    """Hide what the imports have made from the garbage collector, as it stays to the end."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -249,6 +249,12 @@ def run_python(*arguments, **options):
     return done.stdout
 
 
+def with_python_path(folder):
+    """The environment for a process that is to find packages in `folder` first."""
+    folders = [str(folder), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
 def install(folder, *arguments):
     """Install packages into `folder`, for a process that gets it as its PYTHONPATH."""
     run_python(

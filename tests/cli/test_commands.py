@@ -1,11 +1,10 @@
 import json
-import os
 import re
 import shutil
 
 import pytest
 
-from tests.support import EXTRACTION, ROOT, install, run_python, write_lines
+from tests.support import EXTRACTION, ROOT, install, run_python, with_python_path, write_lines
 
 
 @pytest.mark.parametrize(
@@ -127,7 +126,5 @@ for alias, folder in { {alias: str(folder) for alias, folder in family_folders.i
     print(__import__(type(tokenizer).__module__).__file__)
 tokenrail.cli.main(["check", "--grammar", "sql", "SELECT * FROM t"])
 """
-    printed = run_python(
-        "-c", program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}
-    )
+    printed = run_python("-c", program, cwd=tmp_path, env=with_python_path(tmp_path))
     assert printed.count(str(tmp_path)) == 2 and "The text is valid" in printed

@@ -1,14 +1,13 @@
 """Real clients against a real server process."""
 
 import json
-import os
 import re
 
 import openai
 import pydantic
 import pytest
 
-from tests.support import EXTRACTION, SMOL, install, run_python
+from tests.support import EXTRACTION, SMOL, install, run_python, with_python_path
 
 MESSAGES = EXTRACTION[0]["messages"]
 TEXT = "你好 🙂 naïve"
@@ -142,9 +141,7 @@ print(json.dumps(answers))
 def test_trls_own_client(release, server, tokenizer, tmp_path):
     if release != "installed":
         install(tmp_path, "--no-deps", f"trl=={release}")
-    printed = run_python(
-        "-c", TRL_CLIENT, server.url, env=os.environ | {"PYTHONPATH": str(tmp_path)}
-    )
+    printed = run_python("-c", TRL_CLIENT, server.url, env=with_python_path(tmp_path))
     for answer in json.loads(printed.splitlines()[-1]):
         assert len(answer["completion_ids"]) == 4 and len(answer["prompt_ids"]) == 2
         for ids, logprobs in zip(answer["completion_ids"], answer["logprobs"], strict=True):

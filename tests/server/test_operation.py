@@ -1,6 +1,5 @@
 import concurrent.futures
 import json
-import os
 import re
 import socket
 import time
@@ -8,7 +7,7 @@ import time
 import jsonschema
 import pytest
 
-from tests.support import EXTRACTION, install, needs_shared, run_python
+from tests.support import EXTRACTION, install, needs_shared, run_python, with_python_path
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 12}
@@ -171,9 +170,7 @@ def test_schemathesis_finds_no_500(tiny_server, tmp_path):
     site = tmp_path / "site"
     install(site, "schemathesis==4.32.5")
     arguments = [site / "bin" / "schemathesis", "run", f"{tiny_server.url}/openapi.json", *options]
-    assert "passed" in run_python(
-        *arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
-    )
+    assert "passed" in run_python(*arguments, cwd=tmp_path, env=with_python_path(site))
 
 
 @needs_shared
