@@ -1,6 +1,7 @@
 """What the tests share: names, tiny models, and walking a text through a matcher."""
 
 import csv
+import functools
 import json
 import os
 import subprocess
@@ -182,9 +183,14 @@ def tokens_read(llm, monkeypatch):
     return read
 
 
+@functools.cache
+def _stock_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(SMOL)
+
+
 def save_checkpoint(model, folder):
     model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    _stock_tokenizer().save_pretrained(folder)
     return str(folder)
 
 

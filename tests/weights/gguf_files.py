@@ -1,5 +1,6 @@
 """Write models as GGUF files, in the way that llama.cpp's converter does."""
 
+import functools
 import json
 
 import gguf
@@ -35,11 +36,17 @@ def decoded(data, kind):
     return gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
 
 
+@functools.cache
+def _tokenizer_and_merges():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    return tokenizer, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+
+
 def add_vocabulary(out, size):
     """The first tokens of SmolLM2's, which has the bytes and the special ones first."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer, merges = _tokenizer_and_merges()
     tokens = tokenizer.convert_ids_to_tokens(list(range(size)))
-    merges, known = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"], {*tokens}
+    known = set(tokens)
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
     out.add_token_list(tokens)
