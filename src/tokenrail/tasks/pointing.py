@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import regex
 
 from tokenrail.errors import PromptTooLong
+from tokenrail.grammar.quotes.source import MOST_MENTIONS
 from tokenrail.mentions.conventions import Conventions
 from tokenrail.mentions.find import find_mentions
 from tokenrail.mentions.mention import Mention
@@ -25,7 +26,7 @@ from tokenrail.tasks.driver import Task
 from tokenrail.tasks.findings import FieldGroup, Finding, Place, Reports, value_in
 from tokenrail.tasks.naming import Namer
 from tokenrail.tasks.pointed_fields import Candidate, PointedField, as_number, kinds_of
-from tokenrail.tasks.probes import MOST_MENTIONS, overlaps
+from tokenrail.tasks.probes import overlaps
 from tokenrail.types.query import Scoring
 from tokenrail.types.results import FieldReport, Span
 
