@@ -21,7 +21,7 @@ class Abilities:
     # How many outputs it works on at once.
     concurrency: int
     has_chat_template: bool = True
-    # Whether it takes a query whose goal is a `Probe`.
+    # Whether it takes a query whose goal is a `Probe` or a `Marking`.
     can_probe: bool = False
     # Whether it scores labels exactly. Any other model only estimates, and takes no `beginning`.
     can_score: bool = False

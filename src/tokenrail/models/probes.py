@@ -11,7 +11,13 @@ from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import quoting, root_of
 from tokenrail.grammar.regex import python
-from tokenrail.grammar.schema.text_fields import is_quote, node_at, string_after_space, strings_of
+from tokenrail.grammar.schema.text_fields import (
+    is_quote,
+    list_shape,
+    node_at,
+    string_after,
+    strings_of,
+)
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import Logprob
@@ -28,9 +34,16 @@ class ProbedField:
             raise RequestError("A probe needs a JSON Schema and a source. Give both.")
         self._goal, self._source = goal, Source.of(query.source)
         node = node_at(root_of(query.constraint), [*goal.within, goal.field])
+        opening = " " if query.beginning else ""
+        if node and (array := list_shape(node)):
+            node, opening = array.rest, f"{opening}["
         self._is_quote = node is not None and is_quote(node)
         self.recognizer: Recognizer | None = None
-        if node and strings_of(node) and (value := string_after_space(quoting(node, self._source))):
+        if (
+            node
+            and strings_of(node)
+            and (value := string_after(opening, quoting(node, self._source)))
+        ):
             symbol = rules.build(sequence(value, _AFTER_VALUE))
             self.recognizer = Recognizer(symbol, lambda _: None, scope=self._source.scope)
 
@@ -56,7 +69,8 @@ def likelihood(entries: list[Logprob]) -> float:
 
 
 def string_in(data: bytes | bytearray) -> str | None:
-    """The JSON string that `data` begins with, or None if it has not closed."""
+    """The first JSON string of `data`, or None if it has not closed."""
+    data = data.lstrip(b" [")
     values = Outline(data).values
     is_whole = values and not values[0].is_open
     return json.loads(data[: values[0].end]) if is_whole else None

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from tokenrail.errors import MustReason
 from tokenrail.tasks.driver import Task, together
 from tokenrail.tasks.findings import FieldGroup, Finder, Finding, Place
+from tokenrail.tasks.lists import ListFinder
 from tokenrail.tasks.nested import ObjectFinder, RecordListFinder
 from tokenrail.tasks.pointing import PointingFinder
 from tokenrail.tasks.probes import TextFinder
 
 # A field goes to the first of these that takes it, or else to those of objects.
-_KINDS: list[Callable[[FieldGroup], Finder]] = [PointingFinder, TextFinder]
+_KINDS: list[Callable[[FieldGroup], Finder]] = [PointingFinder, ListFinder, TextFinder]
 # Objects that lie deeper than this, or within their own kind, are written in the ordinary way.
 _DEEPEST = 3
 

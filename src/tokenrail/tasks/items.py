@@ -14,7 +14,7 @@ _KEPT = 0.9
 
 class Item(NamedTuple):
     finding: Finding
-    confidence: float
+    confidence: float | None
 
 
 def list_finding(
@@ -30,7 +30,8 @@ def list_finding(
     fewest = 0 if is_part else array.low
     if not items and (may_be(field.node, "null") or (fewest and field.is_optional)):
         return Finding.of(None, {"": FieldReport(absence, origin=origin)})
-    own = FieldReport(min((item.confidence for item in items), default=absence), origin=origin)
+    known = [item.confidence for item in items if item.confidence is not None]
+    own = FieldReport(min(known, default=None if items else absence), origin=origin)
 
     def reports(value: list[Any]) -> Reports:
         found = {"": own}
@@ -54,5 +55,5 @@ def list_finding(
 
 def _surest(items: list[Item], most: int | None) -> list[Item]:
     """At most so many of the items, in their order."""
-    ranked = sorted(range(len(items)), key=lambda index: -items[index].confidence)
+    ranked = sorted(range(len(items)), key=lambda index: -(items[index].confidence or 0))
     return [items[index] for index in sorted(ranked[:most])]

@@ -30,7 +30,7 @@ from tokenrail.tasks.findings import (
 )
 from tokenrail.tasks.items import Item, list_finding
 from tokenrail.tasks.pointed_fields import kinds_of
-from tokenrail.tasks.probes import PRESENT, Probed, is_copied, next_mention, probed
+from tokenrail.tasks.probes import PRESENT, Probed, is_copied, is_parsed, probed
 from tokenrail.tasks.splitting import segments
 from tokenrail.types.query import Probe
 from tokenrail.types.results import FieldReport, Span
@@ -52,7 +52,7 @@ def _inner_group(group: FieldGroup, name: str, fields: list[Field]) -> FieldGrou
         for each in (value if isinstance(value, list) else [value])
         if isinstance(each, dict)
     ]
-    return FieldGroup(fields, (*group.path, name), objects, group.instructions)
+    return group._replace(fields=fields, path=(*group.path, name), examples=objects)
 
 
 def _object_finding(shape: Object, findings: dict[str, Finding]) -> Finding:
@@ -169,16 +169,11 @@ class RecordListFinder:
 def _anchor_of(shape: Object) -> Field | None:
     """The first text field: a required one if there is any, and a quote if there is any."""
     texts = [
-        field for field in fields_of(shape) if strings_of(field.node) and not _is_parsed(field)
+        field
+        for field in fields_of(shape)
+        if strings_of(field.node) and not (is_parsed(field.node) or kinds_of(field))
     ]
     return min(texts, key=lambda f: (f.is_optional, not is_quote(f.node)), default=None)
-
-
-def _is_parsed(field: Field) -> bool:
-    """Whether a string has a format, as a date has, and so is no copy of the text's words."""
-    atoms = (atom for atoms in alternatives_of(field.node) for atom in atoms)
-    has_format = bool(kinds_of(field)) or any("format" in atom for atom in atoms)
-    return has_format and not is_quote(field.node)
 
 
 def _find_list(records: _RecordList, place: Place) -> Task[Finding | None]:
@@ -192,10 +187,9 @@ def _find_list(records: _RecordList, place: Place) -> Task[Finding | None]:
             return None
     anchors: list[Probed] = []
     start, end = place.bounds
-    while (
-        found := (yield from next_mention(place.asking(goal, begun), source, (start, end)))
-    ).spans:
-        if found.chance < _LEAST_LIKELY_ITEM:
+    while True:
+        (found,) = yield from probed([place.asking(goal, begun)], source, (start, end))
+        if not found.spans or found.chance < _LEAST_LIKELY_ITEM:
             break
         anchors.append(found)
         start = found.spans[0][1]

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from tokenrail.errors import RequestError
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.quotes.source import MOST_MENTIONS
+from tokenrail.grammar.schema.nodes import Node
+from tokenrail.grammar.schema.options import alternatives_of
 from tokenrail.grammar.schema.text_fields import is_quote, strings_of
 from tokenrail.models.probes import likelihood, string_in
 from tokenrail.tasks.driver import Task
@@ -55,9 +57,10 @@ def probed(queries: list[Query], source: Source, window: Span) -> Task[list[Prob
     return found
 
 
-def next_mention(query: Query, source: Source, window: Span) -> Task[Probed]:
-    (found,) = yield from probed([query], source, window)
-    return found
+def is_parsed(node: Node) -> bool:
+    """Whether a string has a format, as a date has, and so is no copy of the text's words."""
+    atoms = (atom for atoms in alternatives_of(node) for atom in atoms)
+    return not is_quote(node) and any("format" in atom for atom in atoms)
 
 
 def is_copied(shown: Iterable[tuple[str, Any]]) -> bool | None:

@@ -37,7 +37,7 @@ def which_label(
     """
     values, names = [option.value for option in options], _names_of(options)
     shown = [f"Text: {text}\nLabel: {names[values.index(value)]}" for text, value in examples]
-    listing, noun = _paragraphs(_listed(options, names), *shown), _as_words(field)
+    listing, noun = _paragraphs(_listed(options, names), *shown), as_words(field)
     # Left to begin by itself, a small model writes a sentence and no label.
     ask, beginning = f"Which {noun} fits this text best?", f'The {noun} that fits best is "'
 
@@ -86,7 +86,7 @@ def field_value(prompt_about: Callable[[str], str], field: str, values: Sequence
 def _names_of(options: Sequence[Option]) -> tuple[str, ...]:
     """How the options are shown: as plain words, unless two would then look the same."""
     values = [option.value for option in options]
-    for spell in (_as_words, _as_text):
+    for spell in (as_words, _as_text):
         names = tuple(map(spell, values))
         if len(set(names)) == len(names) and all(name and name == name.strip() for name in names):
             return names
@@ -106,7 +106,7 @@ def _stems(names: Sequence[str]) -> tuple[str, ...]:
     )
 
 
-def _as_words(value: Any) -> str:
+def as_words(value: Any) -> str:
     if value is None:
         return "none of these"
     text = _as_text(value)

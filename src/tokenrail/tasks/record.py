@@ -8,6 +8,7 @@ from typing import Any
 from tokenrail.convert.subschemas import REFERENCES, subschemas
 from tokenrail.errors import PromptTooLong, TokenrailError
 from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.schema.field_list import description_of
 from tokenrail.grammar.schema.text_fields import list_shape, may_be, record_shape
 from tokenrail.tasks.driver import Task, together
 from tokenrail.tasks.extract_choices import Choices
@@ -55,7 +56,8 @@ class RecordReader:
         self._prompt, self._choices = prompt, choices
         self._is_object = record_shape(root_of(schema)) is not None
         fields = [field for field in top_fields(schema) if field.name not in choices.names]
-        self._finders = Finders(FieldGroup(fields, (), prompt.examples, instructions))
+        said = "\n\n".join(filter(None, [description_of(root_of(schema)), instructions]))
+        self._finders = Finders(FieldGroup(fields, (), prompt.examples, said or None))
         # One window of a text need not have what the whole record requires.
         self._asked_schema = loosened(schema, {field.name for field in fields})
 

@@ -22,8 +22,8 @@ class Probe:
     field: str
     # A quote is given up once it is less likely than this.
     least_likely: float
-    # The keys that lead from the record's top to the field's object, through any lists. A field
-    # that is a list stands for one of its items, and a record that is a list has the field "".
+    # The keys that lead from the record's top to the field's object, through any lists. Of a
+    # list, the first item is written. A record that is a list has the field "".
     within: tuple[str, ...] = ()
 
 
@@ -51,6 +51,35 @@ class Scoring:
 
 
 @dataclass(frozen=True)
+class Marking:
+    """The goal of copying the query's source, with a label on each mention in it.
+
+    The output's `value` is a list of `Mark`, or None if the model could not finish the copy.
+    """
+
+    labels: tuple[str, ...]
+    # Whether each word that has a capital within a sentence must be in a mark.
+    marks_names: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.labels or any(not each or set(each) & set("()[]") for each in self.labels):
+            raise RequestError("A marking needs labels, and none may be empty or have a bracket.")
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A mention's place in the source and its label, with their chances if the model gives any."""
+
+    start: int
+    end: int
+    label: str
+    # That a mark opens here, that it then has just these words, and that it has this label.
+    opening: float | None = None
+    extent: float | None = None
+    share: float | None = None
+
+
+@dataclass(frozen=True)
 class Query:
     """What a model is asked: a prompt, what the answer must obey, and how it is sampled."""
 
@@ -69,7 +98,7 @@ class Query:
     # text, one to a line, and the prompt stays cached for the task's next queries.
     is_from_task: bool = False
     # What to do in place of writing a whole answer, and the answer's text up to that place.
-    goal: Probe | Scoring | None = None
+    goal: Probe | Scoring | Marking | None = None
     beginning: str = ""
     # A prompt that leaves fewer tokens of the context than this is refused as too long.
     least_room: int = 0

@@ -38,19 +38,15 @@ def list_shape(node: Node) -> Array | None:
 
 
 def node_at(root: Node, keys: Iterable[str]) -> Node | None:
-    """The node that some keys lead to. Each list on the way stands for its items."""
-    node = _item_or_self(root)
+    """The node that some keys lead to, through the items of any lists on the way."""
+    node = root
     for key in keys:
-        shape = only_shape(node, Object)
+        shape = only_shape(array.rest if (array := list_shape(node)) else node, Object)
         if shape and key in shape.indices:
-            node = _item_or_self(shape.node(shape.indices[key]))
+            node = shape.node(shape.indices[key])
         elif key:
             return None
     return node
-
-
-def _item_or_self(node: Node) -> Node:
-    return array.rest if (array := list_shape(node)) else node
 
 
 def strings_of(node: Node) -> list[String]:
@@ -65,12 +61,12 @@ def is_quote(node: Node) -> bool:
     return bool(strings := strings_of(node)) and all(shape.is_quote for shape in strings)
 
 
-def string_after_space(node: Node) -> Symbol | None:
-    """A space and then one of the node's strings, or None if it has none."""
+def string_after(opening: str, node: Node) -> Symbol | None:
+    """`opening` and then one of the node's strings, or None if it has none."""
     strings = node.of_type("string")
     if not strings.example():
         return None
-    return frames.value(strings, layout("spaced"), terms.literal(" "))
+    return frames.value(strings, layout("spaced"), terms.literal(opening))
 
 
 def _is_null(shape: Shape) -> bool:

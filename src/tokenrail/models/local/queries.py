@@ -10,9 +10,11 @@ from tokenrail.errors import MustReason, RequestError
 from tokenrail.grammar.reply import Reply
 from tokenrail.models.base import Answer
 from tokenrail.models.local.labels import label_trie, score_labels
+from tokenrail.models.local.marking import mark
 from tokenrail.models.local.probes import probe_request
 from tokenrail.models.local.requests import ChatOptions, RequestBuilder
 from tokenrail.models.local.rounds import RoundsQuery
+from tokenrail.models.marking import MarkedCopy
 from tokenrail.types.query import Probe, Query, Scoring
 
 # A query as requests for the engine, or its answer if it needs no pass of the model.
@@ -36,10 +38,13 @@ class QueryCompiler:
             self._require_room(query)
         if isinstance(query.goal, Scoring):
             return self._scoring(query, query.goal)
-        if isinstance(query.goal, Probe):
+        if query.goal:
             beginning = f" {query.beginning}" if self._is_plain_text(query) else query.beginning
             prompt = self._up_to_answer(query)
-            return probe_request(self._builder, query, query.goal, prompt, beginning)
+            if isinstance(query.goal, Probe):
+                return probe_request(self._builder, query, query.goal, prompt, beginning)
+            rounds = mark(self._builder, MarkedCopy(query, query.goal), prompt, beginning)
+            return RoundsQuery(prompt, next(rounds), rounds)
         if query.beginning:
             raise RequestError("A query with a beginning needs a goal. Continue a message instead.")
         return self._whole_answer(query)

@@ -12,8 +12,10 @@ from tokenrail.cursor.outline import Outline
 from tokenrail.cursor.parse import Parse
 from tokenrail.errors import MustReason, RequestError
 from tokenrail.grammar.recognizer import recognizer_of
+from tokenrail.models.marking import MarkedCopy
 from tokenrail.models.probes import ProbedField
 from tokenrail.models.remote.bodies import body_of
+from tokenrail.models.remote.confidence import masked_logprobs
 from tokenrail.models.remote.connection import Connection
 from tokenrail.models.remote.dialects import FREE, Dialect, Form
 from tokenrail.models.remote.judge import Question
@@ -24,13 +26,14 @@ from tokenrail.models.remote.schemas import WRAPPER_KEY
 from tokenrail.models.remote.text_model import OnText, TextModel, is_continued
 from tokenrail.models.remote.written import Token, Written
 from tokenrail.types.constraints import JsonSchema
-from tokenrail.types.query import Probe
+from tokenrail.types.query import Marking, Probe, Query
 from tokenrail.types.results import Output
 
 # Most probes end within this many tokens. One that is still likely then gets the whole budget.
 _FIRST_PROBE_TOKENS = 16
 # tokenrail's plugin for vLLM ends a string in time, so a budget's last tokens are not the model's.
 _CLOSING_TOKENS = 3
+_SOME_CONTEXT = 8192
 
 
 class CompatibleModel(TextModel):
@@ -86,9 +89,7 @@ class CompatibleModel(TextModel):
 
     def _probe(self, question: Question, goal: Probe) -> Output[Any]:
         """Have the server continue the record's beginning, under a grammar of that one string."""
-        query = question.query
-        if (query.chat_template_kwargs or {}).get("enable_thinking") is not False:
-            raise MustReason("The model may reason first, so no field can be probed.")
+        query = _without_reasoning(question.query)
         field = ProbedField(query, goal)
         if field.recognizer is None:
             return Output("", [], "stop", logprobs=[])
@@ -118,6 +119,27 @@ class CompatibleModel(TextModel):
         except RequestError:
             # If the text is at fault, the record's own request will say so.
             return left_open()
+
+    def _mark(self, question: Question, goal: Marking) -> Output[Any]:
+        """Have the server continue the beginning, under the grammar of the marked copy."""
+        copy = MarkedCopy(_without_reasoning(question.query), goal)
+        grammar = self._dialect.grammar_form(copy.recognizer.symbol)
+        if grammar is None:
+            return copy.output("", [])
+        # The grammar ends the copy. A server refuses a budget that its context could not hold.
+        most = min(copy.sampling.max_tokens or 0, (self.abilities.context or _SOME_CONTEXT) // 4)
+        written = self._ask(_begun(question, most), lambda: [grammar], self._dialect.top_logprobs)
+        tokens = written.tokens_of_text()
+        entries = list(masked_logprobs(copy.recognizer.start, tokens))
+        is_known = len(entries) == len(tokens) and not any(math.isnan(e.logprob) for e in entries)
+        pairs = zip((token.data for token in tokens), entries, strict=False)
+        return copy.output(written.text, list(pairs) if is_known else [])
+
+
+def _without_reasoning(query: Query) -> Query:
+    if (query.chat_template_kwargs or {}).get("enable_thinking") is not False:
+        raise MustReason("The model may reason first, so no answer of its can be begun for it.")
+    return query
 
 
 def _begun(question: Question, max_tokens: int | None) -> Question:

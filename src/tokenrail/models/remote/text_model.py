@@ -16,7 +16,7 @@ from tokenrail.models.remote.threaded import ThreadedModel
 from tokenrail.models.remote.written import UNKNOWN_ID, Call, Token, Written, usable_logprob
 from tokenrail.pacing import checkpoint
 from tokenrail.types.constraints import JsonSchema
-from tokenrail.types.query import Probe, Query, Scoring
+from tokenrail.types.query import Marking, Probe, Query, Scoring
 from tokenrail.types.results import CallPiece, Output, Piece, Result
 from tokenrail.types.sampling import SamplingParams
 from tokenrail.types.tools import ToolCall
@@ -84,6 +84,8 @@ class TextModel(ThreadedModel):
         stream, goal = _TextStream(on_piece), question.query.goal
         if isinstance(goal, Probe):
             output = self._probe(question, goal)
+        elif isinstance(goal, Marking):
+            output = self._mark(question, goal)
         elif isinstance(goal, Scoring):
             choice = LabelChoice(question.query, goal)
             output = choice.scores(*self._write_until_valid(choice.question, stream))
@@ -112,6 +114,9 @@ class TextModel(ThreadedModel):
 
     def _probe(self, question: Question, goal: Probe) -> Output[Any]:
         raise Unsupported(f"The model {self.config.model!r} cannot be probed. Give no goal.")
+
+    def _mark(self, question: Question, goal: Marking) -> Output[Any]:
+        raise Unsupported(f"The model {self.config.model!r} cannot mark a text. Give no goal.")
 
     def _refuse_other_options(self, params: SamplingParams) -> None:
         honoured = self.sampling_options | _OWN_OPTIONS

@@ -27,7 +27,7 @@ from tokenrail.types.constraints import (
     Regex,
     StructuralTag,
 )
-from tokenrail.types.query import Query, Scoring
+from tokenrail.types.query import Mark, Marking, Query, Scoring
 from tokenrail.types.results import Output, Piece, Result
 from tokenrail.types.sampling import SamplingParams
 
@@ -125,6 +125,8 @@ def result_from_json(query: Query, data: Any) -> Result[Any]:
     for output in result.outputs:
         if isinstance(query.goal, Scoring) and not output.error:
             output.value = _adapter(list[float], "ignore").validate_python(output.value)
+        elif isinstance(query.goal, Marking) and output.value is not None:
+            output.value = _adapter(list[Mark], "ignore").validate_python(output.value)
     return result
 
 

@@ -1,0 +1,150 @@
+"""Lists of strings: on a real model, and on one whose beliefs the test sets."""
+
+import json
+import re
+from typing import Annotated
+
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import model_that_answers
+from tokenrail import LLM, Quote
+from tokenrail.grammar.quotes import Source
+from tokenrail.models.marking import Copy, MarkedCopy
+from tokenrail.tasks.mention_kinds import kind_of
+from tokenrail.types.query import Marking, Query
+
+
+class Names(pydantic.BaseModel):
+    people: list[Quote] = pydantic.Field([], description="Name of a person")
+    cities: list[Quote] = pydantic.Field([], description="Name of a city")
+
+
+def test_a_small_model_fills_only_the_right_lists(smol):
+    text = "Last year Maria Lopez moved from Madrid to Paris, and she still likes Paris."
+    full, empty = smol.extract([text, "the printer is out of paper again"], Names)
+    assert full.value == Names(people=["Maria Lopez"], cities=["Madrid", "Paris"])
+    assert full.fields["/cities/1"].spans == ((43, 48), (70, 75))
+    assert smol.tokenizer.decode(full.token_ids, skip_special_tokens=True) == full.text
+    assert empty.value == Names() and 0 < empty.fields["/people"].confidence <= 1
+
+
+def marker(tokenizer, kinds, first_items=()):
+    """It marks the words that `kinds` has, calls each its kind, and gives these first items."""
+
+    def marked(text):
+        return re.sub("|".join(kinds), lambda found: f"[{found[0]}]({kinds[found[0]]})", text)
+
+    def answers(prompt):
+        return {json.dumps(dict([pair])): 1.0 for pair in dict(first_items).items()} | {
+            f'"{words}" is the name of{kind_of(kind)}': 1.0 for words, kind in kinds.items()
+        }
+
+    def decode(ids):
+        """A marking's answer begins with its own prompt, which is moved before it."""
+        prompt, _, done = tokenizer.decode(ids).rpartition("assistant\n")
+        begun, found, copied = done.rpartition("\nMarked:\n")
+        return f"{begun}\0assistant\n{copied}" if found else f"{prompt}assistant\n{done}"
+
+    def all_answers(prompt):
+        if prompt.endswith("\0"):
+            return {marked(prompt[:-1].rpartition("Text: ")[2]): 1.0}
+        return answers(prompt)
+
+    reader = type("Reader", (), {"__len__": lambda _: len(tokenizer)})()
+    reader.encode, reader.decode = tokenizer.encode, decode
+    model = model_that_answers(all_answers, reader)
+    return LLM(model, tokenizer=tokenizer, backend="pytorch")
+
+
+KINDS = {"Ana Ruiz": "people", "Oslo": "cities", "Lima": "cities", "May": "other"}
+
+
+def test_fields_compete_and_nothing_is_repeated(tokenizer):
+    text = "so Ana\nRuiz left Oslo for [Lima] in May, and then came back to Oslo"
+    llm = marker(tokenizer, {"Ana\nRuiz": "people"} | KINDS)
+    (output,) = llm.extract(
+        text, Names, examples=[("to Oslo, Lima, Oslo, Lima", {"cities": ["Oslo", "Lima"]})]
+    )
+    assert output.value == Names(people=["Ana Ruiz"], cities=["Oslo", "Lima"])
+    assert [text[slice(*span)] for span in output.fields["/cities/0"].spans] == ["Oslo", "Oslo"]
+    assert text[slice(*output.fields["/people/0"].span)] == "Ana\nRuiz"
+
+
+def test_an_items_rules_and_the_lists_bounds_hold(tokenizer):
+    item = pydantic.Field(pattern="^[LO]")
+    record = pydantic.create_model(
+        "Few",
+        cities=(pydantic.conlist(Quote, max_length=1), ...),
+        people=(list[Annotated[Quote, item]] | None, None),
+    )
+    examples = [("to Oslo, Oslo, Oslo, Oslo, Olav", {"cities": ["Oslo"], "people": ["Olav"]})]
+    (output,) = marker(tokenizer, KINDS).extract(
+        "so Ana Ruiz saw Oslo and Lima", record, examples=examples
+    )
+    assert output.value.people is None and len(output.value.cities) == 1
+
+
+def test_a_list_in_the_models_own_words_is_left_to_it(tokenizer):
+    record = pydantic.create_model("Tags", tags=(list[str], ...))
+    llm = marker(tokenizer, KINDS, {"tags": ["travel", "winter"]})
+    assert llm.extract("we went to Oslo", record)[0].value.tags == ["travel", "winter"]
+
+
+def test_a_list_of_sentences_is_written_or_empty(tokenizer):
+    record = pydantic.create_model("Proof", evidence=(list[Quote], ...), claims=(list[Quote], ...))
+    llm = marker(tokenizer, KINDS, {"evidence": ["we went to Oslo"], "claims": []})
+    value = llm.extract("we went to Oslo", record)[0].value
+    assert (value.evidence, value.claims) == (["we went to Oslo"], [])
+
+
+def test_a_context_too_small_for_marking_still_gives_a_record(tiny_folder):
+    (output,) = LLM(tiny_folder, max_seq_len=160).extract("so Ana saw Oslo", Names, max_tokens=30)
+    assert output.valid
+
+
+PIECES = ["Oslo", "the", "[", "](x)", ")", '"', "\\", " ", " ", "\n", "北京", "4", "\x08", "é"]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.randoms())
+def test_marks_come_back_as_the_spans_that_were_marked(text, random):
+    text = f"a {text}"
+    units = Source.of(text).units()
+    starts = [at for at, (start, _) in enumerate(units) if text[start].isalnum()]
+    first = random.choice(starts)
+    span = units[first][0], units[random.randrange(first, len(units))][1]
+    copy = MarkedCopy(Query("", source=text), Marking(("a b", "c")))
+    (mark,) = copy.output(Copy(text).marked([(span, "a b")]), []).value
+    assert ((mark.start, mark.end), mark.label) == (span, "a b")
+    assert copy.output(Copy(text).marked() + " more", []).value is None
+
+
+def test_a_name_must_be_marked_whole_even_in_the_longest_passage():
+    text = "we met at the Red Cross. " * 64
+    copy = MarkedCopy(Query("", source=text), Marking(("x",), marks_names=True))
+    for written, is_allowed in [
+        ("the [Red Cross](x)", True),
+        ("the Red Cross", False),
+        ("[the Red Cross](x)", False),
+        ("the [Red](x) [Cross](x)", False),
+    ]:
+        marked = text.replace("the Red Cross", written).strip()
+        assert (copy.output(marked, []).value is not None) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("label", "kind"),
+    [
+        ("companies", " a company"),
+        ("people", " a person"),
+        ("address", " an address"),
+        ("university", " a university"),
+        ("author names", " an author"),
+        ("virus", " a virus"),
+    ],
+)
+def test_a_label_becomes_a_kind(label, kind):
+    assert kind_of(label) == kind
