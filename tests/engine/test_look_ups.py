@@ -1,5 +1,6 @@
 """Look-ups and overlap change no output, and a warm step needs neither a helper nor an upload."""
 
+import collections
 import dataclasses
 import gc
 import itertools
@@ -78,6 +79,18 @@ def test_a_warm_request_takes_the_slow_way_only_to_begin_and_end(llm, overlaps, 
     monkeypatch.setattr(masks.MaskTable, "_write", None)
     assert llm.generate("Text:", **options)[0].outputs[0] == cold and cold.valid
     assert len(commits) <= 3 and llm._engine.passes - passes > 8
+
+
+def test_only_the_latest_constraints_with_one_output_keep_their_tables(llm, monkeypatch):
+    monkeypatch.setattr(states, "_MOST_ON_TRIAL", 2)
+    monkeypatch.setattr(states, "_on_trial", collections.deque())
+    tables = []
+    for number, uses in enumerate([2, 1, 1, 1]):
+        before = set(states._tables.values())
+        for _ in range(uses):
+            llm.generate("Text:", constraint=Regex(f"[u-w]{{2}}{number}"))
+        tables += set(states._tables.values()) - before
+    assert [bool(table.size) for table in tables] == [True, False, True, True]
 
 
 def test_a_finished_request_needs_no_collector_to_free_its_constraint(llm):

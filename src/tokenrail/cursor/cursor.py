@@ -370,8 +370,8 @@ class Cursor:
         return self._parse.state
 
     @property
-    def known_steps(self) -> dict[int, Step | None]:
-        return self._parse.table.steps
+    def table(self) -> StateTable:
+        return self._parse.table
 
     @property
     def takes_steps(self) -> bool:

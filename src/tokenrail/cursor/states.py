@@ -7,6 +7,7 @@ Python's collector takes time for each container that stays alive, so a state is
 and the entries' keys are numbers.
 """
 
+import collections
 import functools
 import itertools
 import weakref
@@ -29,6 +30,8 @@ ENTRY_BYTES = 150
 _KEPT_CLOSURES = 1024
 # A mask waits while tables are emptied, so only a few are at a time.
 _FREED_SHARE = 1 / 16
+# So many tables that have served just one finished output wait for a second.
+_MOST_ON_TRIAL = 16
 # States are numbered this far apart: more than any token, and odd so that the keys spread well.
 _NUMBER_STRIDE = 2_654_435_761
 
@@ -98,14 +101,26 @@ class StateTable:
         # By a state's number plus a token. A step is None if it depends on the text.
         self.transitions: dict[int, ParserState] = {}
         self.steps: dict[int, Step | None] = {}
-        self.size = self.last_used = 0
+        self.size = self.last_used = self._outputs = 0
         self.closures = _KeptClosures(recognizer.start.closures)
         self._start = recognizer.start
         _tables[id(self)] = self
 
     def start(self) -> ParserState:
-        self.last_used = next(_clock)
+        self.last_used, self._outputs = next(_clock), self._outputs + 1
         return self.state_of(self._start, bytearray())
+
+    def note_output_ended(self) -> None:
+        """If that was its only one, put it on trial, and empty the table whose trial that ends.
+
+        Where each request has its own constraint, memory is then freed as evenly as it is taken,
+        and the collector runs less often.
+        """
+        if self._outputs == 1:
+            _on_trial.append(weakref.ref(self))
+            oldest = _on_trial.popleft()() if len(_on_trial) > _MOST_ON_TRIAL else None
+            if oldest and oldest._outputs == 1:
+                oldest.clear()
 
     def state_of(self, position: Position, text: bytearray) -> ParserState:
         """The one state for `position`, which `text` has led to."""
@@ -154,6 +169,7 @@ class StateTable:
 
 
 _tables: "weakref.WeakValueDictionary[int, StateTable]" = weakref.WeakValueDictionary()
+_on_trial: "collections.deque[weakref.ref[StateTable]]" = collections.deque()
 _clock = itertools.count(1)
 _numbers = itertools.count(0, _NUMBER_STRIDE)
 # At least the size of all live tables. Those that have died since the last count are still in it.

@@ -31,7 +31,7 @@ class LookUps:
     def __init__(self, draft: Draft) -> None:
         self._draft, self._row, self._room = draft, draft.rows[0], draft.room
         self._state = cursor.state if (cursor := draft.sequence.cursor) else None
-        self._known = cursor.known_steps if cursor else {}
+        self._known = cursor.table.steps if cursor else {}
         # Since the last `write_back`: the steps, and the three figures of each one's draw.
         self._steps: list[Step] = []
         self._figures: list[float] = []

@@ -63,6 +63,8 @@ class Sample:
             if draft.rows:
                 self.draft, self.look_ups = draft, LookUps(draft) if draft.may_look_up else None
                 return
+        if sequence.cursor:
+            sequence.cursor.table.note_output_ended()
         self._send_output()
 
     def catch_up(self) -> None:
