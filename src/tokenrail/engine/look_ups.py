@@ -83,10 +83,16 @@ class LookUps:
         sequence.spell(
             tokens, self._steps, map(chance_and_kept, figures[::3], figures[1::3], figures[2::3])
         )
-        # A cursor that has just learnt the step is at its end already.
-        if (cursor := sequence.cursor) and self._state and len(cursor.tokens) < sequence.length:
-            cursor.skip_to(self._state, tokens)
         self._steps, self._figures = [], []
+        self.move_cursor()
+
+    def move_cursor(self) -> None:
+        """Bring the cursor alone up to the tokens, which is all that a mask or a new step needs."""
+        sequence = self._draft.sequence
+        if (cursor := sequence.cursor) and self._state:
+            read = len(sequence.request.prompt) + len(cursor.tokens)
+            if tokens := sequence.tokens[read:]:
+                cursor.skip_to(self._state, tokens)
 
     def learn(self) -> bool:
         """After `Draft.read`: work out the drawn token's step, and take it if it can be shared.
@@ -99,13 +105,13 @@ class LookUps:
         place = draft.last_place
         if place.token is None or place.chance is None:
             return False
+        self.move_cursor()
+        length = len(cursor.tokens)
         cursor.learn_step(place.token)
         # That may have compiled a part of the schema that needs a validator.
         progress = self.take(place.token, *place.figures) if cursor.takes_steps else UNKNOWN
         if progress is UNKNOWN:
-            cursor.rollback(len(cursor.tokens) - draft.sequence.length)
-            return False
-        self.write_back()
-        if progress is GOING_ON:
+            cursor.rollback(len(cursor.tokens) - length)
+        elif progress is GOING_ON:
             place.token = place.chance = None
         return progress is GOING_ON

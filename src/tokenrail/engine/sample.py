@@ -49,9 +49,9 @@ class Sample:
         elif request.max_tokens <= 0 and not sequence.cursor:
             sequence.finish_reason = "length"
         draft, self.has_news = self.draft, False
-        self._write_back()
         if self.look_ups and self.look_ups.learn():
             return self._stream()
+        self._write_back()
         self.draft = self.look_ups = None
         while True:
             if draft:
@@ -74,7 +74,6 @@ class Sample:
             self.advance()
         elif self.has_news:
             self.has_news = False
-            self._write_back()
             self._stream()
 
     def _write_back(self) -> None:
@@ -82,8 +81,10 @@ class Sample:
             self.look_ups.write_back()
 
     def _stream(self) -> None:
-        if self._streamer and (piece := self._streamer.next_piece()):
-            self.submission.send(piece)
+        if self._streamer:
+            self._write_back()
+            if piece := self._streamer.next_piece():
+                self.submission.send(piece)
 
     def _send_output(self) -> None:
         streamer = self._streamer or Streamer(self.sequence, self.index)
@@ -94,11 +95,13 @@ class Sample:
         assert self.draft
         # A guess takes the cursor past the output's end, where a stream needs it.
         self.catch_up()
-        self._write_back()
         guess, self.guess = self.guess, None
         if guess is not None:
+            self._write_back()
             self.look_ups = None
             self.draft.add_guess(guess)
+        elif self.look_ups:
+            self.look_ups.move_cursor()
         self.draft.fill_last_mask()
 
     def fail(self, error: str) -> None:
