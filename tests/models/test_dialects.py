@@ -230,6 +230,24 @@ def test_an_engine_is_probed_for_each_field(served, owner):
     assert continued == [True] * (3 if owner == "vllm" else 2)
 
 
+@pytest.mark.parametrize("has_logprobs", [True, False])
+@pytest.mark.parametrize("owner", ["llamacpp", "vllm"])
+def test_an_engine_marks_a_lists_items(served, owner, has_logprobs):
+    marked = "fly to [New York](cities) in [May](other)"
+    pieces = ["fly to", " [", "New York", "](", "cities", ") in", " [", "May", "](", "other", ")"]
+    server, llm = served(
+        [completion(marked, [(p, -0.01) for p in pieces] if has_logprobs else None)], owner
+    )
+    record = pydantic.create_model("R", cities=(list[tokenrail.Quote], ...))
+    examples = [("to Oslo", {"cities": ["Oslo"]})]
+    (output,) = llm.extract("fly to New York in May", record, examples=examples)
+    assert output.value.cities == ["New York"] and output.fields["/cities/0"].span == (7, 15)
+    assert (output.fields["/cities/0"].confidence is not None) == has_logprobs
+    (body,) = server.bodies
+    grammar = body.get("grammar") or body["structured_outputs"]["grammar"]
+    assert derives(grammar, marked) and not derives(grammar, "fly to [New York](cities) in May")
+
+
 def test_an_engine_that_cannot_be_probed_writes_the_whole_record(served):
     server, llm = served(['{"city": "New York", "airline": null}'], "llamacpp")
     assert llm.extract("Fly to New York today", Trip)[0].value == Trip(city="New York")

@@ -38,6 +38,10 @@ class Trip(pydantic.BaseModel):
     price: decimal.Decimal = pydantic.Field(max_digits=3, decimal_places=1)
 
 
+class Places(pydantic.BaseModel):
+    cities: list[tokenrail.Quote]
+
+
 class Mood(enum.Enum):
     GLAD = "glad"
     SAD = "sad"
@@ -92,6 +96,9 @@ BEGUN = [*ASK, {"role": "assistant", "content": "Here: [tr"}]
 PROGRAMS = {
     "extract": lambda llm: llm.extract(TEXTS, Trip, max_tokens=80),
     "sampled": lambda llm: llm.extract(TEXTS[0], Trip, max_tokens=80, temperature=1, seed=3),
+    "lists": lambda llm: llm.extract(
+        "Go to Oslo", Places, examples=[("A Rome, Rome, Rome, Rome", {"cities": ["Rome"]})]
+    ),
     "decide": lambda llm: llm.extract(TEXTS[:2], Mood),
     "classify": lambda llm: llm.classify([ASK, "It is "], Mood, calibrate=True),
     "score": lambda llm: llm.score("It is", [" glad", " sad"]),

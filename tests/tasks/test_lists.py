@@ -13,8 +13,8 @@ from tests.support import model_that_answers
 from tokenrail import LLM, Quote
 from tokenrail.grammar.quotes import Source
 from tokenrail.models.marking import Copy, MarkedCopy
-from tokenrail.tasks.mention_kinds import kind_of
-from tokenrail.types.query import Marking, Query
+from tokenrail.tasks.mention_kinds import chances_of, kind_of
+from tokenrail.types.query import Mark, Marking, Query
 
 
 class Names(pydantic.BaseModel):
@@ -133,6 +133,28 @@ def test_a_name_must_be_marked_whole_even_in_the_longest_passage():
     ]:
         marked = text.replace("the Red Cross", written).strip()
         assert (copy.output(marked, []).value is not None) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("Dear all,\nPlease send it to\nLima. It is late.", ["Lima"]),
+        (
+            "Amnesty International wrote to us. The Times did not.",
+            ["Amnesty", "International", "Times"],
+        ),
+        ("TEA AND CAKE", []),
+    ],
+)
+def test_a_capital_shows_a_name_unless_a_common_word_opens_a_sentence(text, names):
+    copy = Copy(text)
+    assert [copy.words[index] for index in sorted(copy.names)] == names
+
+
+def test_a_mark_that_the_model_calls_other_goes_by_its_kind():
+    mark = Mark(0, 7, "other", opening=0.9, extent=0.8, share=0.999)
+    (fitting,), (unfitting,) = (chances_of(mark, "Toronto", ["cities"], [fit]) for fit in (3, -9))
+    assert fitting > 0.5 and unfitting < 0.1
 
 
 @pytest.mark.parametrize(

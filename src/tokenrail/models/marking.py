@@ -34,7 +34,16 @@ _MARK = re.compile(r"( ?)\[([^\]]*)\]\(([^)]*)\)")
 _ENDS_A_SENTENCE = frozenset(".!?…")
 # Capitals say nothing in a text that has fewer words in lower case than this for each.
 _LEAST_LOWER_CASE = 0.1
-_SHORT_WORD = 4
+# Words that often open a sentence, and name nothing. Any other there may be a name.
+_OPENERS = """
+    the an this that these those some any each every all both many most other another such no not
+    he she it we you they his her its our your their my there here who what which when where why how
+    in on at to by for of from with without as about after before during since until under over
+    between among into through within despite like unlike and but or so if because although while
+    however also then now today yesterday tomorrow later last next first finally meanwhile thus
+    is are was were do does did has have had can could will would should please dear hi hello thanks
+    one two three following according der die das ein eine im am le la les un une el los las en il
+"""
 
 
 class Copy:
@@ -62,19 +71,13 @@ class Copy:
 
     @cached_property
     def names(self) -> set[int]:
-        """The indices of the words that their capitals show to be names, or parts of names."""
+        """The indices of the words whose capitals show that they may be in names."""
         words, gaps = self.words, self.gaps
         capitals = {at for at, word in enumerate(words) if word[0].isupper() and len(word) > 1}
         if sum(word[0].islower() for word in words) < _LEAST_LOWER_CASE * len(capitals):
             return set()
-        firsts = {
-            at
-            for at in capitals
-            if not at or words[at - 1] in _ENDS_A_SENTENCE or gaps[at - 1] == "\n"
-        }
-        # A sentence's first word has a capital anyway, but few long ones stand just before a name.
-        leading = {at for at in firsts if at + 1 in capitals and len(words[at]) > _SHORT_WORD}
-        return capitals - (firsts - leading)
+        firsts = {at for at in capitals if not at or _ends_a_sentence(words[at - 1], gaps[at - 1])}
+        return capitals - {at for at in firsts if words[at].lower() in _OPENERS.split()}
 
 
 class MarkedCopy:
@@ -148,6 +151,11 @@ class MarkedCopy:
                 )
             marks.append(mark)
         return Output(text, [], "stop", value=marks)
+
+
+def _ends_a_sentence(word: str, gap: str) -> bool:
+    """A line that ends with a word in lower case is taken to be wrapped."""
+    return word in _ENDS_A_SENTENCE or (gap == "\n" and not word.islower())
 
 
 def _is_unspaced(copy: Copy) -> bool:

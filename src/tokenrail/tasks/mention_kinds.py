@@ -17,7 +17,8 @@ NO_CONTEXT = f"We talked about {NOTHING}."
 _PLURALS = [("people$", "person"), ("ies$", "y"), ("(ss|x|ch|sh)es$", r"\1"), ("(?<![sui])s$", "")]
 # The power to which that liking is divided out, and the weight of the mark's own label.
 _CORRECTION, _LABEL_WEIGHT = 0.6, 0.5
-_LEAST_FIT, _BEST_FIT = -4.0, 3.0
+# A type that fits only as well as `_FIT_OF_NONE` is as likely as none at all.
+_LEAST_FIT, _FIT_OF_NONE, _BEST_FIT = -7.0, -2.0, 3.0
 _TINY = 1e-4
 
 
@@ -54,6 +55,7 @@ def chances_of(
     rest = max(1 - mark.share, _TINY)
     votes = [mark.share if label == mark.label else rest / len(labels) for label in labels]
     if fits:
+        # A small model calls most marks "other", so that label counts against no type.
         weights = [
             math.exp(f - max(fits)) * v**_LABEL_WEIGHT for f, v in zip(fits, votes, strict=True)
         ]
@@ -64,16 +66,16 @@ def chances_of(
     if not shares[best]:
         return shares
     agreed = mark.opening * mark.extent * mark.share if labels[best] == mark.label else 0.0
+    fit = min(max(fits[best], _LEAST_FIT), _BEST_FIT) if fits else 0.0
     # A logistic regression, fitted to SmolLM2-360M's marks on training rows of five kinds of text.
     odds = (
-        -4.2
-        + 0.55 * min(max(fits[best] if fits else 0.0, _LEAST_FIT), _BEST_FIT)
-        + 1.35 * (not words.islower())
-        + 1.5 * shares[best]
+        -4.55
+        + 0.33 * fit
+        + 2.1 * shares[best] / (1 + math.exp(_FIT_OF_NONE - fit))
+        + 1.5 * (any(map(str.isalpha, words)) and not words.islower())
         + 1.2 * mark.extent
-        + 0.8 * mark.opening
-        - 0.4 * math.log(max(1 - agreed, 0.005))
+        + 0.85 * mark.opening
+        - 0.35 * math.log(max(1 - agreed, 0.005))
     )
-    # The model may have called it none of the types.
-    chance = (1.0 if mark.label in labels else rest) / (1 + math.exp(-odds))
+    chance = 1 / (1 + math.exp(-odds))
     return [chance * share / shares[best] for share in shares]

@@ -58,7 +58,7 @@ class Marking:
     """
 
     labels: tuple[str, ...]
-    # Whether each word that has a capital within a sentence must be in a mark.
+    # Whether each word whose capital shows that it may be a name must be in a mark.
     marks_names: bool = False
 
     def __post_init__(self) -> None:
