@@ -1,6 +1,7 @@
 """Nested objects and lists of records, on a model whose beliefs the test sets."""
 
 import json
+from decimal import Decimal
 
 import pydantic
 import pytest
@@ -86,3 +87,20 @@ def test_items_in_the_models_own_words_are_left_to_it(tokenizer):
     answer = {"steps": [{"action": "Boil water"}, {"action": "Pour it"}]}
     (output,) = believer(tokenizer, (json.dumps(answer), 1)).extract("Make tea", record)
     assert output.value.model_dump() == answer
+
+
+@pytest.mark.parametrize("wished", ["14:07", "17-06-2018 14:07"])
+def test_a_quoted_date_is_one_of_the_texts_dates(tokenizer, wished):
+    record = pydantic.create_model("Slip", date=(Quote | None, None))
+    llm = believer(tokenizer, (json.dumps({"date": wished}), 1), ('{"date": "17-06-2018"}', 1e-6))
+    (output,) = llm.extract("Till 4, 17-06-2018 14:07", record)
+    assert (output.value.date, output.fields["/date"].span) == ("17-06-2018", (8, 18))
+
+
+def test_an_items_numbers_come_from_its_own_line(tokenizer):
+    line = pydantic.create_model("Line", name=(Quote, ...), price=(Decimal, ...))
+    record = pydantic.create_model("Bill", items=(list[line], ...))
+    listed = json.dumps({"items": [{"name": "Tea"}, {"name": "Tea"}]})
+    (output,) = believer(tokenizer, (listed, 1)).extract("No. 77\nTea 2\nTea 3\nTotal 5", record)
+    assert [each.price for each in output.value.items] == [2, 3]
+    assert output.fields["/items/1/price"].span == (17, 18)

@@ -15,6 +15,7 @@ from tokenrail.grammar.schema.text_fields import (
     only_shape,
     strings_of,
 )
+from tokenrail.tasks.classify import shares_in
 from tokenrail.tasks.driver import Task, together
 from tokenrail.tasks.findings import (
     Field,
@@ -32,7 +33,7 @@ from tokenrail.tasks.items import Item, list_finding
 from tokenrail.tasks.pointed_fields import kinds_of
 from tokenrail.tasks.probes import PRESENT, Probed, is_copied, is_parsed, probed
 from tokenrail.tasks.splitting import segments
-from tokenrail.types.query import Probe
+from tokenrail.types.query import Probe, Query, Scoring
 from tokenrail.types.results import FieldReport, Span
 
 # It makes the finder of all of an inner object's fields.
@@ -40,7 +41,8 @@ Inner = Callable[[FieldGroup], Finder]
 
 # An item's window reaches at most so many characters past its own line or sentence.
 _REACH = 300
-_LEAST_LIKELY_ITEM = 0.05
+_LEAST_LIKELY_FIRST, _LEAST_LIKELY_ITEM = 0.1, 0.15
+_MORE_OR_END = Scoring(('"}, {"', '"}]'), is_whole_answer=False)
 
 
 def _inner_group(group: FieldGroup, name: str, fields: list[Field]) -> FieldGroup:
@@ -179,22 +181,18 @@ def _anchor_of(shape: Object) -> Field | None:
 def _find_list(records: _RecordList, place: Place) -> Task[Finding | None]:
     source, name = Source.of(place.source), records.anchor.name
     first = place.inside(records.field.name, "[{")
-    goal, begun = Probe(name, _LEAST_LIKELY_ITEM, records.path), first.up_to(name)
+    goal, begun = Probe(name, _LEAST_LIKELY_FIRST, records.path), first.up_to(name)
     if not records.is_copied:
         (own,) = yield from probed([place.asking(goal, begun)], source, place.bounds)
         if not own.spans and own.presence >= PRESENT:
             # The model words its items itself, so they stand nowhere in the text.
             return None
-    anchors: list[Probed] = []
-    start, end = place.bounds
-    while True:
-        (found,) = yield from probed([place.asking(goal, begun)], source, (start, end))
-        if not found.spans or found.chance < _LEAST_LIKELY_ITEM:
-            break
-        anchors.append(found)
-        start = found.spans[0][1]
-        begun += f" {as_json(found.text)}}}, {{{as_json(name)}:"
-    spans = [anchor.spans[0] for anchor in anchors]
+    anchors, absence = yield from _anchors(place.asking(goal, begun), name, source, place)
+    # In a whole list, a model writes an item's numbers better than it scores them alone.
+    first = dataclasses.replace(
+        first, abilities=dataclasses.replace(place.abilities, can_score=False)
+    )
+    windows = _windows(source.text, place.bounds, [anchor.spans[0] for anchor in anchors])
     tasks = [
         records.others.find(
             dataclasses.replace(
@@ -204,10 +202,29 @@ def _find_list(records: _RecordList, place: Place) -> Task[Finding | None]:
                 anchor=anchor.spans[0],
             )
         )
-        for anchor, window in zip(anchors, _windows(source.text, place.bounds, spans), strict=True)
+        for anchor, window in zip(anchors, windows, strict=True)
     ]
-    items = _items(records, anchors, (yield from together(tasks)), source)
-    return list_finding(records.field, list(items), 1 - found.chance, place.is_part)
+    items = _items(records, anchors, windows, (yield from together(tasks)), source)
+    return list_finding(records.field, list(items), absence, place.is_part)
+
+
+def _anchors(
+    query: Query, name: str, source: Source, place: Place
+) -> Task[tuple[list[Probed], float]]:
+    """The words that name each item, each after the last, and the chance that no more follow."""
+    anchors: list[Probed] = []
+    (start, end), goes_on = place.bounds, 1.0
+    while True:
+        (found,) = yield from probed([query], source, (start, end))
+        chance = found.chance * goes_on
+        if not found.spans or chance < (_LEAST_LIKELY_ITEM if anchors else _LEAST_LIKELY_FIRST):
+            return anchors, 1 - chance
+        anchors.append(found._replace(chance=chance))
+        start, written = found.spans[0][1], f"{query.beginning} {as_json(found.text)[:-1]}"
+        if place.abilities.can_score:
+            (result,) = yield [dataclasses.replace(query, goal=_MORE_OR_END, beginning=written)]
+            goes_on, _ = shares_in(result, _MORE_OR_END)
+        query = dataclasses.replace(query, beginning=f'{written}"}}, {{{as_json(name)}:')
 
 
 def _windows(text: str, bounds: Span, anchors: list[Span]) -> list[Span]:
@@ -237,17 +254,26 @@ def _windows(text: str, bounds: Span, anchors: list[Span]) -> list[Span]:
 
 
 def _items(
-    records: _RecordList, anchors: list[Probed], others: list[dict[str, Finding]], source: Source
+    records: _RecordList,
+    anchors: list[Probed],
+    windows: list[Span],
+    others: list[dict[str, Finding]],
+    source: Source,
 ) -> Iterator[Item]:
     """An item for each anchor, unless an earlier one has its words and all its evidence."""
     evidence: dict[str, set[Any]] = {}
-    for anchor, findings in zip(anchors, others, strict=True):
+    for anchor, window, findings in zip(anchors, windows, others, strict=True):
         key, span = (anchor.text or "").casefold(), anchor.spans[0]
         own = {
             (name, report.span or report.spans)
             for name, each in findings.items()
             if each.is_settled and not each.is_empty
             for report in each.reports(each.rule.get("const")).values()
+        }
+        # A number that is yet to be written has its evidence somewhere in the window.
+        has_numbers = any(map(str.isdigit, source.text[slice(*window)]))
+        own |= {
+            (name, window) for name, each in findings.items() if has_numbers and not each.is_settled
         }
         if key in evidence and own <= evidence[key]:
             continue

@@ -10,6 +10,7 @@ from tokenrail.grammar.schema.text_fields import is_quote, list_shape, only_shap
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Task, each
 from tokenrail.tasks.findings import Field, fields_of
+from tokenrail.tasks.pointed_fields import kinds_of
 from tokenrail.tasks.splitting import size_of, split
 from tokenrail.types.results import Output, Span
 
@@ -48,7 +49,9 @@ def is_stated(field: Field, depth: int = 0) -> bool:
         return depth < _DEEPEST and bool(fields) and all(is_stated(f, depth + 1) for f in fields)
     if array := list_shape(field.node):
         return not options_of(array.rest)
-    return is_quote(field.node)
+    # A number that is required may be a rating or a count.
+    kinds = kinds_of(field)
+    return is_quote(field.node) or bool(kinds and (field.is_optional or "number" not in kinds))
 
 
 def read_in_parts(

@@ -88,7 +88,7 @@ class PointingFinder:
     def _sharing_in(self, record: Any, mentions: list[Mention]) -> Iterator[frozenset[str]]:
         """The pairs of fields that have one mention between them in an example."""
         spans = {
-            field.name: {each.mention.span for each in field.meanings([value], mentions)[0]}
+            field.name: {each.mention.span for each in field.meaning(value, mentions)}
             for field in self._single
             if (value := value_in(record, field.name)) is not None
         }
@@ -305,7 +305,8 @@ class _Text:
     def narrowed(self, field: PointedField) -> Finding:
         """The model writes the value, and must take it from a mention if the field is stated."""
         may_be_empty = field.array.low == 0 if field.array else field.is_optional
-        is_stated = may_be_empty if field.is_stated is None else field.is_stated
+        is_of_item = field.is_stated is None and self.place.anchor is not None
+        is_stated = (may_be_empty or is_of_item) if field.is_stated is None else field.is_stated
         # With no mask to hold a model to it, a tighter rule would only fail good records.
         if not (is_stated and self.place.abilities.can_probe):
             return self.left_open(field)
@@ -319,6 +320,9 @@ class _Text:
             return self.left_open(field)
         # A value can be in a list twice only if the text has it twice.
         is_unique = len(values) == len(readings)
+        if is_of_item and not may_be_empty and all(isinstance(each, int) for each in values):
+            # A line that gives no count means one.
+            values = list(dict.fromkeys([*values, 1]))
         if "number" in field.kinds:
             # Held to a Decimal's quotes, a model that means a number would rather write null.
             values = list(dict.fromkeys([*values, *(as_number(Decimal(v)) for v in values)]))
@@ -329,10 +333,10 @@ class _Text:
 
     def _reports(self, field: PointedField, value: Any) -> Reports:
         """The reports on what the model wrote. Equal items take their mentions in turn."""
-        items = value if isinstance(value, list) else [value]
+        items = enumerate(value) if isinstance(value, list) else [("", value)]
         reports, taken = {"": FieldReport(None)}, set[Span]()
-        for index, equals in enumerate(field.meanings(items, self._within)):
-            if meant := sorted(equals, key=self._rank):
+        for index, data in items:
+            if meant := sorted(field.meaning(data, self._within), key=self._rank):
                 own = next((each for each in meant if each.mention.span not in taken), meant[0])
                 taken.add(own.mention.span)
                 # The model has chosen the form, and so only doubts about the text remain.

@@ -15,9 +15,11 @@ from tokenrail.grammar.quotes.source import MOST_MENTIONS
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.options import alternatives_of
 from tokenrail.grammar.schema.text_fields import is_quote, strings_of
+from tokenrail.mentions.mention import Kind
 from tokenrail.models.probes import likelihood, string_in
-from tokenrail.tasks.driver import Task
+from tokenrail.tasks.driver import Task, together
 from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place
+from tokenrail.tasks.printed import listing, printed_kind, spans_of
 from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import FieldReport, Span
 
@@ -28,6 +30,8 @@ _SURE = 0.9
 # A field in the model's own words is left out if the model is less sure than this that it is there.
 PRESENT = 0.5
 _MOSTLY = 0.75
+# A date or a number keeps this much of the chance of the wrong words that it replaces.
+_SECOND_CHOICE = 0.2
 
 
 class Probed(NamedTuple):
@@ -86,6 +90,7 @@ class TextFinder:
         self._fields = [field for field in group.fields if field.name and strings_of(field.node)]
         self.names = [field.name for field in self._fields]
         self._path, self._sharing = group.path, _sharing_fields(group.examples)
+        self._kinds = {field: printed_kind(field, group.examples) for field in self._fields}
 
     def find(self, place: Place) -> Task[dict[str, Finding]]:
         has_optional = any(field.is_optional for field in self._fields)
@@ -93,9 +98,12 @@ class TextFinder:
             return {}
         source = Source.of(place.source)
         queries = [place.asking(self._probe(each), place.up_to(each.name)) for each in self._fields]
-        found = dict(
-            zip(self._fields, (yield from probed(queries, source, place.bounds)), strict=True)
-        )
+        first = yield from probed(queries, source, place.bounds)
+        mended = [
+            _as_printed(self._kinds[field], query, probe, source, place.bounds)
+            for field, query, probe in zip(self._fields, queries, first, strict=True)
+        ]
+        found = dict(zip(self._fields, (yield from together(mended)), strict=True))
         contest = _Contest(found, self._sharing, self._anchor(place, found.values()))
         findings = {}
         for field, probe in found.items():
@@ -121,6 +129,31 @@ class TextFinder:
             return place.anchor
         certain = [(probe.chance, probe.spans[0]) for probe in found if len(probe.spans) == 1]
         return max(certain)[1] if certain else None
+
+
+def _as_printed(
+    kind: Kind | None, query: Query, probe: Probed, source: Source, window: Span
+) -> Task[Probed]:
+    """Ask again among the window's dates or numbers, if the words have digits and are none."""
+    is_worded = probe.text and not any(map(str.isdigit, probe.text))
+    if not kind or is_worded or probe.presence < LEAST_LIKELY:
+        return probe
+    low, high = window
+    spans = [(low + start, low + end) for start, end in spans_of(kind, source.text[low:high])]
+    if not spans or set(spans) & set(probe.spans):
+        return probe
+    words, origins = listing(source.text, spans)
+    assert isinstance(query.goal, Probe)
+    whole = dataclasses.replace(query, goal=dataclasses.replace(query.goal, least_likely=0.0))
+    (again,) = yield from probed([whole], Source.of(words), (0, len(words)))
+    meant = [span for own, span in origins.items() if any(overlaps(own, s) for s in again.spans)]
+    if not (meant and source.has(text := source.spelling(meant[0]))):
+        return probe
+    same = [span for span in meant if span in source.mentions(meant[0])]
+    # The model meant these words, if it only wrote more or fewer of them.
+    was_meant = any(overlaps(span, first) for span in meant for first in probe.spans)
+    chance = max(again.chance, probe.chance * (1.0 if was_meant else _SECOND_CHOICE))
+    return Probed(text, same or meant[:1], chance, probe.presence)
 
 
 def _without_words(field: Field, probe: Probed) -> Finding:

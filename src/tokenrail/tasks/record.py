@@ -97,10 +97,13 @@ class RecordReader:
         elif findings:
             root["allOf"] = [*root.get("allOf", ()), findings[""].rule]
         settled = sum(each.is_settled for each in findings.values())
+        has_items = any(each.shortened for each in findings.values())
         whitespace = schema.whitespace
         if whitespace == "default" and not has_room:
             whitespace = "compact"
-        elif whitespace == "default" and settled == len(root.get("properties", [""])):
+        elif whitespace == "default" and (
+            has_items or settled == len(root.get("properties", [""]))
+        ):
             whitespace = "spaced"
         rules = [each.rule for each in findings.values() if each.rule is not True]
         tighter = schema.replace(
