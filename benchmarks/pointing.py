@@ -82,7 +82,8 @@ def figures(pairs: list[tuple[Case, dict[str, Any], dict[str, Any]]]) -> list[st
                 scored.append((report.confidence, is_right))
                 if is_right and report.span and (own := case.spans.get(name)):
                     spans.append(report.span[0] < own[1] and own[0] < report.span[1])
-    return [*map(_share, (right, invented, spans)), f"{auroc(scored):.2f}"]
+    has_both = len({is_right for _, is_right in scored}) == 2
+    return [*map(_share, (right, invented, spans)), f"{auroc(scored):.2f}" if has_both else ""]
 
 
 def _share(flags: list[bool]) -> str:

@@ -113,6 +113,12 @@ def test_what_the_schema_forbids_is_no_candidate(kind, words):
     assert find(finder_of({"mark": (kind | None, None)}), f"Mark: {words}")["mark"].is_absent
 
 
+def test_a_date_with_its_time_is_not_taken_for_midnight():
+    chances = {"sent": {"2014-05-07T00:00:00": 0.5}}
+    found = find(finder_of({"sent": (datetime, ...)}), "Sent 7 May 2014, 15:30", chances)
+    assert values(found) == {"sent": "2014-05-07T15:30:00"}
+
+
 def test_a_field_is_absent_unless_the_words_around_a_mention_fit_it():
     finder = finder_of({"rent": AMOUNT, "deposit": AMOUNT})
     found = find(finder, "Parking: 40\nRent: 900", {"deposit": {"40": 0.3}})

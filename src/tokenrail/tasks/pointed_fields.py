@@ -3,7 +3,7 @@
 import collections
 import datetime
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ class Candidate(NamedTuple):
 
 
 def kinds_of(field: Field) -> set[Kind]:
-    """The kinds of mention that the field, or each of its items, holds. None if it holds others."""
+    """The kinds of mention that the field, or each of its items, holds. Empty for any other."""
     node = _item_or_self(field.node)
     if options_of(node) or any(shape.is_quote for shape in node.live_shapes):
         return set()
@@ -92,14 +92,11 @@ class PointedField:
         self._node = _item_or_self(field.node)
         self._strings = [shape for shape in self._node.live_shapes if isinstance(shape, String)]
         self._forms: set[Form] = set()
-        shown = [
-            (text, value)
-            for text, record in examples
-            for value in _values_in(value_in(record, field.name))
-        ]
+        shown = [(text, _values_in(value_in(record, field.name))) for text, record in examples]
         # Whether the model has been shown the value in quotes, as an instance's Decimal is.
-        self.is_quoted = "number" not in self.kinds or any(isinstance(v, str) for _, v in shown)
-        found = [self.meaning(value, mentions_in(text)) for text, value in shown]
+        has_strings = any(isinstance(value, str) for _, values in shown for value in values)
+        self.is_quoted = "number" not in self.kinds or has_strings
+        found = [each for text, own in shown for each in self.meanings(own, mentions_in(text))]
         # Whether texts state the value, which is not judged or computed. None if nothing tells.
         self.is_stated = sum(map(bool, found)) >= _MOSTLY * len(found) if found else None
         if not found and self._is_scale():
@@ -121,16 +118,22 @@ class PointedField:
             forms["fraction"] += 1
         return set(forms) - {""}
 
-    def candidates(self, mentions: Iterable[Mention]) -> list[Candidate]:
+    def candidates(self, mentions: list[Mention]) -> list[Candidate]:
         """The likeliest reading of each mention, of those that the field allows."""
+        if "datetime" in self.kinds:
+            # A date that has its time beside it does not mean midnight.
+            edges = {at for each in mentions if each.kind == "datetime" for at in each.span}
+            mentions = [m for m in mentions if m.kind != "date" or edges.isdisjoint(m.span)]
         readings = filter(None, map(self.readings, mentions))
         return [max(each, key=lambda candidate: candidate.weight) for each in readings]
 
-    def meaning(self, data: Any, mentions: Iterable[Mention]) -> list[Candidate]:
-        """The mentions that may mean a value, however that is written."""
-        value = self._parsed(data)
-        readings = (each for mention in mentions for each in self.readings(mention))
-        return [each for each in readings if self._parsed(each.data) == value]
+    def meanings(self, values: list[Any], mentions: list[Mention]) -> list[list[Candidate]]:
+        """For each value, the mentions that may mean it, however it is written."""
+        by_value = collections.defaultdict(list)
+        for mention in mentions if values else ():
+            for each in self.readings(mention):
+                by_value[self._parsed(each.data)].append(each)
+        return [by_value[self._parsed(value)] for value in values]
 
     def _parsed(self, data: Any) -> Any:
         try:

@@ -88,7 +88,7 @@ class PointingFinder:
     def _sharing_in(self, record: Any, mentions: list[Mention]) -> Iterator[frozenset[str]]:
         """The pairs of fields that have one mention between them in an example."""
         spans = {
-            field.name: {each.mention.span for each in field.meaning(value, mentions)}
+            field.name: {each.mention.span for each in field.meanings([value], mentions)[0]}
             for field in self._single
             if (value := value_in(record, field.name)) is not None
         }
@@ -333,10 +333,10 @@ class _Text:
 
     def _reports(self, field: PointedField, value: Any) -> Reports:
         """The reports on what the model wrote. Equal items take their mentions in turn."""
-        items = enumerate(value) if isinstance(value, list) else [("", value)]
+        items = value if isinstance(value, list) else [value]
         reports, taken = {"": FieldReport(None)}, set[Span]()
-        for index, data in items:
-            if meant := sorted(field.meaning(data, self._within), key=self._rank):
+        for index, equals in enumerate(field.meanings(items, self._within)):
+            if meant := sorted(equals, key=self._rank):
                 own = next((each for each in meant if each.mention.span not in taken), meant[0])
                 taken.add(own.mention.span)
                 # The model has chosen the form, and so only doubts about the text remain.
