@@ -7,9 +7,10 @@ from tokenrail.errors import MustReason
 from tokenrail.tasks.driver import Task, together
 from tokenrail.tasks.findings import FieldGroup, Finder, Finding, Place
 from tokenrail.tasks.lists import ListFinder
-from tokenrail.tasks.nested import ObjectFinder, RecordListFinder
+from tokenrail.tasks.nested import ObjectFinder
 from tokenrail.tasks.pointing import PointingFinder
 from tokenrail.tasks.probes import TextFinder
+from tokenrail.tasks.record_lists import RecordListFinder
 
 # A field goes to the first of these that takes it, or else to those of objects.
 _KINDS: list[Callable[[FieldGroup], Finder]] = [PointingFinder, ListFinder, TextFinder]
