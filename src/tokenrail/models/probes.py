@@ -23,7 +23,7 @@ from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import Logprob
 
 # A tokenizer joins the closing quote to what follows it.
-_AFTER_VALUE = python.parse(r"[\]}]{0,3},?")
+_AFTER_VALUE, _AFTER_INNER_VALUE = python.parse("[,}]?"), python.parse(r"[\]}]{0,3},?")
 
 
 class ProbedField:
@@ -35,8 +35,9 @@ class ProbedField:
         self._goal, self._source = goal, Source.of(query.source)
         node = node_at(root_of(query.constraint), [*goal.within, goal.field])
         opening = " " if query.beginning else ""
+        after = _AFTER_INNER_VALUE if goal.within else _AFTER_VALUE
         if node and (array := list_shape(node)):
-            node, opening = array.rest, f"{opening}["
+            node, opening, after = array.rest, f"{opening}[", _AFTER_INNER_VALUE
         self._is_quote = node is not None and is_quote(node)
         self.recognizer: Recognizer | None = None
         if (
@@ -44,7 +45,7 @@ class ProbedField:
             and strings_of(node)
             and (value := string_after(opening, quoting(node, self._source)))
         ):
-            symbol = rules.build(sequence(value, _AFTER_VALUE))
+            symbol = rules.build(sequence(value, after))
             self.recognizer = Recognizer(symbol, lambda _: None, scope=self._source.scope)
 
     def is_over(self, data: bytearray, entries: list[Logprob]) -> bool:
