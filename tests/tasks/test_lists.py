@@ -74,7 +74,7 @@ def test_fields_compete_and_nothing_is_repeated(tokenizer):
 
 
 def test_an_items_rules_and_the_lists_bounds_hold(tokenizer):
-    item = pydantic.Field(pattern="^[LO]")
+    item = pydantic.Field(max_length=5)
     record = pydantic.create_model(
         "Few",
         cities=(pydantic.conlist(Quote, max_length=1), ...),
@@ -98,6 +98,19 @@ def test_a_list_of_sentences_is_written_or_empty(tokenizer):
     llm = marker(tokenizer, KINDS, {"evidence": ["we went to Oslo"], "claims": []})
     value = llm.extract("we went to Oslo", record)[0].value
     assert (value.evidence, value.claims) == (["we went to Oslo"], [])
+
+
+def test_a_pattern_guides_the_items_of_a_long_text(tokenizer):
+    code = Annotated[Quote, pydantic.Field(pattern="^K[0-9]$")]
+    record = pydantic.create_model("Codes", codes=(list[code], ...))
+    model = model_that_answers(
+        lambda prompt: {json.dumps({"codes": re.findall("K[0-9]", prompt)}): 1.0}, tokenizer
+    )
+    llm = LLM(model, tokenizer=tokenizer, backend="pytorch", max_seq_len=256)
+    text = "".join(f"{'Nothing stands here. ' * 30}See K{number}. " for number in range(3))
+    (output,) = llm.extract(text, record)
+    assert output.value.codes == ["K0", "K1", "K2"]
+    assert output.fields["/codes/2"].span == (len(text) - 4, len(text) - 2)
 
 
 def test_a_context_too_small_for_marking_still_gives_a_record(tiny_folder):

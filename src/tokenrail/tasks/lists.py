@@ -15,6 +15,7 @@ from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.quotes.source import MOST_MENTIONS, around
 from tokenrail.grammar.schema.field_list import description_of
 from tokenrail.grammar.schema.nodes import Node
+from tokenrail.grammar.schema.options import alternatives_of
 from tokenrail.grammar.schema.text_fields import is_quote, list_shape, strings_of
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, value_in
@@ -121,6 +122,9 @@ class ListFinder:
 
 def _may_have_terms(field: Field, shown: list[tuple[str, str]]) -> bool:
     """Whether the items may be names or terms of the text, by the examples or the description."""
+    # Marks know nothing of a pattern, which guides a list that is written.
+    if any("pattern" in atom for atoms in alternatives_of(_item_of(field)) for atom in atoms):
+        return False
     if not shown:
         return not _OF_CLAUSES.search(f"{as_words(field.name)} {description_of(field.node)}")
     is_short = statistics.median(len(item.split()) for _, item in shown) <= _LONGEST_TERM
