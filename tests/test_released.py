@@ -87,7 +87,12 @@ def with_stated_seats(expected, row):
     for column in ("text", "value"):
         assert {"seats": None} | json.loads(row[column]) == record
     assert str(row["seats"] or "") == (stated[0] if stated else "")
-    return expected | {key: row[key] for key in ("seats", "seats_confidence", "text", "value")}
+    changed = ["seats", "seats_confidence", "text", "value"]
+    if not stated:
+        # The city's confidence had in it the chance that such a number follows.
+        assert 0 < float(row["city_confidence"]) <= 1
+        changed.append("city_confidence")
+    return expected | {key: row[key] for key in changed}
 
 
 @pytest.mark.parametrize(("release", "name", "arguments"), batches(classifies=False))
