@@ -35,7 +35,7 @@ _ENDS_A_SENTENCE = frozenset(".!?…")
 # Capitals say nothing in a text that has fewer words in lower case than this for each.
 _LEAST_LOWER_CASE = 0.1
 # Words that often open a sentence, and name nothing. Any other there may be a name.
-_OPENERS = """
+_OPENING_WORDS = """
     the an this that these those some any each every all both many most other another such no not
     he she it we you they his her its our your their my there here who what which when where why how
     in on at to by for of from with without as about after before during since until under over
@@ -44,6 +44,7 @@ _OPENERS = """
     is are was were do does did has have had can could will would should please dear hi hello thanks
     one two three following according der die das ein eine im am le la les un une el los las en il
 """
+_OPENERS = frozenset(_OPENING_WORDS.split())
 
 
 class Copy:
@@ -77,7 +78,7 @@ class Copy:
         if sum(word[0].islower() for word in words) < _LEAST_LOWER_CASE * len(capitals):
             return set()
         firsts = {at for at in capitals if not at or _ends_a_sentence(words[at - 1], gaps[at - 1])}
-        return capitals - {at for at in firsts if words[at].lower() in _OPENERS.split()}
+        return capitals - {at for at in firsts if words[at].lower() in _OPENERS}
 
 
 class MarkedCopy:

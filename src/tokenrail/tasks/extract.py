@@ -166,7 +166,7 @@ class Extraction:
         record, reports = merged(parts, root_of(self._schema), source)
         # Each quote was checked against its own part, so no source is needed.
         judge = recognizer_of(self._schema)
-        if judge.problem(record):
+        if problem := judge.problem(record):
             # This raises if a required quote has no text anywhere.
             recognizer_of(self._schema, source)
             # No part gave something that is required, so the first must, if it can.
@@ -175,7 +175,8 @@ class Extraction:
                 first = yield from read((0, end), self._schema.replace(keeps_data=True))
                 parts = [Part(0, first), *parts] if first.valid else parts
                 record, reports = merged(parts, root_of(self._schema), source)
-        if problem := judge.problem(record):
+                problem = judge.problem(record)
+        if problem:
             error = f"the parts of the text give no valid record together: {problem}"
             return Output(record, [], "stop", valid=False, error=error)
         return output_of_text(self._schema, record, reports)

@@ -16,7 +16,7 @@ from tokenrail.grammar.quotes.source import MOST_MENTIONS, around
 from tokenrail.grammar.schema.field_list import description_of
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.options import alternatives_of
-from tokenrail.grammar.schema.text_fields import is_quote, list_shape, strings_of
+from tokenrail.grammar.schema.text_fields import is_quote, item_or_self, list_shape, strings_of
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, value_in
 from tokenrail.tasks.items import Item, list_finding
@@ -37,12 +37,6 @@ _OF_CLAUSES = re.compile(
 )
 # More lists of quotes than this are taken for kinds of entities, which saves a probe for each.
 _FEW_LISTS = 3
-
-
-def _item_of(field: Field) -> Node:
-    array = list_shape(field.node)
-    assert array
-    return array.rest
 
 
 class ListFinder:
@@ -67,7 +61,7 @@ class ListFinder:
             shown = [(text, item) for text, items in lists for item in items if item]
             if _may_have_terms(field, shown):
                 self._terms.append(field)
-                is_entity = is_quote(_item_of(field)) and len(self._fields) > _FEW_LISTS
+                is_entity = is_quote(item_or_self(field.node)) and len(self._fields) > _FEW_LISTS
                 self._unknown += [] if shown or is_entity else [field]
             if any(len(set(items)) < len(items) for _, items in lists):
                 self._may_repeat.append(field)
@@ -102,7 +96,9 @@ class ListFinder:
     def _written(self, field: Field, first: Probed | None, place: Place) -> Finding:
         """The finding of a list that is left to the model, unless a first item is unlikely."""
         if first and (
-            first.chance < LEAST_LIKELY if is_quote(_item_of(field)) else first.presence < PRESENT
+            first.chance < LEAST_LIKELY
+            if is_quote(item_or_self(field.node))
+            else first.presence < PRESENT
         ):
             return list_finding(field, [], 1 - first.chance, place.is_part)
         return Finding(True if field in self._may_repeat else {"uniqueItems": True}, lambda _: {})
@@ -115,7 +111,10 @@ class ListFinder:
             )
             for text, record in self._group.examples
         ]
-        types = {labels[f]: description_of(f.node) or description_of(_item_of(f)) for f in fields}
+        types = {
+            labels[f]: description_of(f.node) or description_of(item_or_self(f.node))
+            for f in fields
+        }
         is_named = all(field.name for field in fields)
         return MentionReader(types, examples, self._group.instructions or "", is_named)
 
@@ -123,12 +122,14 @@ class ListFinder:
 def _may_have_terms(field: Field, shown: list[tuple[str, str]]) -> bool:
     """Whether the items may be names or terms of the text, by the examples or the description."""
     # Marks know nothing of a pattern, which guides a list that is written.
-    if any("pattern" in atom for atoms in alternatives_of(_item_of(field)) for atom in atoms):
+    if any(
+        "pattern" in atom for atoms in alternatives_of(item_or_self(field.node)) for atom in atoms
+    ):
         return False
     if not shown:
         return not _OF_CLAUSES.search(f"{as_words(field.name)} {description_of(field.node)}")
     is_short = statistics.median(len(item.split()) for _, item in shown) <= _LONGEST_TERM
-    return is_short and bool(is_quote(_item_of(field)) or is_copied(shown))
+    return is_short and bool(is_quote(item_or_self(field.node)) or is_copied(shown))
 
 
 def _in_own_words(first: dict[Field, Probed]) -> list[Field]:
@@ -168,7 +169,7 @@ def _lists(
             for mention in same
             for field in fields
             if (chance := mention.chances.get(labels[field], 0.0))
-            if (value := _allowed(_item_of(field), source, mention)) is not None
+            if (value := _allowed(item_or_self(field.node), source, mention)) is not None
         ]
         chance, winner, span, value = max(
             offers, key=lambda offer: offer[0], default=(0, None, None, None)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,7 +11,7 @@ from tokenrail.grammar.quotes.source import MOST_MENTIONS, around
 from tokenrail.grammar.schema.containers import Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.text_fields import list_shape, only_shape
-from tokenrail.tasks.findings import reports_under
+from tokenrail.tasks.findings import as_json, reports_under
 from tokenrail.tasks.parts import Part
 from tokenrail.tasks.probes import overlaps
 from tokenrail.types.results import FieldReport, Origin, Span
@@ -35,7 +34,7 @@ class _Found:
         if self.text == "[":
             return f"[{', '.join(child.json() for child in self.children.values())}]"
         if self.text == "{":
-            keys = (json.dumps(key, ensure_ascii=False) for key in self.children)
+            keys = map(as_json, self.children)
             pairs = zip(keys, self.children.values(), strict=True)
             return "{" + ", ".join(f"{key}: {child.json()}" for key, child in pairs) + "}"
         return self.text

@@ -15,7 +15,7 @@ from tokenrail.grammar.schema.field_list import description_of
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.options import alternatives_of, options_of
 from tokenrail.grammar.schema.scalars import String
-from tokenrail.grammar.schema.text_fields import list_shape
+from tokenrail.grammar.schema.text_fields import item_or_self, list_shape
 from tokenrail.mentions import lexicon
 from tokenrail.mentions.mention import Form, Kind, Mention, Value
 from tokenrail.pacing import checkpoint
@@ -47,16 +47,12 @@ class Candidate(NamedTuple):
 
 def kinds_of(field: Field) -> set[Kind]:
     """The kinds of mention that the field, or each of its items, holds. Empty for any other."""
-    node = _item_or_self(field.node)
+    node = item_or_self(field.node)
     if options_of(node) or any(shape.is_quote for shape in node.live_shapes):
         return set()
     alternatives = [atoms for atoms in alternatives_of(node) if _types_of(atoms)]
     kinds = [_kind_of(node, atoms) for atoms in alternatives]
     return set(filter(None, kinds)) if all(kinds) else set()
-
-
-def _item_or_self(node: Node) -> Node:
-    return array.rest if (array := list_shape(node)) else node
 
 
 def _types_of(atoms: Atoms) -> int:
@@ -89,7 +85,7 @@ class PointedField:
         self.name, self.is_optional = field.name, field.is_optional
         self.description = description_of(field.node)
         self.array, self.kinds = list_shape(field.node), kinds_of(field)
-        self._node = _item_or_self(field.node)
+        self._node = item_or_self(field.node)
         self._strings = [shape for shape in self._node.live_shapes if isinstance(shape, String)]
         self._forms: set[Form] = set()
         shown = [(text, _values_in(value_in(record, field.name))) for text, record in examples]

@@ -2,13 +2,13 @@
 
 import collections
 import itertools
-import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenrail.grammar.schema.options import Option
 from tokenrail.tasks.decide import Question
+from tokenrail.tasks.findings import as_json
 
 # Pairs of a text and its right value.
 Examples = Sequence[tuple[str, Any]]
@@ -71,15 +71,15 @@ def yes_or_no(question: str, examples: Examples = ()) -> Question:
 def has_label(prompt_about: Callable[[str], str], field: str | None, label: Any) -> Question:
     """Whether one label of a set fits, as the beginning of JSON in which each label is a key."""
     keys = [_as_text(label)] if field is None else [field, _as_text(label)]
-    beginning = " ".join(f"{{{_as_json(key)}:" for key in keys)
+    beginning = " ".join(f"{{{as_json(key)}:" for key in keys)
     return Question((True, False), (" true", " false"), prompt_about, beginning)
 
 
 def field_value(prompt_about: Callable[[str], str], field: str, values: Sequence[Any]) -> Question:
     """The value of one field, as the beginning of a record's JSON."""
     # A tokenizer joins a string's closing quote to what follows it, so that counts as its end.
-    spellings = tuple(f" {_as_json(value)}".removesuffix('"') for value in values)
-    beginning = f"{{{_as_json(field)}:"
+    spellings = tuple(f" {as_json(value)}".removesuffix('"') for value in values)
+    beginning = f"{{{as_json(field)}:"
     return Question(values, spellings, prompt_about, beginning, correction=_CORRECTION_IN_A_RECORD)
 
 
@@ -90,7 +90,7 @@ def _names_of(options: Sequence[Option]) -> tuple[str, ...]:
         names = tuple(map(spell, values))
         if len(set(names)) == len(names) and all(name and name == name.strip() for name in names):
             return names
-    return tuple(map(_as_json, values))
+    return tuple(map(as_json, values))
 
 
 def _stems(names: Sequence[str]) -> tuple[str, ...]:
@@ -116,11 +116,7 @@ def as_words(value: Any) -> str:
 
 
 def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else _as_json(value)
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else as_json(value)
 
 
 def _listed(options: Sequence[Option], names: Sequence[str]) -> str:

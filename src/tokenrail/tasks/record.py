@@ -19,6 +19,7 @@ from tokenrail.tasks.findings import (
     FieldGroup,
     Finding,
     Place,
+    as_json,
     fields_of,
     reports_under,
 )
@@ -66,9 +67,7 @@ class RecordReader:
         query, schema = place.query, place.query.constraint
         assert isinstance(schema, JsonSchema)
         if whole := (yield from self._choices.of_whole(place)):
-            return output_of_text(
-                schema, json.dumps(whole.value, ensure_ascii=False), whole.reports
-            )
+            return output_of_text(schema, as_json(whole.value), whole.reports)
         asked = dataclasses.replace(
             place,
             query=dataclasses.replace(query, constraint=self._asked_schema),
@@ -189,7 +188,7 @@ def _attempts(findings: Findings) -> Iterator[tuple[Findings, bool]]:
 def _size_of_lists(findings: Findings) -> int:
     """More bytes than the items that were found take."""
     rules = [each.rule for each in findings.values() if each.shortened]
-    return len(json.dumps(rules, ensure_ascii=False).encode()) if rules else 0
+    return len(as_json(rules).encode()) if rules else 0
 
 
 def _combined(found: FieldReport, written: FieldReport, is_settled: bool) -> FieldReport:

@@ -37,11 +37,16 @@ def list_shape(node: Node) -> Array | None:
     return None if array is None or array.first or array.hit else array
 
 
+def item_or_self(node: Node) -> Node:
+    """The node of a list's items, or else the node itself."""
+    return array.rest if (array := list_shape(node)) else node
+
+
 def node_at(root: Node, keys: Iterable[str]) -> Node | None:
     """The node that some keys lead to, through the items of any lists on the way."""
     node = root
     for key in keys:
-        shape = only_shape(array.rest if (array := list_shape(node)) else node, Object)
+        shape = only_shape(item_or_self(node), Object)
         if shape and key in shape.indices:
             node = shape.node(shape.indices[key])
         elif key:
