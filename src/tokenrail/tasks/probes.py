@@ -30,7 +30,7 @@ _SURE = 0.9
 # A field in the model's own words is left out if the model is less sure than this that it is there.
 PRESENT = 0.5
 _MOSTLY = 0.75
-# A date or a number keeps this much of the chance of the wrong words that it replaces.
+# A date or a number that takes the place of other words keeps this much of its chance.
 _SECOND_CHOICE = 0.2
 
 
@@ -152,7 +152,7 @@ def _as_printed(
     same = [span for span in meant if span in source.mentions(meant[0])]
     # The model meant these words, if it only wrote more or fewer of them.
     was_meant = any(overlaps(span, first) for span in meant for first in probe.spans)
-    chance = max(again.chance, probe.chance * (1.0 if was_meant else _SECOND_CHOICE))
+    chance = max(again.chance, probe.chance) * (1.0 if was_meant else _SECOND_CHOICE)
     return Probed(text, same or meant[:1], chance, probe.presence)
 
 
