@@ -23,10 +23,9 @@ from tokenrail.mentions.find import find_mentions
 from tokenrail.mentions.mention import Mention
 from tokenrail.tasks.classify import scores_in
 from tokenrail.tasks.driver import Task
-from tokenrail.tasks.findings import FieldGroup, Finding, Place, Reports, value_in
+from tokenrail.tasks.findings import FieldGroup, Finding, Place, Reports, overlaps, value_in
 from tokenrail.tasks.naming import Namer
 from tokenrail.tasks.pointed_fields import Candidate, PointedField, as_number, kinds_of
-from tokenrail.tasks.probes import overlaps
 from tokenrail.types.query import Scoring
 from tokenrail.types.results import FieldReport, Span
 
@@ -50,6 +49,8 @@ _LEAST_ODDS_IF_REQUIRED = 0.02
 _OTHER_LINE = 0.2
 # A longer enum is more than some servers take.
 _MOST_LISTED = 200
+# The mentions of so many parts of a text are kept, for the fields of their nested objects.
+_PARTS_AT_ONCE = 16
 _NUMERAL = regex.compile(r"\d(?:[\d.,]*\d)?")
 
 
@@ -99,9 +100,10 @@ class PointingFinder:
     def find(self, place: Place) -> Task[dict[str, Finding]]:
         if "conventions" not in place.known:
             place.known["conventions"] = self._conventions(place.document)
-        if (key := ("mentions", place.source)) not in place.known:
-            place.known[key] = find_mentions(place.source, place.known["conventions"])
-        text = _Text(place, place.known[key])
+            place.known["mentions"] = functools.lru_cache(_PARTS_AT_ONCE)(
+                functools.partial(find_mentions, conventions=place.known["conventions"])
+            )
+        text = _Text(place, place.known["mentions"](place.source))
         # Scoring draws no token, so it could honour neither of these.
         params = place.query.sampling
         is_scored = place.abilities.can_score and not (params.temperature or params.logit_bias)
