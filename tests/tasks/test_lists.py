@@ -171,6 +171,30 @@ def test_a_mark_that_the_model_calls_other_goes_by_its_kind():
 
 
 @pytest.mark.parametrize(
+    ("passage", "whole", "piece"),
+    [
+        ("She left the Bank of Japan.", "Bank of Japan", "Bank"),
+        ("She left the Bank of Japan.", "Bank of Japan", "Japan"),
+        ("He saw Oslo and Bergen.", "Oslo", "Oslo and Bergen"),
+        ("It is a German film about Berlin.", "Berlin", "German"),
+    ],
+)
+def test_a_whole_name_is_likelier_than_a_piece_or_a_pair(passage, whole, piece):
+    def chance(words):
+        start = passage.index(words)
+        mark = Mark(start, start + len(words), "place", opening=0.9, extent=0.8, share=0.9)
+        return chances_of(mark, passage, ["place"], [0.0])[0]
+
+    assert chance(whole) > chance(piece) + 0.1
+
+
+def test_a_mention_ends_before_a_stray_quote_or_colon(tokenizer):
+    llm = marker(tokenizer, {'Lea"': "people", "Oslo:": "cities"}, {"people": ["Lea"]})
+    (output,) = llm.extract('We call her "Lea" in Oslo: a short name', Names)
+    assert output.value == Names(people=["Lea"], cities=["Oslo"])
+
+
+@pytest.mark.parametrize(
     ("label", "kind"),
     [
         ("companies", " a company"),

@@ -30,7 +30,7 @@ from tokenrail.types.results import FieldReport
 # An item that has more words than this is a clause, and no name or term.
 _LONGEST_TERM = 7
 # A mention that is less likely than this to be of its type is left out.
-_LEAST_LIKELY_MENTION = 0.15
+_LEAST_LIKELY_MENTION = 0.125
 _OF_CLAUSES = re.compile(
     r"\b(sentence|clause|passage|paragraph|statement|excerpt|claim|evidence|quote)s?\b|\?$",
     re.IGNORECASE,

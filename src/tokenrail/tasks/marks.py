@@ -1,11 +1,14 @@
 """Find the mentions of some types: the model marks them in the text, and then names their kinds."""
 
+import dataclasses
 import math
+import re
 from typing import Any, NamedTuple
 
 from tokenrail.errors import RequestError
 from tokenrail.grammar.quotes import Source
 from tokenrail.tasks import mention_kinds
+from tokenrail.tasks.classify import scores_in
 from tokenrail.tasks.driver import Task, together
 from tokenrail.tasks.findings import Place
 from tokenrail.tasks.marking_prompt import Example, MarkingPrompt
@@ -17,6 +20,8 @@ from tokenrail.types.results import Span
 
 # A passage has this share of a part's bytes, within a limit.
 _PASSAGE, _LONGEST_PASSAGE = 0.1, 1600
+# What a model takes into a mark after its words.
+_STRAY = re.compile(r"""(?<=\w)[\s,;:"”]+\Z""")
 
 
 class Mention(NamedTuple):
@@ -61,12 +66,12 @@ class MentionReader:
         (output,) = result.outputs
         if output.value is None:
             raise RequestError(output.error) if output.error else Unfinished()
-        marks: list[Mark] = output.value
+        marks = [_trimmed(mark, passage) for mark in output.value]
         spellings = [source.spelling((mark.start, mark.end)) for mark in marks]
         fits = yield from self._fits(place, passage, list(dict.fromkeys(spellings)))
         mentions = []
         for mark, words in zip(marks, spellings, strict=True):
-            chances = mention_kinds.chances_of(mark, words, self._labels, fits.get(words))
+            chances = mention_kinds.chances_of(mark, passage, self._labels, fits.get(words))
             by_label = dict(zip(self._labels, chances, strict=True))
             mentions.append(
                 Mention((start + mark.start, start + mark.end), by_label, mark.share is not None)
@@ -90,17 +95,21 @@ class MentionReader:
             )
             for text, words in asked + ([] if self._prior else [(NO_CONTEXT, NOTHING)])
         ]
-        for (output,) in (result.outputs for result in results):
-            if output.error or not all(map(math.isfinite, output.value)):
-                raise RequestError(
-                    f"A mention's kind could not be scored: {output.error or 'NaN'}."
-                )
-        scores = [result.outputs[0].value for result in results]
+        scores = list(map(scores_in, results))
+        if not all(math.isfinite(score) for own in scores for score in own):
+            raise RequestError("A mention's kind could not be scored: NaN.")
         self._prior = self._prior or scores[-1]
         return {
             words: mention_kinds.fits_of(own, self._prior, scores[len(spellings)])
             for words, own in zip(spellings, scores, strict=False)
         }
+
+
+def _trimmed(mark: Mark, passage: str) -> Mark:
+    """The mark without a comma, a colon or a closing quote at its end."""
+    words = passage[mark.start : mark.end]
+    stray = None if re.search('["“]\\w', words) else _STRAY.search(words)
+    return dataclasses.replace(mark, end=mark.start + stray.start()) if stray else mark
 
 
 def _query(

@@ -20,6 +20,10 @@ _CORRECTION, _LABEL_WEIGHT = 0.6, 0.5
 # A type that fits only as well as `_FIT_OF_NONE` is as likely as none at all.
 _LEAST_FIT, _FIT_OF_NONE, _BEST_FIT = -7.0, -2.0, 3.0
 _TINY = 1e-4
+_GOES_ON = re.compile(r" (of|for|de) (the )?[A-Z]")
+_HAS_BEGUN = re.compile(r"\b[A-Z]\w+ (of|for|de) (the )?$")
+_SEPARATOR, _ARTICLE = re.compile(r"[,;()]| and "), re.compile(r"\ban? $")
+_PAUSE = re.compile(r"\s*([,.;()]|and\b|$)")
 
 
 def question_about(passage: str) -> str:
@@ -47,7 +51,7 @@ def fits_of(scores: Sequence[float], *priors: Sequence[float]) -> list[float]:
 
 
 def chances_of(
-    mark: Mark, words: str, labels: Sequence[str], fits: Sequence[float] | None
+    mark: Mark, passage: str, labels: Sequence[str], fits: Sequence[float] | None
 ) -> list[float]:
     """The chance that a mark is a mention of each type. With no `fits`, it has its own label."""
     if mark.opening is None or mark.extent is None or mark.share is None:
@@ -67,15 +71,35 @@ def chances_of(
         return shares
     agreed = mark.opening * mark.extent * mark.share if labels[best] == mark.label else 0.0
     fit = min(max(fits[best], _LEAST_FIT), _BEST_FIT) if fits else 0.0
-    # A logistic regression, fitted to SmolLM2-360M's marks on training rows of five kinds of text.
+    # A logistic regression, fitted to SmolLM2-360M's marks on training rows of several sets.
     odds = (
-        -4.55
-        + 0.33 * fit
-        + 2.1 * shares[best] / (1 + math.exp(_FIT_OF_NONE - fit))
-        + 1.5 * (any(map(str.isalpha, words)) and not words.islower())
-        + 1.2 * mark.extent
-        + 0.85 * mark.opening
-        - 0.35 * math.log(max(1 - agreed, 0.005))
+        -3.9
+        + 0.27 * fit
+        + 1.7 * shares[best] / (1 + math.exp(_FIT_OF_NONE - fit))
+        + 1.0 * mark.extent
+        + 0.7 * mark.opening
+        - 0.28 * math.log(max(1 - agreed, 0.005))
+        + _odds_of_shape(passage, mark.start, mark.end)
     )
     chance = 1 / (1 + math.exp(-odds))
     return [chance * share / shares[best] for share in shares]
+
+
+def _odds_of_shape(passage: str, start: int, end: int) -> float:
+    """What its spelling and its neighbours add to the log of the odds that a mark is whole."""
+    before, words, after = passage[:start], passage[start:end], passage[end:]
+    is_name = any(map(str.isalpha, words)) and not words.islower()
+    first, last = words.split()[0][0], words.split()[-1][0]
+    is_mixed = (first + last).isalpha() and first.isupper() != last.isupper()
+    signs = [
+        (1.2, is_name),
+        # "Bank" of "Bank of Japan", or "Japan".
+        (-1.05, _GOES_ON.match(after) or _HAS_BEGUN.search(before)),
+        # Two mentions in one, or a name with a common word at its end.
+        (-0.65, is_mixed or _SEPARATOR.search(words)),
+        # "German" of "a German film".
+        (-1.5, is_name and _ARTICLE.search(before)),
+        (0.65, _PAUSE.match(after)),
+    ]
+    length = max(math.log(len(words.split()) / 3), 0)
+    return sum(weight for weight, holds in signs if holds) - 1.3 * length
