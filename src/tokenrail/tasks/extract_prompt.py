@@ -15,6 +15,10 @@ from tokenrail.grammar.schema.text_fields import may_be, record_shape
 from tokenrail.tasks.example_quotes import misquote_warning, with_plain_quotes
 from tokenrail.types.constraints import JsonSchema
 
+# After examples of so many characters, a small model loses sight of where the last text begins.
+_LONG_EXAMPLE = 400
+_AFTER_LONG_EXAMPLES = "Those were examples. Now extract the fields from this new text only."
+
 
 class ExtractPrompt:
     """The examples stand in the one message: a small model copies from them better than from
@@ -39,6 +43,8 @@ class ExtractPrompt:
             f"{_question(text)} {json.dumps(record, ensure_ascii=False)}"
             for text, record in self.examples
         ]
+        if any(len(text) > _LONG_EXAMPLE for text, _ in self.examples):
+            shown.append(_AFTER_LONG_EXAMPLES)
         self._prefix = "\n\n".join(filter(None, [*self._task(instructions), *shown]))
 
     def about(self, text: str) -> str:

@@ -58,6 +58,10 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def overlaps(first: Span, second: Span) -> bool:
+    return first[0] < second[1] and second[0] < first[1]
+
+
 def value_in(record: Any, name: str) -> Any:
     """The value of a field in an example's object, or None."""
     if isinstance(record, dict):

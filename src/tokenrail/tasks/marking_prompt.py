@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenrail.grammar.quotes import Source
 from tokenrail.models.marking import Copy
-from tokenrail.tasks.probes import overlaps
+from tokenrail.tasks.findings import overlaps
 from tokenrail.tasks.splitting import size_of, split
 from tokenrail.types.results import Span
 

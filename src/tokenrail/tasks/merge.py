@@ -11,9 +11,8 @@ from tokenrail.grammar.quotes.source import MOST_MENTIONS, around
 from tokenrail.grammar.schema.containers import Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.text_fields import list_shape, only_shape
-from tokenrail.tasks.findings import as_json, reports_under
+from tokenrail.tasks.findings import as_json, overlaps, reports_under
 from tokenrail.tasks.parts import Part
-from tokenrail.tasks.probes import overlaps
 from tokenrail.types.results import FieldReport, Origin, Span
 
 

@@ -17,8 +17,9 @@ from tokenrail.grammar.schema.options import alternatives_of
 from tokenrail.grammar.schema.text_fields import is_quote, strings_of
 from tokenrail.mentions.mention import Kind
 from tokenrail.models.probes import likelihood, string_in
+from tokenrail.tasks.blocks import block_noun, find_block
 from tokenrail.tasks.driver import Task, together
-from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place
+from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, overlaps
 from tokenrail.tasks.printed import listing, printed_kind, spans_of
 from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import FieldReport, Span
@@ -75,10 +76,6 @@ def is_copied(shown: Iterable[tuple[str, Any]]) -> bool | None:
     return sum(copies) >= _MOSTLY * len(copies) if copies else None
 
 
-def overlaps(first: Span, second: Span) -> bool:
-    return first[0] < second[1] and second[0] < first[1]
-
-
 def _distance(first: Span, second: Span) -> int:
     return max(first[0] - second[1], second[0] - first[1])
 
@@ -91,16 +88,24 @@ class TextFinder:
         self.names = [field.name for field in self._fields]
         self._path, self._sharing = group.path, _sharing_fields(group.examples)
         self._kinds = {field: printed_kind(field, group.examples) for field in self._fields}
+        self._nouns = {field: block_noun(field, group.examples) for field in self._fields}
 
     def find(self, place: Place) -> Task[dict[str, Finding]]:
-        has_optional = any(field.is_optional for field in self._fields)
-        if not (place.abilities.can_probe and (has_optional or place.window or place.is_part)):
+        is_needed = any(field.is_optional or self._nouns[field] for field in self._fields)
+        if not (place.abilities.can_probe and (is_needed or place.window or place.is_part)):
             return {}
         source = Source.of(place.source)
         queries = [place.asking(self._probe(each), place.up_to(each.name)) for each in self._fields]
         first = yield from probed(queries, source, place.bounds)
+        taken = [
+            probe.spans[0]
+            for field, probe in zip(self._fields, first, strict=True)
+            if probe.spans and probe.chance >= LEAST_LIKELY and not self._nouns[field]
+        ]
         mended = [
-            _as_printed(self._kinds[field], query, probe, source, place.bounds)
+            _as_block(noun, query, probe, place, taken)
+            if (noun := self._nouns[field])
+            else _as_printed(self._kinds[field], query, probe, source, place.bounds)
             for field, query, probe in zip(self._fields, queries, first, strict=True)
         ]
         found = dict(zip(self._fields, (yield from together(mended)), strict=True))
@@ -154,6 +159,19 @@ def _as_printed(
     was_meant = any(overlaps(span, first) for span in meant for first in probe.spans)
     chance = max(again.chance, probe.chance) * (1.0 if was_meant else _SECOND_CHOICE)
     return Probed(text, same or meant[:1], chance, probe.presence)
+
+
+def _as_block(
+    noun: str, query: Query, probe: Probed, place: Place, taken: list[Span]
+) -> Task[Probed]:
+    """Take a run of lines in place of the probe's words, unless the model is sure of those."""
+    if not place.abilities.can_score or probe.presence < LEAST_LIKELY or probe.chance >= _SURE:
+        return probe
+    source = Source.of(place.source)
+    block = yield from find_block(place, query, noun, next(iter(probe.spans), None), taken)
+    if not block or block.span in probe.spans or not source.has(source.spelling(block.span)):
+        return probe
+    return Probed(source.spelling(block.span), [block.span], block.chance, probe.presence)
 
 
 def _without_words(field: Field, probe: Probed) -> Finding:
