@@ -7,7 +7,7 @@ import pytest
 
 import tokenrail
 from tokenrail.batch.examples import read_labels, read_records
-from tokenrail.batch.excerpts import excerpt
+from tokenrail.tasks.excerpts import excerpt
 
 SCHEMA = tokenrail.JsonSchema({"properties": {"record": {"type": "string"}}, "type": "object"})
 FILLER = "The parties agree to the terms that follow. "

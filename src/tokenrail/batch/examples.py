@@ -12,12 +12,12 @@ from typing import Any
 
 import pydantic
 
-from tokenrail.batch.excerpts import excerpt
 from tokenrail.batch.readers import Reading, read_rows
 from tokenrail.batch.task import as_text
 from tokenrail.errors import ConfigError, unknown_name
 from tokenrail.grammar.recognizer import root_of
 from tokenrail.grammar.schema.text_fields import may_be, record_shape
+from tokenrail.tasks.excerpts import excerpt
 from tokenrail.types.constraints import Choice, JsonSchema
 
 logger = logging.getLogger("tokenrail")
