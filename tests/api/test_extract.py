@@ -15,8 +15,8 @@ import torch
 import tokenrail
 from benchmarks import slots
 from tests.support import SHARED, needs_shared, read_cases, tiny_model
-from tokenrail import LLM, JsonSchema, Quote, RequestError
-from tokenrail.tasks.extract_prompt import ExtractPrompt
+from tokenrail import LLM, Quote, RequestError
+from tokenrail.tasks.extract import Extraction
 
 
 class Booking(pydantic.BaseModel):
@@ -74,7 +74,7 @@ def test_the_prompt_lists_the_fields_and_not_the_schema():
         paid: bool
 
     example = ("Two large", Order(on=datetime.date(2031, 5, 4), lines=[], paid=True))
-    assert ExtractPrompt(JsonSchema(Order), [example], "Be brief.").about("{x}").split("\n\n") == [
+    assert Extraction(Order, [example], "Be brief.").readers.prompt.about("{x}").split("\n\n") == [
         "Extract these fields from the text as JSON. Use null for a field that the text does not "
         "give.",
         "An order for coffee.",

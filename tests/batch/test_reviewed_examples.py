@@ -30,11 +30,18 @@ def test_it_serves_any_column_and_labels_too(tmp_path):
         read_labels(path, "review", labels, None)
 
 
-def test_only_the_first_that_fit_are_used_and_it_says_so(tmp_path, caplog):
-    rows = [{"text": f"{number} {FILLER * 20}", "record": {}} for number in range(100)]
-    examples = read_records(write(tmp_path / "a.jsonl", *rows), "text", SCHEMA, None)
-    assert [text for text, _ in examples] == [row["text"] for row in rows[:7]]
-    assert "first 7 examples" in caplog.text and "other 93" in caplog.text
+def test_every_row_is_used_and_a_long_one_is_whole_only_if_that_is_asked(tmp_path):
+    rows = [{"text": f"{number} {FILLER * 200}", "record": {}} for number in range(100)]
+    path = write(tmp_path / "a.jsonl", *rows)
+    whole = read_records(path, "text", SCHEMA, None, is_whole=True)
+    assert [text for text, _ in whole] == [row["text"] for row in rows]
+    assert [len(text) < 300 for text, _ in read_records(path, "text", SCHEMA, None)] == [True] * 100
+
+
+def test_an_excerpt_shows_a_number_or_a_date_however_it_is_spelt():
+    text = f"{FILLER * 300}Signed on 3 May 2024. {FILLER * 300}Rent: 1.234,50 €. {FILLER * 300}"
+    shown, _ = excerpt(text, {"day": "2024-05-03", "rent": 1234.5}, {})
+    assert "3 May 2024" in shown and "1.234,50" in shown and len(shown) < 700
 
 
 def test_a_long_document_becomes_the_passages_around_its_values():

@@ -5,8 +5,8 @@ from typing import Literal
 import pydantic
 import pytest
 
-from tokenrail import JsonSchema, Quote
-from tokenrail.tasks.extract_prompt import ExtractPrompt
+from tokenrail import Quote
+from tokenrail.tasks.extract import Extraction
 
 TEXT = "A well-\nknown agree-\r\nment with Harbour\r\n  Lane, in Porto"
 
@@ -20,7 +20,7 @@ class Deal(pydantic.BaseModel):
 
 
 def shown(record, kind=Deal):
-    prompt = ExtractPrompt(JsonSchema(kind).for_generation(), [(TEXT, record)], None)
+    prompt = Extraction(kind, [(TEXT, record)]).readers.prompt
     return json.loads(prompt.about("").split("JSON: ")[1].partition("\n")[0])
 
 

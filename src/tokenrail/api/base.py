@@ -30,7 +30,7 @@ ConstraintLike: TypeAlias = (
     | None
 )
 # Pairs of a text and its record.
-Examples: TypeAlias = Iterable[tuple[str, object]] | Mapping[str, object]
+Examples: TypeAlias = Iterable[tuple[str | os.PathLike[str], object]] | Mapping[str, object]
 
 
 class BaseLLM:

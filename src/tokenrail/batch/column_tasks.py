@@ -10,15 +10,23 @@ from typing import Any
 
 import pydantic_core
 
-from tokenrail.batch.layouts import RESULT_TYPES, Layout, RecordLayout, Results, rounded
+from tokenrail.batch.layouts import (
+    RESULT_TYPES,
+    FlaggingLayout,
+    Layout,
+    RecordLayout,
+    Results,
+    rounded,
+)
 from tokenrail.batch.task import BatchTask, as_text, is_missing, seed_of_row
 from tokenrail.errors import RequestError
 from tokenrail.grammar.schema.options import Option
 from tokenrail.models.base import Abilities
 from tokenrail.pacing import cached_property
-from tokenrail.tasks.decide import Decider
+from tokenrail.tasks.decide import Decider, Decision
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.extract import Extraction
+from tokenrail.tasks.many_examples import FEW_EXAMPLES
 from tokenrail.tasks.questions import which_label
 from tokenrail.types.constraints import Choice, JsonSchema
 from tokenrail.types.document import Document
@@ -32,13 +40,24 @@ class ColumnTask(BatchTask):
     column: str
     instructions: str | None = None
     examples: list[tuple[str, Any]] = field(default_factory=list)
+    # A value with less is marked for review.
+    min_confidence: float | None = None
 
     @property
     def columns(self) -> list[str]:
         return [self.column]
 
     def stamp(self) -> dict[str, Any]:
-        return {"instructions": self.instructions, "examples": self.examples}
+        return {
+            name: getattr(self, name) for name in ("instructions", "examples", "min_confidence")
+        }
+
+    def layout(self, has_pages: bool) -> Layout:
+        own, least = self._own_layout(has_pages), self.min_confidence
+        return own if least is None else FlaggingLayout(own, least)
+
+    @abc.abstractmethod
+    def _own_layout(self, has_pages: bool) -> Layout: ...
 
     @property
     @abc.abstractmethod
@@ -97,7 +116,7 @@ class ExtractTask(ColumnTask):
     def review_schema(self) -> JsonSchema:
         return self.schema
 
-    def layout(self, has_pages: bool) -> Layout:
+    def _own_layout(self, has_pages: bool) -> Layout:
         return RecordLayout(self.schema, self.each, has_pages)
 
     def stamp(self) -> dict[str, Any]:
@@ -105,7 +124,7 @@ class ExtractTask(ColumnTask):
         return {**own, **super().stamp(), **self.sampling}
 
     def set_up(self, abilities: Abilities) -> list[Task[None]]:
-        return [self.extraction.measure_priors(abilities)]
+        return [self.extraction.readers.measure_priors(abilities)]
 
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
         document, seed = self._document(fields), seed_of_row(self.sampling, key)
@@ -133,7 +152,7 @@ class ClassifyTask(ColumnTask):
     def review_schema(self) -> JsonSchema:
         return JsonSchema({"enum": list(self.labels.values)})
 
-    def layout(self, has_pages: bool) -> Layout:
+    def _own_layout(self, has_pages: bool) -> Layout:
         return Layout({"label": str, "label_confidence": float})
 
     def stamp(self) -> dict[str, Any]:
@@ -142,11 +161,28 @@ class ClassifyTask(ColumnTask):
         return {"classify": self.column, "choice": self.labels.values, **flags, **super().stamp()}
 
     def set_up(self, abilities: Abilities) -> list[Task[None]]:
-        return [self._decider.measure_priors(abilities)]
+        return [] if self._has_learnt(abilities) else [self._decider.measure_priors(abilities)]
+
+    def _has_learnt(self, abilities: Abilities) -> bool:
+        """Whether the model is tuned or the examples are many, which takes `extract`'s own way."""
+        return abilities.tuning is not None or len(self.examples) > FEW_EXAMPLES
+
+    @cached_property
+    def _extraction(self) -> Extraction:
+        return Extraction(self.review_schema, self.examples, self.instructions)
+
+    def _decide(self, abilities: Abilities, text: str) -> Task[Decision]:
+        if not self._has_learnt(abilities):
+            return (yield from self._decider.decide(abilities, text))[0]
+        output = yield from self._extraction.task(abilities, text)
+        if not output.valid:
+            raise RequestError(output.error)
+        report = output.fields[""]
+        return Decision(output.value, report.confidence, report.probabilities)
 
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
         text = self._document(fields).text
-        ((label, confidence, probabilities),) = yield from self._decider.decide(abilities, text)
+        label, confidence, probabilities = yield from self._decide(abilities, text)
         report = _as_data(FieldReport(confidence, probabilities=probabilities))
         results = {"label": label, "label_confidence": rounded(confidence), "fields": {"": report}}
         return results | {"text": label, "value": label, "valid": True, "finish_reason": "stop"}

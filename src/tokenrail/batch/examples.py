@@ -1,9 +1,11 @@
 """A file of examples: the documents' column, and a column for each field or for the label.
 
-The file that the review page saves is one too. Its rows have `review`, `text` and `record`.
+The file that the review page saves is one too: its rows have `review`, `text` and `record`. So is
+the output of a batch, without the rows that failed or need a review.
 """
 
 import contextlib
+import functools
 import json
 import logging
 from collections.abc import Callable
@@ -12,18 +14,22 @@ from typing import Any
 
 import pydantic
 
+from tokenrail.batch.layouts import NEEDS_REVIEW, RecordLayout
 from tokenrail.batch.readers import Reading, read_rows
+from tokenrail.batch.saved import SavedResults
 from tokenrail.batch.task import as_text
+from tokenrail.batch.writers import unguarded
 from tokenrail.errors import ConfigError, unknown_name
 from tokenrail.grammar.recognizer import root_of
 from tokenrail.grammar.schema.text_fields import may_be, record_shape
+from tokenrail.tasks.examples import Example
 from tokenrail.tasks.excerpts import excerpt
 from tokenrail.types.constraints import Choice, JsonSchema
 
 logger = logging.getLogger("tokenrail")
-# Every prompt has all the examples, and a person may have reviewed hundreds of records.
-_MOST_REVIEWED_CHARACTERS = 6000
-Example = tuple[str, Any]
+Cells = dict[str, Any]
+# It gives the record in a row's other cells.
+RecordIn = Callable[[Cells], Any]
 
 
 class _ReviewedRow(pydantic.BaseModel):
@@ -32,62 +38,97 @@ class _ReviewedRow(pydantic.BaseModel):
     spans: dict[str, tuple[int, int]]
 
 
-def _rows(path: Path, needed: list[str], encoding: str | None) -> list[dict[str, Any]]:
-    rows = []
-    for number, (fields, error) in enumerate(read_rows(path, needed, reading=Reading(encoding)), 1):
-        missing = [name for name in needed if fields.get(name) in (None, "")]
-        if missing and not _is_reviewed(fields):
-            error = error or f"It has no {missing[0]!r}. Its columns are: {', '.join(fields)}."
-        if error:
-            raise ConfigError(f"Example {number} of {path} cannot be used. {error}")
-        rows.append(fields)
-    return rows
+class _ExamplesFile:
+    """`answers` has the column of a batch's output for each column that an example needs."""
+
+    def __init__(self, path: Path, column: str, answers: dict[str, str]) -> None:
+        self._path, self._column, self._answers = path, column, answers
+
+    def examples(
+        self, needed: list[str], encoding: str | None, is_whole: bool, record_in: RecordIn
+    ) -> list[Example]:
+        """Each row's example. Unless `is_whole`, that of a reviewed row is an excerpt."""
+        rows = read_rows(self._path, [self._column, *needed], reading=Reading(encoding))
+        examples, left_out = [], 0
+        for number, (cells, error) in enumerate(rows, 1):
+            name = f"Example {number} of {self._path}"
+            missing = [each for each in [self._column, *needed] if cells.get(each) in (None, "")]
+            if error:
+                raise ConfigError(f"{name} cannot be used. {error}")
+            if _is_reviewed(cells):
+                row = _reviewed_row(cells, name)
+                whole = row.text, row.record
+                examples.append(whole if is_whole else excerpt(*whole, row.spans))
+            elif {"valid", "error", "finish_reason"} <= cells.keys():
+                if cells["error"] or cells.get(NEEDS_REVIEW):
+                    left_out += 1
+                else:
+                    examples.append(self._of_output(cells, name, record_in))
+            elif missing:
+                raise ConfigError(
+                    f"{name} cannot be used. It has no {missing[0]!r}. Its columns are: "
+                    f"{', '.join(cells)}."
+                )
+            else:
+                # The texts' column may be a field too.
+                own = {k: v for k, v in cells.items() if k != self._column or k in self._answers}
+                examples.append((as_text(cells[self._column]), record_in(own)))
+        if left_out:
+            logger.warning(
+                f"{left_out:,} rows of {self._path} failed or need a review, and are left out."
+            )
+        return examples
+
+    def _of_output(self, cells: Cells, name: str, record_in: RecordIn) -> Example:
+        """The example in a row of a batch's output. A person may have corrected its cells."""
+        if {"item", "fields"} <= cells.keys() - self._answers.values():
+            raise ConfigError(
+                f"{name} is only one item of a record. Run that batch without --each."
+            )
+        if self._path.suffix.lower() in (".csv", ".tsv"):
+            cells = {column: unguarded(cell) for column, cell in cells.items()}
+        text = cells.get(f"input_{self._column}")
+        if text is None and self._column != "text":
+            text = cells.get(self._column)
+        if text is None and "file" in cells:
+            text = self._documents.get(cells["file"])
+        if text is None:
+            raise ConfigError(
+                f"{name} is a batch's output, and has no {self._column!r} of its input. Name that "
+                "column. For documents, keep the batch's other files beside it."
+            )
+        if missing := [column for column in self._answers.values() if column not in cells]:
+            raise ConfigError(f"{name} has no {missing[0]!r}. Give the schema of that batch.")
+        return as_text(text), record_in({key: cells[each] for key, each in self._answers.items()})
+
+    @functools.cached_property
+    def _documents(self) -> dict[str, str | None]:
+        """The text of each file of a batch, which only its saved results have."""
+        saved = SavedResults(self._path)
+        answers = (saved.answer(key) for key in saved.index() if " " in str(key))
+        return {answer.cells["file"]: answer.source for answer in answers}
 
 
-def _is_reviewed(fields: dict[str, Any]) -> bool:
+def _is_reviewed(cells: Cells) -> bool:
     """Whether the review page wrote the row."""
-    is_marked = fields.get("review") in ("corrected", "confirmed")
-    return is_marked and "record" in fields and isinstance(fields.get("spans"), dict)
+    is_marked = cells.get("review") in ("corrected", "confirmed")
+    return is_marked and "record" in cells and isinstance(cells.get("spans"), dict)
 
 
-def _examples(
-    path: Path, needed: list[str], encoding: str | None, example_of: Callable[[dict], Example]
-) -> list[Example]:
-    """Each row's example. Of reviewed rows it takes excerpts, and only the first that fit."""
-    examples, room, left_out = [], _MOST_REVIEWED_CHARACTERS, 0
-    for number, fields in enumerate(_rows(path, needed, encoding), 1):
-        if not _is_reviewed(fields):
-            examples.append(example_of(fields))
-            continue
-        if room > 0:
-            text, record = _reviewed_example(fields, f"Example {number} of {path}")
-            room -= len(text) + len(as_text(record))
-            examples.append((text, record))
-        else:
-            left_out += 1
-    if left_out:
-        logger.warning(
-            f"The prompt has the first {len(examples):,} examples of {path}, and no room for the "
-            f"other {left_out:,}. To use one of those, move its line to the top."
-        )
-    return examples
-
-
-def _reviewed_example(fields: dict[str, Any], name: str) -> Example:
+def _reviewed_row(cells: Cells, name: str) -> _ReviewedRow:
     try:
-        row = _ReviewedRow.model_validate(fields)
+        return _ReviewedRow.model_validate(cells)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ConfigError(
             f"{name} cannot be used. Its {first['loc'][0]!r} is wrong: {first['msg']}. Save the "
             "file from the review page again."
         ) from None
-    return excerpt(row.text, row.record, row.spans)
 
 
 def read_records(
-    path: Path, column: str, schema: JsonSchema, encoding: str | None
-) -> list[tuple[str, Any]]:
+    path: Path, column: str, schema: JsonSchema, encoding: str | None, is_whole: bool = False
+) -> list[Example]:
     """Read the examples of `extract`, as pairs of a text and its record.
 
     In place of the fields' columns, a column `record` may hold the whole record.
@@ -95,10 +136,12 @@ def read_records(
     shape = record_shape(root_of(schema))
     indices = shape.indices if shape else {}
 
-    def example_of(fields: dict[str, Any]) -> Example:
-        text = as_text(fields[column] if column in indices else fields.pop(column))
+    def record_in(fields: Cells) -> Any:
         if "record" in fields and "record" not in indices:
-            return text, _parsed(fields["record"])
+            return _parsed(fields["record"])
+        if "label" in fields and not shape:
+            is_text = may_be(root_of(schema), "string")
+            return as_text(fields["label"]) if is_text else _parsed(fields["label"])
         record = {name: cell for name, cell in fields.items() if cell not in (None, "")}
         for name, cell in record.items():
             if shape and name in indices:
@@ -108,9 +151,10 @@ def read_records(
                     isinstance(cell, str) or not may_be(node, "integer")
                 )
                 record[name] = as_text(cell) if is_text else _parsed(cell)
-        return text, record
+        return record
 
-    return _examples(path, [column], encoding, example_of)
+    answers = RecordLayout(schema, None, has_pages=False).columns or {"record": "text"}
+    return _ExamplesFile(path, column, answers).examples([], encoding, is_whole, record_in)
 
 
 def _parsed(cell: Any) -> Any:
@@ -121,11 +165,14 @@ def _parsed(cell: Any) -> Any:
 
 
 def read_labels(
-    path: Path, column: str, labels: Choice, encoding: str | None
-) -> list[tuple[str, Any]]:
-    pairs = _examples(path, [column, "label"], encoding, lambda row: (row[column], row["label"]))
+    path: Path, column: str, labels: Choice, encoding: str | None, is_whole: bool = False
+) -> list[Example]:
+    pairs = _ExamplesFile(path, column, {"label": "label"}).examples(
+        ["label"], encoding, is_whole, lambda row: row["label"]
+    )
     examples = [(as_text(text), as_text(label)) for text, label in pairs]
-    for _, label in examples:
+    for number, (_, label) in enumerate(examples, 1):
         if label not in labels.values:
-            raise ConfigError(f"{path}: {unknown_name('label', label, labels.values)}")
+            problem = unknown_name("label", label, labels.values)
+            raise ConfigError(f"Example {number} of {path}: {problem}")
     return examples

@@ -10,6 +10,7 @@ from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.text_fields import may_be, record_shape
 from tokenrail.grammar.schema.validator import pointer_of
+from tokenrail.tasks.excerpts import leaves_of
 from tokenrail.types.constraints import JsonSchema
 
 Results = dict[str, Any]
@@ -23,6 +24,8 @@ RESULT_TYPES: dict[str, type] = {
 _CONFIDENCE_PLACES = 4
 # It lists the values that the budget cut or filled in.
 _DOUBTS = "cut_or_filled"
+# It lists the values that are less sure than `--min-confidence`.
+NEEDS_REVIEW = "needs_review"
 _NO_INTEGER = {"not": {"type": "integer"}}
 
 
@@ -83,6 +86,8 @@ class RecordLayout(Layout):
         for part, node in _item_nodes(item).items() if item else ():
             add(part, True, node)
         super().__init__(types | last)
+        # The column of each of the record's own fields.
+        self.columns = {f.name: f.column for f in self._fields if f.name and not f.is_of_item}
 
     def rows_of(self, results: Results) -> list[Results]:
         # The reports inside each item of the list, by its index, and all the others.
@@ -121,6 +126,44 @@ class RecordLayout(Layout):
         if self._each or "page" in self._notes:
             row["fields"] = reports
         return row
+
+
+class FlaggingLayout(Layout):
+    """Another layout, and a column that lists the values with less than some confidence."""
+
+    def __init__(self, inner: Layout, least: float) -> None:
+        if NEEDS_REVIEW in inner.types:
+            raise ConfigError(
+                f"--min-confidence adds the column {NEEDS_REVIEW}. Rename that field."
+            )
+        self._inner, self._least, self.has_items = inner, least, inner.has_items
+        self.types = {NEEDS_REVIEW: str} | inner.types
+
+    def rows_of(self, results: Results) -> list[Results]:
+        rows = self._inner.rows_of(results)
+        if not results["valid"]:
+            return [{NEEDS_REVIEW: "(record)"} | row for row in rows]
+        reports = results.get("fields", {})
+        given = (
+            _pointer(*path) for path, value in leaves_of(results["value"]) if value is not None
+        )
+        unsure = [at for at in given if (reports.get(at, {}).get("confidence") or 0) < self._least]
+        listed = (
+            [at[1:] or "(record)" for at in unsure if at in _reports_in(row, reports)]
+            for row in rows
+        )
+        return [
+            {NEEDS_REVIEW: ", ".join(own) or None} | row
+            for own, row in zip(listed, rows, strict=True)
+        ]
+
+    def confidences_in(self, row: dict[str, Any]) -> dict[str, Any]:
+        return self._inner.confidences_in(row)
+
+
+def _reports_in(row: Results, of_record: Results) -> Results:
+    """The row of a list's item has no reports on the other items."""
+    return row.get("fields") or of_record
 
 
 def _shown(report: dict[str, Any]) -> dict[str, Any]:

@@ -38,6 +38,11 @@ def _cell(value: Any) -> str:
     return "'" + value if is_formula and not _NUMBER.fullmatch(value) else value
 
 
+def unguarded(cell: Any) -> Any:
+    """A CSV cell without the apostrophe that kept a spreadsheet from running it."""
+    return cell[1:] if isinstance(cell, str) and cell and _cell(cell[1:]) == cell else cell
+
+
 class Writer:
     """Writes results as JSON Lines, and is the base of the other writers."""
 

@@ -11,6 +11,9 @@ from tokenrail.errors import describe
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
 
+# What the mask took from a value counts half, as it is often only another spelling.
+_WEIGHT_OF_REMOVED = 0.5
+
 
 def output_of(sequence: Sequence) -> Output:
     request, reply = sequence.request, sequence.request.reply
@@ -50,8 +53,9 @@ def output_of(sequence: Sequence) -> Output:
                     without_blanks(request.cursor_options.begun)
                 )
                 recognizer = request.compiled.recognizer
+                weight = 0.0 if request.ignores_removed else _WEIGHT_OF_REMOVED
                 output.fields = field_reports(
-                    document, outline, skipped, sequence.trace, recognizer, reply.source
+                    document, outline, skipped, sequence.trace, recognizer, reply.source, weight
                 )
     return output
 

@@ -24,6 +24,7 @@ def field_reports(
     trace: Trace,
     recognizer: Recognizer,
     source: Source | None,
+    weight_of_removed: float,
 ) -> dict[str, FieldReport]:
     """Report each value's confidence, spans and origin, by its JSON pointer.
 
@@ -36,10 +37,9 @@ def field_reports(
     for offset, logprob, kept in trace.draws:
         if 0 <= offset - skipped < len(places):
             value = outline.owner_of(place := places[offset - skipped])
-            # What the mask took counts half, as it is often only another spelling. In a key it says
-            # nothing of the value.
+            # What the mask took in a key says nothing of the value.
             is_inside = value.start <= place < value.end and not value.is_container
-            logprobs[value] += logprob + (kept / 2 if is_inside else 0.0)
+            logprobs[value] += logprob + (kept * weight_of_removed if is_inside else 0.0)
     for value in reversed(outline.values):
         if value.children:
             logprobs[value] += sum(map(logprobs.__getitem__, value.children))

@@ -39,6 +39,8 @@ class Request:
     # How many of the prompt's first tokens other requests have too, if that is known. They stay
     # cached while the request's item is open.
     shared_length: int = 0
+    # Whether a field's confidence leaves out the probability that the masks removed.
+    ignores_removed: bool = False
 
     def with_prompt(self, prompt: list[int]) -> "Request":
         """The same request for another prompt, several times as fast as `dataclasses.replace`."""

@@ -9,6 +9,7 @@ from tokenrail.config import EngineConfig
 from tokenrail.errors import TokenrailError
 from tokenrail.types.query import Query
 from tokenrail.types.results import Piece, Result
+from tokenrail.types.tuning import Tuning
 
 # A query that one kind of model has checked, in whatever form suits that kind.
 Prepared = TypeVar("Prepared")
@@ -27,6 +28,8 @@ class Abilities:
     can_score: bool = False
     # How many tokens a prompt and its answer may have together, if that is known.
     context: int | None = None
+    # What `tune` has trained it for, if anything.
+    tuning: Tuning | None = None
 
 
 class Answer(NamedTuple):

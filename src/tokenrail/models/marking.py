@@ -7,6 +7,7 @@ whether a mention starts there, and cannot pass over one or write one twice.
 import dataclasses
 import itertools
 import math
+import operator
 import re
 from collections.abc import Iterable, Sequence
 
@@ -91,16 +92,20 @@ class MarkedCopy:
         self._names = self._copy.names if goal.marks_names else set()
         self.recognizer = Recognizer(self._symbol(), lambda _: None, scope=Scope())
         # What to add to the logits of the tokens that begin these texts, where that can be done.
-        self.biases = {_CLOSING: _CLOSING_BIAS}
-        if _is_unspaced(self._copy):
-            self.biases["["] = _UNSPACED_OPENING_BIAS
-        elif not self._names:
-            self.biases[" ["] = _OPENING_BIAS
+        self.biases = {} if query.is_trained else self._biases()
+        self._logprob = operator.attrgetter(
+            "constrained_logprob" if query.is_trained else "logprob"
+        )
         longest = max(len(label.encode()) for label in goal.labels)
         # No token is smaller than a byte.
         most = len(self._copy.marked().encode()) + len(self._copy.words) * (longest + 4) + 1
         changes = {"max_tokens": most, "logprobs": 0, "stop": (), "min_tokens": 0}
         self.sampling: SamplingParams = query.sampling.model_copy(update=changes)
+
+    def _biases(self) -> dict[str, float]:
+        if _is_unspaced(self._copy):
+            return {_CLOSING: _CLOSING_BIAS, "[": _UNSPACED_OPENING_BIAS}
+        return {_CLOSING: _CLOSING_BIAS} | ({} if self._names else {" [": _OPENING_BIAS})
 
     def _symbol(self) -> Symbol:
         """A grammar with two rules for each word: one outside a mark, and one inside."""
@@ -146,8 +151,8 @@ class MarkedCopy:
                 label = between(found.start(3), found.end(3))
                 mark = dataclasses.replace(
                     mark,
-                    opening=math.exp(written[0].logprob),
-                    extent=math.exp(sum(entry.logprob for entry in written[1:])),
+                    opening=math.exp(self._logprob(written[0])),
+                    extent=math.exp(sum(map(self._logprob, written[1:]))),
                     share=math.exp(sum(entry.constrained_logprob for entry in label)),
                 )
             marks.append(mark)

@@ -11,10 +11,12 @@ from pydantic import Field
 
 from tokenrail.server.bodies import ChatTemplateFields, SampledBody
 from tokenrail.server.dispatch import Dispatcher
-from tokenrail.tasks.example_quotes import misquote_warning
 from tokenrail.tasks.extract import extract
+from tokenrail.tasks.many_examples import misquote_warnings
+from tokenrail.tasks.tuned import tuning_warning
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
+from tokenrail.types.tuning import Tuning
 
 
 class Example(pydantic.BaseModel):
@@ -41,12 +43,12 @@ def _as_json(output: Output[Any]) -> str:
     return f'{{"value": {value}, {json.dumps(rest).removeprefix("{")}'
 
 
-def _warnings_about(body: ExtractBody) -> list[str]:
+def _warnings_about(body: ExtractBody, tuning: Tuning | None) -> list[str]:
     """What `extract` warns a program of, as a client cannot see the server's own warnings."""
     schema = JsonSchema(body.record_schema).for_generation()
-    examples = enumerate(body.examples or (), 1)
-    found = (misquote_warning(schema, each.text, each.record, number) for number, each in examples)
-    return list(filter(None, found))
+    examples = [(example.text, example.record) for example in body.examples or ()]
+    warning = tuning and tuning_warning(tuning, schema, bool(examples or body.instructions))
+    return misquote_warnings(schema, examples) + ([warning] if warning else [])
 
 
 def extract_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
@@ -66,7 +68,9 @@ def extract_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
             sampling=body.sampling_options(),
         )
         outputs = await dispatcher.run_tasks(call, client, len(texts), "texts")
-        warnings = await asyncio.to_thread(_warnings_about, body) if body.examples else []
+        tuning = dispatcher.model.abilities.tuning
+        may_warn = body.examples or tuning
+        warnings = await asyncio.to_thread(_warnings_about, body, tuning) if may_warn else []
         rest = f', "warnings": {json.dumps(warnings)}' if warnings else ""
         content = f'{{"outputs": [{", ".join(map(_as_json, outputs))}]{rest}}}'
         return fastapi.Response(content, media_type="application/json")

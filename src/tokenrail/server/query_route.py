@@ -33,6 +33,9 @@ class QueryBody(pydantic.BaseModel):
 def advertisement(dispatcher: Dispatcher) -> dict[str, Any]:
     """What /v1/models adds to the model's entry, so that the client knows of the route."""
     abilities = dataclasses.asdict(dispatcher.model.abilities)
+    if abilities["tuning"]:
+        # With these, a client could tell whether some text was among the examples.
+        abilities["tuning"]["texts"] = []
     return {wire.CARD_KEY: {"format": wire.FORMAT, **abilities}}
 
 

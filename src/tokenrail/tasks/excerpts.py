@@ -1,10 +1,14 @@
 """A long document as an example: the passages around its values, and the record that they give."""
 
+import datetime
+import functools
 import re
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from tokenrail.grammar.schema.validator import pointer_of
+from tokenrail.mentions.find import find_mentions
 from tokenrail.types.results import Span
 
 # All these are numbers of characters. A text up to this length is its own excerpt.
@@ -26,9 +30,11 @@ def excerpt(text: str, record: Any, spans: Mapping[str, Span]) -> tuple[str, Any
         return text, record
     # The spans of each item of an outermost list, and under () those of all other values.
     groups: dict[Path, list[Span]] = {(): []}
-    for path, value in _values(record):
+    mentions = functools.cache(lambda: _mentions_in(text))
+    for path, value in leaves_of(record):
         found = groups.setdefault(_item_of(path), [])
-        if span := spans.get(pointer_of(path)[1:]) or _find(text, value):
+        span = spans.get(pointer_of(path)[1:]) or _find(text, value)
+        if span := span or (None if value is None else mentions().get(_as_read(value))):
             found.append(span)
     passages = [_whole_words(text, 0, _OPENING)]
     # The lists take turns.
@@ -46,16 +52,17 @@ def excerpt(text: str, record: Any, spans: Mapping[str, Span]) -> tuple[str, Any
     # An example that passes over a name in its own text would teach the model to do so.
     dropped -= {
         path
-        for path, value in _values(record)
+        for path, value in leaves_of(record)
         if path in dropped and any(_find(passage, value) for passage in shown)
     }
     return _GAP.join(shown), _without(record, dropped)
 
 
-def _values(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves_of(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each value of some JSON data that is no list or object, with its path."""
     if isinstance(data, dict | list):
         for key, part in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _values(part, (*path, key))
+            yield from leaves_of(part, (*path, key))
     else:
         yield path, data
 
@@ -73,6 +80,19 @@ def _find(text: str, value: Any) -> Span | None:
     # Only ASCII counts, as other scripts may put no space between words.
     found = re.search(rf"(?<![A-Za-z0-9]){pattern}(?![A-Za-z0-9])", text)
     return found.span() if found else None
+
+
+def _mentions_in(text: str) -> dict[Any, Span]:
+    """The first place of each number, date and time, however the text spells it."""
+    mentions = reversed(find_mentions(text))
+    return {_as_read(reading[0]): each.span for each in mentions for reading in each.readings}
+
+
+def _as_read(value: Any) -> Any:
+    """A number as a Decimal, and a date or a time as JSON has it."""
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return Decimal(str(value)) if re.fullmatch(r"-?\d+(\.\d+)?", str(value)) else str(value)
 
 
 def _whole_words(text: str, start: int, end: int) -> Span:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,28 @@ from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of, root_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Call, Task
-from tokenrail.tasks.extract_choices import Choices
-from tokenrail.tasks.extract_prompt import ExtractPrompt
+from tokenrail.tasks.examples import checked_examples, schema_of_record
 from tokenrail.tasks.findings import Place
 from tokenrail.tasks.inputs import listed, without_thinking
+from tokenrail.tasks.many_examples import (
+    warn_of_misquotes,
+)
 from tokenrail.tasks.merge import merged
-from tokenrail.tasks.parts import SHORTEST_SPLIT, Part, is_stated, part_size, read_in_parts
-from tokenrail.tasks.record import RecordReader, loosened, output_of_text, top_fields
+from tokenrail.tasks.parts import (
+    SHORTEST_SPLIT,
+    Part,
+    is_stated,
+    part_size,
+    read_in_parts,
+    spans_of_parts,
+)
+from tokenrail.tasks.readers import Readers
+from tokenrail.tasks.record import loosened, output_of_text, top_fields
 from tokenrail.tasks.splitting import size_of
-from tokenrail.types.constraints import Constraint, JsonSchema
+from tokenrail.tasks.tuned import TunedReader
+from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.document import Document
+from tokenrail.types.messages import Message
 from tokenrail.types.query import Query
 from tokenrail.types.results import Output, Span
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS, SamplingParams
@@ -39,10 +51,16 @@ def extract(
 ) -> Call[list[Output[Any]]]:
     """One output for each text. `options` are those of `Extraction`."""
     extraction = Extraction(record, **options)
-    texts = _texts(texts)
-    if extraction.has_choices and len(texts) > 1:
+    return (yield from extract_each(abilities, extraction, _texts(texts)))
+
+
+def extract_each(
+    abilities: Abilities, extraction: "Extraction", texts: list[Any]
+) -> Call[list[Output[Any]]]:
+    """One output for each text or path."""
+    if extraction.readers.has_priors(abilities) and len(texts) > 1:
         are_texts = all(isinstance(text, str) for text in texts)
-        yield [extraction.measure_priors(abilities, map(len, texts) if are_texts else ())]
+        yield [extraction.readers.measure_priors(abilities, map(len, texts) if are_texts else ())]
     outcomes = yield [extraction.task(abilities, text) for text in texts]
     return [_failed(each.error) if each.error else each.unwrap() for each in outcomes]
 
@@ -88,38 +106,24 @@ class Extraction:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         sampling: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(record, Constraint) and not isinstance(record, JsonSchema):
-            raise RequestError(
-                f"record is a {type(record).__name__}. Give a class, a Literal or a JSON Schema, "
-                "or use chat."
-            )
         given = {name: value for name, value in (sampling or {}).items() if value is not None}
         self._params = SamplingParams(**{"temperature": 0, **given})
         if self._params.n > 1:
             raise RequestError("extract gives one output for each text. Leave n out.")
-        schema = record if isinstance(record, JsonSchema) else JsonSchema(record)
-        self._schema = schema.for_generation()
-        self._prompt = ExtractPrompt(self._schema, examples, instructions)
+        self.schema = schema_of_record(record)
+        self.examples = checked_examples(self.schema, examples)
+        warn_of_misquotes(self.schema, self.examples)
         self._template_options = chat_template_kwargs
         if not self._params.thinking_budget:
             self._template_options = without_thinking(chat_template_kwargs)
-        fields = top_fields(self._schema)
-        self._choices = Choices(
-            self._schema, fields, self._prompt, instructions, self._params, self._template_options
+        self.readers = Readers(
+            self.schema, self.examples, instructions, self._params, self._template_options
         )
-        self._reader = RecordReader(self._schema, self._prompt, self._choices, instructions)
+        fields = top_fields(self.schema)
         stated = {field.name for field in fields if is_stated(field)}
         self._is_stated = len(stated) == len(fields) > 0
         # The class's own validators judge only the merged record.
-        self._part_schema = loosened(self._schema, stated).replace(keeps_data=True)
-
-    @property
-    def has_choices(self) -> bool:
-        return bool(self._choices.names)
-
-    def measure_priors(self, abilities: Abilities, lengths: Iterable[int] = ()) -> Task[None]:
-        """Ask the model once for what texts of these lengths would each have to. With none, any."""
-        return self._choices.measure_priors(abilities, lengths)
+        self._part_schema = loosened(self.schema, stated).replace(keeps_data=True)
 
     def task(
         self, abilities: Abilities, given: str | Path | Document, seed: int | None = None
@@ -150,43 +154,65 @@ class Extraction:
         known: dict[Any, Any] = {}
 
         def read(span: Span, schema: JsonSchema = self._part_schema) -> Task[Output[Any]]:
-            query = self._query(abilities, text[slice(*span)], schema, params)
-            return self._reader.read(Place(abilities, query, text, known))
+            part = text[slice(*span)]
+            reader = self.readers.for_text(abilities, part)
+            query = self._query(abilities, reader.messages_about(part), part, schema, params)
+            return reader.read(Place(abilities, query, text, known))
 
-        size, most = size_of(text), part_size(abilities)
-        may_fit = size < _MOST_BYTES_PER_TOKEN * (abilities.context or math.inf)
-        if size <= most * _SLACK or (may_fit and not self._is_stated):
+        if self._is_read_whole(abilities, text):
             try:
-                return (yield from read((0, len(text)), self._schema))
+                return (yield from read((0, len(text)), self.schema))
             except PromptTooLong:
-                if size <= SHORTEST_SPLIT:
+                if size_of(text) <= SHORTEST_SPLIT:
                     raise
-        parts = yield from read_in_parts(read, text, most)
+        parts = yield from read_in_parts(read, text, part_size(abilities))
         source = Source.of(text)
-        record, reports = merged(parts, root_of(self._schema), source)
+        record, reports = merged(parts, root_of(self.schema), source)
         # Each quote was checked against its own part, so no source is needed.
-        judge = recognizer_of(self._schema)
+        judge = recognizer_of(self.schema)
         if problem := judge.problem(record):
             # This raises if a required quote has no text anywhere.
-            recognizer_of(self._schema, source)
+            recognizer_of(self.schema, source)
             # No part gave something that is required, so the first must, if it can.
             end = parts[1].start if len(parts) > 1 else len(text)
             with contextlib.suppress(ConstraintError):
-                first = yield from read((0, end), self._schema.replace(keeps_data=True))
+                first = yield from read((0, end), self.schema.replace(keeps_data=True))
                 parts = [Part(0, first), *parts] if first.valid else parts
-                record, reports = merged(parts, root_of(self._schema), source)
+                record, reports = merged(parts, root_of(self.schema), source)
                 problem = judge.problem(record)
         if problem:
             error = f"the parts of the text give no valid record together: {problem}"
             return Output(record, [], "stop", valid=False, error=error)
-        return output_of_text(self._schema, record, reports)
+        return output_of_text(self.schema, record, reports)
+
+    def _is_read_whole(self, abilities: Abilities, text: str) -> bool:
+        size = size_of(text)
+        may_fit = size < _MOST_BYTES_PER_TOKEN * (abilities.context or math.inf)
+        return size <= part_size(abilities) * _SLACK or (may_fit and not self._is_stated)
+
+    def queries_about(self, abilities: Abilities, reader: TunedReader, text: str) -> list[Query]:
+        """The first query about the text, or about each of its parts, for a model that is tuned."""
+        if self._is_read_whole(abilities, text):
+            parts, schema = [text], self.schema
+        else:
+            spans = spans_of_parts(text, part_size(abilities))
+            parts, schema = [text[slice(*span)] for span in spans], self._part_schema
+        return [
+            self._query(abilities, reader.messages_about(part), part, schema, self._params)
+            for part in parts
+        ]
 
     def _query(
-        self, abilities: Abilities, text: str, schema: JsonSchema, params: SamplingParams
+        self,
+        abilities: Abilities,
+        messages: list[Message],
+        text: str,
+        schema: JsonSchema,
+        params: SamplingParams,
     ) -> Query:
         room = min(params.max_tokens or DEFAULT_MAX_TOKENS, (abilities.context or 0) // 4)
         return Query(
-            [{"role": "user", "content": self._prompt.about(text)}],
+            messages,
             is_chat=True,
             constraint=schema,
             sampling=params,

@@ -11,16 +11,25 @@ from typing import Any, NamedTuple
 import pydantic_core
 
 from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.schema.containers import Object
 from tokenrail.grammar.schema.field_list import description_of
 from tokenrail.grammar.schema.nodes import Node
-from tokenrail.grammar.schema.options import OptionList, alternatives_of, option_list_of, options_of
+from tokenrail.grammar.schema.options import (
+    Option,
+    OptionList,
+    alternatives_of,
+    option_list_of,
+    options_of,
+)
 from tokenrail.grammar.schema.text_fields import may_be, record_shape
+from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks import questions
 from tokenrail.tasks.decide import Decider, Decision, Question
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.extract_prompt import ExtractPrompt
 from tokenrail.tasks.findings import Field, Finding, Place
+from tokenrail.tasks.votes import Votes
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import FieldReport
 from tokenrail.types.sampling import SamplingParams
@@ -42,6 +51,8 @@ class ChoiceField(NamedTuple):
     labels: OptionList | None = None
     # A question with a prompt of its own, to ask in their place where the text is short.
     alone: Question | None = None
+    # What the nearest of many examples say. The question then has only their shortlist.
+    votes: Votes | None = None
 
 
 class Chosen(NamedTuple):
@@ -52,7 +63,10 @@ class Chosen(NamedTuple):
 
 
 class Choices:
-    """Decides the record as a whole, or those of its `fields` that are choices."""
+    """Decides the record as a whole, or those of its `fields` that are choices.
+
+    With `votes`, by the fields' names, it is for one text, and the prompt has examples like that.
+    """
 
     def __init__(
         self,
@@ -62,6 +76,7 @@ class Choices:
         instructions: str | None,
         params: SamplingParams,
         template_options: Any,
+        votes: Mapping[str, Votes] | None = None,
     ) -> None:
         options = template_options
         may_reason = not isinstance(options, Mapping) or options.get("enable_thinking") is not False
@@ -70,13 +85,15 @@ class Choices:
         if params.temperature or params.logit_bias or may_reason:
             pass
         elif fields and record_shape(root_of(schema)):
-            self._fields = list(_choice_fields(schema, prompt, instructions))
-        elif params.logprobs is None and (whole := _whole_choice(schema, prompt, instructions)):
-            self._fields = [whole]
+            self._fields = list(_choice_fields(schema, prompt, instructions, votes or {}))
+        elif params.logprobs is None:
+            whole = _whole_choice(schema, prompt, instructions, (votes or {}).get(""))
+            self._fields = [whole] if whole else []
         self._is_whole = any(field.name is None for field in self._fields)
         self.names = [field.name or "" for field in self._fields]
         asked = [question for field in self._fields for question in field.questions]
-        self._decider = self._short_decider = Decider(asked, options)
+        # The liking that a text's own examples give the model is evidence, and stays.
+        self._decider = self._short_decider = Decider(asked, options, is_corrected=votes is None)
         if any(field.alone for field in self._fields):
             short = ([each.alone] if each.alone else each.questions for each in self._fields)
             self._short_decider = Decider([*itertools.chain(*short)], options)
@@ -116,7 +133,7 @@ class Choices:
 
 
 def _whole_choice(
-    schema: JsonSchema, prompt: ExtractPrompt, instructions: str | None
+    schema: JsonSchema, prompt: ExtractPrompt, instructions: str | None, votes: Votes | None
 ) -> ChoiceField | None:
     """None unless the record is no more than a label, a boolean or a set of labels."""
     root = root_of(schema)
@@ -126,33 +143,48 @@ def _whole_choice(
     if len(options) == 2 and all(type(value) is bool and not text for value, text in options):
         question = questions.yes_or_no(task, prompt.examples)
     else:
-        question = questions.which_label(options, task, prompt.examples)
-    return ChoiceField(None, [question], _members(schema, root), may_be(root, "null"))
+        question = questions.which_label(
+            votes.shortlist if votes else options, task, prompt.examples
+        )
+    return ChoiceField(None, [question], _members(schema, root), may_be(root, "null"), votes=votes)
+
+
+def choices_in(schema: JsonSchema) -> dict[str, list[Option]]:
+    """The options of each field at the top that is one choice, or under "" the whole record's."""
+    if not (shape := record_shape(root := root_of(schema))):
+        return {"": options} if (options := options_of(root)) else {}
+    return {name: options for name in shape.indices if (options := _options_at(shape, name))}
+
+
+def _options_at(shape: Object, name: str) -> list[Option]:
+    node = shape.node(shape.indices[name])
+    options = options_of(node)
+    has_default = any("default" in atom for atoms in alternatives_of(node) for atom in atoms)
+    is_always_there = shape.indices[name] in shape.required or has_default
+    if not options or is_always_there or any(option.value is None for option in options):
+        return options
+    # None then stands for leaving the field out.
+    return [*options, Option(None)]
 
 
 def _choice_fields(
-    schema: JsonSchema, prompt: ExtractPrompt, instructions: str | None
+    schema: JsonSchema, prompt: ExtractPrompt, instructions: str | None, votes: Mapping[str, Votes]
 ) -> Iterator[ChoiceField]:
     """Those of a record's fields that are to be decided."""
     shape = record_shape(root := root_of(schema))
     assert shape
     for name, index in shape.indices.items():
         node = shape.node(index)
-        if options := options_of(node):
-            values = [option.value for option in options]
-            has_default = any(
-                "default" in atom for atoms in alternatives_of(node) for atom in atoms
-            )
-            # None then stands for leaving the field out.
-            if not (index in shape.required or has_default or None in values):
-                values.append(None)
+        if options := _options_at(shape, name):
+            own = votes.get(name)
+            values = [option.value for option in (own.shortlist if own else options)]
             question = questions.field_value(prompt.about, name, values)
             alone = None
-            if not prompt.examples and all(isinstance(value, str) for value in values):
+            if not (prompt.examples or own) and all(isinstance(value, str) for value in values):
                 said = [description_of(root), instructions, description_of(node)]
                 alone = questions.which_label(options, "\n\n".join(filter(None, said)), field=name)
             members, is_nullable = _members(schema, node), may_be(node, "null")
-            yield ChoiceField(name, [question], members, is_nullable, alone=alone)
+            yield ChoiceField(name, [question], members, is_nullable, alone=alone, votes=own)
         elif field := _label_set(schema, prompt, name, node):
             yield field
 
@@ -164,6 +196,14 @@ def _label_set(
         return None
     asked = [questions.has_label(prompt.about, name, value) for value, _ in labels.options]
     return ChoiceField(name, asked, _members(schema, labels.item), may_be(node, "null"), labels)
+
+
+def members_of(schema: JsonSchema) -> dict[str, dict[Any, Any]]:
+    """For the record and each field at its top, by their pointers: any Enum's members by value."""
+    shape = record_shape(root := root_of(schema))
+    indices = shape.indices.items() if shape else ()
+    nodes = {pointer_of([name])[1:]: shape.node(at) for name, at in indices if shape}
+    return {pointer: _members(schema, node) for pointer, node in (nodes | {"": root}).items()}
 
 
 def _members(schema: JsonSchema, node: Node) -> dict[Any, Any]:
@@ -181,6 +221,8 @@ def _chosen(field: ChoiceField, decisions: list[Decision]) -> Chosen:
     if field.labels:
         return _chosen_set(field, field.labels, decisions)
     (decision,) = decisions
+    if field.votes:
+        decision = field.votes.joined(decision)
     report = _report(field, decision.confidence, decision.probabilities)
     return Chosen(decision.value, {"": report})
 

@@ -28,7 +28,7 @@ from tokenrail.types.query import Probe
 from tokenrail.types.results import FieldReport
 
 # An item that has more words than this is a clause, and no name or term.
-_LONGEST_TERM = 7
+LONGEST_TERM = 7
 # A mention that is less likely than this to be of its type is left out.
 _LEAST_LIKELY_MENTION = 0.125
 _OF_CLAUSES = re.compile(
@@ -85,7 +85,7 @@ class ListFinder:
                 mentions = yield from self._reader.read(place)
                 findings |= {
                     field.name: finding
-                    for field, finding in _lists(terms, mentions, source, place.is_part)
+                    for field, finding in lists_of(terms, mentions, source, place.is_part)
                     if field in marked
                 }
         except (PromptTooLong, Unfinished):
@@ -104,7 +104,7 @@ class ListFinder:
         return Finding(True if field in self._may_repeat else {"uniqueItems": True}, lambda _: {})
 
     def _make_reader(self) -> MentionReader:
-        fields, labels = self._terms, _labels(self._terms)
+        fields, labels = self._terms, labels_of(self._terms)
         examples = [
             Example(
                 text, {labels[f]: [*filter(None, value_in(record, f.name) or [])] for f in fields}
@@ -128,7 +128,7 @@ def _may_have_terms(field: Field, shown: list[tuple[str, str]]) -> bool:
         return False
     if not shown:
         return not _OF_CLAUSES.search(f"{as_words(field.name)} {description_of(field.node)}")
-    is_short = statistics.median(len(item.split()) for _, item in shown) <= _LONGEST_TERM
+    is_short = statistics.median(len(item.split()) for _, item in shown) <= LONGEST_TERM
     return is_short and bool(is_quote(item_or_self(field.node)) or is_copied(shown))
 
 
@@ -138,13 +138,13 @@ def _in_own_words(first: dict[Field, Probed]) -> list[Field]:
     worded = [
         field
         for field, probe in begun.items()
-        if not probe.spans or len((probe.text or "").split()) > _LONGEST_TERM
+        if not probe.spans or len((probe.text or "").split()) > LONGEST_TERM
     ]
     # Among many lists of names, a small model makes up an item for one that should be empty.
     return worded if 3 * len(worded) >= len(first) else []
 
 
-def _labels(fields: list[Field]) -> dict[Field, str]:
+def labels_of(fields: list[Field]) -> dict[Field, str]:
     """Each field's name as words with no brackets, and with a number if another's are the same."""
     labels: dict[Field, str] = {}
     for number, field in enumerate(fields, 1):
@@ -153,11 +153,11 @@ def _labels(fields: list[Field]) -> dict[Field, str]:
     return labels
 
 
-def _lists(
+def lists_of(
     fields: list[Field], mentions: list[Mention], source: Source, is_part: bool
 ) -> Iterator[tuple[Field, Finding]]:
     """Give each mention's words to the likeliest field that allows them, once."""
-    labels = _labels(fields)
+    labels = labels_of(fields)
     by_words = collections.defaultdict(list)
     for mention in mentions:
         by_words[source.spelling(mention.span).casefold()].append(mention)

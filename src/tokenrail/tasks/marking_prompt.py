@@ -104,16 +104,21 @@ def _chosen(examples: list[Example]) -> list[_Passage]:
 
 
 def _passages(example: Example) -> Iterator[_Passage]:
-    pairs = [(value, label) for label, values in example.values.items() for value in values]
     for start, end in split(example.text, _PASSAGE, 0):
-        source = Source.of(example.text[start:end])
-        mentions: list[tuple[Span, str]] = []
-        for value, label in sorted(pairs, key=lambda pair: -len(pair[0])):
-            for span in source.spans(value):
-                if not any(overlaps(span, taken) for taken, _ in mentions):
-                    mentions.append((span, label))
-        if source.text.strip():
-            yield _Passage(Copy(source.text), mentions)
+        if (text := example.text[start:end]).strip():
+            yield _Passage(Copy(text), mentions_of(Example(text, example.values)))
+
+
+def mentions_of(example: Example) -> list[tuple[Span, str]]:
+    """Each mention of a value, with its label. Where two overlap, the longer value has it."""
+    pairs = [(value, label) for label, values in example.values.items() for value in values]
+    source = Source.of(example.text)
+    mentions: list[tuple[Span, str]] = []
+    for value, label in sorted(pairs, key=lambda pair: -len(pair[0])):
+        for span in source.spans(value):
+            if not any(overlaps(span, taken) for taken, _ in mentions):
+                mentions.append((span, label))
+    return mentions
 
 
 def _are_names_marked(passages: list[_Passage]) -> bool:

@@ -16,7 +16,7 @@ from tokenrail.tasks.mention_kinds import NO_CONTEXT, NOTHING
 from tokenrail.tasks.parts import part_size
 from tokenrail.tasks.splitting import split
 from tokenrail.types.query import Mark, Marking, Query, Scoring
-from tokenrail.types.results import Span
+from tokenrail.types.results import Result, Span
 
 # A passage has this share of a part's bytes, within a limit.
 _PASSAGE, _LONGEST_PASSAGE = 0.1, 1600
@@ -35,6 +35,23 @@ class Unfinished(RequestError):
     """The model could not copy a passage to its end."""
 
 
+def passages_of(place: Place) -> list[tuple[int, str]]:
+    """The pieces of the place's window that are marked one by one, each with its start."""
+    start, end = place.bounds
+    text = place.source[start:end]
+    size = min(int(part_size(place.abilities) * _PASSAGE), _LONGEST_PASSAGE)
+    pieces = ((start + a, text[a:b]) for a, b in split(text, size, 0))
+    return [(at, passage) for at, passage in pieces if Source.of(passage).units()]
+
+
+def marks_in(result: Result[Any]) -> list[Mark]:
+    """The marks from the result of a `Marking`."""
+    (output,) = result.outputs
+    if output.value is None:
+        raise RequestError(output.error) if output.error else Unfinished()
+    return output.value
+
+
 class MentionReader:
     """`types` has each label's description. With `is_named`, the labels say what the types are."""
 
@@ -49,24 +66,15 @@ class MentionReader:
 
     def read(self, place: Place) -> Task[list[Mention]]:
         """The mentions in the place's window, in order."""
-        start, end = place.bounds
-        text = place.source[start:end]
-        size = min(int(part_size(place.abilities) * _PASSAGE), _LONGEST_PASSAGE)
-        passages = [(start + a, text[a:b]) for a, b in split(text, size, 0)]
-        found = yield from together([self._of_passage(place, *each) for each in passages])
+        found = yield from together([self._of_passage(place, *each) for each in passages_of(place)])
         return [mention for mentions in found for mention in mentions]
 
     def _of_passage(self, place: Place, start: int, passage: str) -> Task[list[Mention]]:
         prompt, source = self._prompt, Source.of(passage)
-        if not source.units():
-            return []
         (result,) = yield [
             _query(place, prompt.message, self._marking, prompt.beginning(passage), passage)
         ]
-        (output,) = result.outputs
-        if output.value is None:
-            raise RequestError(output.error) if output.error else Unfinished()
-        marks = [_trimmed(mark, passage) for mark in output.value]
+        marks = [_trimmed(mark, passage) for mark in marks_in(result)]
         spellings = [source.spelling((mark.start, mark.end)) for mark in marks]
         fits = yield from self._fits(place, passage, list(dict.fromkeys(spellings)))
         mentions = []

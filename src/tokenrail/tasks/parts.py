@@ -54,31 +54,31 @@ def is_stated(field: Field, depth: int = 0) -> bool:
     return is_quote(field.node) or bool(kinds and (field.is_optional or "number" not in kinds))
 
 
+def spans_of_parts(text: str, size: int) -> Iterator[Span]:
+    """Two or more parts of at most `size` bytes, which overlap. One with no words is left out."""
+    size = min(size, int(_HALF * size_of(text)))
+    spans = split(text, size, int(size * _OVERLAP))
+    return (span for span in spans if text[slice(*span)].strip())
+
+
 def read_in_parts(
     read: Callable[[Span], Task[Output[Any]]], text: str, size: int
 ) -> Task[list[Part]]:
     """Read each part of a text. One that proves too long is split again, and any error raises."""
     errors: list[TokenrailError] = []
 
-    def of_range(start: int, end: int, size: int) -> Task[list[Part]]:
-        outcomes = yield from each(
-            tasks(start, end, min(size, int(_HALF * size_of(text[start:end]))))
-        )
-        return [part for outcome in outcomes for part in outcome.unwrap()]
-
-    def tasks(start: int, end: int, size: int) -> Iterator[Task[list[Part]]]:
-        for first, last in split(text[start:end], size, int(size * _OVERLAP)):
-            if errors:
-                return
-            if text[start + first : start + last].strip():
-                yield of_part(start + first, start + last)
+    def of_range(start: int, end: int) -> Task[list[Part]]:
+        spans = spans_of_parts(text[start:end], size)
+        # After an error, no more parts are begun.
+        tasks = (of_part(start + first, start + last) for first, last in spans if not errors)
+        return [part for outcome in (yield from each(tasks)) for part in outcome.unwrap()]
 
     def of_part(start: int, end: int) -> Task[list[Part]]:
         try:
             output = yield from read((start, end))
         except TokenrailError as error:
             if isinstance(error, PromptTooLong) and size_of(text[start:end]) > SHORTEST_SPLIT:
-                return (yield from of_range(start, end, size))
+                return (yield from of_range(start, end))
             errors.append(error)
             return []
         if not output.valid:
@@ -87,7 +87,7 @@ def read_in_parts(
             )
         return [Part(start, output)]
 
-    parts = yield from of_range(0, len(text), size)
+    parts = yield from of_range(0, len(text))
     if errors:
         raise errors[0]
     return parts

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenrail.convert.subschemas import REFERENCES, subschemas
@@ -17,6 +17,7 @@ from tokenrail.tasks.finders import Finders
 from tokenrail.tasks.findings import (
     Field,
     FieldGroup,
+    Finder,
     Finding,
     Place,
     as_json,
@@ -24,6 +25,7 @@ from tokenrail.tasks.findings import (
     reports_under,
 )
 from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.messages import Message
 from tokenrail.types.query import Query
 from tokenrail.types.results import FieldReport, Output
 from tokenrail.types.sampling import DEFAULT_MAX_TOKENS
@@ -49,31 +51,42 @@ def _refers_to_its_top(root: Any) -> bool:
 
 
 class RecordReader:
-    """Reads records of one schema. It is made once for a call."""
+    """Reads records of one schema. A `finder` takes the place of the usual ones."""
 
     def __init__(
-        self, schema: JsonSchema, prompt: ExtractPrompt, choices: Choices, instructions: str | None
+        self,
+        schema: JsonSchema,
+        prompt: ExtractPrompt,
+        choices: Choices | None,
+        instructions: str | None,
+        finder: Callable[[FieldGroup], Finder] = Finders,
     ) -> None:
         self._prompt, self._choices = prompt, choices
         self._is_object = record_shape(root_of(schema)) is not None
-        fields = [field for field in top_fields(schema) if field.name not in choices.names]
+        self._chosen = choices.names if choices else []
+        fields = [field for field in top_fields(schema) if field.name not in self._chosen]
         said = "\n\n".join(filter(None, [description_of(root_of(schema)), instructions]))
-        self._finders = Finders(FieldGroup(fields, (), prompt.examples, said or None))
+        self._finders = finder(FieldGroup(fields, (), prompt.examples, said or None))
         # One window of a text need not have what the whole record requires.
         self._asked_schema = loosened(schema, {field.name for field in fields})
+
+    def messages_about(self, text: str) -> list[Message]:
+        return [{"role": "user", "content": self._prompt.about(text)}]
 
     def read(self, place: Place) -> Task[Output[Any]]:
         """The record that `place.query` asks for, under that query's schema."""
         query, schema = place.query, place.query.constraint
         assert isinstance(schema, JsonSchema)
-        if whole := (yield from self._choices.of_whole(place)):
+        if self._choices and (whole := (yield from self._choices.of_whole(place))):
             return output_of_text(schema, as_json(whole.value), whole.reports)
         asked = dataclasses.replace(
             place,
             query=dataclasses.replace(query, constraint=self._asked_schema),
             before="{" if self._is_object else "",
         )
-        chosen, found = yield from together([self._choices.find(asked), self._finders.find(asked)])
+        choosing = [self._choices.find(asked)] if self._choices else []
+        *decided, found = yield from together([*choosing, self._finders.find(asked)])
+        chosen = decided[0] if decided else {}
         # With no mask to hold a model to it, a tighter schema would only fail good records.
         has_mask = place.abilities.can_probe or place.abilities.can_score
         is_tightened = chosen or (self._finders.names and has_mask)
@@ -124,9 +137,7 @@ class RecordReader:
             field = properties.get(name)
             is_null_by_default = isinstance(field, dict) and field.get("default") is None
             # Left out, a choice of null would take its default.
-            if (has_room and is_null_by_default) or (
-                name in findings and name in self._choices.names
-            ):
+            if (has_room and is_null_by_default) or (name in findings and name in self._chosen):
                 required[name] = None
         for name, finding in findings.items():
             if finding.is_absent and name not in required:

@@ -102,3 +102,6 @@ class Query:
     beginning: str = ""
     # A prompt that leaves fewer tokens of the context than this is refused as too long.
     least_room: int = 0
+    # Whether the model was trained on such queries, under their masks. What it thinks of the tokens
+    # that a mask removes then means nothing, and counts in no confidence.
+    is_trained: bool = False

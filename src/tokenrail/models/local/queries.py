@@ -14,6 +14,7 @@ from tokenrail.models.local.marking import mark
 from tokenrail.models.local.probes import probe_request
 from tokenrail.models.local.requests import ChatOptions, RequestBuilder
 from tokenrail.models.local.rounds import RoundsQuery
+from tokenrail.models.local.trained import trained_answer
 from tokenrail.models.marking import MarkedCopy
 from tokenrail.types.query import Probe, Query, Scoring
 
@@ -47,7 +48,8 @@ class QueryCompiler:
             return RoundsQuery(prompt, next(rounds), rounds)
         if query.beginning:
             raise RequestError("A query with a beginning needs a goal. Continue a message instead.")
-        return self._whole_answer(query)
+        request = self._whole_answer(query)
+        return trained_answer(request) if query.is_trained else request
 
     def _require_room(self, query: Query) -> None:
         # A model that must reason has no place where its answer begins.

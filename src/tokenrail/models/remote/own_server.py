@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from tokenrail.chat.messages import described, text_of
+from tokenrail.checkpoint.tuning_file import tuning_from
 from tokenrail.config import EngineConfig
 from tokenrail.errors import RequestError, TokenrailError
 from tokenrail.grammar.recognizer import recognizer_of
@@ -31,6 +32,8 @@ class OwnServerModel(ThreadedModel):
         self._name, self._connection = config.model, connection
         names = {field.name for field in dataclasses.fields(Abilities)} - {"concurrency"}
         abilities = {name: said[name] for name in names & said.keys()}
+        if tuning := abilities.get("tuning"):
+            abilities["tuning"] = tuning_from(tuning, connection.address.url)
         self.abilities = dataclasses.replace(self.abilities, **abilities)
 
     def prepare(self, query: Query) -> Question:

@@ -1,0 +1,73 @@
+"""Choose, for each text, those of the caller's examples that its prompt shows."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterable, Sequence
+
+from tokenrail.tasks.example_quotes import misquote_warning, with_plain_quotes
+from tokenrail.tasks.examples import Example, RecordChecker
+from tokenrail.tasks.excerpts import excerpt
+from tokenrail.tasks.findings import as_json
+from tokenrail.tasks.neighbours import Neighbours, likest_first
+from tokenrail.tasks.splitting import size_of
+from tokenrail.types.constraints import JsonSchema
+
+# Up to so many examples are all shown, in the caller's order.
+FEW_EXAMPLES = 8
+# Of more, a prompt shows so many, if they fit.
+_MOST_SHOWN = 8
+# In characters. Even among few examples, a longer one would fill a small model's context.
+_LONGEST_WHOLE = 6000
+_MOST_WARNINGS = 5
+
+
+def as_shown(schema: JsonSchema, examples: Sequence[Example]) -> list[Example]:
+    """The examples as a prompt has them: short, and with quotes as the model is to spell them."""
+    checker, shown = RecordChecker(schema), []
+    for text, record in examples:
+        if (plain := with_plain_quotes(schema, text, record)) != record:
+            # A rule, such as a pattern, may ask for the source's own spelling.
+            with contextlib.suppress(ValueError):
+                checker.require_valid(plain)
+                record = plain
+        is_cut = len(examples) > FEW_EXAMPLES or len(text) > _LONGEST_WHOLE
+        shown.append(excerpt(text, record, {}) if is_cut else (text, record))
+    return shown
+
+
+def misquote_warnings(schema: JsonSchema, examples: Sequence[Example]) -> list[str]:
+    """What to tell the caller about quotes that do not stand in their examples' texts."""
+    numbered = enumerate(examples, 1)
+    found = [each for at, pair in numbered if (each := misquote_warning(schema, *pair, at))]
+    if len(found) <= _MOST_WARNINGS:
+        return found
+    rest = f"{len(found) - _MOST_WARNINGS} more examples have such a quote."
+    return [*found[:_MOST_WARNINGS], rest]
+
+
+def warn_of_misquotes(schema: JsonSchema, examples: Sequence[Example]) -> None:
+    for warning in misquote_warnings(schema, examples):
+        warnings.warn(warning, stacklevel=1)
+
+
+class ExamplePicker:
+    """Picks from more examples than a prompt should hold."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self._examples = examples
+        self._index = Neighbours([text for text, _ in examples])
+
+    def like(self, text: str, room: int) -> list[Example]:
+        """The examples that are most like the text, in `room` bytes."""
+        return picked(self._examples, likest_first(self._index.likeness_to(text)).tolist(), room)
+
+
+def picked(examples: Sequence[Example], order: Iterable[int], room: int) -> list[Example]:
+    """The first few that fit, each text once. The very first comes last, next to the question."""
+    chosen: dict[str, Example] = {}
+    for text, record in (examples[at] for at in itertools.islice(order, 4 * _MOST_SHOWN)):
+        size = size_of(text) + size_of(as_json(record))
+        if text not in chosen and len(chosen) < _MOST_SHOWN and size <= room:
+            chosen[text], room = (text, record), room - size
+    return list(reversed(chosen.values()))
