@@ -314,3 +314,10 @@ def test_a_failure_leaves_the_earlier_page(tmp_path):
     assert path.read_text() == "earlier" and [*tmp_path.iterdir()] == [path]
     with pytest.raises(tokenrail.ConfigError, match="Cannot write .*No such file"):
         write_review(tmp_path / "missing" / "review.html", [])
+
+
+def test_the_mistakes_of_an_evaluation_are_listed_as_text(page, tmp_path):
+    write_review(tmp_path / "a.html", [ReviewItem("Case 1", receipt(), [MARKUP, "shop: wrong"])])
+    page.goto((tmp_path / "a.html").as_uri())
+    expect(page.locator(".mistakes li")).to_have_text([MARKUP, "shop: wrong"])
+    expect(page.locator("summary")).to_contain_text("2 mistakes")

@@ -13,6 +13,8 @@ from tokenrail.api.progress import ProgressBar
 from tokenrail.api.service import prepare_async
 from tokenrail.tasks.classify import classify, score
 from tokenrail.tasks.driver import Call, only
+from tokenrail.tasks.evaluate import evaluate
+from tokenrail.tasks.evaluation import Evaluation
 from tokenrail.tasks.extract import extract
 from tokenrail.tasks.generate import chat, generate, query_for
 from tokenrail.types.messages import Tool, ToolChoice
@@ -132,6 +134,29 @@ class AsyncLLM(BaseLLM):
         call = extract(
             self._model.abilities,
             texts,
+            record,
+            examples=examples,
+            instructions=instructions,
+            chat_template_kwargs=chat_template_kwargs,
+            sampling=sampling,
+        )
+        return await self._run(call, progress)
+
+    async def evaluate(
+        self,
+        cases: Examples,
+        record: object,
+        *,
+        examples: Examples | None = None,
+        instructions: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
+        **sampling: Unpack[SamplingOptions],
+    ) -> Evaluation:
+        """As `LLM.evaluate`."""
+        call = evaluate(
+            self._model.abilities,
+            cases,
             record,
             examples=examples,
             instructions=instructions,

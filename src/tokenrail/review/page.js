@@ -42,6 +42,7 @@ class Item {
 
   verdictOfModel() {
     if (this.error) return `failed: ${this.error}`;
+    if (this.mistakes.length) return `${this.mistakes.length} mistake${this.mistakes.length === 1 ? "" : "s"}`;
     if (this.rank > 1) return "";
     if (this.rank < 0) return "the token budget changed a value";
     const least = [...entriesOf(this.tree)].find(({node}) => !node.children?.length && node.rank === this.rank);
@@ -67,6 +68,7 @@ class Item {
       make("button", {onclick: () => this.openNext()}, "Skip"),
       make("button", {onclick: save}, "Save"));
     const parts = isEditable ? [this.editor.draw(), actions] : ["There is no text to review."];
+    if (this.mistakes.length) parts.unshift(make("ul", {className: "mistakes"}, ...this.mistakes.map(text => make("li", {}, text))));
     this.details.append(this.body = make("div", {}, ...parts));
     this.details.open = true;
     const first = isEditable && this.editor.entries.find(entry => entry.row && !entry.node.children?.length);
@@ -131,7 +133,6 @@ function showCount() {
 }
 
 function save() {
-  // A prompt has room for few examples, and corrections teach the most.
   const done = [...reviewed("corrected"), ...reviewed("confirmed")], faulty = done.find(item => item.problem);
   if (faulty) {
     showStatus(`Nothing is saved yet. Mend or undo ${faulty.name}. ${faulty.problem}`, "error");

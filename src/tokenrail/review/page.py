@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -25,6 +25,8 @@ class ReviewItem(NamedTuple):
 
     name: str
     output: Output[Any]
+    # What is known to be wrong with it.
+    mistakes: Sequence[str] = ()
 
 
 def write_review(
@@ -53,9 +55,9 @@ def _write_page(file: TextIO, items: Iterable[ReviewItem], schema: JsonSchema | 
     head, tail = asset("review/page.html").split(_PLACE_OF_DATA)
     file.write(head)
     seen: dict[str, Any] = {}
-    for name, output in items:
+    for name, output, mistakes in items:
         item = _item(str(name), output)
-        file.write(_data_block("item", item))
+        file.write(_data_block("item", item | {"mistakes": list(mistakes)}))
         if schema is None and item["record"]:
             widen(seen, json.loads(item["record"]))
     file.write(_data_block("forms", forms_of(schema or JsonSchema(seen))))

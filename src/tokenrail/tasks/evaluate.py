@@ -1,0 +1,54 @@
+"""`evaluate`: extract from texts whose records are known, and score the result."""
+
+import json
+from decimal import Decimal
+from typing import Any
+
+from tokenrail.errors import RequestError
+from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.schema.text_fields import record_shape
+from tokenrail.models.base import Abilities
+from tokenrail.tasks.driver import Call
+from tokenrail.tasks.evaluation import Evaluation, Verdict
+from tokenrail.tasks.examples import checked_pairs
+from tokenrail.tasks.extract import Extraction, extract_each
+from tokenrail.tasks.matching import Matcher
+from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.results import Output
+from tokenrail.types.tuning import digest_of_text
+
+
+def evaluate(abilities: Abilities, cases: Any, record: Any, **options: Any) -> Call[Evaluation]:
+    """`cases` are pairs of a text and its record. `options` are those of `Extraction`."""
+    extraction = Extraction(record, **options)
+    if not (pairs := checked_pairs(extraction.schema, cases, "Case")):
+        raise RequestError("There are no cases. Give pairs of a text and its record.")
+    outputs = yield from extract_each(abilities, extraction, [text for text, _ in pairs])
+    seen = {digest_of_text(text) for text, _ in extraction.examples}
+    seen.update(abilities.tuning.texts if abilities.tuning else ())
+    also_examples = [
+        at for at, each in enumerate(outputs) if digest_of_text(each.source or "") in seen
+    ]
+    return scored(extraction.schema, [record for _, record in pairs], outputs, also_examples)
+
+
+def scored(
+    schema: JsonSchema, expected: list[Any], outputs: list[Output[Any]], also_examples: list[int]
+) -> Evaluation:
+    """Score outputs against records that are JSON data. One that is not valid has no values."""
+    root = root_of(schema)
+    matcher, shape = Matcher(root), record_shape(root)
+    verdicts = [
+        Verdict(output, matcher.matches(record, _data_of(output)))
+        for record, output in zip(expected, outputs, strict=True)
+    ]
+    return Evaluation(verdicts, list(shape.indices) if shape else [], also_examples)
+
+
+def _data_of(output: Output[Any]) -> Any:
+    return json.loads(output.text, parse_float=_exact) if output.valid else None
+
+
+def _exact(numeral: str) -> float | Decimal:
+    """A float, unless that would lose digits."""
+    return float(numeral) if Decimal(repr(float(numeral))) == Decimal(numeral) else Decimal(numeral)
