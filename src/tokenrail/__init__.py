@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tokenrail.tokenizer.base import Tokenizer
     from tokenrail.tokenizer.loader import load_tokenizer
     from tokenrail.tokenizer.pretrained import PretrainedTokenizer
+    from tokenrail.tuning.tune import tune
 
 # Imported on first use, so that `import tokenrail` loads neither torch nor numba.
 _LAZY = {
@@ -46,6 +47,7 @@ _LAZY = {
     "load_tokenizer": "tokenizer.loader",
     "Tokenizer": "tokenizer.base",
     "PretrainedTokenizer": "tokenizer.pretrained",
+    "tune": "tuning.tune",
 }
 _PUBLIC_MODULES = ("kernels", "integrations", "testing")
 
@@ -80,6 +82,7 @@ __all__ = [
     "generate",
     "hookimpl",
     "load_tokenizer",
+    "tune",
 ]
 
 

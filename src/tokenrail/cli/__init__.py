@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tokenrail.cli import batch, bench, check, generate, plugins, serve
+from tokenrail.cli import batch, bench, check, generate, learn, plugins, serve
 from tokenrail.cli.streams import write_any_character
 from tokenrail.errors import TokenrailError
 
@@ -44,6 +44,8 @@ for _command in (
     generate.generate,
     check.check,
     batch.batch,
+    learn.evaluate,
+    learn.tune,
     serve.serve,
     bench.bench,
     plugins.plugins,

@@ -1,6 +1,5 @@
 """tokenrail batch"""
 
-import codecs
 import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +29,11 @@ _column_options = options.Group(
     click.option("--classify", **_A_COLUMN, help="Give it one of the --choice labels."),
     click.option("--each", metavar="FIELD", help="Write a row for each item of this list."),
     click.option("--examples", type=Path, help="A file with that column and the right answers."),
+    click.option(
+        "--min-confidence",
+        type=click.FloatRange(0, 1),
+        help="List the values that have less in the column needs_review.",
+    ),
     click.option("--instructions", help="More for the prompt of --extract or --classify."),
     click.option(
         "--calibrate/--no-calibrate",
@@ -78,10 +82,7 @@ def batch(
     from tokenrail.config import EngineConfig
 
     # What is wrong for every row is said once, before any work.
-    try:
-        codecs.lookup(encoding or "utf-8")
-    except LookupError:
-        raise ConfigError(f"--encoding {encoding} is unknown. Give one such as cp1252.") from None
+    options.require_encoding(encoding)
     if review and not (values["extract"] or values["classify"]):
         raise ConfigError("--review needs --extract or --classify. Remove it.")
     task, settings = _take_task(values, encoding), options.take_settings(values)
@@ -139,7 +140,7 @@ def _column_task(
 
     path, instructions = given.pop("examples", None), given.pop("instructions", None)
     if column := given.pop("extract", None):
-        each = given.pop("each", None)
+        each, least = given.pop("each", None), given.pop("min_confidence", None)
         _refuse(given, "cannot be combined with --extract")
         if not isinstance(constraint, JsonSchema):
             raise ConfigError("--extract needs --schema: a JSON Schema, or module:Class.")
@@ -151,6 +152,7 @@ def _column_task(
             schema=constraint,
             sampling=sampling,
             each=each,
+            min_confidence=least,
         )
         _ = task.extraction  # Bad examples raise here.
         return task

@@ -1,5 +1,6 @@
 """Options that several commands share. Each group has a function that takes its values."""
 
+import codecs
 import logging
 import os
 import pkgutil
@@ -138,6 +139,13 @@ def take_settings(values: Values, needs_model: bool = True) -> Values:
     if needs_model and not settings.get("model"):
         raise ConfigError("No model was given. Give --model, or a --config that has one.")
     return settings
+
+
+def require_encoding(encoding: str | None) -> None:
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise ConfigError(f"--encoding {encoding} is unknown. Give one such as cp1252.") from None
 
 
 def _imported(name: str) -> Any:

@@ -1,0 +1,169 @@
+"""The queries that `extract` will put to the tuned model about an example, and their answers."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.schema.containers import Array, Object
+from tokenrail.grammar.schema.nodes import Node
+from tokenrail.grammar.schema.options import options_of
+from tokenrail.grammar.schema.text_fields import (
+    is_quote,
+    list_shape,
+    may_be,
+    only_shape,
+    record_shape,
+    strings_of,
+)
+from tokenrail.mentions.conventions import Conventions
+from tokenrail.mentions.find import find_mentions
+from tokenrail.models.base import Abilities
+from tokenrail.models.marking import Copy
+from tokenrail.tasks import marking_prompt
+from tokenrail.tasks.example_quotes import with_plain_quotes
+from tokenrail.tasks.examples import Example
+from tokenrail.tasks.extract import Extraction
+from tokenrail.tasks.findings import Field, FieldGroup, Place, as_json, fields_of, value_in
+from tokenrail.tasks.lists import LONGEST_TERM
+from tokenrail.tasks.matching import default_of
+from tokenrail.tasks.parts import is_stated
+from tokenrail.tasks.pointed_fields import PointedField, kinds_of
+from tokenrail.tasks.record import top_fields
+from tokenrail.tasks.tuned import MarkFinder, TunedReader, json_query
+from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.query import Query
+from tokenrail.types.tuning import AnswerForm, Tuning
+
+# Marks cannot overlap, and must be able to show this share of the examples' values.
+_MARKABLE = 0.95
+
+
+def form_for(schema: JsonSchema, examples: Sequence[Example]) -> AnswerForm:
+    """Marks if the record is only lists of names or terms, which a model learns far sooner so."""
+    fields, shape = top_fields(schema), record_shape(root_of(schema))
+    arrays = [list_shape(field.node) for field in fields]
+    if not fields or not all(
+        each and _is_plain_quote(each.rest) and not each.low for each in arrays
+    ):
+        return "json"
+    if shape and len(fields) < len(shape.names):
+        return "json"
+    lengths, marked = [], 0
+    for text, record in examples:
+        values = {field.name: value_in(record, field.name) or [] for field in fields}
+        lengths += [len(item.split()) for items in values.values() for item in items if item]
+        mentions = marking_prompt.mentions_of(marking_prompt.Example(text, _without_nulls(values)))
+        marked += len({(text[slice(*span)], label) for span, label in mentions})
+    are_terms = lengths and statistics.median(lengths) <= LONGEST_TERM
+    return "marks" if are_terms and marked >= _MARKABLE * len(lengths) else "json"
+
+
+def _is_plain_quote(node: Node) -> bool:
+    return is_quote(node) and all(shape.is_plain for shape in strings_of(node))
+
+
+def _without_nulls(values: dict[str, list[Any]]) -> dict[str, list[str]]:
+    return {name: list(filter(None, items)) for name, items in values.items()}
+
+
+class Answers:
+    """Makes the right answers for one record."""
+
+    def __init__(self, schema: JsonSchema, tuning: Tuning, abilities: Abilities) -> None:
+        self._schema, self._abilities = schema, abilities
+        self._extraction, self._reader = Extraction(schema), TunedReader(schema, tuning)
+        is_marked = tuning.form == "marks"
+        self._marks = MarkFinder(FieldGroup(top_fields(schema), (), [])) if is_marked else None
+
+    def to(self, text: str, record: Any) -> Iterator[tuple[Query, str]]:
+        """Each query about the text, with what the model should write."""
+        root, conventions = root_of(self._schema), Conventions.of(text)
+        for query in self._extraction.queries_about(self._abilities, self._reader, text):
+            part = query.source or ""
+            if self._marks:
+                yield from self._marked(self._marks, Place(self._abilities, query, text), record)
+                continue
+            own = record if part == text else _Part(part, conventions).share_of(root, record)
+            assert isinstance(query.constraint, JsonSchema)
+            plain = with_plain_quotes(self._schema, part, own)
+            yield json_query(query), as_json(_shortest(root_of(query.constraint), plain))
+
+    def _marked(self, marks: MarkFinder, place: Place, record: Any) -> Iterator[tuple[Query, str]]:
+        lists = {label: value_in(record, field.name) or [] for field, label in marks.labels.items()}
+        for query in marks.queries(place).values():
+            passage = query.source or ""
+            mentions = marking_prompt.mentions_of(
+                marking_prompt.Example(passage, _without_nulls(lists))
+            )
+            copy = Copy(passage)
+            # A mark begins with a letter or a digit, and has whole words.
+            starts = {start for start, _ in copy.units if passage[start].isalnum()}
+            ends = {end for _, end in copy.units}
+            possible = [each for each in mentions if each[0][0] in starts and each[0][1] in ends]
+            yield query, copy.marked(possible)
+
+
+def _shortest(node: Node, value: Any) -> Any:
+    """The value in the schema's order, without the keys that mean the same if they are left out."""
+    if isinstance(value, list) and (array := only_shape(node, Array)):
+        nodes = (
+            array.first[at] if at < len(array.first) else array.rest for at in range(len(value))
+        )
+        return list(map(_shortest, nodes, value))
+    if not (isinstance(value, dict) and (shape := only_shape(node, Object))):
+        return value
+    short = {}
+    for name in [
+        *filter(value.__contains__, shape.names),
+        *(k for k in value if k not in shape.indices),
+    ]:
+        member = next(iter(shape.member_nodes(name)), None)
+        is_optional = name in shape.indices and shape.indices[name] not in shape.required
+        is_blank = value[name] in (None, []) and default_of(member) in (None, value[name])
+        # Only a choice that is written has its options' probabilities.
+        if not (is_optional and is_blank) or (member and options_of(member)):
+            short[name] = _shortest(member, value[name]) if member else value[name]
+    return short
+
+
+class _Part:
+    """One part of a long example."""
+
+    def __init__(self, part: str, conventions: Conventions) -> None:
+        self._source, self._mentions = Source.of(part), find_mentions(part, conventions)
+
+    def share_of(self, node: Node, value: Any) -> Any:
+        """The value without the quotes, numbers and dates that this part does not have."""
+        if isinstance(value, list) and (array := list_shape(node)):
+            return [
+                self.share_of(array.rest, item) for item in value if self._has(array.rest, item)
+            ]
+        if not (isinstance(value, dict) and (shape := only_shape(node, Object))):
+            return value
+        share = {}
+        for name, member in value.items():
+            inner = shape.node(shape.indices[name]) if name in shape.indices else None
+            if inner is None or self._has(inner, member):
+                share[name] = self.share_of(inner, member) if inner else member
+            elif may_be(inner, "null"):
+                share[name] = None
+        return share
+
+    def _has(self, node: Node, value: Any) -> bool:
+        """Whether the part states the value. Of an object, its first stated field decides."""
+        if isinstance(value, dict) and (shape := only_shape(node, Object)):
+            stated = (
+                self._has(field.node, value[field.name])
+                for field in fields_of(shape)
+                if value.get(field.name) is not None and is_stated(field)
+            )
+            return next(stated, True)
+        if value is None or isinstance(value, list | dict):
+            return True
+        if is_quote(node):
+            return self._source.has(" ".join(value.split()))
+        if kinds_of(field := Field("", node, True)):
+            return any(PointedField(field, [], find_mentions).meanings([value], self._mentions))
+        return True
