@@ -1,7 +1,7 @@
 """`extract` on real documents, beside the plain way: the same prompt, under the schema alone.
 
-The examples are the first train rows of each kind, and only test rows are scored. F1 is over
-distinct pairs of a field and a value, whatever the case and the white space.
+The examples are the first train rows of each kind, and only test rows are scored. F1 is that of
+`evaluate`: over distinct pairs of a field and a value, whatever the case and the white space.
 """
 
 import argparse
@@ -23,13 +23,10 @@ import pydantic
 import tokenrail
 from benchmarks.data import SHARED, read_cases
 from benchmarks.report import print_machine, print_table
-from benchmarks.slots import auroc
+from benchmarks.scores import Answer, auroc_of, report_on
 from benchmarks.versions import in_own_process
 
 Case = dict[str, Any]
-Pair = tuple[str, str]
-# Each answer's pairs with their confidences, or None if there was no valid record.
-Answer = dict[Pair, float | None] | None
 
 _EXAMPLES, _JOINED = 4, 16
 # The plain way's budget, which is enough for every expected record.
@@ -65,7 +62,9 @@ def groups_of(name: str, every: int) -> list[Group]:
     for case in read_cases(SHARED / "data" / "labelled" / f"{name}.jsonl.gz"):
         by_fields[tuple(case["fields"].items())].append(case)
     kind, default = (
-        (tokenrail.Quote | None, None) if name == "sroie" else (list[tokenrail.Quote], [])
+        (tokenrail.Quote | None, None)
+        if name in ("sroie", "snips")
+        else (list[tokenrail.Quote], [])
     )
     groups = []
     for fields, cases in by_fields.items():
@@ -74,9 +73,7 @@ def groups_of(name: str, every: int) -> list[Group]:
         }
         examples = [(case["text"], case["expected"]) for case in cases if case["split"] == "train"]
         tested = [case for case in cases if case["split"] == "test"][::every]
-        groups.append(
-            Group(pydantic.create_model("Record", **described), examples[:_EXAMPLES], tested)
-        )
+        groups.append(Group(pydantic.create_model("Record", **described), examples, tested))
     return groups
 
 
@@ -84,30 +81,15 @@ def _plain(value: Any) -> str:
     return "".join(str(value).casefold().split())
 
 
-def pairs_of(record: dict[str, Any]) -> Iterator[tuple[Pair, str]]:
-    """Each pair of a field and a value, with its JSON pointer."""
-    for name, value in record.items():
-        if isinstance(value, list):
-            yield from (((name, _plain(item)), f"/{name}/{at}") for at, item in enumerate(value))
-        elif value is not None:
-            yield (name, _plain(value)), f"/{name}"
-
-
-def _answer(output: Any) -> Answer:
-    if not output.valid:
-        return None
-    return {pair: output.fields[key].confidence for pair, key in pairs_of(json.loads(output.text))}
-
-
 def extract(llm: Any, texts: list[Any], record: Any, examples: list) -> list[Answer]:
-    return list(map(_answer, llm.extract(texts, record, examples=examples)))
+    return list(map(Answer.of, llm.extract(texts, record, examples=examples)))
 
 
 def plain_way(llm: Any, texts: list[str], record: Any, examples: list) -> list[Answer]:
     """The schema has strings in place of quotes, as it would in any other library."""
-    from tokenrail.tasks.extract_prompt import ExtractPrompt
+    from tokenrail.tasks.extract import Extraction
 
-    prompt = ExtractPrompt(tokenrail.JsonSchema(record), examples, None)
+    prompt = Extraction(record, examples).readers.prompt
     schema = json.loads(json.dumps(record.model_json_schema()).replace('"x-quote": true', '"x": 0'))
     chats = [[{"role": "user", "content": prompt.about(text)}] for text in texts]
     fitting = [chat for chat in chats if _fits(llm, chat)]
@@ -116,7 +98,9 @@ def plain_way(llm: Any, texts: list[str], record: Any, examples: list) -> list[A
         if fitting
         else []
     )
-    return [_answer(next(results).outputs[0]) if chat in fitting else None for chat in chats]
+    return [
+        Answer.of(next(results).outputs[0]) if chat in fitting else Answer(None) for chat in chats
+    ]
 
 
 def _fits(llm: Any, chat: list[dict[str, str]]) -> bool:
@@ -145,29 +129,23 @@ def _joined(cases: list[Case]) -> list[Case]:
     return joined
 
 
-def _figures(cases: list[Case], answers: list[Answer]) -> list[str]:
-    scored, wanted = [], 0
-    for case, answer in zip(cases, answers, strict=True):
-        expected = dict(pairs_of(case["expected"]))
-        scored += [(confidence, pair in expected) for pair, confidence in (answer or {}).items()]
-        wanted += len(expected)
-    right = sum(is_right for _, is_right in scored)
-    precision, f1 = right / max(len(scored), 1), 2 * right / (len(scored) + wanted)
-    return [f"{f1:.2f}", f"{precision:.2f}", f"{auroc(scored):.2f}"]
+def _figures(cases: list[Case], answers: list[Answer], seconds: float) -> list[str]:
+    report = report_on(cases, answers)
+    scores = [f"{report.f1:.3f}", f"{report.precision:.2f}", auroc_of(report)]
+    return [str(len(cases)), *scores, f"{seconds / len(cases):.2f}"]
 
 
 def measure(
     name: str, way: Callable[..., Any], count: int, arguments: argparse.Namespace
-) -> list[str]:
-    """One row: a data set, or "joined", with so many examples."""
+) -> tuple[list[Case], list[Answer], float]:
+    """The cases of a data set, their answers with so many examples, and the seconds."""
     llm, cases, answers = _loaded(arguments), [], []
     began = time.process_time()
     for record, examples, tested in groups_of(name.removeprefix("joined "), arguments.every):
         tested = _joined(tested) if name.startswith("joined") else tested
         cases += tested
         answers += way(llm, [case["text"] for case in tested], record, examples[:count])
-    seconds = (time.process_time() - began) / len(cases)
-    return [str(len(cases)), *_figures(cases, answers), f"{seconds:.2f}"]
+    return cases, answers, time.process_time() - began
 
 
 def _is_right_about(name: str, value: str, case: Case) -> bool:
@@ -181,16 +159,19 @@ def _is_right_about(name: str, value: str, case: Case) -> bool:
     return value in map(_plain, case["expected"].get(name, []))
 
 
+def _values_of(value: Any) -> set[str]:
+    return {_plain(each) for each in (value if isinstance(value, list) else [value]) if each}
+
+
 def measure_contracts(way: Callable[..., Any], arguments: argparse.Namespace) -> list[str]:
     (cases,) = [group.cases for group in groups_of("cuad", arguments.every)]
     answers = way(_loaded(arguments), [case["text"] for case in cases], Contract, [])
-    row = [f"{sum(answer is not None for answer in answers)} of {len(cases)}"]
+    row = [f"{sum(answer.record is not None for answer in answers)} of {len(cases)}"]
     for name in Contract.model_fields:
         given = [
             (value, case)
-            for case, a in zip(cases, answers, strict=True)
-            for key, value in a or ()
-            if key == name
+            for case, answer in zip(cases, answers, strict=True)
+            for value in _values_of((answer.record or {}).get(name))
         ]
         right = sum(_is_right_about(name, value, case) for value, case in given)
         wanted = sum(
@@ -246,7 +227,7 @@ def _rows(names: list[str], arguments: argparse.Namespace) -> Iterator[list[str]
                 name,
                 str(count),
                 label,
-                *in_own_process(commit, measure, name, way, count, arguments),
+                *_figures(*in_own_process(commit, measure, name, way, count, arguments)),
             ]
 
 

@@ -20,8 +20,8 @@ import tokenrail
 from benchmarks.data import SHARED, read_cases
 from benchmarks.pointing_set.generate import CURRENCIES, Case, cases_of, record_of, templates
 from benchmarks.report import print_machine, print_table
-from benchmarks.slots import auroc
-from tokenrail.tasks.extract_prompt import ExtractPrompt
+from benchmarks.scores import auroc
+from tokenrail.tasks.extract import Extraction
 
 HEADER = ["Way", "Examples", "Right", "Invented", "Right spans", "AUROC", "CPU seconds a text"]
 
@@ -62,7 +62,7 @@ def outputs_of(llm: tokenrail.LLM, way: str, workload: Workload) -> list[tokenra
     examples = [(case.text, case.expected) for case in workload.examples]
     if way == "extract":
         return llm.extract(texts, workload.record, examples=examples)
-    prompt = ExtractPrompt(tokenrail.JsonSchema(workload.record).for_generation(), examples, None)
+    prompt = Extraction(workload.record, examples).readers.prompt
     messages = [[{"role": "user", "content": prompt.about(text)}] for text in texts]
     results = llm.chat(messages, constraint=workload.record, temperature=0, max_tokens=128)
     return [result.outputs[0] for result in results]

@@ -13,6 +13,7 @@ import tokenrail
 from benchmarks import slots
 from benchmarks.data import SHARED, SMOL, read_cases
 from benchmarks.report import print_table
+from benchmarks.scores import Answer
 
 SLOTS = SHARED / "data" / "slots.jsonl.gz"
 HEADER = ["Model", "Slot F1", "AUROC", "Exact spans", "Valid", "Wrongly called valid"]
@@ -47,7 +48,7 @@ def extracted(llm: tokenrail.LLM, data: Path, requests: int) -> Iterator[tuple[A
 
 def row(name: str, llm: tokenrail.LLM, requests: int, data: Path = SLOTS) -> list[Any]:
     cases, records, outputs = zip(*extracted(llm, data, requests), strict=True)
-    f1, auroc, spans, _ = slots.figures(list(cases), list(map(slots.answer_of, outputs)), 1)
+    f1, auroc, spans, _ = slots.figures(list(cases), list(map(Answer.of, outputs)), 1)
     verdicts = [
         is_sound(output, record, case["text"])
         for case, record, output in zip(cases, records, outputs, strict=True)

@@ -11,7 +11,7 @@ import json
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pydantic
 
@@ -19,16 +19,11 @@ import tokenrail
 from benchmarks import engines
 from benchmarks.data import SHARED, read_cases
 from benchmarks.report import print_machine, print_table
+from benchmarks.scores import Answer, auroc_of, report_on
 from benchmarks.versions import in_own_process
 
 EXAMPLES = 4
 Case = dict[str, Any]
-
-
-class Answer(NamedTuple):
-    record: dict[str, Any]
-    # tokenrail's reports on the fields.
-    reports: dict[str, Any] | None = None
 
 
 def class_of(case: Case, kind: type) -> type[pydantic.BaseModel]:
@@ -43,15 +38,11 @@ def plain_question(case: Case) -> str:
     return f"Extract the details of this request as JSON.\n\n{case['text']}"
 
 
-def answer_of(output: Any) -> Answer:
-    return Answer(output.value.model_dump() if output.valid else {}, output.fields)
-
-
 def chat(llm: tokenrail.LLM, cases: list[Case], _: list, max_tokens: int) -> list[Answer]:
     messages = [[{"role": "user", "content": plain_question(case)}] for case in cases]
     record = class_of(cases[0], str)
     results = llm.chat(messages, constraint=record, temperature=0, max_tokens=max_tokens)
-    return [answer_of(result.outputs[0]) for result in results]
+    return [Answer.of(result.outputs[0]) for result in results]
 
 
 def extract(
@@ -59,7 +50,7 @@ def extract(
 ) -> list[Answer]:
     texts, record = [case["text"] for case in cases], class_of(cases[0], kind)
     outputs = llm.extract(texts, record, examples=examples[:count], max_tokens=max_tokens)
-    return list(map(answer_of, outputs))
+    return list(map(Answer.of, outputs))
 
 
 def peer(
@@ -67,10 +58,10 @@ def peer(
 ) -> list[Answer]:
     """With `count`, it gets the prompt that `extract` writes."""
     # An earlier version, which `--against` runs, has it elsewhere.
-    from tokenrail.tasks.extract_prompt import ExtractPrompt
+    from tokenrail.tasks.extract import Extraction
 
     record = class_of(cases[0], str)
-    prompt = ExtractPrompt(tokenrail.JsonSchema(record), examples[:count], None)
+    prompt = Extraction(record, examples[:count]).readers.prompt
     questions = [plain_question(c) if count is None else prompt.about(c["text"]) for c in cases]
     schema = record.model_json_schema()
     texts = run(
@@ -97,35 +88,19 @@ SET_UPS: dict[str, Callable[..., list[Answer]]] = {
 }
 
 
-def auroc(scored: list[tuple[float, bool]]) -> float:
-    """The chance that a right field has a higher confidence than a wrong one."""
-    right = [confidence for confidence, is_right in scored if is_right]
-    wrong = [confidence for confidence, is_right in scored if not is_right]
-    wins = sum((a > b) + (a == b) / 2 for a in right for b in wrong)
-    return wins / max(len(right) * len(wrong), 1)
-
-
 def figures(cases: list[Case], answers: list[Answer], seconds: float) -> list[str]:
-    verdicts, scored, spans = [], [], []
-    for case, (record, reports) in zip(cases, answers, strict=True):
-        for name, value in record.items():
-            if not value:
-                continue
-            verdicts.append(str(value).lower() == str(case["expected"].get(name)).lower())
-            if report := (reports or {}).get(f"/{name}"):
-                scored.append((report.confidence, verdicts[-1]))
-                quoted = report.span and case["text"][slice(*report.span)]
-                spans += [quoted.split() == value.split()] if quoted else []
-    f1 = 2 * sum(verdicts) / (len(verdicts) + sum(len(case["expected"]) for case in cases))
-    return [
-        f"{f1:.3f}",
-        f"{auroc(scored):.2f}" if scored else "",
-        f"{sum(spans)} of {len(verdicts)}" if spans else "",
-        f"{len(cases) / seconds:.2f}",
+    report = report_on(cases, answers)
+    exact = [
+        case["text"][slice(*span)].split() == record[pointer[1:]].split()
+        for case, (record, _, spans) in zip(cases, answers, strict=True)
+        for pointer, span in (spans or {}).items()
+        if span
     ]
+    spans = f"{sum(exact)} of {report.found}" if exact else ""
+    return [f"{report.f1:.3f}", auroc_of(report), spans, f"{len(cases) / seconds:.2f}"]
 
 
-def measure(name: str, arguments: argparse.Namespace) -> list[str]:
+def measure(name: str, arguments: argparse.Namespace) -> tuple[list[Case], list[Answer], float]:
     kinds = collections.defaultdict(list)
     for case in read_cases(arguments.data):
         kinds[tuple(case["fields"])].append(case)
@@ -142,7 +117,7 @@ def measure(name: str, arguments: argparse.Namespace) -> list[str]:
             scored = of_kind[EXAMPLES : EXAMPLES + arguments.requests]
             cases += scored
             answers += SET_UPS[name](engine, scored, examples, arguments.max_tokens)
-        return figures(cases, answers, time.perf_counter() - start)
+        return cases, answers, time.perf_counter() - start
 
 
 def main() -> None:
@@ -159,9 +134,10 @@ def main() -> None:
 
     def rows() -> Any:
         for name in arguments.set_ups:
-            yield [name, *in_own_process(None, measure, name, arguments)]
+            yield [name, *figures(*in_own_process(None, measure, name, arguments))]
             if (commit := arguments.against) and not name.startswith("transformers"):
-                yield [f"{name}, at {commit}", *in_own_process(commit, measure, name, arguments)]
+                earlier = in_own_process(commit, measure, name, arguments)
+                yield [f"{name}, at {commit}", *figures(*earlier)]
 
     print_table(["Set-up", "Slot F1", "AUROC", "Exact spans", "Records per second"], rows())
 
