@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenrail.checkpoint.checkpoint import Checkpoint
+from tokenrail.checkpoint.tuning_file import read_tuning
 from tokenrail.config import EngineConfig, SpeculativeConfig
 from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import compiler_for
@@ -23,6 +24,7 @@ from tokenrail.speculation.lookup import LookupDrafter
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.loader import as_tokenizer, load_configured_tokenizer, with_template
 from tokenrail.types.backend import BackendType
+from tokenrail.types.tuning import Tuning
 
 logger = logging.getLogger("tokenrail")
 
@@ -34,6 +36,7 @@ class Assembly(NamedTuple):
     backend: BackendType
     requests: RequestBuilder
     engine: Engine
+    tuning: Tuning | None
 
 
 def _is_name(value: Any) -> bool:
@@ -44,11 +47,12 @@ def assemble(config: EngineConfig) -> Assembly:
     grammar_backend_named(config.grammar_backend)
     if config.backend:
         require_available(config.backend)
-    is_shared = not _is_name(config.model)
+    is_shared, tuning = not _is_name(config.model), None
     if not is_shared:
         # The tokenizer and the weights share one look-up of the name.
         checkpoint = Checkpoint(config.model, config.model_kwargs.get("revision"))
         config = config.model_copy(update={"model": checkpoint})
+        tuning = read_tuning(checkpoint)
     device = _device(config)
     tokenizer, failure = None, None
     try:
@@ -83,7 +87,7 @@ def assemble(config: EngineConfig) -> Assembly:
         max_batch_size=config.max_batch_size or loaded.runner.default_batch_size,
         has_shared_weights=is_shared,
     )
-    return Assembly(tokenizer, backend, requests, engine)
+    return Assembly(tokenizer, backend, requests, engine, tuning)
 
 
 def _device(config: EngineConfig) -> torch.device:

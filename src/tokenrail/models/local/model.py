@@ -2,11 +2,8 @@
 
 import dataclasses
 import functools
-import os
 from typing import Self
 
-from tokenrail.checkpoint.checkpoint import Checkpoint
-from tokenrail.checkpoint.tuning_file import read_tuning
 from tokenrail.config import EngineConfig
 from tokenrail.engine.callers import Caller
 from tokenrail.engine.engine import Engine
@@ -28,11 +25,7 @@ class LocalModel(Model[Compiled]):
     """
 
     def __init__(self, config: EngineConfig) -> None:
-        is_named = isinstance(config.model, str | os.PathLike)
-        revision = config.model_kwargs.get("revision")
-        # A folder of a later release is refused before its weights are read.
-        tuning = read_tuning(Checkpoint(config.model, revision)) if is_named else None
-        self.tokenizer, self.backend, self.requests, self.engine = assemble(config)
+        self.tokenizer, self.backend, self.requests, self.engine, tuning = assemble(config)
         self.abilities = Abilities(
             self.engine.max_batch_size,
             self.tokenizer.has_chat_template,
