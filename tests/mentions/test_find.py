@@ -225,3 +225,47 @@ def test_the_work_is_linear_in_the_length(piece):
         return pacing.current_meter().work - before
 
     assert work(800) <= 4.4 * work(200) + 8
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("Discount 1 -50.00 -50.00", ["1", "-50", "-50"]),
+        ("pages 5 -10", ["5", "10"]),
+        ("T-shirt 2 M $15.00", ["2", "15"]),
+        ("Cable 3 m €4.50", ["3", "4.5"]),
+        ("a $15 T-shirt at a $90 B&B", ["15", "90"]),
+        ("sales of 3 M € and $5m-a-year", ["3e6", "5e6"]),
+        ("3万5000円と1億2000万円", ["35000", "12e7"]),
+        ("about 2 hundred of them", ["200"]),
+        ("1.1 Der Preis ist 1.250 € und das ist\n1.2 Nicht zu viel", ["1.1", "1250", "1.2"]),
+    ],
+)
+def test_a_number_takes_only_its_own_sign_scale_and_parts(text, values):
+    assert [value for _, value in found(text, "number")] == list(map(Decimal, values))
+
+
+def test_citations_say_nothing_of_the_decimal_mark():
+    text = "It is known [1,2] and shown [3,4] that there were 1,250 of them in the end."
+    assert found(text, "number")[-1] == ("1,250", 1250)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "values"),
+    [
+        ("٢٠١٤/٠٥/٠٧", "date", [date(2014, 5, 7)]),
+        ("２０１４／０５／０７", "date", [date(2014, 5, 7)]),
+        ("28/12 to 03/01/2015", "date", [date(2015, 1, 3)]),
+        ("14:30:15 -0500", "time", [time(14, 30, 15, tzinfo=timezone(timedelta(hours=-5)))]),
+        ("12 at night, 1 at night, 11 at night", "time", [time(0), time(1), time(23)]),
+        ("7:30-9:30 pm", "time", [time(19, 30), time(21, 30)]),
+        ("2-4 pm or 11 to 1 pm", "time", [time(14), time(16), time(11), time(13)]),
+    ],
+)
+def test_dates_and_times_as_people_write_them(text, kind, values):
+    assert [value for _, value in found(text, kind)] == values
+
+
+def test_a_range_in_figures_may_begin_in_the_year_before():
+    assert find_mentions("28/12 to 03/01/2015")[0].value == date(2014, 12, 28)
+    assert find_mentions("3/28 to 04/02/2015")[0].value == date(2015, 3, 28)

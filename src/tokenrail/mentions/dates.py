@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,7 @@ NO_YEAR = 2000
 _YEARS_BACK, _USUAL_YEAR = 70, 2020
 _DOUBTFUL = 0.3
 
+_OTHER_FIGURE = regex.compile(r"[^\D0-9]|[／．－]")
 _FULL_YEAR = r"(?:1[5-9]|2[01])\d\d"
 _FIGURES = regex.compile(
     "|".join(
@@ -122,13 +124,17 @@ class _Century(parser.parserinfo):
 
 def written_dates(text: str, languages: Sequence[str]) -> list[WrittenDate]:
     """All that has the form of a date, in order. No calendar has checked it."""
-    found = []
+    found, text = [], _OTHER_FIGURE.sub(_in_ascii, text)
     for date in itertools.chain(_in_figures(text), _with_names(text, languages)):
         checkpoint()
         # Without a year, dateutil would take "45 May" for May 1945.
         if all(1 <= int(figure) <= 31 for figure in regex.findall(r"\d+", date.words)):
             found.append(date)
     return sorted(found, key=lambda date: date.span)
+
+
+def _in_ascii(figure: regex.Match[str]) -> str:
+    return str(unicodedata.decimal(figure[0], unicodedata.normalize("NFKC", figure[0])))
 
 
 def _words(day: str | None, month: int) -> str:

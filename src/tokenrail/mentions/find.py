@@ -6,7 +6,7 @@ import regex
 
 from tokenrail.mentions import lexicon
 from tokenrail.mentions.conventions import Conventions
-from tokenrail.mentions.dates import WrittenDate, written_dates
+from tokenrail.mentions.dates import Order, WrittenDate, written_dates
 from tokenrail.mentions.mention import Mention, in_order
 from tokenrail.mentions.numerals import find_numerals
 from tokenrail.mentions.spelled import find_spelled
@@ -86,8 +86,11 @@ def _with_year_of(date: WrittenDate, following: WrittenDate | None) -> WrittenDa
         return date
     if not 0 <= following.span[0] - date.span[1] <= _FARTHEST_RANGE:
         return date
-    first, last = date.read(), following.read()
-    if first and last and not date.mark and first.month > last.month:
+    # Figures may be read in either order, unless one is past 12.
+    one, two = map(int, date.words.split("/")) if date.mark else (13, 0)
+    order: Order = "DMY" if one > 12 else "MDY"
+    first, last, is_known = date.read(order), following.read(order), max(one, two) > 12
+    if first and last and is_known and first.month > last.month:
         return date._replace(year=str(last.year - 1))
     return date._replace(year=following.year)
 

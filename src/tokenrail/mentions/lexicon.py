@@ -79,6 +79,7 @@ def _month_names(locale: babel.Locale) -> Iterator[tuple[str, int, bool]]:
 def scales() -> dict[str, dict[str, int]]:
     """For each folded word such as "million" or "Mrd", its power of ten in each language."""
     found = collections.defaultdict(dict, {"bn": {"en": 9}, "mn": {"en": 6}})
+    found["hundred"] = {"en": 2}
     found |= {"lakh": {"en": 5}, "lakhs": {"en": 5}, "crore": {"en": 7}, "crores": {"en": 7}}
     for locale in _locales():
         for patterns in locale.compact_decimal_formats.values():

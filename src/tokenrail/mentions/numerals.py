@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import unicodedata
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
@@ -35,14 +36,31 @@ _LONGEST = 28
 _REACH = 8
 
 _CURRENCY = r"(?:\p{Lu}{0,2}\p{Sc}|\p{Lu}{2,3})"
-_MINUS_BEFORE = regex.compile(rf"(?<![\w%)/.+-]|\d )[-−–](?:{_CURRENCY} ?)?\Z")
+_MINUS_BEFORE = regex.compile(rf"(?<![\w%)/.+-])[-−–](?:{_CURRENCY} ?)?\Z")
+_AFTER_NUMBER = regex.compile(r"\d \Z")
 _MINUS_AFTER = regex.compile(r"-(?!\S)")
 _OPENING = regex.compile(rf"\((?:{_CURRENCY} ?)?\Z")
 _CLOSING = regex.compile(rf"(?: ?{_CURRENCY})?\)(?P<ends_cell>[ ]*(?:[\r\n\t|]|\Z)|  )?")
 _CURRENCY_BEFORE = regex.compile(r"(?:(?P<symbol>\p{Sc})|(?<!\p{L})(?P<code>\p{L}{1,3}))\s?\Z")
 _PERCENT = regex.compile(r"\s?[%％٪]| (?i:per ?cent|prozent|pour ?cent|por ciento)\b")
 _SCALE = regex.compile(r"(?P<gap>\s?)(?P<word>[万萬億亿만억]|[\p{L}\p{M}]+)")
+# In "2 M $15" the symbol is the next number's.
+_SYMBOL_BEFORE, _SYMBOL_AFTER = regex.compile(r"\p{Sc}\Z"), regex.compile(r"\s?\p{Sc}(?!\s?\d)")
+# "T-shirt" and "B&B", but not "$5m-a-year".
+_JOINED_WORD = regex.compile(r"(?<=\s\p{L})[-&]\p{L}")
+# "1億2000万" and "3万5000"
+_HAN_PARTS = regex.compile(
+    r"(?<![\d.,])(?:\d{1,4}[兆조億亿억万萬만]){1,3}(?:\d{1,4}(?![\d.,]?\d))?"
+)
+_HAN_PART = regex.compile(r"(\d+)(\D?)")
+_HAN_POWERS = (
+    {"": 0} | dict.fromkeys("万萬만", 4) | dict.fromkeys("億亿억", 8) | dict.fromkeys("兆조", 12)
+)
 _CODE_LETTER = regex.compile(r"[\p{Latin}_]")
+# A clause's number at the start of a line, and citations in square brackets.
+_NO_AMOUNT = regex.compile(
+    r"(?<=(?:\A|\n)[ \t]{0,8})\d\d?\.\d\d?\.?[ \t]+\p{Lu}\p{L}{2}|(?<=\[)[\d,]+\]"
+)
 
 # The weight of a number's other forms: 5 for "-5", 0.12 for "12%" and 2.5 for "2.5 million".
 _OTHER_FORM = 0.02
@@ -55,19 +73,36 @@ def decimal_marks(text: str) -> Iterator[tuple[int, str]]:
     """Yield the start and the decimal mark of each numeral that can be read in only one way."""
     for match in _NUMERAL.finditer(text):
         checkpoint()
-        if len(values := _values_by_mark(match[0])) == 1:
+        if len(values := _values_by_mark(match[0])) == 1 and not _NO_AMOUNT.match(
+            text, match.start()
+        ):
             yield match.start(), next(iter(values))
 
 
 def find_numerals(text: str, point_chance: float, languages: Sequence[str]) -> Iterator[Mention]:
     """Yield the numbers in digits. `point_chance` is the chance that the decimal mark is "."."""
+    sums = list(_han_sums(text))
+    yield from sums
+    in_sums = {at for each in sums for at in range(*each.span)}
     for match in _NUMERAL.finditer(text):
         for span, plausibility in _numerals_in(match, point_chance):
             checkpoint(4)
+            if span[0] in in_sums:
+                continue
             if readings := _readings(text[slice(*span)], point_chance):
                 bare = Mention("number", span, readings, plausibility)
                 yield _with_sign(text, _with_unit(text, _unless_code(text, bare), languages))
     yield from map(_fraction, _FRACTION.finditer(text))
+
+
+def _han_sums(text: str) -> Iterator[Mention]:
+    """Numbers of several parts, each with a smaller power of ten than the one before."""
+    for match in _HAN_PARTS.finditer(text):
+        checkpoint()
+        parts = [(int(digits), _HAN_POWERS[unit]) for digits, unit in _HAN_PART.findall(match[0])]
+        if parts[1:] and all(a[1] > b[1] for a, b in itertools.pairwise(parts)):
+            value = Decimal(sum(number * 10**power for number, power in parts))
+            yield Mention("number", match.span(), (Reading(value),))
 
 
 def _readings(numeral: str, point_chance: float) -> tuple[Reading, ...]:
@@ -150,15 +185,19 @@ def _with_unit(text: str, mention: Mention, languages: Sequence[str]) -> Mention
 
 
 def _is_amount(text: str, span: Span) -> bool:
-    """Whether a currency's symbol stands next to the span."""
-    around = text[max(span[0] - 1, 0) : span[0]] + text[span[1] : span[1] + 2]
-    return any(unicodedata.category(each) == "Sc" for each in around)
+    """Whether a currency's symbol belongs to the span, and its last letter begins no word."""
+    has_symbol = _before(_SYMBOL_BEFORE, text, span[0]) or _SYMBOL_AFTER.match(text, span[1])
+    return bool(has_symbol) and not _JOINED_WORD.match(text, span[1])
 
 
 def _with_sign(text: str, mention: Mention) -> Mention:
     """Take in a minus, or the parentheses in which accounts put a negative amount."""
     (start, end), negative = mention.span, _multiplied(mention, Decimal(-1))
     if minus := _before(_MINUS_BEFORE, text, start):
+        # "5 -10" may be a range, and "1 -50.00" is a row of a table.
+        is_range = text[start:end].isdecimal() and _before(_AFTER_NUMBER, text, minus.start())
+        if is_range:
+            return _in_two_forms(mention.span, mention, negative, "", _DOUBTFUL)
         return _in_two_forms((minus.start(), end), negative, mention, "unsigned")
     is_amount = not text[start:end].isdecimal() or _follows_currency(text, start)
     if is_amount and _MINUS_AFTER.match(text, end):

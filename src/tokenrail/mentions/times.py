@@ -19,7 +19,8 @@ _MINUTE = r"(?P<minute>\d\d)"
 _TIME = regex.compile(
     rf"""(?<![\d:]|\d[.,]|:\d\d:\d\d[-+]) (?P<hour>\d\d?) \0* (?:
     # 14:30:15.5+02:00
-    :{_MINUTE} :(?P<second>\d\d) (?:\.(?P<fraction>\d{{1,9}}))? (?![\d:]) {_HALF}? {_ZONE}?
+    :{_MINUTE} :(?P<second>\d\d) (?:\.(?P<fraction>\d{{1,9}}))? (?![\d:]) {_HALF}?
+      (?:{_ZONE}|[ ](?P<zone>[-+](?:0\d|1[0-4])[034][05])(?![\d.,:]))?
     # 2:30 pm. After the minutes, "-17:00" ends a range and is no zone.
     |[:：]{_MINUTE} (?![\d:]) {_HALF}? (?:(?!-){_ZONE}|[ ]Uhr\b)?
     # 2 pm, 14.30 Uhr, two o'clock
@@ -30,6 +31,8 @@ _TIME = regex.compile(
     # 下午2点30分
     |(?<=(?P<half>[上下]午|午[前後]|晚上|早上|오[전후])?[ ]?\d+\0*) [時时点點시] (?![間间])
       (?:[ ]?(?P<minute>\d\d?)\0*[分분]|(?P<and_half>半))?
+    # 2 of 2-4 pm
+    |(?=[ ]?(?:[-–]|to[ ])[ ]?\d\d?(?::\d\d)?\s?(?i:[ap]\.?m\b))
     # at 2
     |(?<=\b(?i:at|um|las|alle|às|om)[ ]\d+\0*) (?P<bare>) (?:\.{_MINUTE})? (?![\w\0%]|[.,:/]\d)
     )""",
@@ -41,6 +44,10 @@ _NAMED = regex.compile(
 _LATER_HALVES = ("p", "afternoon", "evening", "night", "下午", "午後", "晚上", "오후")
 # What may stand between a date and its time: a few marks, and words such as "at" or "a las".
 _BETWEEN = regex.compile(r"[\s,@–-]{0,3}(?:\p{L}{1,8}[\s:]{0,3}){0,2}")
+_END_OF_RANGE = regex.compile(
+    r" ?(?:[-–]|to ) ?(?P<hour>\d\d?)(?::\d\d)?\s?(?P<half>(?i:[ap]))(?i:\.?m\b)"
+)
+_DAWN = 6
 _FARTHEST = 25
 _DOUBTFUL = 0.3
 
@@ -65,7 +72,13 @@ def _readings(match: regex.Match[str], may_be_twelve_hour: bool) -> tuple[Readin
     minute = 30 if match["and_half"] else minute
     hours = {0 if (hour, minute) == (24, 0) else hour: 1.0}
     if match["half"] and hour <= 12:
-        hours = {hour % 12 + 12 * match["half"].lower().startswith(_LATER_HALVES): 1.0}
+        is_small_hours = match["half"] == "night" and hour % 12 < _DAWN
+        is_later = match["half"].lower().startswith(_LATER_HALVES) and not is_small_hours
+        hours = {hour % 12 + 12 * is_later: 1.0}
+    elif 0 < hour <= 12 and (end := _END_OF_RANGE.match(match.string, match.end())):
+        # "11-1 pm" begins in the other half of the day.
+        is_later = (end["half"] in "pP") != (hour % 12 > int(end["hour"]) % 12)
+        hours = {hour % 12 + 12 * is_later: 1.0}
     elif may_be_twelve_hour and len(match["hour"]) == 1 and hour and not match["second"]:
         # Little happens before seven in the morning.
         later = 0.7 if hour < 7 else 0.3
