@@ -51,7 +51,8 @@ def test_a_text_is_the_same_however_it_was_saved(name, encoding, tmp_path):
             "Terms\n\nPay by 3 May.",
         ),
         ("<table><tr><td><p>a</p><td><td><div><p>c</table>", "a\t\tc"),
-        ("<table><tr><td><p>a<p>b<td><p>c<p>d</table>", "a\n\nb\n\nc\n\nd"),
+        ("<table><tr><td><p>a<p>b<td><p>c<p>d</table>", "a b\tc d"),
+        (f"<table><tr><td><p>a<p>{'b' * 201}<td><p>c<p>d</table>", f"a\n\n{'b' * 201}\n\nc\n\nd"),
         ("<ol start=3><li>a<li>b</ol><dl><dt>c<dd>d</dl>", "3. a\n4. b\nc\nd"),
         ("<title>Tab</title><main>a<section hidden>b</section></main><p>c", "a\n\nc"),
         ("<pre>a\n b</pre>", "a\nb"),
@@ -308,3 +309,40 @@ def test_a_missing_library_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.delattr("tokenrail.documents.pdf", raising=False)
     with pytest.raises(RequestError, match="documents extra"):
         read_document(save_pdf(tmp_path / "a.pdf", ["a"]))
+
+
+@pytest.mark.parametrize(
+    ("markup", "text"),
+    [
+        (
+            '<div style="display:flex"><b>Qty</b><b>2</b></div><p style="display:grid">5',
+            "Qty 2\n\n5",
+        ),
+        ('a <p style="color: red; DISPLAY:none !important">b</p>', "a"),
+        ("$19<sup>99</sup> on the 3<sup>rd</sup>", "$19^99 on the 3rd"),
+        ("<table><tr><td><p>Lamp</p><p>brass<br>tall</p><td>2</table>", "Lamp brass tall\t2"),
+        ('<table><tr><td>a\x0bb\x1a<td><input value="c&#1;d"></table>', "a b\tc d"),
+    ],
+)
+def test_html_joins_no_values_and_splits_no_row(markup, text, tmp_path):
+    assert read_document(write(tmp_path / "a.html", markup)).text == text
+
+
+def test_a_given_encoding_serves_where_the_declared_one_cannot(tmp_path):
+    (path := tmp_path / "a.html").write_bytes('<meta charset="utf-8">Zoë'.encode("cp1252"))
+    assert read_document(path, "cp1252").text == "Zoë"
+
+
+def test_a_word_file_s_page_break_parts_two_words(tmp_path):
+    document = docx.Document()
+    for words in (paragraph := document.add_paragraph()).add_run("end 12"), paragraph.add_run("34"):
+        words.add_break(docx.enum.text.WD_BREAK.PAGE)
+    document.save(path := tmp_path / "a.docx")
+    assert read_document(path).text == "end 12\n34"
+
+
+def test_a_hyphen_that_a_pdf_calls_soft_stays_beside_a_digit(tmp_path, monkeypatch):
+    path = save_pdf(tmp_path / "a.pdf", ["-"])
+    printed = "INV\xad7: \xad5.00, as agr\xadeed"
+    monkeypatch.setattr("pypdfium2.PdfTextPage.get_text_range", lambda _: printed)
+    assert read_document(path).text == "INV-7: -5.00, as agreed"

@@ -36,24 +36,44 @@ _STYLES = {
 _NO_TABLES: Any = dict.fromkeys(("table", "tr", "td", "th"))
 # A browser shows what follows these tags, and lxml does not.
 _END_OF_PAGE = re.compile(r"</(?:body|html)\s*>", re.IGNORECASE)
+# lxml reads these, as themselves or as references, but refuses a text that has one.
+_CONTROL = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#0*(?:[1-8]|1[124-9]|2\d|3[01]);"
+    r"|&#x0*(?:[1-8bcef]|1[\da-f]);",
+    re.IGNORECASE,
+)
+_DISPLAY = re.compile(r"(?<![\w-])display\s*:\s*([\w-]+)[^;]*", re.IGNORECASE)
+# A row with a longer cell only lays out a page.
+_LONGEST_CELL = 200
+_LINES_OF_A_CELL = ("p", "div", "br", "li", "ul", "ol", *(f"h{level}" for level in range(1, 7)))
 _UNSEEN_INPUTS = ("hidden", "password", "submit", "reset", "button", "image", "file")
 
 
 def read_html(path: Path, encoding: str | None = None) -> str:
     require_within(MOST_MARKUP_BYTES, path.stat().st_size, "bytes of HTML")
     declared = html_body_declared_encoding(path.read_bytes())
-    with open_text(path, encoding=declared or encoding) as file:
-        return text_of_html(require_text(file.read()))
+    try:
+        with open_text(path, encoding=declared or encoding) as file:
+            markup = file.read()
+    except UnicodeError:
+        if not (declared and encoding):
+            raise
+        # The page is wrong about itself, and the caller knows better.
+        with open_text(path, encoding=encoding) as file:
+            markup = file.read()
+    return text_of_html(require_text(markup))
 
 
 def text_of_html(markup: str) -> str:
     """A blank line ends a paragraph. A table's row is a line, with tabs between its cells."""
     # Without `huge_tree`, all that follows 256 unclosed tags would be dropped.
     parser = etree.HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True)
-    root = etree.fromstring(_END_OF_PAGE.sub("", markup).encode(), parser)
+    root = etree.fromstring(_CONTROL.sub(" ", _END_OF_PAGE.sub("", markup)).encode(), parser)
     if root is None:
         return ""
     _show_controls(root)
+    _simplify_displays(root)
+    _mark_superscripts(root)
     _mark_cells(root)
     for element in root.xpath("/*/*//*[@hidden]"):
         element.set("style", "display: none")
@@ -83,7 +103,34 @@ def _show_controls(root: Any) -> None:
         del menu[:]
 
 
+def _simplify_displays(root: Any) -> None:
+    """inscriptis takes any `display` but a bare "block" or "none" for "inline"."""
+    for element in root.xpath("//*[@style]"):
+        if not (displays := _DISPLAY.findall(element.get("style"))):
+            continue
+        kind = displays[-1].lower()
+        is_inline = kind.startswith("inline") or kind in ("contents", "table-cell")
+        plain = "none" if kind == "none" else "inline" if is_inline else "block"
+        element.set("style", _DISPLAY.sub(f"display: {plain}", element.get("style")))
+        if kind.endswith(("flex", "grid", "table-row")):
+            for child in element:
+                child.tail = f" {child.tail or ''}"
+
+
+def _mark_superscripts(root: Any) -> None:
+    """Keep the digits of "10³" or of a footnote's mark from joining the number before them."""
+    for raised in root.xpath("//sup"):
+        before = raised.xpath("string(preceding-sibling::node()[1])")
+        if before[-1:].isdecimal() and raised.xpath("string()")[:1].isdecimal():
+            raised.text = f"^{raised.text or ''}"
+
+
 def _mark_cells(root: Any) -> None:
+    for row in root.xpath("//tr[*[2]][not(.//table)]"):
+        if all(len(cell.xpath("normalize-space()")) <= _LONGEST_CELL for cell in row):
+            for line in row.iter(*_LINES_OF_A_CELL):
+                line.tag, line.text = "span", f" {line.text or ''}"
+                line.tail = f" {line.tail or ''}"
     for cell in root.iter("td", "th"):
         # A cell that is one paragraph stays on its row's line.
         inner = cell

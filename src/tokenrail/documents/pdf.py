@@ -32,6 +32,8 @@ _PAGES_AT_ONCE = 25
 _PAGE_BREAK = "\n\n"
 # PDFium's codes for a hyphen at the end of a line, after which it puts no line break.
 _HYPHEN = re.compile("[\x02\ufffe]")
+# Some fonts give it for every hyphen. A real one stands only between letters.
+_PRINTED_SOFT_HYPHEN = re.compile(r"(?<![^\W\d])\xad|\xad(?![^\W\d])")
 _JUNK = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u200b\ufeff\uffff\ue000-\uf8ff]")
 # Latin ligatures, the shapes of Arabic and Hebrew letters, and radicals in place of Han characters.
 _GLYPH_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc\u2e80-\u2fdf]")
@@ -110,6 +112,7 @@ def _read_page(page: Any) -> _Page:
         printed = layer.get_text_range()
         turned = _with_words_turned(layer) if _RIGHT_TO_LEFT.search(printed) else None
     printed = _HYPHEN.sub("-\n", turned or printed).replace("\r\n", "\n")
+    printed = _PRINTED_SOFT_HYPHEN.sub("-", printed)
     # A font with no table of its characters gives the numbers of its glyphs.
     if len(_JUNK.findall(printed)) > max(len(printed), _LONGEST_STAMP) / 4:
         return _Page("", is_scan=True)

@@ -101,6 +101,9 @@ def _simplified(root: Any) -> bytes:
     for tag, plainer in (("cr", "br"), ("ptab", "tab")):
         for element in root.findall(f".//{{*}}{tag}"):
             element.tag = element.tag.removesuffix(tag) + plainer
+    for line_break in root.iter("{*}br"):
+        # mammoth drops the break of a page or a column, and so joins the words around it.
+        line_break.attrib.clear()
     # mammoth reads a text box from its copy for old versions of Word, which a Strict file lacks.
     for drawing in root.findall(".//{*}drawing"):
         if boxes := drawing.findall(".//{*}txbxContent"):
