@@ -37,7 +37,7 @@ def test_what_the_csv_module_writes_is_read_back(table):
 def test_a_quote_inside_a_line_is_no_error(tmp_path):
     (tmp_path / "in.csv").write_text('prompt\n5" screen\n"Best" ever\n')
     rows = list(read_rows(tmp_path / "in.csv", ["prompt"]))
-    assert rows == [({"prompt": '5" screen'}, None), ({"prompt": "Best ever"}, None)]
+    assert rows == [({"prompt": '5" screen'}, None), ({"prompt": '"Best" ever'}, None)]
 
 
 def test_a_first_line_that_is_an_array_is_one_bad_row(tmp_path):

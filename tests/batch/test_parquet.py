@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support import ROOT
+from tokenrail.batch.inputs import Table
+from tokenrail.batch.readers import Reading
 
 
 @pytest.fixture
@@ -108,3 +110,17 @@ def test_bytes_and_nan_never_become_a_prompt_s_words(batch, tmp_path):
         ("The row has binary data in place of a text.",),
         ("The row has no 'n'.",),
     ]
+
+
+def test_a_categorical_part_and_a_time_past_9999_are_read(tmp_path):
+    times = pyarrow.array([0, 2**58], pyarrow.timestamp("us"))
+    parts = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
+    for part, texts in zip(
+        parts, [pyarrow.array("ab").dictionary_encode(), ["c", "d"]], strict=True
+    ):
+        pq.write_table(pyarrow.table({"text": texts, "at": times}), part)
+    rows = [
+        row.fields for _, row in Table(tmp_path, ["text"], Reading(), parts).rows(lambda _: True)
+    ]
+    assert [row["text"] for row in rows] == list("abcd")
+    assert rows[0]["at"] == datetime.datetime(1970, 1, 1) and rows[1]["at"].startswith("11103-")

@@ -7,6 +7,7 @@ import openpyxl
 import pytest
 
 from tests.support import SMOL
+from tokenrail.batch.readers import read_rows
 
 MODELS = """
 import pydantic, tokenrail
@@ -156,3 +157,12 @@ def test_the_other_commands_take_a_class(cli, folder, tiny_folder):
     assert json.loads(output)["value"].keys() == {"guest", "city", "seats"}
     assert cli("check", '{"seats": 2}', *schema).exit_code == 0
     assert "seats" in cli("check", '{"seats": "many"}', *schema).output
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_a_title_that_is_the_column_s_name_is_no_header(folder, name):
+    rows = [["Feedback", ""], ["", ""], ["id", "feedback"], ["x", '"Heat" is good']]
+    (folder / "a.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    save_workbook(folder / "a.xlsx", one=rows)
+    (row,) = read_rows(folder / name, ["feedback"])
+    assert row.fields == {"id": "x", "feedback": '"Heat" is good'}

@@ -321,3 +321,10 @@ def test_the_mistakes_of_an_evaluation_are_listed_as_text(page, tmp_path):
     page.goto((tmp_path / "a.html").as_uri())
     expect(page.locator(".mistakes li")).to_have_text([MARKUP, "shop: wrong"])
     expect(page.locator("summary")).to_contain_text("2 mistakes")
+
+
+@pytest.mark.parametrize("label", ["1", "NaN"])
+def test_a_label_that_looks_like_a_number_stays_a_label(review, label):
+    output = Output(label, [], "stop", valid=True, value=label, source="Good")
+    page = review({"Row 1": output}, {"enum": ["1", "NaN"]})
+    expect(page.locator("select")).to_have_value(label)

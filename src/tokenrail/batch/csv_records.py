@@ -90,4 +90,8 @@ def read_records(lines: Iterable[str], separator: str) -> Iterator[Record]:
 
 def _one_line(number: int, line: str, separator: str) -> Record:
     *cells, last = next(csv.reader([line.rstrip("\r\n") + "\n"], delimiter=separator))
-    return Record(number, [*cells, last.removesuffix("\n")], last.endswith("\n"))
+    cells.append(last.removesuffix("\n"))
+    # Quotes within a cell, as in `"Heat" is a film`, are the text's own.
+    if len(raw := line.rstrip("\r\n").split(separator)) == len(cells) and not last.endswith("\n"):
+        cells = [cell if own.endswith('"') else own for cell, own in zip(cells, raw, strict=True)]
+    return Record(number, cells, last.endswith("\n"))

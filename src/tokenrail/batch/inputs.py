@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenrail.batch.folders import list_folder
-from tokenrail.batch.parquet import ParquetTable
+from tokenrail.batch.parquet import ParquetTable, rows_of
 from tokenrail.batch.readers import Reading, read_columns, read_rows, reporting_errors
 from tokenrail.batch.saved import Key
 from tokenrail.batch.tables import Row
@@ -76,7 +76,7 @@ class Table(Input):
             return
         with reporting_errors(self._path):
             for batch in self.parquet.batches():
-                yield from map(Row, batch.to_pylist())
+                yield from map(Row, rows_of(batch))
 
     def _declared_columns(self) -> list[str]:
         if self.parquet:

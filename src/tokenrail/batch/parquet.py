@@ -40,7 +40,7 @@ def read_parquet(path: Path) -> Iterator[Columns | dict[str, Any]]:
     table = ParquetTable(path.parent, [path])
     yield Columns(table.schema.names)
     for batch in table.batches():
-        yield from batch.to_pylist()
+        yield from rows_of(batch)
 
 
 class ParquetTable:
@@ -57,7 +57,7 @@ class ParquetTable:
             with _opened(part) as file:
                 schemas.append(pyarrow.schema(map(_as_stored, file.schema_arrow)))
         try:
-            self.schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
+            self.schema = pyarrow.unify_schemas(_alike(schemas), promote_options="permissive")
         except pyarrow.ArrowException as error:
             raise ConfigError(
                 f"Cannot read {folder} as one table: {error}. Give each column one name and type."
@@ -86,6 +86,36 @@ def _as_stored(field: Any) -> Any:
     """A column without Ray's own type, which would run a pickle in it if Ray is imported."""
     is_of_ray = getattr(field.type, "extension_name", "").startswith("ray.")
     return field.with_type(field.type.storage_type) if is_of_ray else field
+
+
+def _alike(schemas: list[Any]) -> list[Any]:
+    """A column that only some parts keep as a dictionary, as for a categorical, is plain in all."""
+    import pyarrow
+
+    is_dictionary = pyarrow.types.is_dictionary
+    plain = {field.name for schema in schemas for field in schema if not is_dictionary(field.type)}
+
+    def alike(field: Any) -> Any:
+        is_decoded = field.name in plain and is_dictionary(field.type)
+        return field.with_type(field.type.value_type) if is_decoded else field
+
+    return [pyarrow.schema(map(alike, schema), schema.metadata) for schema in schemas]
+
+
+def rows_of(table: Any) -> list[dict[str, Any]]:
+    """The rows as Python's values. A time that Python cannot hold stays text."""
+    try:
+        return table.to_pylist()
+    except OverflowError:
+        columns = {name: list(map(_as_python, table[name])) for name in table.schema.names}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _as_python(cell: Any) -> Any:
+    try:
+        return cell.as_py()
+    except OverflowError:
+        return cell.cast("string").as_py()
 
 
 def _column(batch: Any, field: Any, partition: dict[str, str | None]) -> Any:

@@ -29,11 +29,14 @@ class Header(NamedTuple):
     names: list[str]
 
     @property
-    def rank(self) -> tuple[int, int, int]:
+    def rank(self) -> tuple[int, ...]:
         """What guesses are sorted by. The better one is the smaller."""
         width = sum(map(bool, self.names))
-        # Where a needed column is missing, the widest row is the likeliest header.
-        return (len(self.lacking), -width, self.above) if self.lacking else (0, self.above, -width)
+        if self.lacking:
+            # The widest row is then the likeliest header.
+            return len(self.lacking), -width, self.above
+        # One cell of a wider table may be a title that has the column's name.
+        return 0, width == 1 < len(self.names), self.above, -width
 
 
 def find_header(table: Iterable[list[Any]], needed: list[str]) -> Header:

@@ -86,12 +86,9 @@ def _item(name: str, output: Output[Any]) -> dict[str, Any]:
 
 def _record_of(output: Output[Any]) -> str:
     """The record as JSON text, in which a number keeps all its digits."""
-    try:
-        json.loads(output.text)
-    except ValueError:
-        # The text of a `Choice` is the bare label.
-        return json.dumps(output.text)
-    return output.text
+    # The text of a `Choice` is the bare label.
+    is_label = isinstance(output.value, str) and output.value == output.text
+    return json.dumps(output.text) if is_label else output.text
 
 
 def _report(report: FieldReport) -> dict[str, Any]:
