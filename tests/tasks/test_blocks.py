@@ -14,8 +14,10 @@ class Shop(pydantic.BaseModel):
     address: Quote | None = pydantic.Field(None, description="Address of the shop")
 
 
-@pytest.mark.parametrize("label", ["", "Address: ", "Address:\n"])
-def test_an_address_has_all_its_lines_and_no_more(tokenizer, label):
+@pytest.mark.parametrize(
+    ("label", "gap"), [("", " "), ("Address: ", " "), ("Address:\n", " "), ("", "\n")]
+)
+def test_an_address_has_all_its_lines_and_no_more(tokenizer, label, gap):
     address = "14 Harbour Lane, Old Town Bristol BS1 4DJ"
     kinds = {
         "Corner Books": "address",
@@ -23,6 +25,7 @@ def test_an_address_has_all_its_lines_and_no_more(tokenizer, label):
         "Address:": "address",
         "Old Town": "address",
         "Bristol BS1 4DJ": "address",
+        "Bristol": "address",
         "Call 0117 496": "phone",
     }
 
@@ -36,11 +39,11 @@ def test_an_address_has_all_its_lines_and_no_more(tokenizer, label):
         }
 
     llm = LLM(model_that_answers(answers, tokenizer), tokenizer=tokenizer, backend="pytorch")
-    text = f"Corner Books\n{label}14 Harbour Lane,\nOld Town\nBristol BS1 4DJ\nCall 0117 496"
+    text = f"Corner Books\n{label}14 Harbour Lane,\nOld Town\nBristol{gap}BS1 4DJ\nCall 0117 496"
     (output,) = llm.extract(text, Shop)
     assert output.value == Shop(name="Corner Books", address=address)
     start, end = output.fields["/address"].span
-    assert text[start:end] == "14 Harbour Lane,\nOld Town\nBristol BS1 4DJ"
+    assert text[start:end] == f"14 Harbour Lane,\nOld Town\nBristol{gap}BS1 4DJ"
 
 
 def test_an_address_within_a_sentence_takes_no_other_words(smol):

@@ -2,6 +2,7 @@
 
 import json
 from decimal import Decimal
+from typing import Literal
 
 import pydantic
 import pytest
@@ -104,3 +105,29 @@ def test_an_items_numbers_come_from_its_own_line(tokenizer):
     (output,) = believer(tokenizer, (listed, 1)).extract("No. 77\nTea 2\nTea 3\nTotal 5", record)
     assert [each.price for each in output.value.items] == [2, 3]
     assert output.fields["/items/1/price"].span == (17, 18)
+
+
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        ("We need 2 lamps on Monday and 3 lamps on Friday.", 2),
+        ("Monday: two lamps.\nFriday: five lamps.", 2),
+        ("We need 2 lamps, and the lamps must be red.", 1),
+    ],
+)
+def test_equal_items_are_two_if_each_has_a_number_of_its_own(tokenizer, text, counts):
+    line = pydantic.create_model("Line", name=(Quote, ...), count=(int, ...))
+    record = pydantic.create_model("Order", items=(list[line], ...))
+    listed = json.dumps({"items": [{"name": "lamps"}, {"name": "lamps"}]})
+    (output,) = believer(tokenizer, (listed, 1)).extract(text, record)
+    assert len(output.value.items) == counts
+
+
+def test_an_optional_object_may_have_only_a_label(tokenizer):
+    fields = {"method": (Literal["card", "cash"], ...), "reference": (Quote | None, None)}
+    record = pydantic.create_model(
+        "Bill", pay=(pydantic.create_model("Pay", **fields) | None, None)
+    )
+    answers = ({"pay": {"method": "card"}}, 1), ({"pay": {"reference": None}}, 0.1)
+    llm = believer(tokenizer, *((json.dumps(answer), weight) for answer, weight in answers))
+    assert llm.extract("I paid by card", record)[0].value.pay.method == "card"

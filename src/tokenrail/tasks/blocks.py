@@ -26,8 +26,9 @@ _NOT_A_WHOLE_ONE = regex.compile(
     r"\b(e-?mail|ip|mac|web|url|wallet|memory|street|line|city|town|code)\b", regex.IGNORECASE
 )
 _LINE = regex.compile(r"\S(?:[^\n]*\S)?")
-_WORD = regex.compile(r"\p{L}{3}|\p{Lu}{2} \d|[\p{Han}\p{Hangul}]")
+_WORD = regex.compile(r"[\p{L}\p{M}]{3}|\p{Lu}{2} \d|[\p{Han}\p{Hangul}]")
 _NUMBER_OR_LINK = regex.compile(r"\d{8}|\w@\w|www\.|://", regex.IGNORECASE)
+_POSTCODE = regex.compile(r"\d{4,6}(?:-\d{3,4})?|\p{Lu}{1,2}\d[\p{Lu}\d]? \d\p{Lu}[\p{Lu}\d]")
 _LABEL = regex.compile(r"[^:：]*[:：]\s*")
 # In characters. A longer line is running text.
 _LONGEST_LINE = 72
@@ -91,6 +92,11 @@ def find_block(
     kept = {at for at, fit in fits.items() if fit > fits[best] - _SPREAD}
     # A line that ends with a comma goes on in the next.
     kept |= {at for at in fits if at + 1 in kept and text[lines[at][1] - 1] == ","}
+    # A postcode has no word to ask about. It counts if the probe has it, if lines surround
+    # it, or if it follows them and has a postcode's form.
+    unasked = {at for at, line in enumerate(lines) if not _is_asked(text, line)}
+    kept |= {at for at in unasked if at in touched or {at - 1, at + 1} <= kept}
+    kept |= {at for at in unasked if at - 1 in kept and _POSTCODE.fullmatch(text, *lines[at])}
     # Of two addresses, only the probe knows which one the field means.
     first = last = next((at for at in touched if at in kept), best)
     while first - 1 in kept and _are_adjacent(text, lines[first - 1], lines[first]):
@@ -100,7 +106,9 @@ def find_block(
     if own and first == last in touched:
         # Within one line, the probe knows better where the words start and end.
         return None
-    chance = math.exp(statistics.mean(fits[at] for at in range(first, last + 1)) / 2)
+    chance = math.exp(
+        statistics.mean(fits.get(at, fits[best]) for at in range(first, last + 1)) / 2
+    )
     start, end = lines[first]
     if (label := _LABEL.match(text, start, end)) and noun in label[0].lower():
         start = label.end()
@@ -119,16 +127,16 @@ def _are_adjacent(text: str, line: Span, following: Span) -> bool:
     return text.count("\n", line[1], following[0]) == 1
 
 
+def _is_asked(text: str, line: Span) -> bool:
+    """Whether the line is short, and has words and no serial number or link."""
+    is_worded = _WORD.search(text, *line) and not _NUMBER_OR_LINK.search(text, *line)
+    return bool(is_worded) and line[1] - line[0] <= _LONGEST_LINE
+
+
 def _fits(place: Place, noun: str, lines: list[Span]) -> Task[dict[int, float]]:
     """For each short line with words, the log of the chance that it is a part of a `noun`."""
     text = place.source
-    asked = {
-        at: text[start:end]
-        for at, (start, end) in enumerate(lines)
-        if end - start <= _LONGEST_LINE
-        and _WORD.search(text, start, end)
-        and not _NUMBER_OR_LINK.search(text, start, end)
-    }
+    asked = {at: text[slice(*line)] for at, line in enumerate(lines) if _is_asked(text, line)}
     if len(asked) < 2:
         return {}
     message = f"Text: {text[slice(*place.bounds)]}\n\nWhat is each line of this text?"

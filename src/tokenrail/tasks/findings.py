@@ -62,6 +62,10 @@ def overlaps(first: Span, second: Span) -> bool:
     return first[0] < second[1] and second[0] < first[1]
 
 
+def distance(first: Span, second: Span) -> int:
+    return max(first[0] - second[1], second[0] - first[1])
+
+
 def value_in(record: Any, name: str) -> Any:
     """The value of a field in an example's object, or None."""
     if isinstance(record, dict):

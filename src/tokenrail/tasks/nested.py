@@ -103,10 +103,12 @@ class ObjectFinder:
         ):
             if not findings:
                 continue
-            if field.is_optional and all(each.is_empty for each in findings.values()):
-                found[field.name] = Finding.absent(min(map(_confidence, findings.values())))
-                continue
             needed = {each.name for each in fields_of(shape) if not each.is_optional}
+            if field.is_optional and all(each.is_empty for each in findings.values()):
+                # A field that no finder takes, such as a label, may be there alone.
+                if len(findings) == len(fields_of(shape)) or needed & findings.keys():
+                    found[field.name] = Finding.absent(min(map(_confidence, findings.values())))
+                continue
             kept = {n: each for n, each in findings.items() if not (each.is_absent and n in needed)}
             found[field.name] = object_finding(shape, kept)
         return found

@@ -19,7 +19,7 @@ from tokenrail.mentions.mention import Kind
 from tokenrail.models.probes import likelihood, string_in
 from tokenrail.tasks.blocks import block_noun, find_block
 from tokenrail.tasks.driver import Task, together
-from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, overlaps
+from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, distance, overlaps
 from tokenrail.tasks.printed import listing, printed_kind, spans_of
 from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import FieldReport, Span
@@ -74,10 +74,6 @@ def is_copied(shown: Iterable[tuple[str, Any]]) -> bool | None:
         Source.of(text).has(value) for text, value in shown if value and isinstance(value, str)
     ]
     return sum(copies) >= _MOSTLY * len(copies) if copies else None
-
-
-def _distance(first: Span, second: Span) -> int:
-    return max(first[0] - second[1], second[0] - first[1])
 
 
 class TextFinder:
@@ -202,7 +198,7 @@ class _Contest:
             if not spans or (field.is_optional and chance < LEAST_LIKELY):
                 continue
             if anchor:
-                spans = sorted(spans, key=lambda span: _distance(span, anchor))
+                spans = sorted(spans, key=lambda span: distance(span, anchor))
             free = [span for span in spans if not self._rivals(field, span, self.kept)]
             self._claims[field] = (free or spans)[0]
             if free or not field.is_optional or chance >= _SURE:

@@ -13,6 +13,7 @@ from tokenrail.grammar.schema.text_fields import (
     only_shape,
     strings_of,
 )
+from tokenrail.mentions.find import find_mentions
 from tokenrail.tasks.classify import shares_in
 from tokenrail.tasks.driver import Task, together
 from tokenrail.tasks.findings import (
@@ -22,6 +23,7 @@ from tokenrail.tasks.findings import (
     Finding,
     Place,
     as_json,
+    distance,
     fields_of,
 )
 from tokenrail.tasks.items import Item, list_finding
@@ -178,14 +180,19 @@ def _items(
             if each.is_settled and not each.is_empty
             for report in each.reports(each.rule.get("const")).values()
         }
-        # A number that is yet to be written has its evidence somewhere in the window.
-        has_numbers = any(map(str.isdigit, source.text[slice(*window)]))
-        own |= {
-            (name, window) for name, each in findings.items() if has_numbers and not each.is_settled
-        }
+        if nearest := _nearest_figure(source.text, window, span):
+            # It is the likeliest evidence of a number that is yet to be written.
+            own |= {(name, nearest) for name, each in findings.items() if not each.is_settled}
         if key in evidence and own <= evidence[key]:
             continue
         evidence.setdefault(key, set()).update(own)
         report = FieldReport(anchor.chance, span, spans=source.mentions(span))
         named = {records.anchor.name: Finding.of(anchor.text, {"": report})}
         yield Item(object_finding(records.shape, named | findings), anchor.chance)
+
+
+def _nearest_figure(text: str, window: Span, anchor: Span) -> Span | None:
+    """The number, date or time of the window that is nearest to the anchor."""
+    start, end = window
+    spans = ((start + m.span[0], start + m.span[1]) for m in find_mentions(text[start:end]))
+    return min(spans, key=lambda span: distance(span, anchor), default=None)
