@@ -35,7 +35,9 @@ def test_every_row_is_used_and_a_long_one_is_whole_only_if_that_is_asked(tmp_pat
     path = write(tmp_path / "a.jsonl", *rows)
     whole = read_records(path, "text", SCHEMA, None, is_whole=True)
     assert [text for text, _ in whole] == [row["text"] for row in rows]
-    assert [len(text) < 300 for text, _ in read_records(path, "text", SCHEMA, None)] == [True] * 100
+    assert [len(text) < 1300 for text, _ in read_records(path, "text", SCHEMA, None)] == [
+        True
+    ] * 100
 
 
 def test_an_excerpt_shows_a_number_or_a_date_however_it_is_spelt():

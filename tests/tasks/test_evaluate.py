@@ -5,7 +5,7 @@ import datetime
 import decimal
 import json
 import random
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pydantic
@@ -109,6 +109,29 @@ def test_mistakes(expected, found, mistakes):
     report = report_on([(expected, found)])
     assert [(each.field, each.expected, each.found) for each in report.mistakes] == mistakes
     assert report.failed == ([0] if found is None else [])
+
+
+def test_two_spellings_that_the_class_makes_one_value_of_are_the_same():
+    class Card(pydantic.BaseModel):
+        number: Annotated[str, pydantic.AfterValidator(lambda text: text.replace("-", ""))]
+        amount: decimal.Decimal
+        tip: int = 0
+
+    class Payment(pydantic.BaseModel):
+        by: Card | Item
+        site: pydantic.HttpUrl
+        takes: datetime.timedelta
+        is_paid: bool
+        currency: str | None = "EUR"
+
+    found = {
+        "by": {"number": "12-34", "amount": 4},
+        "site": "https://example.com",
+        "takes": "PT90M",
+    }
+    expected = Payment(**found, is_paid=True).model_dump(mode="json", exclude={"currency"})
+    report = report_on([(expected | {"is_paid": "yes"}, found | {"is_paid": True})], Payment)
+    assert (report.mistakes, report.right) == ([], 7)
 
 
 def test_a_list_of_records_is_scored_as_a_whole_and_by_its_fields():

@@ -79,6 +79,13 @@ def test_the_nearest_examples_vote_by_their_meaning(smol):
         assert report.confidence == report.probabilities[output.value]
 
 
+def test_a_long_example_counts_to_its_end(served):
+    server, llm = served("k2")
+    examples = [("Nothing is new here. " * 70 + text, label) for text, label in TICKETS]
+    llm.extract("Snow is coming", Kind, examples=examples)
+    assert "Snow is coming\nLabel: k2" in last_prompt(server)
+
+
 def test_they_vote_on_a_field_too(smol):
     record = pydantic.create_model("Ticket", kind=(Kind, ...), is_urgent=(bool, False))
     examples = [(text, {"kind": kind}) for text, kind in TICKETS]

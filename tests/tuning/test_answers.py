@@ -7,7 +7,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from tokenrail import Quote, RequestError
+from tokenrail import LLM, Quote, RequestError
 from tokenrail.tasks.examples import checked_examples, schema_of_record
 from tokenrail.tuning import data
 from tokenrail.tuning.answers import Answers, form_for
@@ -43,7 +43,7 @@ def answers_to(llm, record, text, expected):
 def test_an_answer_leaves_out_only_what_means_the_same_if_absent(tiny):
     record = {"items": [{"count": 2, "name": "green\ntea"}]}
     ((_, answer),) = answers_to(tiny, Order, "Two of green\ntea", record)
-    assert answer == '{"kind": null, "note": null, "items": [{"name": "green tea", "count": 2}]}'
+    assert answer == '{"kind": null, "note": "none", "items": [{"name": "green tea", "count": 2}]}'
 
 
 def test_lists_of_names_are_marked_unless_they_overlap(tiny):
@@ -56,6 +56,43 @@ def test_lists_of_names_are_marked_unless_they_overlap(tiny):
         tiny, Names, "Jack London", Names(people=["Jack London"], cities=["London"])
     )
     assert answer == '{"people": ["Jack London"], "cities": ["London"]}'
+
+
+def test_items_that_no_mark_could_begin_with_are_written_as_json(tiny):
+    ((_, answer),) = answers_to(tiny, Names, "Ask @lea in Oslo", {"people": ["@lea"]})
+    assert answer == '{"people": ["@lea"]}'
+
+
+def test_an_example_may_be_spelt_in_any_way_that_its_class_takes(tiny):
+    class Card(pydantic.BaseModel):
+        kind: Literal["card"]
+        number: int
+
+    class Payment(pydantic.BaseModel):
+        is_paid: bool
+        by: Item | Card
+        tags: set[str]
+
+    record = {"is_paid": "yes", "by": {"number": 3.0, "kind": "card"}, "tags": ["b", "a", "c"]}
+    ((query, answer),) = answers_to(tiny, Payment, "c a b", record)
+    assert (
+        answer == '{"is_paid": true, "by": {"kind": "card", "number": 3}, "tags": ["c", "a", "b"]}'
+    )
+    assert sequence_of(tiny._model, query, answer).masks
+
+
+def test_a_text_that_is_too_long_for_the_context_is_split_until_it_fits(tiny_folder):
+    class Line(pydantic.BaseModel):
+        name: Quote
+        price: float
+
+    record = pydantic.create_model("Bill", kind=(Literal["a", "b"], ...), lines=(list[Line], []))
+    schema, model = schema_of_record(record), LLM(tiny_folder, max_seq_len=512)._model
+    text = f"Tea costs 4.55. {'Nothing else is agreed. ' * 200}Thanks for buying Tea."
+    example = text, {"kind": "a", "lines": [{"name": "Tea", "price": 4.55}]}
+    sequences = data.sequences_of(model, schema, Tuning({}, "json"), {0: example})
+    answers = [model.tokenizer.decode(each.tokens[each.prompt_length :]) for each in sequences]
+    assert "4.55" in answers[0] and set(answers[1:]) == {'{"kind": "a"}'}
 
 
 def test_each_part_of_a_long_text_has_its_own_values(smol):

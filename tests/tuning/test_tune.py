@@ -165,6 +165,16 @@ def test_a_run_resumes_after_ctrl_c_to_the_same_weights(base, tmp_path, monkeypa
     assert output.value == Things(things=["rice"]) and output.fields["/things/0"].span == (4, 8)
 
 
+def test_a_run_with_no_time_left_keeps_what_it_has_learnt(base):
+    mask = zlib.compress(bytes([0, 0b10100000]))
+    sequences, adapter = [TrainingSequence([5, 15], 1, {1: mask})], Adapter(Checkpoint(base), 5)
+    run, untrained = trainer.Trainer(adapter, sequences, sequences), adapter.weights[-1].clone()
+    run._step(sequences)
+    run.progress.seconds = 100
+    run.run(60, print)
+    assert not adapter.weights[-1].equal(untrained)
+
+
 def test_from_a_batch_to_a_tuned_model_and_back(tuned, base, cli, tmp_path, caplog):
     """The tuned model labels some texts, and its sure rows tune another for no time at all."""
     schema = json.dumps(Trade.model_json_schema())
@@ -186,8 +196,8 @@ def test_bad_input_is_refused_before_any_work(base, tuned, tmp_path, monkeypatch
         assert not (tmp_path / "out").exists()
 
     refused(RequestError, "Example 49 is not a valid record", examples=[*EXAMPLES, ("a", {})])
-    too_long = ("x " * 3000, {"kind": "buy"})
-    refused(RequestError, "Example 49 cannot be learnt", examples=[*EXAMPLES, too_long])
+    misquoted = ("a", {"kind": "buy", "thing": "b"})
+    refused(RequestError, "Example 49 has 'b'", examples=[*EXAMPLES, misquoted])
     refused(RequestError, "minutes is 0", minutes=0)
     refused(ConfigError, "is an adapter", model=tuned[0])
     refused(ConfigError, "must name its base", model=tiny_model())

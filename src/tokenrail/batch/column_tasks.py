@@ -165,7 +165,9 @@ class ClassifyTask(ColumnTask):
 
     def _has_learnt(self, abilities: Abilities) -> bool:
         """Whether the model is tuned or the examples are many, which takes `extract`'s own way."""
-        return abilities.tuning is not None or len(self.examples) > FEW_EXAMPLES
+        # Only a prompt that all texts share has a prior to correct, or to leave.
+        has_many = len(self.examples) > FEW_EXAMPLES and self.calibrate is None
+        return abilities.tuning is not None or has_many
 
     @cached_property
     def _extraction(self) -> Extraction:

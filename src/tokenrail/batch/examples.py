@@ -21,9 +21,10 @@ from tokenrail.batch.task import as_text
 from tokenrail.batch.writers import unguarded
 from tokenrail.errors import ConfigError, unknown_name
 from tokenrail.grammar.recognizer import root_of
-from tokenrail.grammar.schema.text_fields import may_be, record_shape
+from tokenrail.grammar.schema.text_fields import is_quote, may_be, record_shape
 from tokenrail.tasks.examples import Example
 from tokenrail.tasks.excerpts import excerpt
+from tokenrail.tasks.findings import fields_of
 from tokenrail.types.constraints import Choice, JsonSchema
 
 logger = logging.getLogger("tokenrail")
@@ -75,7 +76,8 @@ class _ExamplesFile:
                 examples.append((as_text(cells[self._column]), record_in(own)))
         if left_out:
             logger.warning(
-                f"{left_out:,} rows of {self._path} failed or need a review, and are left out."
+                f"{left_out:,} rows of {self._path} failed or need a review, and are left out. "
+                "They do not count in the numbers of the examples."
             )
         return examples
 
@@ -135,6 +137,11 @@ def read_records(
     """
     shape = record_shape(root_of(schema))
     indices = shape.indices if shape else {}
+    needed_texts = [
+        field.name
+        for field in (fields_of(shape) if shape else ())
+        if not field.is_optional and may_be(field.node, "string") and not is_quote(field.node)
+    ]
 
     def record_in(fields: Cells) -> Any:
         if "record" in fields and "record" not in indices:
@@ -143,6 +150,8 @@ def read_records(
             is_text = may_be(root_of(schema), "string")
             return as_text(fields["label"]) if is_text else _parsed(fields["label"])
         record = {name: cell for name, cell in fields.items() if cell not in (None, "")}
+        # An empty cell is an absent field, unless that can only be an empty string.
+        record |= {name: "" for name in needed_texts if fields.get(name) == ""}
         for name, cell in record.items():
             if shape and name in indices:
                 node = shape.node(indices[name])

@@ -72,7 +72,7 @@ class _Labelled(NamedTuple):
     help="Find the confidence from which values have it. By default 0.95.",
 )
 @click.option("--review", type=Path, metavar="FILE.html", help="Write a page of the mistakes.")
-@click.option("--json", "as_json", is_flag=True, help="Print the whole report as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @options.sampling_options
 @options.tokenizer_options
 @options.engine_options
@@ -116,7 +116,8 @@ def evaluate(
 
 def _as_data(report: "Evaluation", precision: float) -> dict[str, Any]:
     def figures(score: Any) -> dict[str, Any]:
-        return {name: getattr(score, name) for name in ("f1", "precision", "recall", "interval")}
+        names = ("f1", "precision", "recall", "interval", "right", "found", "expected")
+        return {name: getattr(score, name) for name in names}
 
     return figures(report) | {
         "fields": {name: figures(score) for name, score in report.fields.items()},

@@ -10,9 +10,9 @@ from tokenrail.grammar.schema.text_fields import record_shape
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Call
 from tokenrail.tasks.evaluation import Evaluation, Verdict
-from tokenrail.tasks.examples import checked_pairs
+from tokenrail.tasks.examples import as_validated, checked_pairs
 from tokenrail.tasks.extract import Extraction, extract_each
-from tokenrail.tasks.matching import Matcher
+from tokenrail.tasks.matching import Match, Matcher
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
 from tokenrail.types.tuning import digest_of_text
@@ -38,11 +38,19 @@ def scored(
     """Score outputs against records that are JSON data. One that is not valid has no values."""
     root = root_of(schema)
     matcher, shape = Matcher(root), record_shape(root)
-    verdicts = [
-        Verdict(output, matcher.matches(record, _data_of(output)))
-        for record, output in zip(expected, outputs, strict=True)
-    ]
+    verdicts = []
+    for record, output in zip(expected, outputs, strict=True):
+        matches = matcher.matches(record, found := _data_of(output))
+        if output.valid and schema.is_of_type and _mistakes_in(matches):
+            # The class may make one value of two spellings. The text's own have the pointers.
+            validated = (as_validated(schema, each) for each in (record, found))
+            matches = min(matches, matcher.matches(*validated), key=_mistakes_in)
+        verdicts.append(Verdict(output, matches))
     return Evaluation(verdicts, list(shape.indices) if shape else [], also_examples)
+
+
+def _mistakes_in(matches: list[Match]) -> int:
+    return sum(not match.is_right for match in matches)
 
 
 def _data_of(output: Output[Any]) -> Any:

@@ -11,6 +11,7 @@ import pydantic_core
 from tokenrail.documents import read_document
 from tokenrail.errors import RequestError, TokenrailError
 from tokenrail.grammar.recognizer import recognizer_of, root_of
+from tokenrail.grammar.schema.options import default_of
 from tokenrail.grammar.schema.text_fields import may_be, record_shape
 from tokenrail.pacing import checkpoint
 from tokenrail.types.constraints import Constraint, JsonSchema
@@ -58,6 +59,18 @@ def checked_examples(schema: JsonSchema, given: Any) -> list[Example]:
     return examples
 
 
+def as_validated(schema: JsonSchema, data: Any) -> Any:
+    """Some JSON data as its class gives it back, after any coercion and validators."""
+    if not schema.is_of_type:
+        return data
+    try:
+        value = schema.value_of(json.dumps(data, default=str))
+        return pydantic_core.to_jsonable_python(value, by_alias=True)
+    except ValueError:
+        # A class need not be able to dump all that it takes.
+        return data
+
+
 class RecordChecker:
     """Checks the records that a caller gives for one schema."""
 
@@ -69,16 +82,19 @@ class RecordChecker:
             if shape
             else []
         )
+        self._defaults = {
+            name: default_of(shape.node(shape.indices[name])) for name in self.nullable if shape
+        }
 
     def as_data(self, record: Any, name: str) -> Any:
-        """As the model is to write it: in the schema's order, and with null for what it lacks."""
+        """As the model is to write it: in order, and with null or the default for what it lacks."""
         problems = []
         # An instance is written under its aliases, unless they serve only for output.
         for by_alias in (True, False):
             try:
                 data = pydantic_core.to_jsonable_python(record, by_alias=by_alias)
                 if self._shape and isinstance(data, dict):
-                    data = dict.fromkeys(self.nullable) | data
+                    data = self._defaults | data
                     data = {key: data[key] for key in self._shape.names if key in data} | data
                 self.require_valid(data)
                 return data

@@ -43,6 +43,10 @@ def excerpt(text: str, record: Any, spans: Mapping[str, Span]) -> tuple[str, Any
         merged = _merged([*passages, *around])
         if item[-1:] in ((), (0,)) or sum(end - start for start, end in merged) <= _LONGEST:
             passages = merged
+    if not any(groups.values()):
+        # Nothing shows where the answer comes from, as for a label.
+        ending = _whole_words(text, len(text) - _LONGEST // 3, len(text))
+        passages = _merged([_whole_words(text, 0, 2 * _LONGEST // 3), ending])
     shown = [text[start:end] for start, end in passages]
 
     def is_shown(span: Span) -> bool:

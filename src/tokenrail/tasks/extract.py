@@ -190,12 +190,17 @@ class Extraction:
         may_fit = size < _MOST_BYTES_PER_TOKEN * (abilities.context or math.inf)
         return size <= part_size(abilities) * _SLACK or (may_fit and not self._is_stated)
 
-    def queries_about(self, abilities: Abilities, reader: TunedReader, text: str) -> list[Query]:
-        """The first query about the text, or about each of its parts, for a model that is tuned."""
-        if self._is_read_whole(abilities, text):
+    def queries_about(
+        self, abilities: Abilities, reader: TunedReader, text: str, size: int | None
+    ) -> list[Query]:
+        """A tuned model's first query about the text, or about each of its parts.
+
+        `size` is the parts' bytes, for a text that has proved too long.
+        """
+        if size is None and self._is_read_whole(abilities, text):
             parts, schema = [text], self.schema
         else:
-            spans = spans_of_parts(text, part_size(abilities))
+            spans = spans_of_parts(text, size or part_size(abilities))
             parts, schema = [text[slice(*span)] for span in spans], self._part_schema
         return [
             self._query(abilities, reader.messages_about(part), part, schema, self._params)

@@ -9,7 +9,6 @@ from tokenrail.tasks.example_quotes import misquote_warning, with_plain_quotes
 from tokenrail.tasks.examples import Example, RecordChecker
 from tokenrail.tasks.excerpts import excerpt
 from tokenrail.tasks.findings import as_json
-from tokenrail.tasks.neighbours import Neighbours, likest_first
 from tokenrail.tasks.splitting import size_of
 from tokenrail.types.constraints import JsonSchema
 
@@ -17,8 +16,6 @@ from tokenrail.types.constraints import JsonSchema
 FEW_EXAMPLES = 8
 # Of more, a prompt shows so many, if they fit.
 _MOST_SHOWN = 8
-# In characters. Even among few examples, a longer one would fill a small model's context.
-_LONGEST_WHOLE = 6000
 _MOST_WARNINGS = 5
 
 
@@ -31,7 +28,7 @@ def as_shown(schema: JsonSchema, examples: Sequence[Example]) -> list[Example]:
             with contextlib.suppress(ValueError):
                 checker.require_valid(plain)
                 record = plain
-        is_cut = len(examples) > FEW_EXAMPLES or len(text) > _LONGEST_WHOLE
+        is_cut = len(examples) > FEW_EXAMPLES
         shown.append(excerpt(text, record, {}) if is_cut else (text, record))
     return shown
 
@@ -49,18 +46,6 @@ def misquote_warnings(schema: JsonSchema, examples: Sequence[Example]) -> list[s
 def warn_of_misquotes(schema: JsonSchema, examples: Sequence[Example]) -> None:
     for warning in misquote_warnings(schema, examples):
         warnings.warn(warning, stacklevel=1)
-
-
-class ExamplePicker:
-    """Picks from more examples than a prompt should hold."""
-
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self._examples = examples
-        self._index = Neighbours([text for text, _ in examples])
-
-    def like(self, text: str, room: int) -> list[Example]:
-        """The examples that are most like the text, in `room` bytes."""
-        return picked(self._examples, likest_first(self._index.likeness_to(text)).tolist(), room)
 
 
 def picked(examples: Sequence[Example], order: Iterable[int], room: int) -> list[Example]:

@@ -13,7 +13,7 @@ import pydantic
 
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
-from tokenrail.grammar.schema.options import alternatives_of, options_of
+from tokenrail.grammar.schema.options import default_of, options_of
 from tokenrail.grammar.schema.text_fields import only_shape
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.tasks.findings import Field
@@ -164,11 +164,6 @@ def _kind_of(node: Node | None) -> str:
     if kinds := kinds_of(Field("", node, True)):
         return "number" if "number" in kinds else "moment"
     return "label" if options_of(node) else "text"
-
-
-def default_of(node: Node | None) -> Any:
-    atoms = (atom for atoms in (alternatives_of(node) if node else ()) for atom in atoms)
-    return next((atom["default"] for atom in atoms if "default" in atom), None)
 
 
 def _is_blank(value: Any) -> bool:

@@ -5,14 +5,15 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from tokenrail.grammar.schema.options import default_of
 from tokenrail.models.base import Abilities
 from tokenrail.pacing import cached_property
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.examples import Example
 from tokenrail.tasks.extract_choices import Choices, choices_in
 from tokenrail.tasks.extract_prompt import ExtractPrompt
-from tokenrail.tasks.many_examples import FEW_EXAMPLES, ExamplePicker, as_shown, picked
-from tokenrail.tasks.matching import default_of
+from tokenrail.tasks.many_examples import FEW_EXAMPLES, as_shown, picked
+from tokenrail.tasks.neighbours import Neighbours, likest_first
 from tokenrail.tasks.parts import part_size
 from tokenrail.tasks.record import RecordReader, top_fields
 from tokenrail.tasks.tuned import TunedReader, is_tuned_for, tuning_warning
@@ -40,6 +41,8 @@ class Readers:
         self._schema, self._instructions = schema, instructions
         self._params, self._template_options = params, template_options
         self._examples, self._fields = as_shown(schema, examples), top_fields(schema)
+        # Texts are compared whole, although a prompt may show only excerpts.
+        self._whole = examples
         self._has_many = len(examples) > FEW_EXAMPLES
         # With many examples, each text has a prompt of its own in place of this one.
         self.prompt = ExtractPrompt(schema, [] if self._has_many else self._examples, instructions)
@@ -57,7 +60,7 @@ class Readers:
         if "" in votes:
             examples = picked(self._examples, votes[""].nearest, room)
         else:
-            examples = self._picker.like(text, room)
+            examples = picked(self._examples, likest_first(self._index.likeness_to(text)), room)
         prompt = ExtractPrompt(self._schema, examples, self._instructions)
         choices = self._choices_for(prompt, votes)
         return RecordReader(self._schema, prompt, choices, self._instructions)
@@ -88,8 +91,8 @@ class Readers:
         return Choices(self._schema, self._fields, prompt, *options, votes)
 
     @cached_property
-    def _picker(self) -> ExamplePicker:
-        return ExamplePicker(self._examples)
+    def _index(self) -> Neighbours:
+        return Neighbours([text for text, _ in self._whole])
 
     @cached_property
     def _voters(self) -> dict[str, Voters]:
@@ -100,7 +103,7 @@ class Readers:
                 continue
             labelled = tuple(
                 (text, record.get(name, defaults[name]) if name else record)
-                for text, record in self._examples
+                for text, record in self._whole
             )
             # A class may take an example's value in another spelling, such as "1" for 1.
             values = [option.value for option in options]

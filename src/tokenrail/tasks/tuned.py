@@ -9,7 +9,9 @@ from typing import Any
 
 from tokenrail.convert.subschemas import subschemas
 from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.tasks.driver import Task
+from tokenrail.tasks.excerpts import leaves_of
 from tokenrail.tasks.extract_choices import members_of
 from tokenrail.tasks.extract_prompt import ExtractPrompt
 from tokenrail.tasks.finders import Finders
@@ -88,21 +90,24 @@ class TunedReader:
             place = dataclasses.replace(place, abilities=abilities, query=json_query(place.query))
         output = yield from self._reader.read(place)
         output.valid = bool(output.valid)
-        output.fields = {at: self._calibrated(at, each) for at, each in output.fields.items()}
+        record = json.loads(output.text) if output.valid else None
+        values = {pointer_of(path)[1:]: value for path, value in leaves_of(record)}
+        output.fields = {
+            at: self._calibrated(at, values.get(at), each) for at, each in output.fields.items()
+        }
         return output
 
-    def _calibrated(self, pointer: str, report: FieldReport) -> FieldReport:
+    def _calibrated(self, pointer: str, value: Any, report: FieldReport) -> FieldReport:
         if report.confidence is None:
             return report
         chance, shares = self._tuning.calibration.chance(report.confidence), report.probabilities
         if shares:
-            best = max(shares, key=shares.__getitem__)
-            rest = sum(share for option, share in shares.items() if option != best)
+            rest = sum(share for option, share in shares.items() if option != value)
             members = self._members.get(pointer, {})
             # The other options share what is left, in their own proportions.
             shares = {
                 members.get(option, option): chance
-                if option == best
+                if option == value
                 else (1 - chance) * (share / rest if rest else 1 / (len(shares) - 1))
                 for option, share in shares.items()
             }

@@ -1,14 +1,16 @@
 """The queries that `extract` will put to the tuned model about an example, and their answers."""
 
+import functools
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.recognizer import root_of
+from tokenrail.grammar.recognizer import recognizer_of, root_of
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
-from tokenrail.grammar.schema.options import options_of
+from tokenrail.grammar.schema.options import default_of, options_of
 from tokenrail.grammar.schema.text_fields import (
     is_quote,
     list_shape,
@@ -19,25 +21,27 @@ from tokenrail.grammar.schema.text_fields import (
 )
 from tokenrail.mentions.conventions import Conventions
 from tokenrail.mentions.find import find_mentions
+from tokenrail.mentions.mention import Mention
 from tokenrail.models.base import Abilities
 from tokenrail.models.marking import Copy
 from tokenrail.tasks import marking_prompt
 from tokenrail.tasks.example_quotes import with_plain_quotes
-from tokenrail.tasks.examples import Example
+from tokenrail.tasks.examples import Example, as_validated
 from tokenrail.tasks.extract import Extraction
 from tokenrail.tasks.findings import Field, FieldGroup, Place, as_json, fields_of, value_in
 from tokenrail.tasks.lists import LONGEST_TERM
-from tokenrail.tasks.matching import default_of
 from tokenrail.tasks.parts import is_stated
 from tokenrail.tasks.pointed_fields import PointedField, kinds_of
 from tokenrail.tasks.record import top_fields
 from tokenrail.tasks.tuned import MarkFinder, TunedReader, json_query
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.query import Query
+from tokenrail.types.results import Span
 from tokenrail.types.tuning import AnswerForm, Tuning
 
 # Marks cannot overlap, and must be able to show this share of the examples' values.
 _MARKABLE = 0.95
+_EXACT = 2**53
 
 
 def form_for(schema: JsonSchema, examples: Sequence[Example]) -> AnswerForm:
@@ -54,7 +58,7 @@ def form_for(schema: JsonSchema, examples: Sequence[Example]) -> AnswerForm:
     for text, record in examples:
         values = {field.name: value_in(record, field.name) or [] for field in fields}
         lengths += [len(item.split()) for items in values.values() for item in items if item]
-        mentions = marking_prompt.mentions_of(marking_prompt.Example(text, _without_nulls(values)))
+        mentions = _markable(text, values)
         marked += len({(text[slice(*span)], label) for span, label in mentions})
     are_terms = lengths and statistics.median(lengths) <= LONGEST_TERM
     return "marks" if are_terms and marked >= _MARKABLE * len(lengths) else "json"
@@ -64,8 +68,13 @@ def _is_plain_quote(node: Node) -> bool:
     return is_quote(node) and all(shape.is_plain for shape in strings_of(node))
 
 
-def _without_nulls(values: dict[str, list[Any]]) -> dict[str, list[str]]:
-    return {name: list(filter(None, items)) for name, items in values.items()}
+def _markable(text: str, values: dict[str, list[Any]]) -> list[tuple[Span, str]]:
+    """The mentions of each label's values that begin with a letter or a digit, as a mark must."""
+    given = {label: list(filter(None, items)) for label, items in values.items()}
+    mentions = marking_prompt.mentions_of(marking_prompt.Example(text, given))
+    words = Source.of(text).units()
+    starts, ends = {a for a, _ in words if text[a].isalnum()}, {b for _, b in words}
+    return [(span, label) for span, label in mentions if span[0] in starts and span[1] in ends]
 
 
 class Answers:
@@ -77,42 +86,49 @@ class Answers:
         is_marked = tuning.form == "marks"
         self._marks = MarkFinder(FieldGroup(top_fields(schema), (), [])) if is_marked else None
 
-    def to(self, text: str, record: Any) -> Iterator[tuple[Query, str]]:
-        """Each query about the text, with what the model should write."""
+    def to(self, text: str, record: Any, size: int | None = None) -> Iterator[tuple[Query, str]]:
+        """Each query about the text, or its parts of that `size`, with the right answer."""
+        if recognizer_of(self._schema).problem(as_json(record)):
+            # A class takes more than the model may write, such as "yes" for true.
+            record = as_validated(self._schema, record)
         root, conventions = root_of(self._schema), Conventions.of(text)
-        for query in self._extraction.queries_about(self._abilities, self._reader, text):
+        mentions = functools.cache(lambda: find_mentions(text, conventions))
+        for query in self._extraction.queries_about(self._abilities, self._reader, text, size):
             part = query.source or ""
             if self._marks:
                 yield from self._marked(self._marks, Place(self._abilities, query, text), record)
                 continue
-            own = record if part == text else _Part(part, conventions).share_of(root, record)
+            own = (
+                record
+                if part == text
+                else _Part(part, conventions, mentions()).share_of(root, record)
+            )
             assert isinstance(query.constraint, JsonSchema)
             plain = with_plain_quotes(self._schema, part, own)
-            yield json_query(query), as_json(_shortest(root_of(query.constraint), plain))
+            yield json_query(query), as_json(_shortest(root_of(query.constraint), plain, part))
 
     def _marked(self, marks: MarkFinder, place: Place, record: Any) -> Iterator[tuple[Query, str]]:
         lists = {label: value_in(record, field.name) or [] for field, label in marks.labels.items()}
         for query in marks.queries(place).values():
             passage = query.source or ""
-            mentions = marking_prompt.mentions_of(
-                marking_prompt.Example(passage, _without_nulls(lists))
-            )
-            copy = Copy(passage)
-            # A mark begins with a letter or a digit, and has whole words.
-            starts = {start for start, _ in copy.units if passage[start].isalnum()}
-            ends = {end for _, end in copy.units}
-            possible = [each for each in mentions if each[0][0] in starts and each[0][1] in ends]
-            yield query, copy.marked(possible)
+            yield query, Copy(passage).marked(_markable(passage, lists))
 
 
-def _shortest(node: Node, value: Any) -> Any:
+def _shortest(node: Node, value: Any, text: str) -> Any:
     """The value in the schema's order, without the keys that mean the same if they are left out."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT:
+        return int(value)
     if isinstance(value, list) and (array := only_shape(node, Array)):
-        nodes = (
-            array.first[at] if at < len(array.first) else array.rest for at in range(len(value))
-        )
-        return list(map(_shortest, nodes, value))
-    if not (isinstance(value, dict) and (shape := only_shape(node, Object))):
+        if array.is_unique and not array.first and all(isinstance(item, str) for item in value):
+            # A set has no order of its own.
+            value = sorted(value, key=lambda item: (text.find(item), item))
+        nodes = itertools.chain(array.first, itertools.repeat(array.rest))
+        return [_shortest(own, item, text) for own, item in zip(nodes, value, strict=False)]
+    if not isinstance(value, dict):
+        return value
+    # Of a union, the first kind of object that has all the keys.
+    objects = (each for each in node.live_shapes if isinstance(each, Object))
+    if not (shape := next((each for each in objects if all(map(each.member_nodes, value))), None)):
         return value
     short = {}
     for name in [
@@ -124,15 +140,16 @@ def _shortest(node: Node, value: Any) -> Any:
         is_blank = value[name] in (None, []) and default_of(member) in (None, value[name])
         # Only a choice that is written has its options' probabilities.
         if not (is_optional and is_blank) or (member and options_of(member)):
-            short[name] = _shortest(member, value[name]) if member else value[name]
+            short[name] = _shortest(member, value[name], text) if member else value[name]
     return short
 
 
 class _Part:
     """One part of a long example."""
 
-    def __init__(self, part: str, conventions: Conventions) -> None:
+    def __init__(self, part: str, conventions: Conventions, of_text: list[Mention]) -> None:
         self._source, self._mentions = Source.of(part), find_mentions(part, conventions)
+        self._of_text = of_text
 
     def share_of(self, node: Node, value: Any) -> Any:
         """The value without the quotes, numbers and dates that this part does not have."""
@@ -152,18 +169,17 @@ class _Part:
         return share
 
     def _has(self, node: Node, value: Any) -> bool:
-        """Whether the part states the value. Of an object, its first stated field decides."""
+        """Whether the part states the value. An object needs its first and its required fields."""
         if isinstance(value, dict) and (shape := only_shape(node, Object)):
-            stated = (
-                self._has(field.node, value[field.name])
-                for field in fields_of(shape)
-                if value.get(field.name) is not None and is_stated(field)
-            )
-            return next(stated, True)
+            given = [field for field in fields_of(shape) if value.get(field.name) is not None]
+            needed = [*filter(is_stated, given)][:1] + [f for f in given if not f.is_optional]
+            return all(self._has(field.node, value[field.name]) for field in needed)
         if value is None or isinstance(value, list | dict):
             return True
         if is_quote(node):
             return self._source.has(" ".join(value.split()))
         if kinds_of(field := Field("", node, True)):
-            return any(PointedField(field, [], find_mentions).meanings([value], self._mentions))
+            meanings = functools.partial(PointedField(field, [], find_mentions).meanings, [value])
+            # A value that no part states is judged or computed, and every part has it.
+            return any(meanings(self._mentions)) or not any(meanings(self._of_text))
         return True

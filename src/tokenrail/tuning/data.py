@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokenrail.errors import RequestError, TokenrailError
+from tokenrail.errors import PromptTooLong, RequestError, TokenrailError
 from tokenrail.grammar.recognizer import root_of
 from tokenrail.grammar.schema.spans import quotes_of
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.models.local.model import LocalModel
 from tokenrail.tasks.example_quotes import misquote_warning
 from tokenrail.tasks.examples import Example
+from tokenrail.tasks.parts import SHORTEST_SPLIT, part_size
 from tokenrail.tuning.answers import Answers
 from tokenrail.tuning.sequences import TrainingSequence, sequence_of
 from tokenrail.types.constraints import JsonSchema
@@ -38,7 +39,7 @@ def usable(schema: JsonSchema, examples: Sequence[Example]) -> list[int]:
             bare = "".join(text.split())
             absent = [
                 f"Example {index + 1} has {quote!r:.80} at {pointer_of(path)}, which is not in "
-                "its text."
+                f"its text ({text!r:.40})."
                 for path, quote in quotes_of(root, record).items()
                 if not quote.strip() or "".join(quote.split()) not in bare
             ]
@@ -79,12 +80,26 @@ def sequences_of(
     answers, sequences = Answers(schema, tuning, model.abilities), []
     for index, (text, record) in examples.items():
         try:
-            sequences += [sequence_of(model, *each) for each in answers.to(text, record)]
+            sequences += _of_example(model, answers, text, record)
         except TokenrailError as error:
             raise RequestError(
-                f"Example {index + 1} cannot be learnt: {str(error).rstrip('.')}. Correct or "
-                "remove it."
+                f"Example {index + 1} ({text!r:.40}) cannot be learnt: {str(error).rstrip('.')}. "
+                "Correct or remove it."
             ) from None
     if not (sequences := [sequence for sequence in sequences if sequence.masks]):
         raise RequestError("The record leaves the model no choice, so there is nothing to tune.")
     return sequences
+
+
+def _of_example(
+    model: LocalModel, answers: Answers, text: str, record: Any
+) -> list[TrainingSequence]:
+    """As in `extract`, a text that proves too long is split into ever smaller parts."""
+    size = None
+    while True:
+        try:
+            return [sequence_of(model, *each) for each in answers.to(text, record, size)]
+        except PromptTooLong:
+            size = size // 2 if size else part_size(model.abilities)
+            if size < SHORTEST_SPLIT:
+                raise

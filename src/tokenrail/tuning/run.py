@@ -58,7 +58,9 @@ class Run:
             form_for(schema, examples),
             texts=tuple(sorted({digest_of_text(text) for text, _ in examples})),
         )
-        given = json.dumps([base.name, dataclasses.asdict(self._tuning), examples, is_masked])
+        given = json.dumps(
+            [base.name, dataclasses.asdict(self._tuning), _unordered(examples), is_masked]
+        )
         self._folder = TunedFolder(output, hashlib.sha256(given.encode()).hexdigest()[:16])
         self._folder.require_usable()
 
@@ -158,6 +160,13 @@ class Run:
                 "Tuning did not help: the untuned model does as well when extract is given the "
                 "examples. Use that, or give more examples or minutes."
             )
+
+
+def _unordered(data: Any) -> Any:
+    """JSON data with its lists sorted, as a set has another order in each process."""
+    if isinstance(data, dict):
+        return {key: _unordered(value) for key, value in data.items()}
+    return sorted(map(_unordered, data), key=json.dumps) if isinstance(data, list | tuple) else data
 
 
 @contextlib.contextmanager

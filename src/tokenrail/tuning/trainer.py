@@ -82,6 +82,9 @@ class Trainer:
         progress, batches = self.progress, self._batches(self.progress.steps)
         interval = min(max(self.steps_of_an_epoch, _FEWEST_STEPS), _MOST_STEPS)
         began, last_check = time.monotonic() - progress.seconds, 0.0
+        if progress.seconds >= seconds:
+            # An earlier run took all the time, and may have ended between two checks.
+            self._check()
         while not progress.has_converged and progress.seconds < seconds:
             self._step(next(batches))
             # The last check must fit in the time too.

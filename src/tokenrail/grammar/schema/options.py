@@ -83,6 +83,12 @@ def alternatives_of(node: Node) -> list[Atoms]:
         return node.normaliser.logic.all_of(node.schemas)
 
 
+def default_of(node: Node | None) -> Any:
+    """The value of a field that is left out. It is None if the schema names none."""
+    atoms = (atom for atoms in (alternatives_of(node) if node else ()) for atom in atoms)
+    return next((atom["default"] for atom in atoms if "default" in atom), None)
+
+
 def description_in(atoms: Atoms) -> str:
     """The first description, on one line."""
     texts = (atom.get("description") for atom in atoms)
