@@ -8,9 +8,10 @@ from scipy.optimize import minimize
 from tokenrail.tasks.thresholds import Judged
 from tokenrail.types.tuning import Calibration, log_odds
 
-# A tuned model is too sure of itself. With few values, the slope and the offset stay near these.
-_USUAL = np.array([0.5, 0.0])
-_USUAL_SPREAD = np.array([0.25, 1.0])
+# With few values, the slope and the offset stay near these, which SmolLM2-135M's held-out
+# examples gave on several sets.
+_USUAL = np.array([0.6, 0.55])
+_USUAL_SPREAD = np.array([0.15, 0.4])
 # A slope of 0 would give every value the same confidence.
 _LEAST_SLOPE = 0.05
 
