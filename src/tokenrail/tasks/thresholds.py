@@ -5,6 +5,7 @@ tests thresholds in a fixed order, from the surest values down, and stops at the
 the method of "Learn then Test" (Angelopoulos et al., 2021).
 """
 
+import collections
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,12 +71,12 @@ def threshold_for(precision: float, values: Sequence[Judged]) -> Threshold:
         return Threshold(precision, None, 0.0, reason)
     confidences = np.array([value.confidence for value in known])
     starts = [needed, *(max(needed, int(share * len(known))) for share in _LATER_STARTS)]
-    passed = 0
+    passed, correlation = 0, _correlation_in(known)
     for start in starts:
         for count in _growing(start, len(known)):
             # Equal confidences pass or fail together.
             count = int((confidences >= confidences[count - 1]).sum())
-            if not _passes(precision, *_as_independent(known[:count])):
+            if not _passes(precision, *_as_independent(known[:count], correlation)):
                 break
             passed = max(passed, count)
     if not passed:
@@ -105,16 +106,31 @@ def _passes(precision: float, count: int, wrong: float) -> bool:
     )
 
 
-def _as_independent(values: Sequence[Judged]) -> tuple[int, float]:
-    """How many values and mistakes these are worth. Those of one text often go wrong together."""
+def _as_independent(values: Sequence[Judged], correlation: float) -> tuple[int, float]:
+    """How many independent values and mistakes these are worth, by Kish's design effect.
+
+    Few mistakes cannot show their own correlation, so that of all the values is the least.
+    """
+    effect = 1 + max(correlation, _correlation_in(values)) * _companions(values)
+    count = max(round(len(values) / effect), 1)
+    return count, count * sum(not value.is_right for value in values) / len(values)
+
+
+def _companions(values: Sequence[Judged]) -> float:
+    """How many other values a value's case has, on average."""
+    sizes = collections.Counter(value.case for value in values).values()
+    return sum(size**2 for size in sizes) / len(values) - 1
+
+
+def _correlation_in(values: Sequence[Judged]) -> float:
+    """From 0 to 1: how much the values of one case go wrong together."""
     cases = np.unique([value.case for value in values], return_inverse=True)[1]
     is_wrong = np.array([not value.is_right for value in values])
-    if not (rate := is_wrong.mean()) % 1:
-        return len(values), float(is_wrong.sum())
-    # Kish's design effect: the mistakes' variance, over what it would be if they were independent.
-    effect = (np.bincount(cases, is_wrong - rate) ** 2).sum() / (len(values) * rate * (1 - rate))
-    count = max(round(len(values) / max(effect, 1.0)), 1)
-    return count, count * rate
+    rate, companions = is_wrong.mean(), _companions(values)
+    if rate in (0, 1) or not companions:
+        return 0.0
+    variance = (np.bincount(cases, is_wrong - rate) ** 2).sum() / len(values)
+    return float(np.clip((variance / (rate * (1 - rate)) - 1) / companions, 0, 1))
 
 
 def _rounded(confidences: np.ndarray, passed: int) -> float:
