@@ -8,8 +8,10 @@ from tokenrail.checkpoint.gguf_file import GgufFile
 _STOP_NAMES = {
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"),
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|endoftext|>", "<|end_of_text|>"),
-    "<｜end▁of▁sentence｜>",
+    *("<｜end▁of▁sentence｜>", "<|flush|>", "<|calls|>", "</s>", "<EOT>", "_<EOT>"),
+    *("[EOT]", "[EOS]", "<end_of_utterance>", "[e~[", "<|ifm|im_end|>"),
 }
+_CONTROL = 3
 
 
 def setting(file: GgufFile, key: str, kind: Any, *default: Any) -> Any:
@@ -26,9 +28,13 @@ def named_id(file: GgufFile, role: str) -> int | None:
 def stop_ids(file: GgufFile) -> list[int]:
     tokens = setting(file, "tokens", list, ())
     found = {name: token for token, name in enumerate(tokens) if name in _STOP_NAMES}
-    if "<|return|>" in found:
-        # In gpt-oss it ends a message, of which a turn has several.
+    if found.keys() & {"<|return|>", "<|flush|>"}:
+        # In gpt-oss and Solar it ends a message, of which a turn has several.
         found.pop("<|end|>", None)
+    kinds = setting(file, "token_type", list, ())
+    if "</s>" in found and kinds[found["</s>"] :][:1] != [_CONTROL]:
+        # In Gemma and Qwen it is a tag of HTML.
+        del found["</s>"]
     named = [named_id(file, role) for role in ("eos", "eot", "eom")]
     return list(dict.fromkeys(each for each in (*named, *found.values()) if each is not None))
 

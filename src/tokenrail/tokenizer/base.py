@@ -47,6 +47,8 @@ class Tokenizer:
     # One that a user gave, which wins even over code that writes the prompt.
     _given_template: str | None = None
     _response_template: Any = None
+    # The tokens that begin every chat, even if its template does not write them.
+    _chat_start: Sequence[int] = ()
 
     def __init__(
         self,
@@ -252,7 +254,8 @@ class Tokenizer:
             escaper = self.escaper_under(options.get("chat_template"))
             escaped = list(map(escaper.escape_message, conversation))
             prompt = self.render_chat(escaped, **escaper.escape_options(options))
-        return escaper.encode(prompt)
+        ids, start = escaper.encode(prompt), list(self._chat_start)
+        return ids if ids[: len(start)] == start else start + ids
 
     def escaper_under(self, template: object) -> MarkerEscaper:
         """What keeps text from turning into markers, under `template` or else the usual one."""
