@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from tests.support import run_python, tiny_model
 from tests.weights.gguf_files import write_gguf
-from tokenrail import ConfigError, TokenizerError, load_tokenizer
+from tokenrail import LLM, ConfigError, TokenizerError, load_tokenizer
 from tokenrail.checkpoint.checkpoint import Checkpoint
 
 COMMIT = "1" * 40
@@ -37,6 +37,12 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body = json.dumps(listed).encode() if len(parts) == 6 else None
         else:
             body = files.get("/".join(parts[4:]))
+        if "gated" in parts and self.headers.get("Authorization") != "Bearer made-up":
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
         if parts[-1] in self.server.failing:
             self.send_error(self.server.failing[parts[-1]])
             return
@@ -103,7 +109,18 @@ def test_a_missing_file_is_asked_for_once(local_hub):
     checkpoint = Checkpoint("me/model")
     assert checkpoint.find("absent.json") is None and local_hub.asked
     local_hub.asked.clear()
-    assert Checkpoint.of(checkpoint).find("absent.json") is None and not local_hub.asked
+    assert Checkpoint.configured(checkpoint, {}).find("absent.json") is None and not local_hub.asked
+
+
+def test_a_token_and_a_cache_reach_the_tokenizer_too(local_hub, tiny_folder, tmp_path):
+    local_hub.repos["me/gated"] = {p.name: p.read_bytes() for p in Path(tiny_folder).iterdir()}
+    with pytest.raises(ConfigError, match="me/gated is gated.*token in model_kwargs"):
+        LLM("me/gated")
+    llm = LLM("me/gated", model_kwargs={"token": "made-up", "cache_dir": tmp_path / "own"})
+    assert type(llm._engine.runner).__name__ == "FusedRunner"
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("tokenizer.json")] == [
+        "own"
+    ]
 
 
 def test_a_mirrors_bare_404_is_a_missing_file(local_hub, caplog):

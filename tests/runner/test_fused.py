@@ -9,11 +9,16 @@ import pytest
 import torch
 import transformers
 
-from tests.runner.oracle import assert_ragged_passes_agree, ragged_prompts, stock_logits
+from tests.runner.oracle import (
+    assert_logprobs_agree,
+    assert_ragged_passes_agree,
+    ragged_prompts,
+    stock_logits,
+)
 from tests.support import BYTES, run_python, tiny_model
 from tests.weights.gguf_files import write_gguf
 from tokenrail import LLM, ConfigError
-from tokenrail.kernels.cpu import decoder, threads
+from tokenrail.kernels.cpu import decoder, processor, threads
 from tokenrail.runner.fused.runner import FusedRunner
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -27,6 +32,8 @@ GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
+MULTIPLIERS = {"embedding_multiplier": 12.0, "attention_multiplier": 0.1}
+MULTIPLIERS |= {"residual_multiplier": 0.22, "logits_scaling": 8.0, "rms_norm_eps": 0.1}
 # As a GGUF file can describe them.
 MODELS = {
     "llama": ("llama", {}),
@@ -43,6 +50,7 @@ MODELS = {
         "phi3",
         STRETCHED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16},
     ),
+    "granite": ("granite", MULTIPLIERS),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layers": None}),
 }
 OTHERS = {
@@ -97,6 +105,14 @@ def test_a_gguf_file(name, tmp_path):
     model = small(MODELS[name][0], **MODELS[name][1])
     path = write_gguf(model, tmp_path / "model.gguf", lambda name: "F16" if "up" in name else "F32")
     assert_ragged_passes_agree(fused(path), model, 10)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gguf_file_on_the_stock_layers(name, tmp_path):
+    model = small(MODELS[name][0], **MODELS[name][1])
+    llm = LLM(write_gguf(model, tmp_path / "m.gguf", "Q8_0"), tokenizer=BYTES, backend="pytorch")
+    results = llm.generate([[5, 6, 7], list(range(5, 45))], max_tokens=3, logprobs=0)
+    assert_logprobs_agree(results, model)
 
 
 def mixed(name):
@@ -205,7 +221,7 @@ def test_the_text_side_of_gemma3(tmp_path):
             True,
         ),
         ({"use_dora": True}, False),
-        ({"modules_to_save": ["lm_head"]}, False),
+        ({"modules_to_save": ["lm_head"]}, True),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -246,3 +262,38 @@ def test_a_start_imports_no_model_of_transformers(tiny_folder):
     code = "import sys, tokenrail; tokenrail.LLM(sys.argv[1], backend='cpu'); print(*sys.modules)"
     unwanted = {"transformers.activations", "triton.compiler", "torch._dynamo", "gguf"}
     assert not unwanted & set(run_python("-c", code, tiny_folder).split())
+
+
+@pytest.mark.parametrize("backend", ["cpu", "pytorch"])
+@pytest.mark.parametrize("saved_whole", [None, ["embed_tokens", "lm_head"]])
+def test_an_adapter_with_a_config_and_added_tokens(backend, saved_whole, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved(small(), tmp_path / "base"))
+    model.config.save_pretrained(tmp_path / "adapter")
+    model.resize_token_embeddings(320)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", init_lora_weights=False, modules_to_save=saved_whole
+    )
+    adapted = peft.get_peft_model(model, config)
+    llm = LLM(saved(adapted, tmp_path / "adapter"), tokenizer=BYTES, backend=backend)
+    assert isinstance(llm._engine.runner, FusedRunner) == (backend == "cpu")
+    assert_logprobs_agree(llm.generate([[5, 310, 7]], max_tokens=3, logprobs=0), adapted)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "pytorch"])
+def test_a_checkpoint_that_lacks_a_tensor_is_refused(backend, tmp_path):
+    model, name = small(), "model.layers.1.mlp.down_proj.weight"
+    saved(model, tmp_path, state_dict={k: v for k, v in model.state_dict().items() if k != name})
+    with pytest.raises(ConfigError, match=f"no tensor {name}"):
+        LLM(tmp_path, tokenizer=BYTES, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("triple", "name", "has_it"),
+    [
+        ("arm64-apple-darwin24.0.0", "apple-m1", True),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", True),
+        ("aarch64-unknown-linux-gnu", "cortex-a72", False),
+    ],
+)
+def test_arm_s_dot_products_are_known_by_the_processor_s_name(triple, name, has_it):
+    assert processor.has_arm_dot(triple, name, "") == has_it

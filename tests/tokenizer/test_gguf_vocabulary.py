@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import tokenrail
 from tests.support import GPT2, SMOL
 from tokenrail.checkpoint.checkpoint import Checkpoint
+from tokenrail.tokenizer.gguf_words import WORDS
 
 PIECES = [*" \n\t\r.,'\"{}:0129aeIs", "  ", "the", " Hello", "'ll", "é", "日本語", "🦙", "न्द"]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=25).map("".join)
@@ -68,3 +69,32 @@ def test_a_sentencepiece_vocabulary(tmp_path):
         assert own.decode(own.encode(text)) == text
 
     agrees()
+
+
+@pytest.mark.parametrize(
+    ("template", "adds", "start"),
+    [("Hi", True, [1]), ("{{ bos_token }}Hi", True, [1]), ("Hi", False, [])],
+)
+def test_add_bos_token_begins_a_chat_once(template, adds, start, tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+    settings = {"token_scores": [0.0] * 260, "add_bos_token": adds, "chat_template": template}
+    own = loaded(tmp_path / "v.gguf", "llama", tokens, [2, 3, 3, *[6] * 256, 1], **settings)
+    ids = own.apply_chat_template([{"role": "user", "content": "a"}], return_dict=False)
+    assert ids == start + own.encode("Hi")
+
+
+@pytest.mark.parametrize(("kind", "stops"), [(3, [0, 1, 2]), (1, [0, 2])])
+def test_the_end_tag_stops_only_if_it_is_a_control_token(kind, stops, tmp_path):
+    tokens = ["<|im_end|>", "</s>", "[EOT]", "a", "b", "ab"]
+    settings = {"tokenizer_pre": "qwen2", "token_merges": ["a b"]}
+    own = loaded(tmp_path / "v.gguf", "gpt2", tokens, [3, kind, 3, 1, 1, 1], **settings)
+    assert sorted(own.stop_ids) == stops
+
+
+@pytest.mark.parametrize("name", WORDS)
+def test_each_pre_tokenizer_keeps_all_of_a_text(name, tmp_path):
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "he"]
+    settings = {"tokenizer_pre": name, "token_merges": ["h e"]}
+    own = loaded(tmp_path / "v.gguf", "gpt2", tokens, [1] * 257, **settings)
+    ids = own.encode(text := "".join(PIECES))
+    assert 256 in ids and own.decode(ids) == text

@@ -69,6 +69,11 @@ def _add_settings(out, config):
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     out.add_rope_freq_base(rope["rope_theta"])
     out.add_rope_dimension_count(int(head_size * rope.get("partial_rotary_factor", 1)))
+    if config.model_type == "granite":
+        out.add_embedding_scale(config.embedding_multiplier)
+        out.add_attention_scale(config.attention_multiplier)
+        out.add_residual_scale(config.residual_multiplier)
+        out.add_logit_scale(config.logits_scaling)
     if config.model_type == "gemma3_text":
         out.add_sliding_window(config.sliding_window)
     if rope["rope_type"] in ("linear", "yarn"):
@@ -111,7 +116,10 @@ def write_gguf(model, path, kind="F32", change=None, **options):
         parameter.data = torch.tensor(decoded(data, own))
         if architecture == "gemma3" and key.endswith("norm.weight"):
             data = data + 1
-        if architecture in ("llama", "smollm3") and key.split(".")[-2] in ("q_proj", "k_proj"):
+        if architecture in ("llama", "smollm3", "granite") and key.split(".")[-2] in (
+            "q_proj",
+            "k_proj",
+        ):
             halves = data.reshape(-1, 2, head_size // 2, *data.shape[1:])
             data = halves.swapaxes(1, 2).reshape(data.shape)
         tensors[name] = data, own

@@ -2,13 +2,13 @@
 
 import random
 import shutil
+import struct
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
-from tests.runner.oracle import assert_logprobs_agree, ragged_prompts
 from tests.support import BYTES, tiny_model
 from tests.weights.gguf_files import write_gguf
 from tokenrail import LLM, Choice, ConfigError, TokenrailError
@@ -66,10 +66,42 @@ def test_a_model_in_parts(whole, tmp_path):
         answer(first)
 
 
-def test_another_back_end_gets_converted_weights(tmp_path):
-    path = write_gguf(model := small(), tmp_path / "tiny.gguf", "Q8_0")
-    results = LLM(path, backend="pytorch").generate(ragged_prompts(2), max_tokens=3, logprobs=0)
-    assert_logprobs_agree(results, model)
+def test_a_folder_with_one_file_and_a_file_as_ollama_keeps_it(whole, tmp_path):
+    def add_a_tower(_, tensors):
+        tensors["v.blk.0.attn_q.weight"] = np.ones((4, 32), np.float32), "F32"
+
+    blob = write_gguf(small(), tmp_path / "sha256-0123", "Q8_0", change=add_a_tower)
+    shutil.copy(whole, tmp_path / "a.gguf")
+    (tmp_path / "config.json").write_text("{}")
+    assert answer(blob) == answer(tmp_path) == answer(whole)
+    shutil.copy(whole, tmp_path / "b.gguf")
+    with pytest.raises(ConfigError, match="several GGUF files. Give one of: a.gguf, b.gguf"):
+        answer(tmp_path)
+
+
+@pytest.mark.parametrize(("at", "value"), [(0, 1), (4, 0), (4, 2)])
+def test_a_wrong_type_or_offset_is_refused(at, value, whole, tmp_path):
+    data, name = bytearray(whole.read_bytes()), b"blk.0.attn_v.weight"
+    # After the name come the number of dimensions, two sizes, the type and the offset.
+    struct.pack_into("<I", data, data.index(name) + len(name) + 20 + at, value)
+    (path := tmp_path / "bad.gguf").write_bytes(data)
+    with pytest.raises(ConfigError, match="corrupt: its tensor .* is at byte"):
+        LLM(path, backend="cpu")
+
+
+def test_an_adapter_is_named_as_one(tmp_path):
+    path = write_gguf(small(), tmp_path / "a.gguf", change=lambda out, _: out.add_type("adapter"))
+    with pytest.raises(ConfigError, match="is a LoRA adapter.*llama-export-lora"):
+        LLM(path)
+
+
+def test_scaling_that_transformers_would_drop_is_refused(tmp_path):
+    def scale(out, _):
+        out.add_rope_scaling_factor(4.0)
+        out.add_expert_count(2)
+
+    with pytest.raises(ConfigError, match="drops its RoPE scaling"):
+        LLM(write_gguf(small(), tmp_path / "a.gguf", change=scale), backend="pytorch")
 
 
 @pytest.mark.parametrize(

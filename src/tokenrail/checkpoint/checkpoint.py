@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ from tokenrail.files import read_text
 
 _NAMED_TEMPLATES = "additional_chat_templates"
 _WEIGHTS = "model.safetensors"
+_WHOLE_MODELS = [
+    f"{name}{end}" for name in (_WEIGHTS, "pytorch_model.bin") for end in ("", ".index.json")
+]
+_ANYONE = hub.Access()
 
 
 def as_ids(value: Any) -> list[int]:
@@ -31,19 +36,23 @@ class Checkpoint:
     the weights looks the name up once.
     """
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name, self.revision = os.fspath(name), revision
+    def __init__(self, name: str | os.PathLike[str], access: hub.Access = _ANYONE) -> None:
+        self.name, self.access, self.revision = os.fspath(name), access, access.revision
         # Unlike pathlib, this takes an empty or overlong name for no path.
         self._is_local = os.path.exists(self.name)  # noqa: PTH110
         self._was_cached = self.has_cached("tokenizer_config.json")
         self._not_on_the_hub: set[str] = set()
 
     @classmethod
-    def of(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
-        """The checkpoint of a name, or `name` itself if it is that checkpoint already."""
-        if isinstance(name, cls) and revision in (None, name.revision):
-            return name
-        return cls(name, revision)
+    def configured(cls, name: str | os.PathLike[str], options: Mapping[str, Any]) -> "Checkpoint":
+        """The checkpoint of a name, under any `revision`, `token` and `cache_dir` in `options`.
+
+        It is `name` itself if that is this checkpoint already.
+        """
+        earlier = name.access if isinstance(name, cls) else _ANYONE
+        given = {key: options[key] for key in earlier._fields if options.get(key) is not None}
+        access = earlier._replace(**given)
+        return name if isinstance(name, cls) and access == earlier else cls(name, access)
 
     def __fspath__(self) -> str:
         return self.name
@@ -53,16 +62,18 @@ class Checkpoint:
     @functools.cached_property
     def gguf(self) -> GgufFile | None:
         """The GGUF file, if the checkpoint is one. It then has none of the other files."""
-        return open_gguf(self.name, self.revision)
+        return open_gguf(self.name, self.access)
 
     def find(self, filename: str) -> Path | None:
         """The file, fetched if need be, or None if the checkpoint has none of that name."""
-        if self._is_local or self.gguf:
+        if self.gguf:
+            return None
+        if self._is_local:
             path = Path(self.name, filename)
             return path if path.is_file() else None
         if filename in self._not_on_the_hub and not self.has_cached(filename):
             return None
-        if (found := hub.find(self.name, filename, self.revision)) is None:
+        if (found := hub.find(self.name, filename, self.access)) is None:
             self._not_on_the_hub.add(filename)
         return found
 
@@ -74,12 +85,12 @@ class Checkpoint:
         """A file that must be there, however long the hub takes to answer."""
         if self._is_local:
             return self.require(filename)
-        return hub.download(self.name, filename, self.revision)
+        return hub.download(self.name, filename, self.access)
 
     def has_cached(self, *filenames: str) -> bool:
         """Whether it is on the hub, and an earlier run has fetched those files."""
         return not self._is_local and all(
-            hub.is_cached(self.name, filename, self.revision) for filename in filenames
+            hub.is_cached(self.name, filename, self.access) for filename in filenames
         )
 
     def weight_files(self) -> list[str]:
@@ -93,7 +104,7 @@ class Checkpoint:
         if "auto_map" in self.read_json("config.json") or not self.has_cached(*self.weight_files()):
             return None
         self.find("generation_config.json")
-        return hub.snapshot(self.name, self.revision)
+        return hub.snapshot(self.name, self.access)
 
     def tokenizer_folder(self) -> Path | None:
         """The local folder, if it holds a whole tokenizer that needs no remote code."""
@@ -131,11 +142,16 @@ class Checkpoint:
 
     @functools.cached_property
     def _base(self) -> "Checkpoint | None":
-        if self.find("config.json"):
+        # Some trainers leave a copy of the base's config beside an adapter.
+        if self.gguf or any(map(self.find_at_hand, _WHOLE_MODELS)):
             return None
         adapter = self.read_json("adapter_config.json")
         name = adapter.get("base_model_name_or_path")
-        return Checkpoint(name, adapter.get("revision")) if name else None
+        return (
+            Checkpoint(name, self.access._replace(revision=adapter.get("revision")))
+            if name
+            else None
+        )
 
     def stop_ids(self) -> list[int]:
         if self.gguf:

@@ -15,6 +15,8 @@ from tokenrail.errors import ConfigError
 _ON_THE_HUB = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _REQUIRED = object()
+# Ollama keeps the towers for images and sound in the same file.
+_NOT_OF_TEXT = ("v.", "a.", "mm.")
 # A plugin's class is given a name, and opens the file again while the loader still holds it.
 _open_files: "weakref.WeakValueDictionary[tuple, GgufFile]" = weakref.WeakValueDictionary()
 
@@ -47,6 +49,14 @@ class GgufFile:
                     "that they came with."
                 )
         self.architecture = self.get("general.architecture", str)
+        if self.settings.get("general.type") == "adapter" or "adapter.type" in self.settings:
+            raise ConfigError(
+                f"{path} is a LoRA adapter, and has no model of its own. Merge it into its base "
+                "with llama-export-lora, or give the PEFT folder that it was converted from."
+            )
+        self.tensors = {
+            name: place for name, place in self.tensors.items() if not name.startswith(_NOT_OF_TEXT)
+        }
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         """The setting, which must be an instance of `kind`."""
@@ -60,11 +70,13 @@ class GgufFile:
         return _corrupt(self.path, cause)
 
 
-def open_gguf(name: str | os.PathLike[str], revision: str | None = None) -> GgufFile | None:
-    """The GGUF file of a path or of `repo:QUANT`. None for a name of any other kind."""
+def open_gguf(name: str | os.PathLike[str], access: hub.Access) -> GgufFile | None:
+    """The GGUF file of a path, of a folder with no other model, or of `repo:QUANT`. Else None."""
     name, path = os.fspath(name), Path(name)
     if not os.path.exists(name) and (match := _ON_THE_HUB.fullmatch(name)):  # noqa: PTH110
-        path = _from_the_hub(match[1], match[2], revision)
+        path = _from_the_hub(match[1], match[2], access)
+    elif os.path.isdir(name) and (only := _only_model_in(path)):  # noqa: PTH112
+        path = only
     elif not os.path.isfile(name):  # noqa: PTH113
         if path.suffix.lower() == ".gguf" and not path.is_dir():
             raise ConfigError(
@@ -104,25 +116,35 @@ def _models_among(names: Iterable[str]) -> list[str]:
     )
 
 
+def _only_model_in(folder: Path) -> Path | None:
+    """None if the folder is a checkpoint of another kind, or has no GGUF file."""
+    names = [each.name for each in folder.iterdir()]
+    if any(name.endswith((".safetensors", ".bin")) for name in names):
+        return None
+    if (models := _models_among(names))[1:]:
+        raise ConfigError(f"{folder} has several GGUF files. Give one of: {', '.join(models)}.")
+    return folder / models[0] if models else None
+
+
 def _named(quant: str, models: list[str]) -> list[str]:
     """The files of that quantisation. Q4_K must not find Q4_K_M, nor F16 find BF16."""
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
     return [quant] if quant in models else list(filter(pattern.search, models))
 
 
-def _from_the_hub(repo: str, quant: str, revision: str | None) -> Path:
+def _from_the_hub(repo: str, quant: str, access: hub.Access) -> Path:
     from huggingface_hub import errors, list_repo_files
 
-    folder = hub.snapshot(repo, revision)
+    folder = hub.snapshot(repo, access)
     cached = [each.relative_to(folder).as_posix() for each in folder.rglob("*")] if folder else []
     failures: tuple[type[Exception], ...] = (*hub.transfer_errors(), errors.HFValidationError)
     try:
         if len(found := _named(quant, models := _models_among(cached))) != 1:
-            commit = folder.name if folder else revision
-            models = _models_among(list_repo_files(repo, revision=commit))
+            commit = folder.name if folder else access.revision
+            models = _models_among(list_repo_files(repo, revision=commit, token=access.token))
             found = _named(quant, models)
         if len(found) == 1:
-            first, *_ = [hub.download(repo, name, revision) for name in _parts_of(found[0])]
+            first, *_ = [hub.download(repo, name, access) for name in _parts_of(found[0])]
             return first
     except failures as error:
         raise ConfigError(
@@ -170,6 +192,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, TensorPlace]]:
                 "Upgrade the gguf package, or use another file."
             ) from None
         raise _corrupt(path, str(error)[:300]) from None
+    _require_no_gaps(path, reader)
     return settings, {
         each.name: TensorPlace(
             path,
@@ -180,6 +203,18 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, TensorPlace]]:
         )
         for each in reader.tensors
     }
+
+
+def _require_no_gaps(path: Path, reader: Any) -> None:
+    """Each tensor must start where the one before ends, or a wrong offset or type would pass."""
+    expected, alignment = int(reader.data_offset), int(reader.alignment)
+    for tensor in reader.tensors:
+        if tensor.data_offset != expected:
+            raise _corrupt(
+                path,
+                f"its tensor {tensor.name} is at byte {tensor.data_offset:,}, not {expected:,}",
+            )
+        expected += -(-int(tensor.n_bytes) // alignment) * alignment
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from tokenrail.checkpoint.checkpoint import Checkpoint, as_ids
 from tokenrail.errors import ConfigError, Unsuited
 from tokenrail.runner.base import Runner, RunnerOptions, announce
 from tokenrail.runner.fused.runner import FusedRunner
-from tokenrail.runner.stock.loading import from_pretrained
+from tokenrail.runner.stock.loading import OPTIONS_OF_READING, from_pretrained
 from tokenrail.types.backend import BackendType
 from tokenrail.weights.decoder import Decoder, Malformed
 from tokenrail.weights.from_gguf import read_gguf
@@ -43,11 +43,11 @@ class LoadedModel(NamedTuple):
 
 def read_model(name: str | os.PathLike[str], options: LoadOptions) -> Any:
     """Load a `Decoder` if the fused kernels can serve it, and else a model of transformers."""
-    checkpoint, model = Checkpoint.of(name, options.model_kwargs.get("revision")), None
+    checkpoint, model = Checkpoint.configured(name, options.model_kwargs), None
     if not options.may_fuse:
         return from_pretrained(checkpoint, options.device, options.dtype, options.model_kwargs)
     try:
-        if options.model_kwargs.keys() <= {"revision", "trust_remote_code"}:
+        if options.model_kwargs.keys() <= OPTIONS_OF_READING:
             with contextlib.suppress(NotInSafetensors):
                 return _read_files(checkpoint, options)
         model = from_pretrained(checkpoint, options.device, options.dtype, options.model_kwargs)

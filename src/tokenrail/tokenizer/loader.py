@@ -34,10 +34,10 @@ def load_tokenizer(
     """
     if not isinstance(path, str | os.PathLike) or not isinstance(custom_tokenizer, str | None):
         raise TokenizerError("Give the tokenizer's path, and custom_tokenizer, as strings.")
-    checkpoint = Checkpoint.of(path, revision)
+    checkpoint = Checkpoint.configured(path, {"revision": revision})
     model = checkpoint.base() or checkpoint
     if model is not checkpoint and not checkpoint.find("tokenizer_config.json"):
-        checkpoint, revision = model, model.revision
+        checkpoint = model
     aliases = installed().tokenizers
     identifier = custom_tokenizer
     if identifier is None:
@@ -45,8 +45,7 @@ def load_tokenizer(
         identifier = model_type if model_type in aliases.claims else None
     plugin = None if identifier is None else aliases.resolve(identifier)
     options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-    if revision:
-        options["revision"] = revision
+    options |= checkpoint.access.options()
     # A plugin may read a file of its own kind, such as tiktoken's, which has no stop ids.
     is_other_file = plugin is not None and is_other_than_gguf(checkpoint.name)
     stop_ids = [] if is_other_file else model.stop_ids()
@@ -104,12 +103,15 @@ def _from_folder(checkpoint: Checkpoint, folder: Path) -> Any:
 
 def load_configured_tokenizer(settings: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer that the arguments of `LLM` name."""
-    separate = settings.get("tokenizer")
+    name, options = settings.get("tokenizer"), dict(settings.get("model_kwargs") or {})
+    if name:
+        # The revision is the model's.
+        options.pop("revision", None)
+    name = name or settings["model"]
     tokenizer = load_tokenizer(
-        separate or settings["model"],
+        Checkpoint.configured(name, options) if isinstance(name, str | os.PathLike) else name,
         custom_tokenizer=settings.get("custom_tokenizer"),
         trust_remote_code=bool(settings.get("trust_remote_code")),
-        revision=None if separate else (settings.get("model_kwargs") or {}).get("revision"),
     )
     return with_template(tokenizer, settings.get("chat_template"))
 

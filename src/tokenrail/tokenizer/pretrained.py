@@ -54,12 +54,12 @@ class PretrainedTokenizer(Tokenizer):
 
     @classmethod
     def from_pretrained(
-        cls, path: str | os.PathLike[str], *, revision: str | None = None, **_: Any
+        cls, path: str | os.PathLike[str], *, revision: str | None = None, **options: Any
     ) -> Self:
         """Read `tokenizer.json` as it stands, whatever class the config names; or a GGUF file."""
         import transformers
 
-        checkpoint = Checkpoint.of(path, revision)
+        checkpoint = Checkpoint.configured(path, {"revision": revision, **options})
         backend, config = _backend_and_config(checkpoint)
         extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
 
@@ -81,7 +81,11 @@ class PretrainedTokenizer(Tokenizer):
         wrapped.chat_template = templates["default"] if templates and is_single else templates
         wrapped.name_or_path = checkpoint.name
         wrapped.response_template = config.get("response_template")
-        return cls(wrapped)
+        tokenizer = cls(wrapped)
+        if checkpoint.gguf:
+            # As in llama.cpp, the file's `add_bos_token` holds for a chat too.
+            tokenizer._chat_start = backend.encode("").ids
+        return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         backend = self._backend

@@ -20,6 +20,8 @@ class Architecture(NamedTuple):
     scales_embedding: bool = False
     # Its config has `hidden_activation`, `query_pre_attn_scalar` and soft caps.
     has_gemma_settings: bool = False
+    # Granite's factors on the embedding, the attention's scores, the residuals and the logits.
+    has_multipliers: bool = False
     # Which layers have the config's `sliding_window`.
     windows: Literal["none", "all", "by layer type"] = "none"
     # The layers with a window have another RoPE than the rest.
@@ -47,6 +49,7 @@ ARCHITECTURES = {
         has_local_rope=True,
     ),
     "phi3": Architecture("phi3", joins_projections=True, windows="all", has_partial_rope=True),
+    "granite": Architecture("granite", has_multipliers=True, gguf_interleaves_rope=True),
     "smollm3": Architecture(
         "smollm3", windows="by layer type", has_layers_without_rope=True, gguf_interleaves_rope=True
     ),
@@ -55,5 +58,5 @@ ARCHITECTURES = {
 ARCHITECTURES["gemma3"] = ARCHITECTURES["gemma3_text"]
 
 
-def by_gguf_name(name: str) -> Architecture | None:
-    return next((each for each in ARCHITECTURES.values() if each.gguf_name == name), None)
+def model_type_of(gguf_name: str) -> str | None:
+    return next((key for key, each in ARCHITECTURES.items() if each.gguf_name == gguf_name), None)

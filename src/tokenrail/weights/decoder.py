@@ -120,6 +120,16 @@ class Decoder:
     # What a draft's config may say of how many tokens it guesses.
     n_predict: int | None = None
 
+    def fold_multipliers(self, embedding: float, residual: float, logits_divisor: float) -> None:
+        """Take in Granite's factors, with no change to any matrix.
+
+        A norm undoes any factor on its input. So in place of multiplying what each layer adds by
+        `residual`, the embedding is divided by it, and epsilon by its square.
+        """
+        self.embedding_scale *= embedding / residual
+        self.epsilon /= residual**2
+        self.final_norm = self.final_norm / np.float32(logits_divisor)
+
 
 class Tensors:
     """A checkpoint's tensors by name. The kernels read by address, so every shape is checked.

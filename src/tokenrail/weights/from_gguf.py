@@ -7,7 +7,7 @@ import numpy as np
 from tokenrail.checkpoint.gguf_file import GgufFile, TensorPlace
 from tokenrail.errors import ConfigError, Unsuited
 from tokenrail.weights import from_transformers
-from tokenrail.weights.architectures import Architecture, by_gguf_name
+from tokenrail.weights.architectures import ARCHITECTURES, Architecture, model_type_of
 from tokenrail.weights.decoder import (
     Decoder,
     Layer,
@@ -24,11 +24,18 @@ _NUMBER = int | float
 
 
 def read_gguf(file: GgufFile) -> Decoder:
-    if (traits := by_gguf_name(file.architecture)) is None:
+    if (model_type := model_type_of(file.architecture)) is None:
         raise Unsuited(f"its architecture is {file.architecture}")
     if file.settings.get(f"{file.architecture}.expert_count"):
         raise Unsuited("it is a mixture of experts")
-    return _Reader(file, traits).decoder()
+    return _Reader(file, ARCHITECTURES[model_type]).decoder()
+
+
+def has_scaled_rope(file: GgufFile) -> bool:
+    prefix = f"{file.architecture}.rope."
+    factors = (file.settings.get(prefix + key) for key in ("scaling.factor", "scale_linear"))
+    has_factor = any(factor not in (None, 0, 1) for factor in factors)
+    return has_factor or any("rope_f" in name for name in file.tensors)
 
 
 def _stored(name: str, place: TensorPlace) -> Stored:
@@ -98,6 +105,9 @@ class _Reader:
             context=self._size("context_length"),
             stop_ids=[],
         )
+        if self._traits.has_multipliers:
+            names = ("embedding_scale", "residual_scale", "logit_scale")
+            decoder.fold_multipliers(*(self._number(name, 1) for name in names))
         tensors.require_all_taken()
         return decoder
 
@@ -181,6 +191,9 @@ class _Reader:
             gate, up = linear("ffn_gate", sizes.inner), linear("ffn_up", sizes.inner)
         has_head_norms, window = traits.has_head_norms, self._window(index)
         has_rope = not traits.has_layers_without_rope or (index + 1) % 4 != 0
+        if traits.has_multipliers:
+            # Granite's files use this setting as a switch.
+            has_rope = self._get("rope.scaling.finetuned", bool, True)
         return Layer(
             attention_norm=norm("attn_norm"),
             query=query,

@@ -15,13 +15,15 @@ from tokenrail.weights.decoder import Decoder
 from tokenrail.weights.stored import FLOAT_TYPES, Stored, in_file
 
 _LORA_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
+# A tensor that an adapter has whole, such as an embedding with added tokens.
+_WHOLE = re.compile(r"base_model\.model\.(.+?)(?:\.base_layer)?\.(weight|bias)")
 # The settings of an adapter that the merge follows, and those that matter only to training. Any
 # other must be off.
 _KNOWN_LORA_SETTINGS = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "revision"),
     *("init_lora_weights", "lora_dropout", "task_type", "base_model_name_or_path", "auto_mapping"),
-    *("inference_mode", "peft_version", "megatron_core", "qalora_group_size"),
+    *("inference_mode", "peft_version", "megatron_core", "qalora_group_size", "modules_to_save"),
 }
 
 _DEFAULTS_THAT_DIFFER = {"intermediate_size", "num_key_value_heads", "max_position_embeddings"}
@@ -106,11 +108,19 @@ def _merge_adapter(adapter: Checkpoint, config: Any, tensors: dict[str, Stored])
         factors = _tensors_in(adapter.require("adapter_model.safetensors"))
     except TokenizerError:
         raise Unsuited("its adapter is not a safetensors file") from None
+    for name in [name for name in factors if "lora_" not in name]:
+        if match := _WHOLE.fullmatch(name):
+            whole = {f"{match[1]}.{match[2]}": factors.pop(name)}
+            # peft saves a trained embedding under its inner names too.
+            if not match[1].endswith((".modules_to_save", ".original_module")):
+                tensors |= from_transformers.renamed_for_text(whole)
+    if size := saved_vocab_size(adapter):
+        config.get_text_config().vocab_size = size
     for name in list(factors):
         if match := _LORA_FACTOR.fullmatch(name):
             down, up = factors.pop(name), factors.pop(name.replace("lora_A", "lora_B"), None)
             # An adapter of a multimodal model names its layers as that does.
-            for target in from_transformers.text_tensors(config, {f"{match[1]}.weight": down}):
+            for target in from_transformers.renamed_for_text({f"{match[1]}.weight": down}):
                 base = tensors.get(target)
                 if not (base and up) or (up.shape[0], down.shape[1]) != base.shape:
                     raise Unsuited(f"its adapter's tensor {name} does not fit the model")
@@ -118,6 +128,15 @@ def _merge_adapter(adapter: Checkpoint, config: Any, tensors: dict[str, Stored])
                 tensors[target] = _with_update(base, up.floats() * scale, down.floats())
     for name in factors:
         raise Unsuited(f"its adapter has the tensor {name}")
+
+
+def saved_vocab_size(adapter: Checkpoint) -> int | None:
+    """The rows of the embedding that an adapter has saved, as it does if tokens were added."""
+    path = adapter.find("adapter_model.safetensors")
+    for name, tensor in _tensors_in(path).items() if path else ():
+        if (match := _WHOLE.fullmatch(name)) and match[1].endswith(("embed_tokens", "wte")):
+            return tensor.shape[0]
+    return None
 
 
 def _scale(settings: dict[str, Any], layer: str, rank: int) -> float:

@@ -43,6 +43,13 @@ def is_causal(config: Any) -> bool:
 
 def text_tensors(config: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     """Pick the text side's tensors and its head, under the names of a model for text alone."""
+    found = renamed_for_text(tensors)
+    if config.tie_word_embeddings and EMBEDDING in found:
+        found.setdefault(HEAD, found[EMBEDDING])
+    return found
+
+
+def renamed_for_text(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     found = {}
     for name, tensor in tensors.items():
         for prefix, replacement in _TEXT_PREFIXES.items():
@@ -51,8 +58,6 @@ def text_tensors(config: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored
             if tensor.kind not in FLOAT_TYPES:
                 raise Unsuited(f"its tensor {name} is of the type {tensor.kind}")
             found[name] = tensor
-    if config.tie_word_embeddings and EMBEDDING in found:
-        found.setdefault(HEAD, found[EMBEDDING])
     return found
 
 
@@ -98,6 +103,10 @@ def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
         stop_ids=as_ids(config.eos_token_id),
         n_predict=getattr(config, "n_predict", None),
     )
+    if traits.has_multipliers:
+        decoder.attention_scale = config.attention_multiplier
+        factors = config.embedding_multiplier, config.residual_multiplier, config.logits_scaling
+        decoder.fold_multipliers(*factors)
     tensors.require_all_taken()
     return decoder
 

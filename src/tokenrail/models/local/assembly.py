@@ -50,7 +50,7 @@ def assemble(config: EngineConfig) -> Assembly:
     is_shared, tuning = not _is_name(config.model), None
     if not is_shared:
         # The tokenizer and the weights share one look-up of the name.
-        checkpoint = Checkpoint(config.model, config.model_kwargs.get("revision"))
+        checkpoint = Checkpoint.configured(config.model, config.model_kwargs)
         config = config.model_copy(update={"model": checkpoint})
         tuning = read_tuning(checkpoint)
     device = _device(config)
