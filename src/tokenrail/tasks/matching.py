@@ -171,4 +171,4 @@ def _is_blank(value: Any) -> bool:
 
 
 def _container_of(value: Any) -> type | None:
-    return type(value) if isinstance(value, dict | list) else None
+    return next((kind for kind in (dict, list) if isinstance(value, kind)), None)
