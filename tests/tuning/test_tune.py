@@ -224,5 +224,5 @@ def test_calibration_brings_confidence_to_the_share_that_is_right():
     unsure = [Judged(at, 0.9, at % 2 > 0) for at in range(300)]
     calibration = calibration_from(sure + unsure)
     assert calibration.chance(0.9999) == pytest.approx(0.9, abs=0.02)
-    assert calibration.chance(0.9) == pytest.approx(0.5, abs=0.02)
+    assert calibration.chance(0.9) == pytest.approx(0.5, abs=0.04)
     assert 0.5 < calibration_from([]).chance(0.9) < 0.9

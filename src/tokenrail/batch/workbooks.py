@@ -73,7 +73,8 @@ def _find_table(book: Any, columns: list[str], sheet: str | None) -> tuple[str, 
         for name in (sheets if sheet is None else [sheet])
     }
     if len(usable := [name for name, header in headers.items() if not header.lacking]) > 1:
-        raise ValueError(f"the sheets {usable} all have that column; keep one, or use --sheet")
+        fix = "choose one with --sheet, or in a file of examples keep only one"
+        raise ValueError(f"the sheets {usable} all have that column; {fix}")
     name = min(headers, key=lambda name: headers[name].rank)
     require_usable(headers[name])
     return name, headers[name]

@@ -66,9 +66,7 @@ class Checkpoint:
 
     def find(self, filename: str) -> Path | None:
         """The file, fetched if need be, or None if the checkpoint has none of that name."""
-        if self.gguf:
-            return None
-        if self._is_local:
+        if self._is_local or self.gguf:
             path = Path(self.name, filename)
             return path if path.is_file() else None
         if filename in self._not_on_the_hub and not self.has_cached(filename):
@@ -143,7 +141,7 @@ class Checkpoint:
     @functools.cached_property
     def _base(self) -> "Checkpoint | None":
         # Some trainers leave a copy of the base's config beside an adapter.
-        if self.gguf or any(map(self.find_at_hand, _WHOLE_MODELS)):
+        if any(map(self.find_at_hand, _WHOLE_MODELS)):
             return None
         adapter = self.read_json("adapter_config.json")
         name = adapter.get("base_model_name_or_path")

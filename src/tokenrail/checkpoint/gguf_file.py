@@ -119,7 +119,7 @@ def _models_among(names: Iterable[str]) -> list[str]:
 def _only_model_in(folder: Path) -> Path | None:
     """None if the folder is a checkpoint of another kind, or has no GGUF file."""
     names = [each.name for each in folder.iterdir()]
-    if any(name.endswith((".safetensors", ".bin")) for name in names):
+    if any(name.endswith((".safetensors", ".bin", "tokenizer.json")) for name in names):
         return None
     if (models := _models_among(names))[1:]:
         raise ConfigError(f"{folder} has several GGUF files. Give one of: {', '.join(models)}.")

@@ -121,7 +121,7 @@ def _may_have(repo: str, filename: str, access: Access) -> bool:
     global _is_unreachable
     import huggingface_hub as hub
 
-    cache = access.cache_dir and Path(access.cache_dir).expanduser()
+    cache = Path(access.cache_dir).expanduser() if access.cache_dir else None
     known = hub.try_to_load_from_cache(repo, filename, cache, access.revision)
     if known is hub._CACHED_NO_EXIST or _is_unreachable:
         return False
