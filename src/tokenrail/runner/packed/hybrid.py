@@ -1,144 +1,28 @@
-"""The packed runner for a model with recurrent layers, whose states cannot go back token by token.
+"""The packed runner for a model with recurrent layers."""
 
-A slot keeps a few of its states. To rewind is to go back to the last of them that is early enough;
-the engine then queues the tokens after it again. A cached prefix is of use only as far as there is
-a state for it.
-"""
-
-import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from tokenrail.kernels.attention import Span
-from tokenrail.runner.base import FEW_TOKENS, Slot
 from tokenrail.runner.packed.forward_pass import Pass
-from tokenrail.runner.packed.model import PackedModel
-from tokenrail.runner.packed.recurrent import Segment, State, rounds_of
+from tokenrail.runner.packed.recurrent import rounds_of
 from tokenrail.runner.packed.runner import PackedRunner
-from tokenrail.runner.prefixes import Node
+from tokenrail.runner.recurrent import STATES_IN_A_SLOT, RecurrentRunner
 from tokenrail.runner.stock import caches as stock_caches
 
-_CACHED_STATES = 8
-# Its first, and the two latest.
-_STATES_IN_A_SLOT = 3
 
-
-@dataclass
-class _History:
-    # In order of length. The last is that of all the slot's tokens.
-    states: list[State]
-    # The lengths at which other slots will want to begin.
-    branches: set[int]
-
-
-class HybridRunner(PackedRunner):
-    def __init__(self, model: PackedModel) -> None:
-        super().__init__(model)
-        self._histories: dict[Slot, _History] = {}
-        # A prefix has its state for as long as a slot or `_cached` does.
-        self._states: weakref.WeakValueDictionary[Node, State] = weakref.WeakValueDictionary()
-        self._cached: list[State] = []
-        self._segments: list[Segment] = []
-        self._rows = 0
-
+class HybridRunner(RecurrentRunner, PackedRunner):
     def end_trial(self) -> None:
         layers = self._cached[0].layers.values()
         states = (state[0] for row in layers for state in stock_caches.states_of(row.layer))
         # A pass also holds a slot's last state twice more: as it was, and joined to the others.
-        slot_bytes = (_STATES_IN_A_SLOT + 2) * sum(state.nbytes for state in states)
+        slot_bytes = (STATES_IN_A_SLOT + 2) * sum(state.nbytes for state in states)
         super().end_trial()
         self.slot_cells = slot_bytes // max(self._cache.cell_bytes, 1)
         self.splits_prompts = all(mixer.continues for mixer in self._model.mixers.values())
 
-    def shares_cells(self, length: int) -> bool:
-        return self.splits_prompts
-
-    def cached_length(self, prompt: np.ndarray) -> int:
-        return self._latest_state(*self._prefixes.match(prompt[:-1]), len(prompt)).length
-
-    def open(self, prompt: list[int], *shared_lengths: int) -> Slot:
-        slot = super().open(prompt)
-        common = len(slot.tokens)
-        first = self._latest_state(self._prefixes.node_of(slot), common, len(prompt))
-        if first in self._cached:
-            self._keep(first)
-        # A prompt that ends with a shared prefix has to read that one's last token itself.
-        branches = {length - 1 for length in shared_lengths}
-        if common - first.length > FEW_TOKENS:
-            branches.add(common)
-        super().rewind(slot, first.length)
-        earliest = self._earliest_start(len(prompt))
-        self._histories[slot] = _History([first], {each for each in branches if each >= earliest})
-        return slot
-
-    def _earliest_start(self, prompt_length: int) -> int:
-        """The shortest prefix that is worth beginning from."""
-        if self.splits_prompts:
-            return 0
-        # A mixer that cannot continue has to read the rest one token at a time.
-        return prompt_length - max(FEW_TOKENS, prompt_length // 32)
-
-    def _latest_state(self, last: Node, common: int, prompt_length: int) -> State:
-        """The state to begin from, for a prompt whose `common` cached tokens end in `last`."""
-        earliest = self._earliest_start(prompt_length)
-        for node in last.lineage():
-            if earliest <= node.end <= common and (state := self._states.get(node)):
-                return state
-        return State(0)
-
-    def queue(self, slot: Slot, tokens: list[int], wanted: list[int]) -> None:
-        history, start = self._histories[slot], len(slot.tokens)
-        super().queue(slot, tokens, wanted)
-        # Guesses follow the first wanted position, and may have to be taken back.
-        cuts = {*history.branches, len(slot.tokens), *(position + 1 for position in wanted[:1])}
-        for cut in sorted(cut for cut in cuts if start < cut <= len(slot.tokens)):
-            before, after = history.states[-1], State(cut)
-            self._segments.append(Segment(before, after, self._rows + before.length - start))
-            history.states.append(after)
-            if cut in history.branches:
-                self._keep(self._share_state(slot, after))
-        del history.states[1 : 1 - _STATES_IN_A_SLOT]
-        self._rows += len(tokens)
-
-    def share_prefix(self, slot: Slot, length: int) -> None:
-        for state in self._histories[slot].states:
-            if state.length == length:
-                # A whole prompt may never come again, so it does not push out a shared prefix.
-                if (shared := self._share_state(slot, state)) not in self._cached:
-                    self._cached = [*self._cached[: _CACHED_STATES - 1], shared]
-                return
-        super().share_prefix(slot, length)
-
-    def _share_state(self, slot: Slot, state: State) -> State:
-        """Put the slot's tokens up to `state` into the tree, and return their state there."""
-        super().share_prefix(slot, state.length)
-        return self._states.setdefault(self._prefixes.node_of(slot), state)
-
-    def _keep(self, state: State) -> None:
-        others = [each for each in self._cached if each is not state]
-        self._cached = [state, *others][:_CACHED_STATES]
-
-    def rewind(self, slot: Slot, length: int) -> None:
-        history = self._histories[slot]
-        history.states = [each for each in history.states if each.length <= length] or [State(0)]
-        super().rewind(slot, history.states[-1].length)
-
-    def close(self, slot: Slot) -> None:
-        super().close(slot)
-        del self._histories[slot]
-
-    def forget_prefixes(self) -> None:
-        super().forget_prefixes()
-        self._cached = []
-
-    def reset(self) -> None:
-        super().reset()
-        self._histories, self._segments, self._rows = {}, [], 0
-
     def _new_pass(self, attention: object, cells: torch.Tensor, spans: Iterable[Span]) -> Pass:
         this = super()._new_pass(attention, cells, spans)
-        this.rounds, self._segments, self._rows = rounds_of(self._segments, self.device), [], 0
+        this.rounds = rounds_of(self._take_segments(), self.device)
         return this

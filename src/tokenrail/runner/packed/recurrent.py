@@ -5,7 +5,6 @@ Such a mixer runs as transformers wrote it, on batches of segments that are equa
 
 import collections
 import copy
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,25 +13,10 @@ import transformers
 
 from tokenrail.kernels.transfer import upload
 from tokenrail.runner.packed.forward_pass import CURRENT
+from tokenrail.runner.recurrent import Segment, State
 from tokenrail.runner.stock import caches as stock_caches
 from tokenrail.runner.stock.caches import LayerRow
 from tokenrail.runner.stock.view import override
-
-
-@dataclass(eq=False)
-class State:
-    """All mixers' states after `length` tokens. A pass fills it once, and then it never changes."""
-
-    length: int
-    layers: dict[int, LayerRow] = field(default_factory=dict)
-
-
-class Segment(NamedTuple):
-    """The tokens that lead from one state to the next, from `row` of the pass on."""
-
-    before: State
-    after: State
-    row: int
 
 
 class Round(NamedTuple):
