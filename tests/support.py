@@ -95,6 +95,13 @@ ARCHITECTURES = {
     | {"layer_types": ["sliding_attention", "full_attention"] * 2},
     "qwen3_5_text": _GROUPED | {"layer_types": ["linear_attention", "full_attention"]} | _LINEAR,
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_moe_text": _GROUPED
+    | _LINEAR
+    | {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 64}
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "lfm2_moe": _GROUPED
+    | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "mamba": {"hidden_size": 64, "num_hidden_layers": 2},
     "falcon_mamba": {"hidden_size": 64, "num_hidden_layers": 2},
     "jamba": _SMALL
@@ -116,7 +123,8 @@ ARCHITECTURES = {
     | {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
     | {"indexer_head_dim": 32, "indexer_budget": 16},
 }
-RECURRENT = {"qwen3_5_text", "lfm2", "mamba", "falcon_mamba", "jamba"}
+RECURRENT = {"qwen3_5_text", "qwen3_5_moe_text", "lfm2", "lfm2_moe"}
+RECURRENT |= {"mamba", "falcon_mamba", "jamba"}
 # No packed runner can serve these.
 PADDED = {"bloom", "mpt", "llama4_text", "deepseek_v4", "qwen4_text"}
 

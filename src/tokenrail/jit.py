@@ -41,9 +41,14 @@ def c_function(function: Any, variant: str, **names: Any) -> Any:
     _mark_version(twin)
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(twin)
+        return _announced_c_function(twin, signature, is_cached=True)
     except RuntimeError:
-        return numba.cfunc(signature, error_model="numpy")(twin)
+        return _announced_c_function(twin, signature, is_cached=False)
+
+
+def _announced_c_function(function: Any, signature: Any, is_cached: bool) -> Any:
+    with event.install_listener("numba:run_pass", _PassListener(is_cached)):
+        return numba.cfunc(signature, cache=is_cached, error_model="numpy")(function)
 
 
 def _mark_version(function: Any) -> None:
@@ -77,6 +82,19 @@ class _CompileListener(event.Listener):
     def on_start(self, started: Any) -> None:
         if (is_cached := _entry_points.get(started.data["dispatcher"])) is not None:
             _announce(is_cached)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+class _PassListener(event.Listener):
+    """Announces that a C function is compiled, for which numba tells only of each pass."""
+
+    def __init__(self, is_cached: bool) -> None:
+        self._is_cached = is_cached
+
+    def on_start(self, started: Any) -> None:
+        _announce(self._is_cached)
 
     def on_end(self, ended: Any) -> None:
         pass

@@ -1,15 +1,18 @@
 """The fused CPU kernels, from each kind of file, against the model's own forward pass."""
 
+import json
 import logging
 from unittest import mock
 
 import numpy as np
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 from tests.runner.oracle import (
+    JUMPY,
     assert_logprobs_agree,
     assert_ragged_passes_agree,
     ragged_prompts,
@@ -18,7 +21,8 @@ from tests.runner.oracle import (
 from tests.support import BYTES, run_python, tiny_model
 from tests.weights.gguf_files import write_gguf
 from tokenrail import LLM, ConfigError
-from tokenrail.kernels.cpu import decoder, processor, threads
+from tokenrail.kernels.cpu import processor, threads
+from tokenrail.runner.fused import runner as fused_module
 from tokenrail.runner.fused.runner import FusedRunner
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -34,8 +38,30 @@ GEMMA_ROPES = {
 }
 MULTIPLIERS = {"embedding_multiplier": 12.0, "attention_multiplier": 0.1}
 MULTIPLIERS |= {"residual_multiplier": 0.22, "logits_scaling": 8.0, "rms_norm_eps": 0.1}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DELTA = {"num_hidden_layers": 3, "linear_value_head_dim": 32}
+DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+GEMMA4 = {"final_logit_softcapping": 5.0, "tie_word_embeddings": True}
+GEMMA4 |= {"vocab_size_per_layer_input": 300, "hidden_size_per_layer_input": 32}
+GEMMA4_EXPERTS = GEMMA4 | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS |= {"enable_moe_block": True, "top_k_experts": 2} | EXPERTS
+LFM2 = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
+LFM2 |= {"tie_word_embeddings": True}
+FAMILIES = {
+    "mixtral": ("mixtral", {}),
+    "qwen3 with experts": ("qwen3_moe", {"norm_topk_prob": True}),
+    # Its weights are large enough to meet the clamp.
+    "gpt-oss": ("gpt_oss", {"initializer_range": 0.4}),
+    "qwen3.5": ("qwen3_5_text", DELTA),
+    "qwen3.5 with experts": ("qwen3_5_moe_text", DELTA | EXPERTS),
+    "lfm2": ("lfm2", LFM2),
+    "lfm2 with experts": ("lfm2_moe", LFM2 | EXPERTS | {"routed_scaling_factor": 1.5}),
+    "gemma4": ("gemma4_text", GEMMA4 | {"use_double_wide_mlp": True}),
+    "gemma4 with experts": ("gemma4_text", GEMMA4_EXPERTS),
+}
 # As a GGUF file can describe them.
-MODELS = {
+MODELS = FAMILIES | {
     "llama": ("llama", {}),
     "llama 3": ("llama", STRETCHED | {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "qwen2": ("qwen2", {"num_attention_heads": 14, "head_dim": 48}),
@@ -55,6 +81,8 @@ MODELS = {
 }
 OTHERS = {
     "mistral": ("mistral", {}),
+    "qwen3 with a dense layer": ("qwen3_moe", {"mlp_only_layers": [0]}),
+    "lfm2 with biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
     "qwen2 with windows": (
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
@@ -66,7 +94,15 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializ
 
 
 def small(model_type="llama", **overrides):
-    return tiny_model(model_type, **{"vocab_size": 300} | overrides)
+    model = tiny_model(model_type, **{"vocab_size": 300} | overrides)
+    for name, tensor in model.state_dict().items():
+        # They begin as all zeros or all ones.
+        if name.endswith(("_bias", "layer_scalar")):
+            tensor += 0.1 * torch.randn_like(tensor)
+        # Gemma 4 does not scale its scores, so a trained one has small weights here.
+        if model_type == "gemma4_text" and name.endswith("k_norm.weight"):
+            tensor *= 0.15
+    return model
 
 
 def fused(name, **settings):
@@ -134,6 +170,93 @@ def test_a_quantised_file_gives_the_same_bits_alone_and_in_a_batch(kind, tmp_pat
         assert runner.run()[0].equal(together[position - len(texts[-1])])
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_quantised_family_gives_the_same_bits_however_its_tokens_come(name, tmp_path):
+    model = small(FAMILIES[name][0], **FAMILIES[name][1] | {"initializer_range": 0.05})
+    runner = fused(write_gguf(model, tmp_path / "model.gguf", "Q8_0"))
+    assert "integer" in runner.arithmetic and error_of(runner, model) < 0.1
+    # So many tokens that an expert takes its rows in several bands.
+    texts = [list(range(5, 290)), *ragged_prompts(12)]
+    together = logits_of(runner, *texts)
+    assert together.equal(torch.cat([logits_of(runner, text) for text in texts]))
+    text, expected = texts[0], together[: len(texts[0])]
+    runner.reset()
+    first = runner.open(text, 101)
+    runner.queue(first, text[:-3], [])
+    runner.share_prefix(first, len(text) - 3)
+    # It begins from what the first slot has yet to compute, in the same pass.
+    second = runner.open(text[:120], 101)
+    assert len(second.tokens) >= 100
+    runner.queue(second, text[len(second.tokens) : 120], [119])
+    assert runner.run()[0].equal(expected[119])
+    for position in range(len(text) - 3, len(text)):
+        runner.queue(first, [text[position], 7, 8], [position, position + 2])
+        assert runner.run()[0].equal(expected[position])
+        runner.rewind(first, position + 1)
+        assert len(first.tokens) == position + 1
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 with experts", "lfm2", "gemma4", "gpt-oss"])
+def test_jump_forward_and_guesses_in_the_engine(name, tmp_path):
+    model = small(FAMILIES[name][0], **FAMILIES[name][1])
+    llm = LLM(saved(model, tmp_path), tokenizer=BYTES, backend="cpu")
+    assert isinstance(llm._engine.runner, FusedRunner)
+    for prompts in (ragged_prompts(5), [list(b"0123456789 red" * 3)]):
+        results = llm.generate(prompts, constraint=JUMPY, max_tokens=60, logprobs=0, seed=0)
+        assert_logprobs_agree(results, model)
+
+
+def test_a_router_whose_logits_are_nan_harms_no_other_sequence(tmp_path):
+    model = small("mixtral")
+    model.model.embed_tokens.weight.data[9] = torch.nan
+    runner = fused(saved(model, tmp_path))
+    logits = logits_of(runner, [9, 5], [6, 7])
+    assert logits[:2].isnan().all() and logits[2:].equal(logits_of(runner, [6, 7]))
+
+
+@pytest.mark.parametrize("name", ["gemma4 with experts", "lfm2 with experts", "mixtral"])
+def test_a_family_that_only_transformers_can_read(name, tmp_path):
+    model = small(FAMILIES[name][0], **FAMILIES[name][1])
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_ragged_passes_agree(fused(tmp_path), model, 2)
+
+
+def test_the_text_sides_of_qwen3_5_and_gemma4(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16}
+    configs = [
+        transformers.Qwen3_5Config(
+            text_config=small("qwen3_5_text").config.to_dict(),
+            vision_config=tower | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
+        ),
+        transformers.Gemma4Config(
+            text_config=small("gemma4_text", **GEMMA4).config,
+            vision_config=tower | {"num_hidden_layers": 1, "position_embedding_size": 4},
+        ),
+    ]
+    for config in configs:
+        model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+        folder = saved(model, tmp_path / config.model_type)
+        assert_ragged_passes_agree(fused(folder), model, 2, tolerance=1e-4)
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model = small("gpt_oss", initializer_range=0.05)
+    tensors = model.state_dict()
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = (weights := tensors.pop(name)).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 123, blocks.shape[:3], dtype=torch.uint8)
+        weights.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    settings = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert error_of(fused(tmp_path), model) < 0.1
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen2 with windows", "long window", "int8"])
 def test_shared_prefixes_change_no_bit(name, tmp_path):
     long_window = ("mistral", {"sliding_window": 100, "num_key_value_heads": 4})
@@ -161,9 +284,9 @@ def test_shared_prefixes_change_no_bit(name, tmp_path):
     assert runner.run().equal(torch.stack(alone)[:, 0])
     for slot, text in zip(slots, texts, strict=True):
         runner.queue(slot, text[-1:], [len(text) - 1])
-    with mock.patch.object(decoder, "forward", wraps=decoder.forward) as forward:
+    with mock.patch.object(fused_module, "_grouped", wraps=fused_module._grouped) as grouped:
         assert runner.run().equal(torch.stack(alone)[:, 1])
-    tokens = forward.call_args.args[3][0]
+    tokens = grouped.call_args.args[0]
     assert len(set(tokens["group"])) == 2 + 5 and set(tokens["shared"]) == {0, 128, 200}
 
 

@@ -101,7 +101,7 @@ def test_scaling_that_transformers_would_drop_is_refused(tmp_path):
         out.add_expert_count(2)
 
     with pytest.raises(ConfigError, match="drops its RoPE scaling"):
-        LLM(write_gguf(small(), tmp_path / "a.gguf", change=scale), backend="pytorch")
+        LLM(write_gguf(small("qwen2"), tmp_path / "a.gguf", change=scale), backend="pytorch")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from tokenrail.checkpoint.checkpoint import Checkpoint, as_ids
 from tokenrail.errors import ConfigError, Unsuited
 from tokenrail.runner.base import Runner, RunnerOptions, announce
-from tokenrail.runner.fused.runner import FusedRunner
+from tokenrail.runner.fused.hybrid import fused_runner
 from tokenrail.runner.stock.loading import OPTIONS_OF_READING, from_pretrained
 from tokenrail.types.backend import BackendType
 from tokenrail.weights.decoder import Decoder, Malformed
@@ -100,7 +100,7 @@ def prepare(
 ) -> LoadedModel:
     """Make the runner for a model, and read what the engine needs of its config."""
     if isinstance(model, Decoder):
-        runner = FusedRunner(model, quantization)
+        runner = fused_runner(model, quantization)
         announce(model.name, f"on the fused CPU kernels, with {runner.arithmetic}")
         vocab_size = model.head.weight.shape[0]
         return LoadedModel(runner, vocab_size, model.context, model.stop_ids, model.n_predict)

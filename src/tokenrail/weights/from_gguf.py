@@ -9,25 +9,37 @@ from tokenrail.errors import ConfigError, Unsuited
 from tokenrail.weights import from_transformers
 from tokenrail.weights.architectures import ARCHITECTURES, Architecture, model_type_of
 from tokenrail.weights.decoder import (
+    Attention,
     Decoder,
+    DeltaHeads,
+    Heads,
     Layer,
     Linear,
+    Mlp,
     Rope,
-    Sizes,
-    Tensors,
+    Routing,
     plain_frequencies,
 )
+from tokenrail.weights.reader import AttentionSettings, Reader, Roles, Settings
 from tokenrail.weights.stored import Stored, in_file
+from tokenrail.weights.tensor_names import Names
+from tokenrail.weights.tensors import Tensors
 
 _GEMMA_27B_LAYERS = 62
 _NUMBER = int | float
+# The value of `expert_gating_func` for a sigmoid.
+_SIGMOID = 2
+
+
+def type_of_file(file: GgufFile) -> str | None:
+    """The `model_type` of transformers that the file has, if the fused kernels serve it."""
+    has_experts = bool(file.settings.get(f"{file.architecture}.expert_count"))
+    return model_type_of(file.architecture, has_experts)
 
 
 def read_gguf(file: GgufFile) -> Decoder:
-    if (model_type := model_type_of(file.architecture)) is None:
+    if (model_type := type_of_file(file)) is None:
         raise Unsuited(f"its architecture is {file.architecture}")
-    if file.settings.get(f"{file.architecture}.expert_count"):
-        raise Unsuited("it is a mixture of experts")
     return _Reader(file, ARCHITECTURES[model_type]).decoder()
 
 
@@ -41,7 +53,7 @@ def has_scaled_rope(file: GgufFile) -> bool:
 def _stored(name: str, place: TensorPlace) -> Stored:
     stored = in_file(*place)
     try:
-        stored.floats(0, min(place.shape[0], 1))
+        stored.floats(0, 1)
     except (NotImplementedError, ValueError, ZeroDivisionError):
         raise ConfigError(
             f"{place.path} has the tensor {name} as {place.kind}, which is not supported. Use a "
@@ -50,26 +62,25 @@ def _stored(name: str, place: TensorPlace) -> Stored:
     return stored
 
 
-class _Reader:
+class _Reader(Reader):
     def __init__(self, file: GgufFile, traits: Architecture) -> None:
-        self._file, self._traits = file, traits
-        self._tensors = Tensors({name: _stored(name, at) for name, at in file.tensors.items()})
-        hidden, heads = self._size("embedding_length"), self._size("attention.head_count")
-        self._sizes = Sizes(
-            hidden,
-            self._size("feed_forward_length"),
-            heads,
-            self._size("attention.head_count_kv", heads),
-            self._size("attention.key_length", hidden // heads),
-        )
-        self._sizes.require_fit()
-        self._rotary_dim = self._size("rope.dimension_count", self._sizes.head)
-        if self._rotary_dim % 2 or self._rotary_dim > self._sizes.head:
-            raise file.corrupt(f"its rope.dimension_count is {self._rotary_dim}")
-        self._rope = self._read_rope()
-        # Gemma's layers with a window have a RoPE of their own.
-        local_base = self._number("rope.freq_base_swa", 10_000)
-        self._local_rope = Rope(plain_frequencies(local_base, self._rotary_dim))
+        self._file = file
+        tensors = Tensors({name: _stored(name, at) for name, at in file.tensors.items()})
+        super().__init__(tensors, Names(traits, is_gguf=True), self._read_settings(traits))
+        # Further blocks only guess the tokens after the next.
+        count = self._settings.layer_count
+        blocks = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
+        guessing = range(count, self._size("block_count"))
+        tensors.discard(*(f"blk.{n}." for n in blocks if n.isdecimal() and int(n) in guessing))
+        self._head_size = self._read_head_size()
+        self._rotary_dim = self._read_rotary_dim("rope.dimension_count", self._head_size)
+        self._rope = self._local_rope = self._read_rope()
+        self._local_head_size = self._size("attention.key_length_swa", self._head_size)
+        if traits.has_local_rope:
+            usual = self._local_head_size if traits.has_layer_extras else self._rotary_dim
+            rotary_dim = self._read_rotary_dim("rope.dimension_count_swa", usual)
+            base = self._number("rope.freq_base_swa", 10_000)
+            self._local_rope = Rope(plain_frequencies(base, rotary_dim))
 
     def _get(self, key: str, kind: Any, *default: Any) -> Any:
         return self._file.get(f"{self._file.architecture}.{key}", kind, *default)
@@ -83,33 +94,59 @@ class _Reader:
         """Read a numeric setting, in which 0 stands for the default too."""
         return self._get(key, _NUMBER, 0) or default
 
-    def decoder(self) -> Decoder:
-        sizes, tensors, count = self._sizes, self._tensors, self._size("block_count")
-        embedding = tensors.take("token_embd.weight", None, sizes.hidden)
-        is_tied = "output.weight" not in tensors
-        is_gemma = self._traits.has_gemma_settings
-        is_27b = is_gemma and count == _GEMMA_27B_LAYERS
-        usual_scale = (sizes.hidden // sizes.query_heads if is_27b else sizes.head) ** -0.5
-        decoder = Decoder(
+    def _of_layer(self, key: str, index: int, default: int) -> int:
+        """Read a setting that is one number for all layers, or a list."""
+        value = self._get(key, int | list, default)
+        if isinstance(value, list):
+            if index >= len(value) or not isinstance(value[index], int):
+                raise self._file.corrupt(f"its {key} has no number for layer {index}")
+            return value[index]
+        return value
+
+    def _read_head_size(self) -> int:
+        usual = self._size("embedding_length") // self._size("attention.head_count")
+        return self._size("attention.key_length", usual)
+
+    def _read_rotary_dim(self, key: str, head_size: int) -> int:
+        if (rotary_dim := self._size(key, head_size)) % 2 or rotary_dim > head_size:
+            raise self._file.corrupt(f"its {key} is {rotary_dim}")
+        return rotary_dim
+
+    def _read_settings(self, traits: Architecture) -> Settings:
+        hidden, has_extras = self._size("embedding_length"), traits.has_layer_extras
+        count = self._size("block_count") - self._get("nextn_predict_layers", int, 0)
+        if count < 1:
+            raise self._file.corrupt("it has no layers")
+        if not self._get("attention.causal", bool, True):
+            raise Unsuited("its attention is not causal")
+        usual_scale = 1.0 if traits.normalises_values else self._read_head_size() ** -0.5
+        if traits.has_gemma3_settings and count == _GEMMA_27B_LAYERS:
+            usual_scale = (hidden // self._size("attention.head_count")) ** -0.5
+        multipliers = delta_heads = None
+        if traits.has_multipliers:
+            keys = ("embedding_scale", "residual_scale", "logit_scale")
+            embedding, residual, logits = (self._number(key, 1) for key in keys)
+            multipliers = embedding, residual, logits
+        if traits.recurrence == "gated delta":
+            heads, size = self._size("ssm.time_step_rank"), self._size("ssm.state_size")
+            delta_heads = DeltaHeads(
+                self._size("ssm.group_count"), heads, size, self._size("ssm.inner_size") // heads
+            )
+        return Settings(
             name=self._file.path.name,
-            sizes=sizes,
-            embedding=embedding,
-            embedding_scale=sizes.hidden**0.5 if self._traits.scales_embedding else 1.0,
-            layers=[self._layer(index) for index in range(count)],
-            final_norm=tensors.vector("output_norm.weight", sizes.hidden),
-            head=Linear(embedding) if is_tied else tensors.linear("output", *embedding.shape),
-            activation="gelu_tanh" if is_gemma else "silu",
+            vocab_size=None,
+            hidden_size=hidden,
+            layer_count=count,
+            activation=traits.activation,
             epsilon=self._get("attention.layer_norm_rms_epsilon", _NUMBER),
             attention_scale=self._number("attention.scale", usual_scale),
             logit_cap=self._number("final_logit_softcapping", 0) or None,
             context=self._size("context_length"),
-            stop_ids=[],
+            multipliers=multipliers,
+            delta_heads=delta_heads,
+            sharing_layers=self._get("attention.shared_kv_layers", int, 0) if has_extras else 0,
+            layer_input_size=self._get("embedding_length_per_layer_input", int, 0),
         )
-        if self._traits.has_multipliers:
-            names = ("embedding_scale", "residual_scale", "logit_scale")
-            decoder.fold_multipliers(*(self._number(name, 1) for name in names))
-        tensors.require_all_taken()
-        return decoder
 
     def _read_rope(self) -> Rope:
         base, half = self._number("rope.freq_base", 10_000), self._rotary_dim // 2
@@ -140,6 +177,8 @@ class _Reader:
         rope["original_max_position_embeddings"] = original
         rope["beta_fast"] = self._number("rope.scaling.yarn_beta_fast", 32.0)
         rope["beta_slow"] = self._number("rope.scaling.yarn_beta_slow", 1.0)
+        # Older files of gpt-oss do not say that it leaves the range unrounded.
+        rope["truncate"] = self._get("rope.scaling.yarn_truncate", bool, not self._traits.has_sinks)
         context = int(original * factor)
         config = LlamaConfig(
             head_dim=self._rotary_dim, max_position_embeddings=context, rope_parameters=rope
@@ -151,9 +190,9 @@ class _Reader:
 
         Phi-3's files state one too, which llama.cpp ignores as many have a wrong one.
         """
-        if not self._traits.has_local_rope:
+        if (period := self._traits.gguf_window_period) is None:
             return None
-        pattern = self._get("attention.sliding_window_pattern", int | list, 6)
+        pattern = self._get("attention.sliding_window_pattern", int | list, period)
         if isinstance(pattern, list):
             is_local = index < len(pattern) and pattern[index]
         else:
@@ -162,52 +201,83 @@ class _Reader:
             return None
         return self._get("attention.sliding_window", int, 0) or None
 
-    def _in_halves(self, linear: Linear) -> Linear:
-        """Reorder each head's outputs from interleaved RoPE pairs into two halves."""
-        rotary_dim, size = self._rotary_dim, self._sizes.head
-        order = np.r_[0:rotary_dim:2, 1:rotary_dim:2, rotary_dim:size]
-        bias = None if linear.bias is None else linear.bias.reshape(-1, size)[:, order].ravel()
-        return Linear(linear.weight.reordered(order), bias)
+    def _is_recurrent(self, index: int) -> bool:
+        if self._traits.recurrence == "gated delta":
+            usual = (index + 1) % self._size("full_attention_interval", 4)
+            return bool(self._of_layer("attention.recurrent_layers", index, usual))
+        has_keys = self._of_layer("attention.head_count_kv", index, 1)
+        return bool(self._traits.recurrence) and not has_keys
 
-    def _layer(self, index: int) -> Layer:
-        sizes, tensors, traits, prefix = self._sizes, self._tensors, self._traits, f"blk.{index}."
-
-        def linear(name: str, outputs: int, inputs: int = sizes.hidden) -> Linear:
-            return tensors.linear(prefix + name, outputs, inputs)
-
-        def norm(name: str, size: int = sizes.hidden) -> np.ndarray:
-            return tensors.vector(f"{prefix}{name}.weight", size)
-
-        widths = (sizes.queries, sizes.keys, sizes.keys)
-        if f"{prefix}attn_qkv.weight" in tensors:
-            query, key, value = linear("attn_qkv", sum(widths)).split(*widths)
-        else:
-            query, key, value = map(linear, ("attn_q", "attn_k", "attn_v"), widths)
-        if traits.gguf_interleaves_rope:
-            query, key = self._in_halves(query), self._in_halves(key)
-        if traits.joins_projections:
-            gate, up = linear("ffn_up", 2 * sizes.inner).split(sizes.inner, sizes.inner)
-        else:
-            gate, up = linear("ffn_gate", sizes.inner), linear("ffn_up", sizes.inner)
-        has_head_norms, window = traits.has_head_norms, self._window(index)
+    def _attention_settings(self, index: int) -> AttentionSettings | None:
+        if self._is_recurrent(index):
+            return None
+        traits, window, count = (
+            self._traits,
+            self._window(index),
+            self._size("attention.head_count"),
+        )
+        key_heads = self._of_layer("attention.head_count_kv", index, count)
+        heads = Heads(count, key_heads, self._local_head_size if window else self._head_size)
+        rope = self._local_rope if window else self._rope
+        if 2 * len(rope.frequencies) > heads.size:
+            raise self._file.corrupt("its RoPE is wider than its heads")
         has_rope = not traits.has_layers_without_rope or (index + 1) % 4 != 0
         if traits.has_multipliers:
             # Granite's files use this setting as a switch.
             has_rope = self._get("rope.scaling.finetuned", bool, True)
-        return Layer(
-            attention_norm=norm("attn_norm"),
-            query=query,
-            key=key,
-            value=value,
-            query_norm=norm("attn_q_norm", sizes.head) if has_head_norms else None,
-            key_norm=norm("attn_k_norm", sizes.head) if has_head_norms else None,
-            rope=(self._local_rope if window else self._rope) if has_rope else None,
-            window=window,
-            output=linear("attn_output", sizes.hidden, sizes.queries),
-            after_attention_norm=norm("post_attention_norm") if traits.has_post_norms else None,
-            mlp_norm=norm("ffn_norm"),
-            gate=gate,
-            up=up,
-            down=linear("ffn_down", sizes.hidden, sizes.inner),
-            after_mlp_norm=norm("post_ffw_norm") if traits.has_post_norms else None,
+        roles = self._names.of_layer(index)
+        has_values = any(
+            f"{roles[r]}.weight" in self._tensors for r in ("value", "query_key_value")
         )
+        values_are_keys = traits.has_layer_extras and not has_values
+        return AttentionSettings(heads, rope if has_rope else None, window, values_are_keys)
+
+    def _attention(
+        self, roles: Roles, settings: AttentionSettings, earlier: list[Layer]
+    ) -> Attention:
+        found = super()._attention(roles, settings, earlier)
+        if self._traits.gguf_interleaves_rope and found.key:
+            found.query, found.key = self._in_halves(found.query), self._in_halves(found.key)
+        return found
+
+    def _in_halves(self, linear: Linear) -> Linear:
+        """Reorder each head's outputs from interleaved RoPE pairs into two halves."""
+        rotary_dim, size = self._rotary_dim, self._head_size
+        order = np.r_[0:rotary_dim:2, 1:rotary_dim:2, rotary_dim:size]
+        outputs = np.arange(linear.weight.shape[0]).reshape(-1, size)
+        return linear.picked(outputs[:, order].ravel())
+
+    def _routing(self, index: int) -> Routing | None:
+        traits, count = self._traits, self._get("expert_count", int, 0)
+        if count and not (traits.has_experts or traits.has_layer_extras):
+            raise Unsuited("it is a mixture of experts of an unknown kind")
+        first = self._get("leading_dense_block_count", int, 0) if traits.routes_by_sigmoid else 0
+        if not (count or traits.has_experts) or index < first:
+            return None
+        if traits.routes_by_sigmoid and self._get("expert_gating_func", int) != _SIGMOID:
+            raise Unsuited("its experts are not chosen by a sigmoid")
+        factor = self._number("expert_weights_scale", 1)
+        return Routing(count, self._size("expert_used_count"), factor=factor)
+
+    def _experts(self, prefix: str, count: int) -> list[Mlp]:
+        def stack(part: str, outputs: int, inputs: int | None) -> list[Linear]:
+            name = f"{prefix}_{part}_exps"
+            return self._tensors.stack(f"{name}.weight", f"{name}.bias", count, outputs, inputs)
+
+        downs = stack("down", self._hidden, None)
+        width = downs[0].weight.shape[1]
+        if f"{prefix}_gate_up_exps.weight" in self._tensors:
+            pairs = [each.split(width, width) for each in stack("gate_up", 2 * width, self._hidden)]
+            return [Mlp(gate, up, down) for (gate, up), down in zip(pairs, downs, strict=True)]
+        gates, ups = stack("gate", width, self._hidden), stack("up", width, self._hidden)
+        return list(map(Mlp, gates, ups, downs))
+
+    def _shared_router(self, name: str) -> Linear:
+        """Converters write its one row as a matrix, or as a vector."""
+        if (place := self._file.tensors.get(f"{name}.weight")) and len(place.shape) == 2:
+            return super()._shared_router(name)
+        row = self._tensors.vector(f"{name}.weight", self._hidden)[None]
+        return Linear(Stored("F32", row.shape, lambda start, stop: row[start:stop].view(np.uint8)))
+
+    def _taps(self, name: str, channels: int) -> np.ndarray:
+        return self._tensors.take(name, channels, None).floats()

@@ -12,6 +12,7 @@ from tokenrail.checkpoint.checkpoint import Checkpoint
 from tokenrail.errors import TokenizerError, Unsuited
 from tokenrail.weights import from_transformers
 from tokenrail.weights.decoder import Decoder
+from tokenrail.weights.expert_layouts import with_mxfp4_joined
 from tokenrail.weights.stored import FLOAT_TYPES, Stored, in_file
 
 _LORA_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
@@ -42,7 +43,8 @@ def read_checkpoint(checkpoint: Checkpoint, kind: str, trusts_code: bool) -> Dec
     from_transformers.architecture_of(settings.get("model_type"))
     if "auto_map" in settings and trusts_code:
         raise Unsuited("it has code of its own")
-    if settings.get("quantization_config"):
+    quantised = settings.get("quantization_config")
+    if quantised and quantised.get("quant_method") != "mxfp4":
         raise Unsuited("it is already quantised")
     try:
         config = _config_of(base, settings)
@@ -50,7 +52,7 @@ def read_checkpoint(checkpoint: Checkpoint, kind: str, trusts_code: bool) -> Dec
     except Exception as error:
         raise NotInSafetensors from error
     stored = {name: tensor for path in files for name, tensor in _tensors_in(path).items()}
-    tensors = from_transformers.text_tensors(config, _rounded(stored, kind))
+    tensors = from_transformers.text_tensors(config, _rounded(with_mxfp4_joined(stored), kind))
     if checkpoint.find_at_hand("adapter_config.json"):
         _merge_adapter(checkpoint, config, tensors)
     decoder = from_transformers.describe(config, tensors)

@@ -1,29 +1,42 @@
 """Describe a decoder from a config of transformers, and tensors under transformers' names."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.errors import Unsuited
+from tokenrail.kernels.cpu.matmul import CLAMP_ALPHA, CLAMP_LIMIT
+from tokenrail.weights import expert_layouts
 from tokenrail.weights.architectures import ARCHITECTURES, Architecture
 from tokenrail.weights.decoder import (
+    Activation,
     Decoder,
-    Layer,
+    DeltaHeads,
+    Heads,
     Linear,
+    Mlp,
     Rope,
-    Sizes,
-    Tensors,
+    Routing,
     plain_frequencies,
 )
+from tokenrail.weights.reader import AttentionSettings, Reader, Settings
 from tokenrail.weights.stored import FLOAT_TYPES, Stored, in_memory
+from tokenrail.weights.tensor_names import Names
+from tokenrail.weights.tensors import Tensors
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Where the text side of a multimodal checkpoint has its tensors, and where the rest are.
+# Where the text side of a multimodal checkpoint has its tensors.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
-_UNUSED = ("vision_tower.", "multi_modal_projector.", ".rotary_emb.inv_freq")
+# The parts for images and sound, and the layer that guesses a further token.
+_UNUSED = (
+    *("vision_tower.", "multi_modal_projector.", "visual.", "embed_vision."),
+    *("audio_tower.", "embed_audio.", "mtp.", ".rotary_emb.inv_freq"),
+)
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+_RECURRENT_TYPES = ("conv", "linear_attention")
 
 
 def architecture_of(model_type: object) -> Architecture:
@@ -55,59 +68,19 @@ def renamed_for_text(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         for prefix, replacement in _TEXT_PREFIXES.items():
             name = replacement + name.removeprefix(prefix) if name.startswith(prefix) else name
         if not any(part in name for part in _UNUSED):
-            if tensor.kind not in FLOAT_TYPES:
+            if tensor.kind not in (*FLOAT_TYPES, "MXFP4"):
                 raise Unsuited(f"its tensor {name} is of the type {tensor.kind}")
-            found[name] = tensor
+            # Mixtral's files have an older name than its class.
+            found[name.replace(".block_sparse_moe.", ".mlp.")] = tensor
     return found
 
 
 def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
     """Describe the decoder whose tensors are `text`, as `text_tensors` gives them."""
-    config, tensors = whole_config.get_text_config(), Tensors(text)
-    traits = architecture_of(config.model_type)
-    is_gemma = traits.has_gemma_settings
-    activation = config.hidden_activation if is_gemma else config.hidden_act
-    if activation not in ("silu", "gelu_pytorch_tanh"):
-        raise Unsuited(f"its activation is {activation}")
-    if not is_causal(whole_config):
-        raise Unsuited("its attention is not causal")
-    if is_gemma and config.attn_logit_softcapping:
-        raise Unsuited("its attention has a soft cap")
-    if getattr(whole_config, "quantization_config", None):
-        raise Unsuited("it is already quantised")
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    sizes = Sizes(
-        config.hidden_size, config.intermediate_size, heads, config.num_key_value_heads, head_size
-    )
-    sizes.require_fit()
-    rope_of = functools.cache(functools.partial(read_rope, config, head_size))
-    head = tensors.linear("lm_head", config.vocab_size, sizes.hidden)
-    decoder = Decoder(
-        name=config.model_type,
-        sizes=sizes,
-        embedding=tensors.take(EMBEDDING, config.vocab_size, sizes.hidden),
-        embedding_scale=sizes.hidden**0.5 if traits.scales_embedding else 1.0,
-        layers=[
-            _layer(config, index, sizes, tensors, rope_of)
-            for index in range(config.num_hidden_layers)
-        ],
-        final_norm=tensors.vector("model.norm.weight", sizes.hidden) + traits.norm_offset,
-        head=head,
-        activation="silu" if activation == "silu" else "gelu_tanh",
-        epsilon=config.rms_norm_eps,
-        attention_scale=(config.query_pre_attn_scalar if is_gemma else head_size) ** -0.5,
-        # The class for text and images leaves it out.
-        logit_cap=config.final_logit_softcapping if is_gemma and config is whole_config else None,
-        context=config.max_position_embeddings,
-        stop_ids=as_ids(config.eos_token_id),
-        n_predict=getattr(config, "n_predict", None),
-    )
-    if traits.has_multipliers:
-        decoder.attention_scale = config.attention_multiplier
-        factors = config.embedding_multiplier, config.residual_multiplier, config.logits_scaling
-        decoder.fold_multipliers(*factors)
-    tensors.require_all_taken()
+    config = whole_config.get_text_config()
+    decoder = _Reader(whole_config, Tensors(text)).decoder()
+    decoder.stop_ids = as_ids(config.eos_token_id)
+    decoder.n_predict = getattr(config, "n_predict", None)
     return decoder
 
 
@@ -120,8 +93,12 @@ def describe_loaded(model: Any) -> Decoder:
         raise Unsuited("its layers are wrapped")
     if not all(parameter.is_cpu for parameter in model.parameters()):
         raise Unsuited("its weights are not all on the CPU")
+    if getattr(model.config, "quantization_config", None):
+        raise Unsuited("it is already quantised")
     # This lists a tied head only as the embedding.
     tensors = {name: in_memory(each) for name, each in model.named_parameters()}
+    saved = model.state_dict()
+    tensors |= {name: in_memory(each) for name, each in model.named_buffers() if name in saved}
     decoder = describe(model.config, text_tensors(model.config, tensors))
     decoder.stop_ids = as_ids(model.generation_config.eos_token_id) + decoder.stop_ids
     return decoder
@@ -130,12 +107,14 @@ def describe_loaded(model: Any) -> Decoder:
 def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, share = rope.get("rope_type", "default"), rope.get("partial_rotary_factor", 1.0)
-    if share != 1.0 and not architecture_of(config.model_type).has_partial_rope:
+    # Proportional RoPE has frequencies of 0 for the rest of a head.
+    is_partial = share != 1.0 and kind != "proportional"
+    if is_partial and not architecture_of(config.model_type).has_partial_rope:
         raise Unsuited("its RoPE covers only a part of each head")
     # Dynamic RoPE changes only past the context.
     if kind in ("default", "dynamic"):
         return Rope(plain_frequencies(rope["rope_theta"], int(head_size * share)))
-    if kind not in ("linear", "llama3", "yarn", "longrope"):
+    if kind not in ("linear", "llama3", "yarn", "longrope", "proportional"):
         raise Unsuited(f"its RoPE is of the type {kind}")
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -150,52 +129,144 @@ def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rop
     return found
 
 
-def _layer(
-    config: Any,
-    index: int,
-    sizes: Sizes,
-    tensors: Tensors,
-    rope_of: Callable[[str | None], Rope],
-) -> Layer:
-    traits = architecture_of(config.model_type)
-    prefix, hidden = f"model.layers.{index}.", sizes.hidden
-    has_head_norms, has_post_norms = traits.has_head_norms, traits.has_post_norms
+def _activation(config: Any, traits: Architecture) -> Activation:
+    if traits.activation == "clamped_swiglu":
+        limit = getattr(config, "swiglu_limit", CLAMP_LIMIT)
+        if (limit, getattr(config, "swiglu_alpha", CLAMP_ALPHA)) != (CLAMP_LIMIT, CLAMP_ALPHA):
+            raise Unsuited("its SwiGLU has another limit or alpha than gpt-oss's")
+        return traits.activation
+    if traits.recurrence == "short convolution":
+        return traits.activation
+    name = config.hidden_activation if traits.activation == "gelu_tanh" else config.hidden_act
+    # The gated delta rule's convolution has the same one.
+    if name not in _ACTIVATIONS or (traits.recurrence and name != "silu"):
+        raise Unsuited(f"its activation is {name}")
+    return _ACTIVATIONS[name]
 
-    def linear(name: str, outputs: int, inputs: int = hidden) -> Linear:
-        return tensors.linear(prefix + name, outputs, inputs)
 
-    def norm(name: str, size: int = hidden) -> np.ndarray:
-        return tensors.vector(f"{prefix}{name}.weight", size) + traits.norm_offset
+def _head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
-    widths = (sizes.queries, sizes.keys, sizes.keys)
-    if traits.joins_projections:
-        query, key, value = linear("self_attn.qkv_proj", sum(widths)).split(*widths)
-        gate, up = linear("mlp.gate_up_proj", 2 * sizes.inner).split(sizes.inner, sizes.inner)
-    else:
-        query, key, value = map(linear, (f"self_attn.{each}_proj" for each in "qkv"), widths)
-        gate, up = linear("mlp.gate_proj", sizes.inner), linear("mlp.up_proj", sizes.inner)
-    if traits.windows == "by layer type":
-        layer_type = config.layer_types[index]
-    else:
-        layer_type = "sliding_attention" if traits.windows == "all" else "full_attention"
-    # Despite its name, the list is true for the layers that have RoPE.
-    has_rope = not traits.has_layers_without_rope or config.no_rope_layers[index]
-    return Layer(
-        attention_norm=norm("input_layernorm"),
-        query=query,
-        key=key,
-        value=value,
-        query_norm=norm("self_attn.q_norm", sizes.head) if has_head_norms else None,
-        key_norm=norm("self_attn.k_norm", sizes.head) if has_head_norms else None,
-        rope=rope_of(layer_type if traits.has_local_rope else None) if has_rope else None,
-        window=None if layer_type == "full_attention" else config.sliding_window,
-        output=linear("self_attn.o_proj", hidden, sizes.queries),
-        after_attention_norm=norm("post_attention_layernorm") if has_post_norms else None,
-        mlp_norm=norm(
-            "pre_feedforward_layernorm" if has_post_norms else "post_attention_layernorm"
-        ),
-        gate=gate,
-        up=up,
-        down=linear("mlp.down_proj", hidden, sizes.inner),
-        after_mlp_norm=norm("post_feedforward_layernorm") if has_post_norms else None,
+
+def _attention_scale(config: Any, traits: Architecture) -> float:
+    if traits.has_gemma3_settings:
+        if config.attn_logit_softcapping:
+            raise Unsuited("its attention has a soft cap")
+        return config.query_pre_attn_scalar**-0.5
+    if traits.has_multipliers:
+        return config.attention_multiplier
+    return 1.0 if traits.normalises_values else _head_size(config) ** -0.5
+
+
+def _settings_of(whole_config: Any, traits: Architecture) -> Settings:
+    config = whole_config.get_text_config()
+    if not is_causal(whole_config):
+        raise Unsuited("its attention is not causal")
+    multipliers = delta_heads = None
+    if traits.has_multipliers:
+        multipliers = config.embedding_multiplier, config.residual_multiplier, config.logits_scaling
+    if traits.recurrence == "gated delta":
+        delta_heads = DeltaHeads(
+            config.linear_num_key_heads,
+            config.linear_num_value_heads,
+            config.linear_key_head_dim,
+            config.linear_value_head_dim,
+        )
+    # Gemma 3's class for text and images leaves the cap out.
+    has_cap = traits.has_layer_extras or (traits.has_gemma3_settings and config is whole_config)
+    is_lfm2, has_extras = traits.recurrence == "short convolution", traits.has_layer_extras
+    return Settings(
+        name=config.model_type,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layer_count=config.num_hidden_layers,
+        activation=_activation(config, traits),
+        epsilon=config.norm_eps if is_lfm2 else config.rms_norm_eps,
+        attention_scale=_attention_scale(config, traits),
+        logit_cap=config.final_logit_softcapping if has_cap else None,
+        context=config.max_position_embeddings,
+        multipliers=multipliers,
+        delta_heads=delta_heads,
+        sharing_layers=config.num_kv_shared_layers if has_extras else 0,
+        layer_input_size=(config.hidden_size_per_layer_input or 0) if has_extras else 0,
     )
+
+
+class _Reader(Reader):
+    def __init__(self, whole_config: Any, tensors: Tensors) -> None:
+        self._config = config = whole_config.get_text_config()
+        traits = architecture_of(config.model_type)
+        super().__init__(tensors, Names(traits, is_gguf=False), _settings_of(whole_config, traits))
+        self._rope_of = functools.cache(functools.partial(read_rope, config))
+        self._transposed = expert_layouts.transposer()
+
+    def _attention_settings(self, index: int) -> AttentionSettings | None:
+        config, traits = self._config, self._traits
+        if traits.recurrence and config.layer_types[index] in _RECURRENT_TYPES:
+            return None
+        if traits.windows == "by layer type":
+            layer_type = config.layer_types[index]
+        else:
+            layer_type = "sliding_attention" if traits.windows == "all" else "full_attention"
+        is_full, own = layer_type == "full_attention", config
+        if traits.has_layer_extras:
+            own = config.per_layer_config[index]
+        heads = Heads(own.num_attention_heads, own.num_key_value_heads, _head_size(own))
+        # Despite its name, the list is true for the layers that have RoPE.
+        has_rope = not traits.has_layers_without_rope or config.no_rope_layers[index]
+        rope_type = layer_type if traits.has_local_rope else None
+        return AttentionSettings(
+            heads,
+            self._rope_of(heads.size, rope_type) if has_rope else None,
+            None if is_full else config.sliding_window,
+            values_are_keys=traits.has_layer_extras and is_full and config.attention_k_eq_v,
+        )
+
+    def _routing(self, index: int) -> Routing | None:
+        config = self._config
+        if self._traits.has_layer_extras and config.enable_moe_block:
+            return Routing(config.num_experts, config.top_k_experts)
+        is_dense = (
+            index < getattr(config, "num_dense_layers", 0)
+            or index in getattr(config, "mlp_only_layers", ())
+            or (index + 1) % getattr(config, "decoder_sparse_step", 1)
+        )
+        if not self._traits.has_experts or is_dense:
+            return None
+        return Routing(
+            config.num_experts,
+            config.num_experts_per_tok,
+            getattr(config, "norm_topk_prob", True),
+            getattr(config, "routed_scaling_factor", 1.0),
+        )
+
+    def _experts(self, prefix: str, count: int) -> list[Mlp]:
+        if f"{prefix}.down_proj" not in self._tensors:
+            is_numbered = f"{prefix}.0.w1.weight" in self._tensors
+            parts = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
+            return [
+                self._named_mlp(*(f"{prefix}.{expert}.{part}" for part in parts))
+                for expert in range(count)
+            ]
+        downs = self._stack(f"{prefix}.down_proj", count, self._hidden, None)
+        width = downs[0].weight.shape[1]
+        joined = self._stack(f"{prefix}.gate_up_proj", count, 2 * width, self._hidden)
+        if self._traits.interleaves_experts:
+            evens = np.arange(0, 2 * width, 2)
+            pairs = [[each.picked(evens), each.picked(evens + 1)] for each in joined]
+        else:
+            pairs = [each.split(width, width) for each in joined]
+        return [Mlp(gate, up, down) for (gate, up), down in zip(pairs, downs, strict=True)]
+
+    def _stack(self, name: str, count: int, outputs: int, inputs: int | None) -> list[Linear]:
+        tensors = self._tensors
+        if not self._traits.interleaves_experts or tensors.kind_of(name) == "MXFP4":
+            return tensors.stack(name, f"{name}_bias", count, outputs, inputs)
+        weights = map(self._transposed, tensors.take(name, count, inputs, outputs).matrices())
+        return list(map(Linear, weights, tensors.take(f"{name}_bias", count, outputs).floats()))
+
+    def _taps(self, name: str, channels: int) -> np.ndarray:
+        return self._tensors.take(name, channels, 1, None).floats()[:, 0]
+
+    def _decay_rates(self, name: str, heads: int) -> np.ndarray:
+        return -np.exp(super()._decay_rates(name, heads))

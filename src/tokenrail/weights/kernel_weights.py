@@ -1,91 +1,98 @@
-"""A decoder's packed weights, and the structs of addresses that `kernels.cpu.decoder` reads."""
+"""A decoder's packed weights, and its steps as the records of addresses that the kernels read."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tokenrail.kernels.cpu import decoder as kernel
+from tokenrail.kernels.cpu import attention_step
 from tokenrail.kernels.cpu.formats import PANEL
-from tokenrail.kernels.cpu.matmul import GELU_GATED, SILU_GATED
-from tokenrail.weights.decoder import Decoder, Layer, Linear
+from tokenrail.kernels.cpu.matmul import MATRIX
+from tokenrail.kernels.cpu.steps import STEP
+from tokenrail.weights.decoder import Decoder
 from tokenrail.weights.packing import kinds_for, pack
+from tokenrail.weights.program import Product, Program, Step
 from tokenrail.weights.stored import Stored
 
-# What `quantization` makes of the layers. The embedding and the head lose most by 4 bits.
-_LAYER_KINDS = {None: None, "int8": "Q8_0", "int4": "Q4_1"}
-_NO_WINDOW = 1 << 40
-_NORMS = [name for name in kernel.LAYER.names or () if name.endswith("_norm")]
+# What `quantization` makes of a product in each role. The embedding and the head lose most by 4
+# bits, and a router that is rounded chooses other experts.
+_KINDS = {"int8": {"layer": "Q8_0", "head": "Q8_0"}, "int4": {"layer": "Q4_1", "head": "Q8_0"}}
 
 
-def _products(layer: Layer) -> dict[str, list[Linear]]:
-    return {
-        "query_key_value": [layer.query, layer.key, layer.value],
-        "output": [layer.output],
-        "gate_and_up": [layer.gate, layer.up],
-        "down": [layer.down],
-    }
+def _products_in(steps: list[Step]) -> Iterator[Product]:
+    for value in (value for step in steps for value in step.settings.values()):
+        if isinstance(value, Product):
+            yield value
+        elif isinstance(value, list):
+            yield from value
 
 
 class KernelWeights:
-    """Packs a decoder for the CPU kernels.
+    """Packs a decoder for the CPU kernels, and keeps what its `Program` says of a pass.
 
-    `model` and `layers` are valid for as long as this object lives. The KV cache is not in them.
+    `steps` are valid for as long as this object lives. It holds nothing that can read the
+    weights' source, which may be a whole model in memory.
     """
 
     def __init__(self, decoder: Decoder, quantization: str | None) -> None:
-        self._held: list[np.ndarray] = []
-        self._pack(decoder, quantization)
+        program = Program(decoder)
+        self.widths, self.state_size = program.widths, program.state_size
+        self.thread_bytes, self.ropes = program.thread_bytes, program.ropes
+        self.caches = list(program.caches.values())
+        self.layer_embedding_scale = program.layer_embedding_scale
+        # Whether some layers attend only for the rows that need logits.
+        self.attends_for_wanted = any(
+            step.is_for_wanted and step.kernel is attention_step.attend for step in program.steps
+        )
+        per_layer = decoder.layer_embeddings
+        embeddings = [decoder.embedding, *([per_layer.embedding] if per_layer else [])]
+        self._pack(program, embeddings, _KINDS[quantization] if quantization else {})
         self.embedding = self._panels[decoder.embedding]
+        self.layer_embedding = self._panels[per_layer.embedding] if per_layer else None
         self.is_quantised = any(each.is_integer for each in self._panels.values())
         self.weight_bytes = sum(each.data.nbytes for each in self._panels.values())
-        self.ropes = list(dict.fromkeys(each.rope for each in decoder.layers if each.rope))
-        self.layers = np.zeros(len(decoder.layers), kernel.LAYER)
-        for record, layer in zip(self.layers, decoder.layers, strict=True):
-            self._fill_layer(record, layer)
-        self.model = model = np.zeros(1, kernel.MODEL)
-        sizes = decoder.sizes
-        model["query_heads"], model["key_heads"] = sizes.query_heads, sizes.key_heads
-        model["head_size"], model["final_norm"] = sizes.head, self._address(decoder.final_norm)
-        model["gating"] = SILU_GATED if decoder.activation == "silu" else GELU_GATED
-        model["epsilon"], model["attention_scale"] = decoder.epsilon, decoder.attention_scale
-        model["head"] = self._matrix([decoder.head])
-        # The keys can read the weights' source, which may be a whole model in memory.
-        self._held += [each.data for each in self._panels.values()]
+        self._held = [each.data for each in self._panels.values()]
+        self.steps = np.array([self._encoded(step) for step in program.steps], STEP)
         del self._panels
 
-    def _pack(self, decoder: Decoder, quantization: str | None) -> None:
+    def _pack(self, program: Program, embeddings: list[Stored], wanted: dict[str, str]) -> None:
         kinds: dict[Stored, str] = {}
-        for layer in decoder.layers:
-            for linears in _products(layer).values():
-                weights = [each.weight for each in linears]
-                kinds |= zip(weights, kinds_for(weights, _LAYER_KINDS[quantization]), strict=True)
-        for weight in {decoder.head.weight, decoder.embedding}:
-            (kinds[weight],) = kinds_for([weight], "Q8_0" if quantization else None)
+        for product in _products_in(program.steps):
+            weights = [each.weight for each in product.linears]
+            kinds |= zip(weights, kinds_for(weights, wanted.get(product.role)), strict=True)
+        for weight in [each for each in embeddings if each not in kinds]:
+            (kinds[weight],) = kinds_for([weight], wanted.get("head"))
         self._panels = dict(zip(kinds, pack(list(kinds), list(kinds.values())), strict=True))
 
-    def _address(self, array: np.ndarray | None) -> int:
-        if array is None:
-            return 0
+    def _address(self, array: np.ndarray) -> int:
         self._held.append(np.ascontiguousarray(array))
         return self._held[-1].ctypes.data
 
-    def _fill_layer(self, record: Any, layer: Layer) -> None:
-        for name in _NORMS:
-            record[name] = self._address(getattr(layer, name))
-        for name, linears in _products(layer).items():
-            record[name] = self._matrix(linears, alternates=name == "gate_and_up")
-        record["window"] = min(layer.window or _NO_WINDOW, _NO_WINDOW)
-        if layer.rope:
-            record["rotation"] = self.ropes.index(layer.rope)
-            record["turned"] = 2 * len(layer.rope.frequencies)
+    def _encoded(self, step: Step) -> tuple[int, int, int]:
+        settings = np.zeros(1, step.kernel.settings)
+        for name, value in step.settings.items():
+            settings[name] = self._field(value)
+        return step.kernel.address, self._address(settings), step.is_for_wanted
 
-    def _matrix(self, linears: list[Linear], alternates: bool = False) -> tuple[int, ...]:
+    def _field(self, value: Any) -> Any:
+        if isinstance(value, Product):
+            return self._matrix(value)
+        if isinstance(value, list):
+            return self._address(np.array([self._matrix(each) for each in value], MATRIX))
+        if isinstance(value, np.ndarray):
+            return self._address(value.astype(np.float32))
+        return value or 0
+
+    def _matrix(self, product: Product) -> tuple[int, ...]:
         """Join linear layers into one matrix, side by side or with a panel of each in turn."""
-        parts = [self._panels[each.weight] for each in linears]
-        biases = [np.zeros((len(each.data), PANEL), np.float32) for each in parts]
-        for bias, linear in zip(biases, linears, strict=True):
-            if linear.bias is not None:
-                bias.ravel()[: len(linear.bias)] = linear.bias
-        tables, axis = [each.table() for each in parts], 1 if alternates else 0
-        addresses = (self._address(np.concatenate(each, axis)) for each in (tables, biases))
-        return (*addresses, parts[0].inputs, sum(map(len, tables)), parts[0].is_integer)
+        parts, axis = [self._panels[each.weight] for each in product.linears], product.alternates
+        table = np.concatenate([each.table() for each in parts], int(axis))
+        bias = 0
+        if any(each.bias is not None for each in product.linears):
+            biases = [np.zeros((len(each.data), PANEL), np.float32) for each in parts]
+            for padded, linear in zip(biases, product.linears, strict=True):
+                if linear.bias is not None:
+                    padded.ravel()[: len(linear.bias)] = linear.bias
+            bias = self._address(np.concatenate(biases, int(axis)))
+        panels = sum(len(each.data) for each in parts)
+        return self._address(table), bias, parts[0].inputs, panels, parts[0].is_integer

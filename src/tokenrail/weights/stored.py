@@ -1,5 +1,6 @@
 """A tensor that is still in its file, and is read a few rows at a time."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -17,29 +18,35 @@ class Stored(NamedTuple):
     kind: str
     shape: tuple[int, ...]
     # The rows from `start` to `stop`, as `[rows, bytes]`. Several threads may call it at once.
+    # A row runs along the last axis, but each number of a vector is one.
     read: Callable[[int, int], np.ndarray]
 
     def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        raw = self.read(start, self.shape[0] if stop is None else stop)
-        return widened(raw, self.kind).reshape(-1, *self.shape[1:])
+        """Those rows as float32, or else the whole tensor in its shape."""
+        if stop is None:
+            return widened(self.read(0, _row_count(self.shape)), self.kind).reshape(self.shape)
+        return widened(self.read(start, stop), self.kind)
 
     def rows(self, first: int, count: int) -> "Stored":
         return Stored(
             self.kind,
-            (count, *self.shape[1:]),
+            (count, self.shape[-1]),
             lambda start, stop: self.read(first + start, first + stop),
         )
 
-    def reordered(self, order: np.ndarray) -> "Stored":
-        """The tensor with each run of `len(order)` rows in that order."""
-        size = len(order)
+    def matrices(self) -> list["Stored"]:
+        """The matrices of a tensor with three axes."""
+        count, height, _ = self.shape
+        return [self.rows(index * height, height) for index in range(count)]
+
+    def picked(self, rows: np.ndarray) -> "Stored":
+        """The matrix of those rows. Neighbours among them should not lie far apart."""
 
         def read(start: int, stop: int) -> np.ndarray:
-            first, rows = start // size * size, np.arange(start, stop)
-            runs = self.read(first, -(-stop // size) * size)
-            return runs[rows // size * size + order[rows % size] - first]
+            wanted = rows[start:stop]
+            return self.read(first := int(wanted.min()), int(wanted.max()) + 1)[wanted - first]
 
-        return self._replace(read=read)
+        return Stored(self.kind, (len(rows), self.shape[-1]), read)
 
     def rounded(self, kind: str) -> "Stored":
         """The tensor rounded to one of `FLOAT_TYPES`."""
@@ -48,6 +55,10 @@ class Stored(NamedTuple):
             return _bytes_of(torch.from_numpy(self.floats(start, stop)).to(FLOAT_TYPES[kind]))
 
         return self if kind in (self.kind, "F32") else Stored(kind, self.shape, read)
+
+
+def _row_count(shape: tuple[int, ...]) -> int:
+    return math.prod(shape[:-1] or shape)
 
 
 def widened(raw: np.ndarray, kind: str) -> np.ndarray:
@@ -68,7 +79,7 @@ def in_file(path: Path, offset: int, size: int, kind: str, shape: tuple[int, ...
     """
 
     def read(start: int, stop: int) -> np.ndarray:
-        rows = np.empty((stop - start, size // shape[0]), np.uint8)
+        rows = np.empty((stop - start, size // _row_count(shape)), np.uint8)
         with path.open("rb") as file:
             file.seek(offset + start * rows.shape[1])
             if file.readinto(rows.data) != rows.nbytes:
@@ -81,8 +92,9 @@ def in_file(path: Path, offset: int, size: int, kind: str, shape: tuple[int, ...
 def in_memory(tensor: torch.Tensor) -> Stored:
     kinds = {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
     kind = kinds.get(tensor.dtype, str(tensor.dtype))
-    return Stored(kind, tuple(tensor.shape), lambda start, stop: _bytes_of(tensor[start:stop]))
+    rows = tensor.reshape(_row_count(tuple(tensor.shape)), -1)
+    return Stored(kind, tuple(tensor.shape), lambda start, stop: _bytes_of(rows[start:stop]))
 
 
 def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().reshape(len(tensor), -1).contiguous().view(torch.uint8).numpy()
+    return tensor.detach().contiguous().view(torch.uint8).numpy()

@@ -15,6 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.extending import register_jitable
 
 from tokenrail.kernels.cpu import simd
 from tokenrail.kernels.cpu.processor import HAS_FLOAT16, WIDTH
@@ -207,13 +208,12 @@ def _weigh(scores: Pointer, state: Pointer, size: int) -> None:
     simd.store(state, size, total)
 
 
-@helper
+@register_jitable
 def _query_floats(size: int) -> int:
     """What a thread keeps of a query: itself, a block's scores, and the state of its softmax."""
     return size + BLOCK + size + 2 * LANES
 
 
-@helper
 def scratch_bytes(size: int) -> int:
     """For one thread: a block of keys or values, and a run's queries and positions."""
     return 4 * (BLOCK * size + _RUN * _query_floats(size)) + 8 * _RUN
@@ -300,16 +300,19 @@ def plan_runs(tokens: np.ndarray, heads: Heads, threads: int) -> np.ndarray:
 def attend(
     item: int,
     thread: int,
-    projected: tuple[int, int],
+    projected: tuple[int, int, int],
     heads: Heads,
     cache: Cache,
     window: int,
+    sinks: int,
     plan: tuple[np.ndarray, np.ndarray, int],
     scratch: tuple[int, int],
     out: int,
 ) -> None:
-    """Attend for one key head and run. `projected` is the queries' address and a row's floats.
+    """Attend for one key head and run.
 
+    `projected` is the queries' address, a row's floats, and the column of any gates of the output.
+    `sinks` is the address of a score for each head that takes weight but has no value, or 0.
     `plan` is the `TOKEN`s, the runs' starts, and the address of the tables.
     """
     (query_heads, key_heads, size), (tokens, starts, tables) = heads, plan
@@ -332,6 +335,10 @@ def attend(
         for at in range(size + BLOCK, stride - LANES, LANES):
             simd.store(own, at, splat(0.0))
         simd.store(own, stride - LANES, splat(_LOWEST))
+        if sinks:
+            sink = pointer(sinks, np.float32)[head * sharing + query % sharing]
+            simd.store(own, stride - 2 * LANES, splat(1 / LANES))
+            simd.store(own, stride - LANES, splat(sink * _LOG2_E))
 
     table, shared = tokens[begin // sharing].table, tokens[begin // sharing].shared // BLOCK * BLOCK
     keys = (np.int64(0), shared)
@@ -354,8 +361,10 @@ def attend(
     for query in range(begin, end):
         state = advance(queries, (query - begin) * stride + size + BLOCK)
         total = splat(simd.lane_sum(simd.load(state, size)))
-        place = (
-            tokens[query // sharing].row * query_heads + head * sharing + query % sharing
-        ) * size
+        row, column = tokens[query // sharing].row, (head * sharing + query % sharing) * size
+        gates = pointer(projected[0] + 4 * (row * projected[1] + projected[2]), np.float32)
         for at in range(0, size, LANES):
-            simd.store(pointer(out, np.float32), place + at, simd.load(state, at) / total)
+            value = simd.load(state, at) / total
+            if projected[2]:
+                value = value * simd.sigmoid(simd.load(gates, column + at))
+            simd.store(pointer(out, np.float32), row * query_heads * size + column + at, value)

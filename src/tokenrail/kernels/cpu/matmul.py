@@ -6,7 +6,6 @@ Each output is summed in the same order whatever the number of rows, so batching
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 
 from tokenrail.kernels.cpu import simd
@@ -23,12 +22,14 @@ _RUNS_PER_THREAD = 4
 TILE_BYTES = 2 * _MOST_BAND_ROWS * PANEL * 4
 
 # What becomes of a product. In a gated one, each panel of the gate is followed by one of `up`.
-STORE, ADD, SILU_GATED, GELU_GATED = range(4)
+STORE, ADD, SILU_GATED, GELU_GATED, CLAMPED_GATED = range(5)
+# Of gpt-oss's clamped SwiGLU.
+CLAMP_LIMIT, CLAMP_ALPHA = 7.0, 1.702
 MATRIX = np.dtype(
     [
         # An address: for each panel, those of its weights and of its kernel.
         ("table", np.int64),
-        # The address of a float for each column.
+        # The address of a float for each column, or 0.
         ("bias", np.int64),
         ("inputs", np.int64),
         ("panels", np.int64),
@@ -40,11 +41,8 @@ Matrix = Any
 Scratch = tuple[int, int]
 
 
-@simd.instruction(types.void, *[types.int64] * 6)
-def _call_kernel(builder: Any, kernel: Any, *operands: Any) -> None:
-    """A panel's kernel takes its weights, their inputs, the rows and their count, and a tile."""
-    signature = ir.FunctionType(ir.VoidType(), [each.type for each in operands])
-    builder.call(builder.inttoptr(kernel, signature.as_pointer()), operands)
+# A panel's kernel takes its weights, their inputs, the rows and their count, and a tile.
+_call_kernel = simd.instruction(types.void, *[types.int64] * 6)(simd.emit_call)
 
 
 @helper
@@ -72,29 +70,34 @@ def _round_rows(
 
 
 @helper
-def _activation(gate: Vector, mode: int) -> Vector:
+def gated(gate: Vector, up: Vector, mode: int) -> Vector:
+    """The activation of `gate`, times `up`."""
     opening = gate
     if mode == GELU_GATED:
         # (1 + tanh(x)) / 2 is sigmoid(2x).
         opening = splat(1.5957691216) * simd.fma(splat(0.044715) * gate * gate, gate, gate)
-    return gate / (splat(1.0) + simd.exp(splat(0.0) - opening))
+    elif mode == CLAMPED_GATED:
+        gate = simd.clamp(gate, -np.inf, CLAMP_LIMIT)
+        up = simd.clamp(up, -CLAMP_LIMIT, CLAMP_LIMIT) + splat(1.0)
+        opening = gate * splat(CLAMP_ALPHA)
+    return gate / (splat(1.0) + simd.exp(splat(0.0) - opening)) * up
 
 
 @helper
 def _write_tile(tile: int, rows: int, bias: int, out: int, width: int, mode: int) -> None:
-    sums, offsets, target = (
-        pointer(tile, np.float32),
-        pointer(bias, np.float32),
-        pointer(out, np.float32),
-    )
+    sums, target = pointer(tile, np.float32), pointer(out, np.float32)
     for row in range(rows):
         for lane in range(0, PANEL, LANES):
-            value = simd.load(sums, row * PANEL + lane) + simd.load(offsets, lane)
+            value = simd.load(sums, row * PANEL + lane)
+            if bias:
+                value = value + simd.load(pointer(bias, np.float32), lane)
             if mode == ADD:
                 value = value + simd.load(target, row * width + lane)
             elif mode != STORE:
-                up = simd.load(sums, (rows + row) * PANEL + lane) + simd.load(offsets, PANEL + lane)
-                value = _activation(value, mode) * up
+                up = simd.load(sums, (rows + row) * PANEL + lane)
+                if bias:
+                    up = up + simd.load(pointer(bias, np.float32), PANEL + lane)
+                value = gated(value, up, mode)
             simd.store(target, row * width + lane, value)
 
 
@@ -137,7 +140,7 @@ def _multiply_run(
                 count,
                 tile + 4 * part * count * PANEL,
             )
-        bias = matrix.bias + 4 * unit * together * PANEL
+        bias = matrix.bias + 4 * unit * together * PANEL if matrix.bias else 0
         _write_tile(tile, count, bias, target, units * PANEL, mode)
 
 
@@ -145,8 +148,6 @@ def _multiply_run(
 def multiply(
     pool: Pool, source: int, rows: int, matrix: Matrix, out: int, mode: int, scratch: Scratch
 ) -> None:
-    if not rows:
-        return
     row_bytes = matrix.inputs // BLOCK * RECORD_BYTES if matrix.is_integer else 4 * matrix.inputs
     band = _band_rows(rows, row_bytes)
     if matrix.is_integer:

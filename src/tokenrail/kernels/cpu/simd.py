@@ -75,6 +75,12 @@ def call_llvm(builder: Any, name: str, result: Any, *values: Any, **options: Any
     return builder.call(function, values, **options)
 
 
+def emit_call(builder: Any, address: Any, *operands: Any) -> None:
+    """Call the C function at that address."""
+    signature = ir.FunctionType(ir.VoidType(), [each.type for each in operands])
+    builder.call(builder.inttoptr(address, signature.as_pointer()), operands)
+
+
 def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     int32 = ir.IntType(32)
     first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, int32(0))
@@ -144,6 +150,11 @@ def pointer(typing_context: Any, address: Any, dtype: Any) -> Any:
     return result(types.int64, dtype), lower
 
 
+@instruction(types.voidptr, types.int64)
+def void_pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, cgutils.voidptr_t)
+
+
 @instruction(types.CPointer(types.float32), None, types.int64)
 def advance(builder: Any, base: Any, count: Any) -> Any:
     return builder.gep(base, [count])
@@ -211,6 +222,15 @@ def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
 
 
 maximum = instruction(VECTOR, VECTOR, VECTOR)(_emit_maximum)
+
+
+@instruction(VECTOR, VECTOR, types.float32, types.float32)
+def clamp(builder: Any, vector: Any, lowest: Any, highest: Any) -> Any:
+    """Bring each lane within those bounds. NaN stays."""
+    for relation, limit in (("<", lowest), (">", highest)):
+        bound = emit_splat(builder, limit)
+        vector = builder.select(builder.fcmp_ordered(relation, vector, bound), bound, vector)
+    return vector
 
 
 def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -298,6 +318,11 @@ def exp(builder: Any, x: Any) -> Any:
     return builder.select(underflows, floats(0.0), builder.fmul(series, scale))
 
 
+@helper
+def sigmoid(x: Vector) -> Vector:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
 @intrinsic
 def stack_floats(typing_context: Any) -> Any:
     """Room for 32 vectors on the calling function's stack."""
@@ -312,6 +337,11 @@ def stack_floats(typing_context: Any) -> Any:
 @instruction(types.void, types.int64)
 def prefetch(builder: Any, address: Any) -> None:
     emit_prefetch(builder, address)
+
+
+@instruction(types.void, None, types.int64)
+def prefetch_float(builder: Any, base: Any, index: Any) -> None:
+    emit_prefetch(builder, builder.ptrtoint(builder.gep(base, [index]), ir.IntType(64)))
 
 
 @instruction(types.void, types.int64)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from tokenrail.kernels.attention import Spans
-from tokenrail.kernels.cpu import attention, dots
-from tokenrail.kernels.cpu import decoder as kernel
-from tokenrail.kernels.cpu.formats import PANEL
+from tokenrail.kernels.cpu import attention, dots, steps
 from tokenrail.kernels.cpu.processor import HAS_FLOAT16
+from tokenrail.kernels.cpu.recurrent import SEGMENT
+from tokenrail.kernels.cpu.steps import HIDDEN, LOGITS, PER_LAYER
 from tokenrail.kernels.cpu.threads import current_pool
 from tokenrail.kernels.sharing import shared_prefixes
 from tokenrail.runner.base import Slot, Work
@@ -22,6 +22,7 @@ from tokenrail.weights.kernel_weights import KernelWeights
 # Whoever quantises a model is short of memory. Its old prompts get a share of what its weights
 # take, or at least so many bytes.
 _PREFIX_SHARE, _LEAST_PREFIX_BYTES = 0.25, 200 << 20
+_NO_SEGMENTS = np.empty(0, SEGMENT)
 
 
 class FusedRunner(PagedRunner):
@@ -36,20 +37,24 @@ class FusedRunner(PagedRunner):
     def __init__(self, decoder: Decoder, quantization: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
         self._weights = weights = KernelWeights(decoder, quantization)
-        self._sizes = sizes = decoder.sizes
         self._embedding_scale, self._logit_cap = decoder.embedding_scale, decoder.logit_cap
         self._vocab_size = decoder.head.weight.shape[0]
-        self._widest = max(sizes.hidden, sizes.inner, sizes.queries + 2 * sizes.keys)
         self._short_up_to = min((each.short_up_to for each in weights.ropes), default=sys.maxsize)
+        self._rope_width = max((2 * len(each.frequencies) for each in weights.ropes), default=0)
         # Beside integer products, rounding the keys and values costs next to no accuracy.
         dtype = torch.float16 if weights.is_quantised and HAS_FLOAT16 else torch.float32
-        weights.model["number_bytes"] = dtype.itemsize
+        self._number_bytes, self._cache_cells = dtype.itemsize, 0
         self._caches = [
-            torch.empty(2, sizes.key_heads, 0, sizes.head, dtype=dtype, device="cpu")
-            for _ in decoder.layers
+            torch.empty(2, each.key_heads, 0, each.size, dtype=dtype, device="cpu")
+            for each in weights.caches
         ]
-        self._work = self._logits = torch.empty(0, 0, dtype=torch.float32, device="cpu")
-        self.share_memory(cell_bytes := len(decoder.layers) * 2 * sizes.keys * dtype.itemsize)
+        self._cache_table = np.zeros((len(self._caches), 2), np.int64)
+        self._room = _floats(0)
+        self._buffers = [_floats(0, width) for width in weights.widths]
+        self._buffer_table = np.zeros(len(self._buffers), np.int64)
+        keys = sum(each.keys for each in weights.caches)
+        self._cell_bytes = cell_bytes = max(2 * keys * dtype.itemsize, 1)
+        self.share_memory(cell_bytes)
         if weights.is_quantised:
             room = max(int(weights.weight_bytes * _PREFIX_SHARE), _LEAST_PREFIX_BYTES)
             self.cached_tokens = min(self.cached_tokens, room // cell_bytes)
@@ -76,23 +81,23 @@ class FusedRunner(PagedRunner):
         if self.shares_cells(len(slot.tokens)):
             super().share_prefix(slot, length)
 
-    def _make_room(self, tokens: int, rows: int) -> None:
-        if self._weights.model["cells"][0] < self.cells:
-            for index, layer in enumerate(self._weights.layers):
-                cache = self._caches[index] = _grown(self._caches[index], self.cells)
-                layer["keys"], layer["values"] = cache[0].data_ptr(), cache[1].data_ptr()
-            self._weights.model["cells"] = self.cells
-        if self._work.shape[1] < tokens * self._widest:
-            self._work = self._work.new_empty(4, 2 * tokens * self._widest)
-        if len(self._logits) < max(rows, 1):
-            self._logits = self._logits.new_empty(
-                2 * rows + 1, -(-self._vocab_size // PANEL) * PANEL
-            )
+    def _make_room(self, tokens: int, wanted: int, threads: int) -> None:
+        if self._cache_cells < self.cells:
+            for index, cache in enumerate(self._caches):
+                self._caches[index] = larger = _grown(cache, self.cells)
+                self._cache_table[index] = larger[0].data_ptr(), larger[1].data_ptr()
+            self._cache_cells = self.cells
+        for index, buffer in enumerate(self._buffers):
+            if len(buffer) < (rows := wanted if index == LOGITS else tokens):
+                self._buffers[index] = buffer = _floats(2 * rows, buffer.shape[1])
+                self._buffer_table[index] = buffer.ctypes.data
+        if self._room.nbytes < (needed := threads * self._weights.thread_bytes):
+            self._room = _floats(needed // 4)
 
     def _rope_tables(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """Each RoPE's cosines and sines for each token. `lengths` are the tokens' slots'."""
         ropes = self._weights.ropes
-        tables = np.empty((len(ropes), len(positions), self._sizes.head), np.float32)
+        tables = np.empty((len(ropes), len(positions), self._rope_width), np.float32)
         for rope, out in zip(ropes, tables, strict=True):
             frequencies, half = rope.frequencies, len(rope.frequencies)
             if rope.long_frequencies is not None:
@@ -103,40 +108,71 @@ class FusedRunner(PagedRunner):
             out[:, half : 2 * half] = np.sin(angles) * rope.scale
         return tables
 
+    def _segment_records(self) -> np.ndarray:
+        """This pass's `SEGMENT`s, for a model with recurrent layers."""
+        return _NO_SEGMENTS
+
+    def _embed(self, tokens: np.ndarray) -> None:
+        weights, hidden = self._weights, self._buffers[HIDDEN][: len(tokens)]
+        np.multiply(weights.embedding.rows(tokens), self._embedding_scale, out=hidden)
+        if weights.layer_embedding:
+            rows, out = weights.layer_embedding.rows(tokens), self._buffers[PER_LAYER]
+            np.multiply(rows, weights.layer_embedding_scale, out=out[: len(tokens)])
+
     def _forward(self, queued: list[Work]) -> torch.Tensor:
-        spans, tokens, positions, cells, wanted = PassArrays.of(queued)
-        self._make_room(len(tokens), len(wanted))
-        cos_sin = self._rope_tables(positions, spans.lengths.repeat(spans.news))
-        embedded = self._weights.embedding.rows(tokens).ravel()
-        np.multiply(embedded, self._embedding_scale, out=self._work.numpy()[0, : len(embedded)])
-        first, stride = self._work.data_ptr(), 4 * self._work.shape[1]
-        grouped = _grouped_tokens(spans, positions)
-        kernel.forward(
-            current_pool(),
-            self._weights.model,
-            self._weights.layers,
-            (grouped, cells, spans.cells, cos_sin, wanted),
-            (first, first + stride, first + 2 * stride, first + 3 * stride),
-            self._logits.data_ptr(),
+        spans, ids, positions, cells, wanted = PassArrays.of(queued)
+        weights, (launcher, threads) = self._weights, current_pool()
+        self._make_room(len(ids), len(wanted), threads)
+        self._embed(ids)
+        described = _described_tokens(spans, positions)
+        rope_tables = self._rope_tables(positions, spans.lengths.repeat(spans.news))
+        # These locals keep the arrays alive, of which the kernels have only the addresses.
+        attended = [(_grouped(described), rope_tables)]
+        if weights.attends_for_wanted:
+            attended.append((_grouped(described[wanted]), rope_tables.take(wanted, axis=1)))
+        segments = self._segment_records()
+        passes = np.zeros(2, steps.PASS)
+        passes[:] = (
+            *(launcher, threads, self._room.ctypes.data, weights.thread_bytes),
+            *(self._buffer_table.ctypes.data, len(ids), wanted.ctypes.data),
+            *(0, cells.ctypes.data, spans.cells.ctypes.data, 0, self._rope_width),
+            *(self._cache_table.ctypes.data, self._cache_cells, self._number_bytes),
+            *(segments.ctypes.data, len(segments)),
         )
-        logits = self._logits[: len(wanted), : self._vocab_size]
+        passes[1]["rows"] = len(wanted)
+        for this, (tokens, tables) in zip(passes, attended, strict=False):
+            this["tokens"], this["rope_tables"] = tokens.ctypes.data, tables.ctypes.data
+        steps.run(weights.steps, passes)
+        logits = torch.from_numpy(self._buffers[LOGITS][: len(wanted), : self._vocab_size])
         if self._logit_cap:
             logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
         return logits
 
 
-def _grouped_tokens(spans: Spans, positions: np.ndarray) -> np.ndarray:
-    """Describe a pass's tokens for the attention, with those that share a prefix together."""
+def _floats(*shape: int) -> np.ndarray:
+    """Allocate an array that begins a cache line, as torch's do."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+
+
+def _described_tokens(spans: Spans, positions: np.ndarray) -> np.ndarray:
+    """Describe a pass's tokens for the attention. Those that share a prefix are one group."""
     news = spans.news
     groups, shared = np.arange(len(news)), np.zeros(len(news), np.int64)
     cached = [cells[: len(cells) - new] for cells, new in spans]
     for length, members in shared_prefixes(cached, attention.BLOCK):
         groups[members], shared[members] = members[0], length
     tokens = np.empty(len(positions), attention.TOKEN)
-    tokens["row"], tokens["position"] = np.arange(len(positions)), positions
-    tokens["table"] = spans.starts.repeat(news)
+    tokens["position"], tokens["table"] = positions, spans.starts.repeat(news)
     tokens["group"], tokens["shared"] = groups.repeat(news), shared.repeat(news)
-    return tokens[tokens["group"].argsort(kind="stable")]
+    return tokens
+
+
+def _grouped(tokens: np.ndarray) -> np.ndarray:
+    """Bring each group's tokens together, and note the row that each came from."""
+    order = tokens["group"].argsort(kind="stable")
+    grouped = tokens[order]
+    grouped["row"] = order
+    return grouped
 
 
 def _grown(cache: torch.Tensor, cells: int) -> torch.Tensor:

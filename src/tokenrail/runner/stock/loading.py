@@ -9,9 +9,8 @@ import torch
 from tokenrail.checkpoint.checkpoint import Checkpoint
 from tokenrail.checkpoint.gguf_file import GgufFile
 from tokenrail.errors import ConfigError, Unsuited
-from tokenrail.weights.architectures import model_type_of
 from tokenrail.weights.decoder import Malformed
-from tokenrail.weights.from_gguf import has_scaled_rope, read_gguf
+from tokenrail.weights.from_gguf import has_scaled_rope, read_gguf, type_of_file
 from tokenrail.weights.from_safetensors import saved_vocab_size
 from tokenrail.weights.to_transformers import build_model
 
@@ -94,7 +93,7 @@ def _loader_of(checkpoint: Checkpoint) -> Any:
 
 def _of_gguf(file: GgufFile, device: torch.device, options: dict[str, Any]) -> Any:
     """A model with the file's weights as floats, from tokenrail's own reading if it has one."""
-    model_type = model_type_of(file.architecture)
+    model_type = type_of_file(file)
     if model_type and options.keys() <= {"dtype", *OPTIONS_OF_READING}:
         try:
             return build_model(read_gguf(file), model_type, device, options["dtype"])
