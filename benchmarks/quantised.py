@@ -23,6 +23,7 @@ from benchmarks.report import print_machine, print_table
 from tokenrail.checkpoint.gguf_file import GgufFile
 
 _READ, _WRITTEN, _ROUNDS = 512, 128, 3
+PERPLEXITY_HEADER = ["File", "tokenrail", "llama.cpp", "Difference", "Exact"]
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -31,8 +32,10 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _run(*command: object) -> str:
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
+def run(*command: object) -> str:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed: {done.stderr[-2000:]}")
     return done.stdout + "\0" + done.stderr
 
 
@@ -64,7 +67,7 @@ def own_rates(llm: Any) -> list[float]:
 
 def peer_rates(tools: Path, path: Path) -> list[float]:
     sizes = ["-p", _READ, "-n", _WRITTEN, "-r", 1, "-t", torch.get_num_threads()]
-    report = _run(tools / "llama-bench", "-m", path, *sizes, "-o", "json").partition("\0")[0]
+    report = run(tools / "llama-bench", "-m", path, *sizes, "-o", "json").partition("\0")[0]
     return [each["avg_ts"] for each in json.loads(report)]
 
 
@@ -106,7 +109,7 @@ def perplexity_row(path: Path, arguments: argparse.Namespace) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "text")).write_text(text, encoding="utf-8")
         sizes = ["-c", _READ, "--chunks", arguments.chunks, "-t", torch.get_num_threads()]
-        report = _run(
+        report = run(
             arguments.tools / "llama-perplexity", "-m", path, "-f", file, "--no-escape", *sizes
         )
     peer = float(re.findall(r"PPL = ([\d.]+)", report)[0])
@@ -116,7 +119,7 @@ def perplexity_row(path: Path, arguments: argparse.Namespace) -> list[str]:
 def start_row(model: object) -> list[str]:
     asked = ["generate", "-m", model, "What is the capital of France?", "--choice", "Paris"]
     commands = [["-c", "import torch"], ["-m", "tokenrail", *asked, "--choice", "Rome"]]
-    runs = [functools.partial(_run, sys.executable, *command) for command in commands]
+    runs = [functools.partial(run, sys.executable, *command) for command in commands]
     least, own = map(statistics.median, zip(*(map(_seconds, runs) for _ in range(7)), strict=True))
     return [Path(str(model)).name, f"{own:.1f}", f"{least:.1f}", f"{own / least:.1f}x"]
 
@@ -140,8 +143,9 @@ def main() -> None:
         header += ["Writing, tokenrail / llama.cpp", "Share of the memory's rate"]
         print_table(header, (speed_row(path, arguments) for path in arguments.files))
     else:
-        header = ["File", "tokenrail", "llama.cpp", "Difference", "Exact"]
-        print_table(header, (perplexity_row(path, arguments) for path in arguments.files))
+        print_table(
+            PERPLEXITY_HEADER, (perplexity_row(path, arguments) for path in arguments.files)
+        )
 
 
 if __name__ == "__main__":
