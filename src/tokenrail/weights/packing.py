@@ -9,8 +9,8 @@ import torch
 
 from tokenrail.kernels.cpu import dots, float_panel, formats, integer_panel
 from tokenrail.kernels.cpu.formats import FORMATS, PANEL
-from tokenrail.weights.gguf_blocks import fields_of
-from tokenrail.weights.quantise import quantised
+from tokenrail.weights.gguf_blocks import copy_blocks
+from tokenrail.weights.quantise import quantise
 from tokenrail.weights.stored import FLOAT_TYPES, Stored, widened
 
 # The weights that are converted at a time, which then stay in a core's cache.
@@ -105,7 +105,7 @@ def _fill(tensor: Stored, panels: Panels) -> None:
                 rows.view(np.uint16)[:, 1::2] if is_narrowed else rows, panels.kind, out
             )
         elif panels.kind == tensor.kind:
-            formats.pack(fields_of(rows, tensor.kind, panels.inputs), FORMATS[panels.kind], out)
+            copy_blocks(rows, tensor.kind, formats.fields_in(out, FORMATS[panels.kind]))
         else:
-            fields = quantised(widened(rows, tensor.kind), panels.kind)
-            formats.pack(fields, FORMATS[panels.kind], out)
+            fields = formats.fields_in(out, FORMATS[panels.kind])
+            quantise(widened(rows, tensor.kind), panels.kind, fields)

@@ -7,16 +7,16 @@ from tokenrail.kernels.cpu.formats import BLOCK, PANEL, STEPS, Fields
 _REFINEMENTS = 2
 
 
-def quantised(weights: np.ndarray, kind: str) -> Fields:
-    """Round `[columns, inputs]` of weights, for whole panels, to Q8_0 or Q4_1."""
+def quantise(weights: np.ndarray, kind: str, out: Fields) -> None:
+    """Round `[columns, inputs]` of weights to Q8_0 or Q4_1, into as many panels."""
     panels = weights.reshape(len(weights) // PANEL, PANEL, -1, BLOCK)
     blocks = np.ascontiguousarray(panels.transpose(0, 2, 3, 1))
-    header, codes = _eight_bits(blocks) if kind == "Q8_0" else _four_bits(blocks)
+    out.header[:], codes = _eight_bits(blocks) if kind == "Q8_0" else _four_bits(blocks)
     steps = codes.astype(np.uint8).reshape(*blocks.shape[:2], 1, STEPS, 4, PANEL)
     words = steps[..., 0, :].astype(np.uint32)
     for byte in range(1, 4):
         words |= np.left_shift(steps[..., byte, :], 8 * byte, dtype=np.uint32)
-    return Fields(header, words)
+    out.lines[:] = words if kind == "Q8_0" else words[..., :4, :] | words[..., 4:, :] << 4
 
 
 def _inverse(values: np.ndarray) -> np.ndarray:

@@ -16,8 +16,9 @@ from tokenrail.kernels.cpu import simd
 from tokenrail.kernels.cpu.formats import BLOCK
 
 RECORD_BYTES = 64
-# TOTAL is the sum of the rounded inputs, as a float, by which a minimum is multiplied.
-BASE, TOTAL = 8, 9
+BASE = 8
+# Sums of the rounded inputs, as floats, by which minimums are multiplied: of all, and the last 16.
+TOTALS = (9, 15)
 # Where a sum starts so as to take off a format's offset: by offset, a word for each of its groups.
 STARTS = {0: (BASE,), 8: (10,), 16: (11,), 128: (12,), 32: (13, 14)}
 
@@ -52,8 +53,10 @@ def round_block(builder: Any, source: Any, record: Any) -> None:
         for half in (simd.emit_pick(builder, codes, range(at, at + 16)) for at in (0, 16))
     ]
     whole = builder.add(*halves)
-    ends = (builder.bitcast(each, ir.FloatType()) for each in (builder.add(base, whole), base))
-    words = {TOTAL: builder.bitcast(builder.fsub(*ends), _INT)}
+    words = {}
+    for place, total in zip(TOTALS, (whole, halves[1]), strict=True):
+        ends = (builder.bitcast(each, ir.FloatType()) for each in (builder.add(base, total), base))
+        words[place] = builder.bitcast(builder.fsub(*ends), _INT)
     for offset, places in STARTS.items():
         for place, total in zip(places, halves if len(places) == 2 else [whole], strict=True):
             words[place] = builder.sub(base, builder.mul(total, _INT(offset)))

@@ -5,7 +5,7 @@ block by block, however many rows there are.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -14,20 +14,32 @@ from numba.core import cgutils
 from tokenrail.jit import c_function
 from tokenrail.kernels.cpu import activations, processor, simd
 from tokenrail.kernels.cpu.dots import Dot
-from tokenrail.kernels.cpu.formats import BLOCK, EACH_BYTE, LINE_BYTES, PANEL, STEPS, Format
+from tokenrail.kernels.cpu.formats import BLOCK, EACH_BYTE, LINE_BYTES, PANEL, STEPS, TABLES, Format
 
 _BYTE, _INT, _LONG = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _PREFETCH_BYTES = 4096
 
 
+class _Weights(NamedTuple):
+    """A block of one register's columns, unpacked."""
+
+    codes: list[Any]
+    scales: list[Any]
+    minimums: list[Any]
+
+
 class _Emitter:
-    """Addresses are 64-bit integers."""
+    """Writes the code of one format's kernel. Addresses are 64-bit integers."""
 
     def __init__(self, builder: Any, form: Format, dot: Dot) -> None:
         self._builder, self._form, self._dot = builder, form, dot
         self._ints = ir.VectorType(_INT, dot.lanes)
         self._floats = ir.VectorType(ir.FloatType(), dot.lanes)
-        self._loses_offset = form.bits == 8 and dot.is_signed
+        # A record has no room for the starts of Q3_K, whose codes so move up to be like Q6_K's.
+        self._lift = 3 if form.offset == 4 else 0
+        # The bits and the offset of the unpacked codes.
+        self._bits = form.offset.bit_length() if form.table else form.bits + self._lift
+        self._offset = 0 if self._bits == 8 and dot.is_signed else form.offset << self._lift
 
     def _at(self, address: Any, count: Any, size: int) -> Any:
         count = _LONG(count) if isinstance(count, int) else count
@@ -41,79 +53,126 @@ class _Emitter:
         word = self._load(self._at(record, index, 4), _INT)
         return simd.emit_splat(self._builder, word, self._dot.lanes)
 
-    def _each_byte(self, value: int) -> Any:
-        return self._ints([value * EACH_BYTE] * self._dot.lanes)
+    def _float(self, record: Any, index: int) -> Any:
+        return self._builder.bitcast(self._word(record, index), self._floats)
+
+    def _each(self, value: int) -> Any:
+        return self._ints([value] * self._dot.lanes)
 
     def _shifted(self, words: Any, left: int) -> Any:
         shift = self._builder.shl if left > 0 else self._builder.lshr
-        return shift(words, self._ints([abs(left)] * self._dot.lanes))
+        return shift(words, self._each(abs(left)))
 
     def _codes(self, block: Any, column: Any) -> list[Any]:
-        """A vector for each step."""
+        """Unpack a block's codes into bytes, with a vector for each step."""
         builder, form = self._builder, self._form
         first = self._at(self._at(block, form.multiplier_bytes, 1), column, 4)
         lines = [self._load(self._at(first, i, LINE_BYTES), self._ints) for i in range(form.bits)]
         if form.bits == 8:
-            flip = self._each_byte(0x80 if self._loses_offset else 0)
+            flip = self._each((form.offset - self._offset) * EACH_BYTE)
             return [builder.xor(line, flip) for line in lines]
-        steps, extra = [], form.bits - 4
+        steps = []
         for step in range(STEPS):
-            low = self._shifted(lines[step % 4], -4 * (step // 4))
-            steps.append(builder.and_(low, self._each_byte(15)))
-            if extra:
-                line, place = divmod(step * extra, 8)
-                high = self._shifted(lines[4 + line], 4 - place)
-                mask = self._each_byte((1 << extra) - 1 << 4)
-                steps[-1] = builder.or_(steps[-1], builder.and_(high, mask))
+            codes = self._each(0)
+            for piece in form.pieces(step):
+                place = piece.in_code + self._lift
+                bits = self._shifted(lines[piece.line], place - piece.in_line)
+                codes = builder.or_(codes, builder.and_(bits, self._each(piece.mask << place)))
+            if form.table:
+                values = [value + self._offset for value in TABLES[form.table]]
+                codes = self._dot.look_up(builder, values, codes)
+            steps.append(codes)
         return steps
 
-    def _factors(self, chunk: Any, block: Any, column: Any) -> list[Any]:
-        """Each group's scale, and then any minimum."""
+    def _header(self, chunk: Any, index: int, column: Any) -> Any:
+        """A chunk's scale, or at index 1 its minimum."""
+        builder, lanes = self._builder, self._dot.lanes
+        if self._form.has_exponent:
+            exponents = self._load(self._at(chunk, column, 1), ir.VectorType(_BYTE, lanes))
+            # The two scales below 2 ** -126 become 0, as some processors are slow on subnormals.
+            operands = builder.zext(exponents, self._ints), self._each(1)
+            biased = simd.call_llvm(builder, f"llvm.usub.sat.v{lanes}i32", self._ints, *operands)
+            return builder.bitcast(self._shifted(biased, 23), self._floats)
+        field = self._at(self._at(chunk, index, 2 * PANEL), column, 2)
+        halves = self._load(field, ir.VectorType(ir.IntType(16), lanes))
+        return simd.emit_widen_float16(builder, halves, processor.HAS_FLOAT16 or self._dot.is_arm)
+
+    def _factors(self, chunk: Any, block: Any, column: Any, index: int) -> list[Any]:
+        """Each group's scale, or at index 1 its minimum."""
         builder, form, lanes = self._builder, self._form, self._dot.lanes
+        header = self._header(chunk, index, column)
+        if self._lift:
+            header = builder.fmul(header, self._floats([0.5**self._lift] * lanes))
+        if not form.is_nested:
+            return [header]
         factors = []
-        for index in range(form.groups + form.has_minimum):
-            field = self._at(chunk, int(index == form.groups), 2 * PANEL)
-            halves = self._load(self._at(field, column, 2), ir.VectorType(ir.IntType(16), lanes))
-            has_instruction = processor.HAS_FLOAT16 or self._dot.name == "arm"
-            factor = simd.emit_widen_float16(builder, halves, has_instruction)
-            if form.is_nested:
-                field = self._at(self._at(block, index, PANEL), column, 1)
-                multipliers = self._load(field, ir.VectorType(_BYTE, lanes))
-                factor = builder.fmul(factor, builder.sitofp(multipliers, self._floats))
-            factors.append(factor)
+        for group in range(form.groups):
+            place = group if form.shares_multipliers else group + index
+            field = self._at(self._at(block, place, PANEL), column, 1)
+            multipliers = builder.sext(self._load(field, ir.VectorType(_BYTE, lanes)), self._ints)
+            if form.shares_multipliers:
+                multipliers = builder.and_(self._shifted(multipliers, -4 * index), self._each(15))
+            factors.append(builder.fmul(header, builder.sitofp(multipliers, self._floats)))
         return factors
 
-    def _add_row(self, codes: list[Any], factors: list[Any], record: Any, target: Any) -> Any:
-        """The sums at `target`, with this block's share added."""
-        builder, form = self._builder, self._form
-        total = self._load(target, self._floats)
-        base = builder.bitcast(self._word(record, activations.BASE), self._floats)
-        steps = [(codes[step], self._word(record, step)) for step in range(STEPS)]
-        size = STEPS // form.groups
-        for group, start in enumerate(activations.STARTS[0 if self._loses_offset else form.offset]):
-            own = steps[group * size : (group + 1) * size]
-            sums = self._dot.add_steps(builder, self._word(record, start), own, form.bits)
-            scaled = builder.fsub(builder.bitcast(sums, self._floats), base)
-            total = simd.emit_fma(builder, scaled, factors[group], total)
-        if form.has_minimum:
-            inputs = builder.bitcast(self._word(record, activations.TOTAL), self._floats)
-            total = simd.emit_fma(builder, inputs, builder.fneg(factors[-1]), total)
-        return total
+    def _weights(self, chunk: Any, block: Any, column: Any) -> _Weights:
+        minimums = self._factors(chunk, block, column, 1) if self._form.has_minimum else []
+        if len(minimums) == 2:
+            # The first meets the total of all inputs, so the second half needs only the difference.
+            minimums[1] = self._builder.fsub(minimums[1], minimums[0])
+        scales = self._factors(chunk, block, column, 0)
+        return _Weights(self._codes(block, column), scales, minimums)
+
+    def _sums(self, codes: list[Any], records: list[Any], group: int) -> list[Any]:
+        """Each row's integer products with one group of a block, added to the bits of `BASE`."""
+        builder, dot, size = self._builder, self._dot, STEPS // self._form.groups
+        steps = range(group * size, (group + 1) * size)
+        start = activations.STARTS[self._offset][group] if self._offset else activations.BASE
+        starts = [self._word(record, start) for record in records]
+        if dot.add_two_rows and len(records) == 2:
+            words = ir.VectorType(_INT, size)
+            rows = [self._load(self._at(record, steps[0], 4), words) for record in records]
+            return dot.add_two_rows(builder, starts, [codes[step] for step in steps], rows)
+        return [
+            dot.add_steps(
+                builder, sums, [(codes[i], self._word(row, i)) for i in steps], self._bits
+            )
+            for sums, row in zip(starts, records, strict=True)
+        ]
+
+    def _add_rows(self, weights: _Weights, records: list[Any], targets: list[Any]) -> list[Any]:
+        """The sums at each row's target, with this block's share added."""
+        builder, totals = self._builder, []
+        groups = [self._sums(weights.codes, records, group) for group in range(self._form.groups)]
+        for record, target, *sums in zip(records, targets, *groups, strict=True):
+            total, base = self._load(target, self._floats), self._float(record, activations.BASE)
+            for each, scale in zip(sums, weights.scales, strict=True):
+                scaled = builder.fsub(builder.bitcast(each, self._floats), base)
+                total = simd.emit_fma(builder, scaled, scale, total)
+            for word, minimum in zip(activations.TOTALS, weights.minimums, strict=False):
+                inputs = self._float(record, word)
+                total = simd.emit_fma(builder, inputs, builder.fneg(minimum), total)
+            totals.append(total)
+        return totals
 
     def _strip(self, chunk: Any, block: Any, first: Any, band: tuple[Any, Any, Any]) -> None:
-        """The columns from `first` on that fit the registers, for every row."""
+        """Multiply the columns from `first` on that fit the registers, for every row."""
         builder, dot, (records, rows, tile) = self._builder, self._dot, band
         columns = [self._at(first, vector, dot.lanes) for vector in range(dot.vectors)]
-        weights = [(self._codes(block, at), self._factors(chunk, block, at)) for at in columns]
-        whole = builder.sub(rows, builder.urem(rows, _LONG(dot.rows)))
-        for start, end, count in [(_LONG(0), whole, dot.rows), (whole, rows, 1)]:
+        weights = [self._weights(chunk, block, column) for column in columns]
+        odd = builder.urem(rows, _LONG(dot.rows))
+        # Single rows come first, as `add_two_rows` then may reorder the codes in their registers.
+        for start, end, count in [(_LONG(0), odd, 1), (odd, rows, dot.rows)]:
             with cgutils.for_range_slice(builder, start, end, _LONG(count)) as (index, _):
-                results = []
-                for row in (self._at(index, each, 1) for each in range(count)):
-                    record = self._at(records, row, activations.RECORD_BYTES)
-                    for column, (codes, factors) in zip(columns, weights, strict=True):
-                        target = self._at(self._at(tile, row, 4 * PANEL), column, 4)
-                        results.append((self._add_row(codes, factors, record, target), target))
+                results: list[tuple[Any, Any]] = []
+                together = count if dot.add_two_rows else 1
+                for at in range(0, count, together):
+                    taken = [self._at(index, at + each, 1) for each in range(together)]
+                    inputs = [self._at(records, row, activations.RECORD_BYTES) for row in taken]
+                    for column, each in zip(columns, weights, strict=True):
+                        top = self._at(tile, column, 4)
+                        targets = [self._at(top, row, 4 * PANEL) for row in taken]
+                        results += zip(self._add_rows(each, inputs, targets), targets, strict=True)
                 # Only now, or LLVM would have to load each record again after a store.
                 for total, target in results:
                     builder.store(total, builder.inttoptr(target, total.type.as_pointer()), align=1)
@@ -136,6 +195,10 @@ class _Emitter:
 
 def emit_panel(form: Format, dot: Dot, builder: Any, *operands: Any) -> None:
     """The operands are those of `_multiply`. The records are `[blocks, rows]`."""
+    if dot.is_arm:
+        # LLVM may not know that the processor has these. llvmlite's `add` takes no such attribute.
+        features = ",".join("+" + each for each in ["neon", *dot.needs[0].split()])
+        set.add(builder.function.attributes, f'"target-features"="{features}"')
     _Emitter(builder, form, dot).panel(*operands)
 
 
