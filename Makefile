@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-agents test-engines test-served lint
+.PHONY: demo test test-agents test-arm test-engines test-newest-python test-served lint
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/extract.py
@@ -21,6 +21,16 @@ test-agents: $(VENV)/.dev
 	$(PYTHON) -m venv $(VENV)/agents
 	$(VENV)/agents/bin/pip install --quiet openai-agents 'pydantic-ai-slim[openai]'
 	AGENTS_PYTHON=$(VENV)/agents/bin/python $(BIN)/python -m pytest tests/server/test_agents.py
+
+# The Arm kernels under emulation. It needs Debian, with qemu-user installed.
+ARM := $(VENV)/arm
+
+test-arm: $(VENV)/.dev $(ARM)/.ready
+	ARM_ROOT=$(ARM) $(BIN)/python -m pytest tests/arm/live_qemu.py
+
+$(ARM)/.ready: tests/arm/make_root.sh | $(VENV)/.dev
+	tests/arm/make_root.sh $(ARM) $(BIN)/python
+	touch $@
 
 # vLLM's build for CPUs runs a model. The newest wheels of vLLM and SGLang lend their classes.
 ENGINES := $(VENV)/engines

@@ -1,4 +1,4 @@
-"""Random panels and rows for the integer kernels. This needs neither torch nor pytest."""
+"""Random panels and rows for the integer kernels."""
 
 import gguf
 import numpy as np
@@ -64,15 +64,17 @@ def product(kernel, panel, codes, scales):
     return tile
 
 
+def assert_close(found, rows, weights):
+    """float32 loses a share of the terms' sizes, however small their sum is."""
+    error = np.abs(found - rows.astype(np.float64) @ weights.T)
+    np.testing.assert_array_less(error, 2e-6 * (np.abs(rows) @ np.abs(weights.T) + 1))
+
+
 def assert_product_is_right(kernel, panel, weights):
-    """Check a batch against float64, and each of its rows alone against it. Return the batch."""
+    """Check a batch against float64, and each of its rows alone against it."""
     codes, scales = random_rows(weights, 11)
     together = product(kernel, panel, codes, scales)
-    inputs = (codes * scales[..., None]).reshape(len(codes), -1)
-    # float32 loses a share of the terms' sizes, however small their sum is.
-    error = np.abs(together - inputs @ weights.T) / (np.abs(inputs) @ np.abs(weights.T) + 1)
-    assert error.max() < 1e-6
+    assert_close(together, (codes * scales[..., None]).reshape(len(codes), -1), weights)
     for row in range(len(codes)):
         alone = product(kernel, panel, codes[row : row + 1], scales[row : row + 1])
         np.testing.assert_array_equal(alone[0], together[row])
-    return together

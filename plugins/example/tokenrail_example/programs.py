@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import sys
 
 import tokenrail
 
@@ -11,7 +12,9 @@ class Program(tokenrail.TextModel):
 
     def write(self, query: tokenrail.Query) -> str:
         turns = [turn["content"] for turn in query.prompt] if query.is_chat else [query.prompt]
-        command, prompt = shlex.split(self.config.model), "\n\n".join(turns)
+        line, prompt = self.config.model, "\n\n".join(turns)
+        # Windows splits a command itself, and its paths have backslashes.
+        command = line if sys.platform == "win32" else shlex.split(line)
         done = subprocess.run(
             command, input=prompt, stdout=subprocess.PIPE, encoding="utf-8", check=True, timeout=300
         )

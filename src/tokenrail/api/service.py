@@ -19,6 +19,7 @@ from tokenrail.models.base import Answer, Session
 from tokenrail.models.choice import open_model
 from tokenrail.tasks.driver import Call, Driver, Outcome, Task, Watcher, raise_failure
 from tokenrail.types.results import Piece
+from tokenrail.waiting import next_from
 
 if TYPE_CHECKING:
     from tokenrail.models.local.model import LocalModel
@@ -72,7 +73,7 @@ class Service:
         wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         driver = Driver(self.model, functools.partial(wakes.put, None), watcher)
         try:
-            yield driver, wakes.get
+            yield driver, functools.partial(next_from, wakes)
         finally:
             driver.close()
             driver.session.join()
@@ -93,7 +94,7 @@ class Service:
         arrived: queue.SimpleQueue[Piece | Answer] = queue.SimpleQueue()
         session, process = self._stream(prepared, arrived.put), os.getpid()
         try:
-            while isinstance(event := arrived.get(), Piece):
+            while isinstance(event := next_from(arrived), Piece):
                 yield event
                 if process != os.getpid():
                     raise RequestError("A stream cannot go on in a forked child. Start it there.")

@@ -65,7 +65,8 @@ def list_folder(folder: Path, is_own: Callable[[Path], bool]) -> Listing:
 def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files in order, and what is hidden or is a link to a folder."""
     try:
-        paths = sorted(folder.iterdir())
+        # Windows would sort the paths themselves whatever their case.
+        paths = sorted(folder.iterdir(), key=lambda path: path.name)
     except OSError as error:
         raise ConfigError(f"Cannot list {folder}: {error.strerror}. Check the path.") from None
     files: list[Path] = []

@@ -103,8 +103,7 @@ class Documents(Input):
         self._files = {f"{name} {_version_of(path)}": (name, path) for name, path in names.items()}
         self.keys = list(self._files)
         # By this, another folder's rows never replace these. Both may be moved together.
-        place = Path(os.path.relpath(source.resolve(), target.resolve().parent)).as_posix()
-        self.stamp = {"input": f"documents at {place}"}
+        self.stamp = {"input": f"documents at {_way_to(source, target)}"}
 
     def rows(self, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Key, Row]]:
         return ((key, self._row(*self._files[key])) for key in self._files if is_wanted(key))
@@ -120,6 +119,15 @@ class Documents(Input):
         except RequestError as error:
             return Row({"file": name, "warning": None}, str(error))
         return Row({"file": name, "warning": document.warning, self._column: document})
+
+
+def _way_to(source: Path, target: Path) -> str:
+    """The path of the input from the output's folder."""
+    try:
+        return Path(os.path.relpath(source.resolve(), target.resolve().parent)).as_posix()
+    except ValueError:
+        # On Windows, none leads from one drive to another.
+        return source.resolve().as_posix()
 
 
 def _version_of(path: Path) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from tokenrail.engine.engine import Engine
 from tokenrail.engine.request import Request
 from tokenrail.types.results import Output, Piece
+from tokenrail.waiting import next_from
 
 
 class _Timer:
@@ -39,10 +40,10 @@ def measure(engine: Engine, requests: list[Request], concurrency: int) -> dict[s
     started = time.perf_counter()
     for request in requests:
         if len(timers) >= concurrency:
-            outputs.append(ended.get())
+            outputs.append(next_from(ended))
         timers.append(_Timer(ended))
         engine.submit([request], timers[-1], is_streamed=True)
-    outputs += [ended.get() for _ in range(len(requests) - len(outputs))]
+    outputs += [next_from(ended) for _ in range(len(requests) - len(outputs))]
     seconds = time.perf_counter() - started
     tokens = sum(len(output.token_ids) for output in outputs)
     valid = sum(bool(output.valid) for output in outputs)

@@ -14,7 +14,8 @@ from tokenrail.errors import TokenrailError
 class _Commands(click.Group):
     def main(self, *args: Any, **kwargs: Any) -> Any:
         write_any_character()
-        return super().main(*args, **kwargs)
+        # On Windows click would expand `*`, `~` and `$NAME` in a regex or a prompt, as in a path.
+        return super().main(*args, **{"windows_expand_args": False, **kwargs})
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,23 +1,27 @@
 """torch's OpenMP runtime, on whose threads the CPU kernels run."""
 
-import contextlib
 import ctypes
 import os
-from typing import Any
+import sys
+from pathlib import Path
 
 import torch
 
 _PAUSE_SOFT = 1
 
 
-def symbol(name: str) -> Any:
-    """The function as torch links it, or None where torch has another runtime."""
-    with contextlib.suppress(OSError, AttributeError):
-        return getattr(ctypes.CDLL(torch._C.__file__), name)
-    return None
+def find_runtime(extension: Path, system: str = sys.platform) -> ctypes.CDLL | None:
+    """A library in which to look up the OpenMP functions that torch's `extension` links."""
+    # Windows looks a name up in one library alone, and other systems in all that it links.
+    path = extension.parent / "lib" / "libiomp5md.dll" if system == "win32" else extension
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        return None
 
 
-_pause = symbol("omp_pause_resource_all")
+RUNTIME = find_runtime(Path(torch._C.__file__))
+_pause = getattr(RUNTIME, "omp_pause_resource_all", None)
 
 
 def release_workers() -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import signal
 import socket
 import sys
 
@@ -22,7 +21,7 @@ from tokenrail.server.openai_routes import openai_routes
 from tokenrail.server.query_route import query_route
 from tokenrail.server.responses import responses_routes
 from tokenrail.server.settings import ServerSettings
-from tokenrail.server.shutdown import DrainingServer
+from tokenrail.server.shutdown import DrainingServer, exit_cleanly_after_draining
 from tokenrail.server.trl_routes import trl_routes
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.query import Query
@@ -88,8 +87,7 @@ def serve(service: Service, settings: ServerSettings, host: str, port: int) -> N
     params = SamplingParams(max_tokens=3, on_length="truncate", logprobs=1)
     list(service.pieces(service.model.prepare(Query([0], constraint=warm_up, sampling=params))))
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # uvicorn drains on SIGTERM and then raises it again, which would look like a crash.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    exit_cleanly_after_draining()
     # A full collection would otherwise walk all of torch and transformers, and stall every stream.
     gc.freeze()
     dispatcher = Dispatcher(service, settings)

@@ -1,6 +1,7 @@
 """On SIGTERM the requests under way finish, but a client that does nothing is dropped."""
 
 import asyncio
+import signal
 import socket
 import time
 from collections.abc import Callable
@@ -10,6 +11,16 @@ import uvicorn
 
 _STALL_SECONDS = 5
 _POLL_SECONDS = 0.2
+
+
+def exit_cleanly_after_draining() -> None:
+    """Ignore the signal that uvicorn raises again once it has drained, as that looks like a crash.
+
+    Windows asks a process to stop with SIGBREAK.
+    """
+    for name in ("SIGTERM", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)
 
 
 class DrainingServer(uvicorn.Server):

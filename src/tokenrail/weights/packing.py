@@ -1,7 +1,10 @@
 """Stream weights from their files into the kernels' panels, so that memory holds one copy."""
 
 import concurrent.futures
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +18,8 @@ from tokenrail.weights.stored import FLOAT_TYPES, Stored, widened
 
 # The weights that are converted at a time, which then stay in a core's cache.
 _SLAB_WEIGHTS = 1 << 18
+# Integers that are only copied never become floats, so more of them fit.
+_COPIED_WEIGHTS = 1 << 20
 _LINE_BYTES = 64
 
 
@@ -36,7 +41,8 @@ class Panels(NamedTuple):
             kernel = integer_panel.kernel_for(FORMATS[self.kind], dots.AVAILABLE[0])
         else:
             kernel = float_panel.kernel_for(self.kind)
-        addresses = self.data.ctypes.data + np.arange(len(self.data)) * self.data.shape[1]
+        offsets = np.arange(len(self.data), dtype=np.int64) * self.data.shape[1]
+        addresses = self.data.ctypes.data + offsets
         return np.stack([addresses, np.full_like(addresses, kernel.address)], axis=1)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
@@ -62,28 +68,57 @@ def _is_exact_in_bfloat16(tensor: Stored) -> bool:
     )
 
 
-def _slabs(tensor: Stored) -> Iterator[tuple[int, int]]:
+def _slabs(tensor: Stored, weights: int = _SLAB_WEIGHTS) -> Iterator[tuple[int, int]]:
+    """The first and the end of each run of rows, in whole panels of about so many weights."""
     rows, inputs = tensor.shape
-    step = max(_SLAB_WEIGHTS // (inputs * PANEL), 1) * PANEL
+    step = max(weights // (inputs * PANEL), 1) * PANEL
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def pack(tensors: Sequence[Stored], kinds: Sequence[str]) -> list[Panels]:
     """Pack each tensor as its kind.
 
-    All lie in one array, for which numpy asks the system for huge pages.
+    All lie in one array, for which numpy asks the system for huge pages. Beside that, memory holds
+    one slab for each thread.
     """
     shapes = [_packed_shape(each, kind) for each, kind in zip(tensors, kinds, strict=True)]
-    arena = np.empty(sum(count * size for count, size in shapes) + _LINE_BYTES, np.uint8)
-    packed, start = [], -arena.ctypes.data % _LINE_BYTES
-    for tensor, kind, (count, size) in zip(tensors, kinds, shapes, strict=True):
-        packed.append(
-            Panels(kind, tensor.shape[1], arena[start:][: count * size].reshape(-1, size))
-        )
-        start += count * size
-    with concurrent.futures.ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        list(threads.map(_fill, tensors, packed))
+    room = [-(-count * size // _LINE_BYTES) * _LINE_BYTES for count, size in shapes]
+    arena = np.empty(sum(room) + _LINE_BYTES, np.uint8)
+    starts = itertools.accumulate(room, initial=-arena.ctypes.data % _LINE_BYTES)
+    packed = [
+        Panels(kind, tensor.shape[1], arena[start : start + count * size].reshape(count, size))
+        for tensor, kind, (count, size), start in zip(tensors, kinds, shapes, starts, strict=False)
+    ]
+    _on_all_threads(
+        functools.partial(_fill, tensor, panels, *slab)
+        for tensor, panels in zip(tensors, packed, strict=True)
+        for slab in _slabs(tensor, _COPIED_WEIGHTS if _is_copied(tensor, panels) else _SLAB_WEIGHTS)
+    )
     return packed
+
+
+def _on_all_threads(jobs: Iterator[Callable[[], None]]) -> None:
+    """Run the jobs, taking each only once a thread is free. After a failure no more start."""
+    lock, has_ended = threading.Lock(), threading.Event()
+
+    def work() -> None:
+        try:
+            while not has_ended.is_set():
+                with lock:
+                    job = next(jobs, None)
+                if job is None:
+                    return
+                job()
+        finally:
+            has_ended.set()
+
+    # The caller works too, and so hears Ctrl-C.
+    count = torch.get_num_threads()
+    with concurrent.futures.ThreadPoolExecutor(count) as threads:
+        others = [threads.submit(work) for _ in range(count - 1)]
+        work()
+    for each in others:
+        each.result()
 
 
 def _packed_shape(tensor: Stored, kind: str) -> tuple[int, int]:
@@ -93,19 +128,21 @@ def _packed_shape(tensor: Stored, kind: str) -> tuple[int, int]:
     return -(-rows // PANEL), inputs * PANEL * FLOAT_TYPES[kind].itemsize
 
 
-def _fill(tensor: Stored, panels: Panels) -> None:
-    for start, stop in _slabs(tensor):
-        rows = tensor.read(start, stop)
-        if missing := -len(rows) % PANEL:
-            rows = np.pad(rows, ((0, missing), (0, 0)))
-        out = panels.data[start // PANEL :][: len(rows) // PANEL]
-        if not panels.is_integer:
-            is_narrowed = panels.kind != tensor.kind
-            float_panel.pack(
-                rows.view(np.uint16)[:, 1::2] if is_narrowed else rows, panels.kind, out
-            )
-        elif panels.kind == tensor.kind:
-            copy_blocks(rows, tensor.kind, formats.fields_in(out, FORMATS[panels.kind]))
-        else:
-            fields = formats.fields_in(out, FORMATS[panels.kind])
-            quantise(widened(rows, tensor.kind), panels.kind, fields)
+def _is_copied(tensor: Stored, panels: Panels) -> bool:
+    """Whether the panels take the tensor's own integers."""
+    return panels.is_integer and panels.kind == tensor.kind
+
+
+def _fill(tensor: Stored, panels: Panels, start: int, stop: int) -> None:
+    rows = tensor.read(start, stop)
+    if missing := -len(rows) % PANEL:
+        rows = np.pad(rows, ((0, missing), (0, 0)))
+    out = panels.data[start // PANEL :][: len(rows) // PANEL]
+    if _is_copied(tensor, panels):
+        copy_blocks(rows, tensor.kind, formats.fields_in(out, FORMATS[panels.kind]))
+    elif panels.is_integer:
+        fields = formats.fields_in(out, FORMATS[panels.kind])
+        quantise(widened(rows, tensor.kind), panels.kind, fields)
+    else:
+        is_narrowed = panels.kind != tensor.kind
+        float_panel.pack(rows.view(np.uint16)[:, 1::2] if is_narrowed else rows, panels.kind, out)

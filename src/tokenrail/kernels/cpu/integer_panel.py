@@ -38,7 +38,9 @@ class _Emitter:
         # A record has no room for the starts of Q3_K, whose codes so move up to be like Q6_K's.
         self._lift = 3 if form.offset == 4 else 0
         # The bits and the offset of the unpacked codes.
-        self._bits = form.offset.bit_length() if form.table else form.bits + self._lift
+        self._bits = form.bits + self._lift + (4 if form.shares_multipliers else 0)
+        if form.table:
+            self._bits = form.offset.bit_length()
         self._offset = 0 if self._bits == 8 and dot.is_signed else form.offset << self._lift
 
     def _at(self, address: Any, count: Any, size: int) -> Any:
@@ -97,35 +99,47 @@ class _Emitter:
         halves = self._load(field, ir.VectorType(ir.IntType(16), lanes))
         return simd.emit_widen_float16(builder, halves, processor.HAS_FLOAT16 or self._dot.is_arm)
 
-    def _factors(self, chunk: Any, block: Any, column: Any, index: int) -> list[Any]:
-        """Each group's scale, or at index 1 its minimum."""
-        builder, form, lanes = self._builder, self._form, self._dot.lanes
-        header = self._header(chunk, index, column)
-        if self._lift:
-            header = builder.fmul(header, self._floats([0.5**self._lift] * lanes))
-        if not form.is_nested:
-            return [header]
-        factors = []
-        for group in range(form.groups):
-            place = group if form.shares_multipliers else group + index
-            field = self._at(self._at(block, place, PANEL), column, 1)
-            multipliers = builder.sext(self._load(field, ir.VectorType(_BYTE, lanes)), self._ints)
-            if form.shares_multipliers:
-                multipliers = builder.and_(self._shifted(multipliers, -4 * index), self._each(15))
-            factors.append(builder.fmul(header, builder.sitofp(multipliers, self._floats)))
-        return factors
+    def _multipliers(self, block: Any, place: int, column: Any) -> Any:
+        field = self._at(self._at(block, place, PANEL), column, 1)
+        multipliers = self._load(field, ir.VectorType(_BYTE, self._dot.lanes))
+        return self._builder.sext(multipliers, self._ints)
+
+    def _times(self, factor: Any, multipliers: Any) -> Any:
+        return self._builder.fmul(factor, self._builder.sitofp(multipliers, self._floats))
 
     def _weights(self, chunk: Any, block: Any, column: Any) -> _Weights:
-        minimums = self._factors(chunk, block, column, 1) if self._form.has_minimum else []
-        if len(minimums) == 2:
-            # The first meets the total of all inputs, so the second half needs only the difference.
-            minimums[1] = self._builder.fsub(minimums[1], minimums[0])
-        scales = self._factors(chunk, block, column, 0)
-        return _Weights(self._codes(block, column), scales, minimums)
+        builder, form = self._builder, self._form
+        codes, scale = self._codes(block, column), self._header(chunk, 0, column)
+        minimums = [self._header(chunk, 1, column)] if form.has_minimum else []
+        if not form.is_nested:
+            return _Weights(codes, [scale], minimums)
+        places = range(form.multiplier_bytes // PANEL)
+        multipliers = [self._multipliers(block, place, column) for place in places]
+        if form.shares_multipliers:
+            return self._folded(_Weights(codes, [scale], minimums), multipliers)
+        if self._lift:
+            scale = builder.fmul(scale, self._floats([0.5**self._lift] * self._dot.lanes))
+        scales = [self._times(scale, each) for each in multipliers[: form.groups]]
+        return _Weights(codes, scales, [self._times(each, multipliers[-1]) for each in minimums])
 
-    def _sums(self, codes: list[Any], records: list[Any], group: int) -> list[Any]:
+    def _folded(self, plain: _Weights, multipliers: list[Any]) -> _Weights:
+        """Multiply Q2_K's codes by their scales' multipliers, so that a row needs one sum."""
+        builder, shorts = self._builder, ir.VectorType(ir.IntType(16), 2 * self._dot.lanes)
+        codes = []
+        for step, each in enumerate(plain.codes):
+            low = builder.and_(multipliers[2 * step // STEPS], self._each(15))
+            # A product is at most 45, so none runs over into the next byte.
+            factors = (each, builder.or_(low, self._shifted(low, 16)))
+            product = builder.mul(*(builder.bitcast(factor, shorts) for factor in factors))
+            codes.append(builder.bitcast(product, self._ints))
+        first, second = (builder.and_(self._shifted(m, -4), self._each(15)) for m in multipliers)
+        # The first meets the total of all inputs, so the second half needs only the difference.
+        parts = (first, builder.sub(second, first))
+        return _Weights(codes, plain.scales, [self._times(*plain.minimums, part) for part in parts])
+
+    def _sums(self, codes: list[Any], records: list[Any], group: int, groups: int) -> list[Any]:
         """Each row's integer products with one group of a block, added to the bits of `BASE`."""
-        builder, dot, size = self._builder, self._dot, STEPS // self._form.groups
+        builder, dot, size = self._builder, self._dot, STEPS // groups
         steps = range(group * size, (group + 1) * size)
         start = activations.STARTS[self._offset][group] if self._offset else activations.BASE
         starts = [self._word(record, start) for record in records]
@@ -142,8 +156,8 @@ class _Emitter:
 
     def _add_rows(self, weights: _Weights, records: list[Any], targets: list[Any]) -> list[Any]:
         """The sums at each row's target, with this block's share added."""
-        builder, totals = self._builder, []
-        groups = [self._sums(weights.codes, records, group) for group in range(self._form.groups)]
+        builder, count, totals = self._builder, len(weights.scales), []
+        groups = [self._sums(weights.codes, records, group, count) for group in range(count)]
         for record, target, *sums in zip(records, targets, *groups, strict=True):
             total, base = self._load(target, self._floats), self._float(record, activations.BASE)
             for each, scale in zip(sums, weights.scales, strict=True):

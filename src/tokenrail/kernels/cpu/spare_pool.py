@@ -1,4 +1,4 @@
-"""A stand-in for `GOMP_parallel` on numba's own threads, for a torch that has another runtime."""
+"""A stand-in for `GOMP_parallel` on numba's own threads, for a torch without OpenMP."""
 
 from typing import Any
 

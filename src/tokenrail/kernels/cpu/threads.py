@@ -15,13 +15,27 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tokenrail.kernels import openmp
+from tokenrail.kernels.cpu.kmp_pool import Launcher
 from tokenrail.kernels.cpu.simd import helper
 
 # The address of `GOMP_parallel` or its stand-in, and how many threads to give it.
 Pool = tuple[int, int]
 
 
-_LAUNCHER = ctypes.cast(openmp.symbol("GOMP_parallel"), ctypes.c_void_p).value or 0
+_launchers: dict[ctypes.CDLL, Launcher] = {}
+
+
+def launcher_in(runtime: ctypes.CDLL | None) -> int:
+    """The address of a function that runs a job on that runtime's threads, or 0 if it has none."""
+    if runtime and hasattr(runtime, "GOMP_parallel"):
+        return ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
+    if runtime and hasattr(runtime, "__kmpc_fork_call"):
+        # Its code is freed with it.
+        return _launchers.setdefault(runtime, Launcher(runtime)).address
+    return 0
+
+
+_LAUNCHER = launcher_in(openmp.RUNTIME)
 
 
 def current_pool() -> Pool:
