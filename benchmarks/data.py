@@ -13,6 +13,7 @@ from typing import Any
 import tokenrail
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+EXTRACTION = Path(__file__).resolve().parents[1] / "tests" / "data" / "extraction.jsonl"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(tempfile.gettempdir(), "tokenrail-benchmarks")
 _SPLIT_PATTERN = (

@@ -149,12 +149,23 @@ def over_http(address: str, clients: int, arguments: argparse.Namespace) -> Run:
 
 
 @contextlib.contextmanager
-def run_llama_cpp(batch: int, arguments: argparse.Namespace, *flags: str) -> Iterator[Run]:
+def run_llama_server(
+    batch: int, arguments: argparse.Namespace, program: str, flags: str
+) -> Iterator[Run]:
+    """Run the server of llama.cpp, or of its fork ik_llama.cpp."""
     context = batch * (512 + arguments.document_tokens * 5 // 4)
     sizes = ["-np", str(batch), "-c", str(context), "-t", str(torch.get_num_threads())]
-    command = [arguments.llama_server, "-m", arguments.gguf, *sizes, *flags]
-    with local_server([*command, *arguments.llama_flags.split()]) as address:
+    with local_server([program, "-m", arguments.gguf, *sizes, *flags.split()]) as address:
         yield over_http(address, batch, arguments)
+
+
+def run_llama_cpp(batch: int, arguments: argparse.Namespace, flags: str = "") -> Any:
+    flags = f"{flags} {arguments.llama_flags}"
+    return run_llama_server(batch, arguments, arguments.llama_server, flags)
+
+
+def run_ik_llama_cpp(batch: int, arguments: argparse.Namespace, flags: str = "") -> Any:
+    return run_llama_server(batch, arguments, arguments.ik_server, f"{flags} {arguments.ik_flags}")
 
 
 @contextlib.contextmanager
@@ -215,10 +226,13 @@ ENGINES: dict[str, Any] = {
 COMPARED = list(ENGINES)
 ENGINES |= {
     "llama.cpp": run_llama_cpp,
-    "llama.cpp, n-gram": lambda *given: run_llama_cpp(*given, *_LLAMA_LOOKUP.split()),
+    "llama.cpp, n-gram": functools.partial(run_llama_cpp, flags=_LLAMA_LOOKUP),
+    "ik_llama.cpp": run_ik_llama_cpp,
+    "ik_llama.cpp, repacked": functools.partial(run_ik_llama_cpp, flags="--run-time-repack"),
     "OpenVINO GenAI": run_openvino,
 }
 COMPARED_ON_GGUF = ["tokenrail", "llama.cpp", "llama.cpp, n-gram", "OpenVINO GenAI"]
+COMPARED_WITH_IK = ["ik_llama.cpp", "ik_llama.cpp, repacked"]
 ENGINES |= {
     mode: functools.partial(run_tokenrail, whitespace=mode)
     for mode in ("spaced", "compact", "indented", "flexible")

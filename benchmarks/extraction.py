@@ -16,7 +16,7 @@ import jsonschema
 import tokenizers
 
 from benchmarks import engines
-from benchmarks.data import SHARED, SMOL, public_text, read_cases
+from benchmarks.data import EXTRACTION, SMOL, public_text, read_cases
 from benchmarks.report import plot_bars, print_machine, print_table
 from benchmarks.versions import in_own_process
 
@@ -75,9 +75,8 @@ def measure(name: str, batch: int, arguments: argparse.Namespace) -> Measurement
         for key, expected in each["expected"].items()
     ]
     valid = sum(record is not None for record in records)
-    who = (
-        resource.RUSAGE_CHILDREN if name.startswith(("llama.cpp", "http")) else resource.RUSAGE_SELF
-    )
+    is_server = "llama.cpp" in name or name == "http"
+    who = resource.RUSAGE_CHILDREN if is_server else resource.RUSAGE_SELF
     peak = resource.getrusage(who).ru_maxrss / 1024
     return Measurement(valid, valid / seconds, sum(right) / len(right), peak)
 
@@ -91,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--config", type=Path, help="a config file, for tokenrail")
-    parser.add_argument("--data", type=Path, default=SHARED / "data" / "extraction.jsonl")
+    parser.add_argument("--data", type=Path, default=EXTRACTION)
     parser.add_argument("--requests", type=int, default=16, help="for each place in the batch")
     parser.add_argument("--repeat", type=int, default=1, help="run the requests this many times")
     parser.add_argument("--max-tokens", type=int, default=160)
@@ -101,6 +100,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="take the best of this many, in turn")
     parser.add_argument("--llama-server", help="llama.cpp's server program")
     parser.add_argument("--llama-flags", default="", help="more flags for it")
+    parser.add_argument("--ik-server", help="ik_llama.cpp's server program")
+    parser.add_argument("--ik-flags", default="", help="more flags for it")
     parser.add_argument("--openvino-properties", default="{}", help="as JSON")
     parser.add_argument("--gguf", help="run this file, beside llama.cpp and OpenVINO GenAI")
     parser.add_argument("--document-tokens", type=int, default=0, help="put before each request")
@@ -108,9 +109,14 @@ def main() -> None:
     arguments = parser.parse_args()
     print_machine("transformers", "xgrammar")
     usual = engines.COMPARED_ON_GGUF if arguments.gguf else engines.COMPARED
-    names = arguments.engines or list(usual)
+    names = arguments.engines or [
+        *usual,
+        *(engines.COMPARED_WITH_IK if arguments.ik_server else []),
+    ]
     if not arguments.llama_server and any(name.startswith("llama.cpp") for name in names):
         parser.error("Give --llama-server, or --engines without llama.cpp.")
+    if not arguments.ik_server and any(name.startswith("ik_") for name in names):
+        parser.error("Give --ik-server, or --engines without ik_llama.cpp.")
     names += [f"tokenrail@{arguments.against}"] if arguments.against else []
     runs: dict[tuple[str, int], list[Measurement]] = collections.defaultdict(list)
     for _, batch, name in itertools.product(range(arguments.rounds), arguments.batch, names):

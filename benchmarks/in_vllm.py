@@ -15,7 +15,7 @@ from typing import Any
 import jsonschema
 import transformers
 
-from benchmarks.data import SHARED, SMOL, llama3_folder, read_cases
+from benchmarks.data import EXTRACTION, SHARED, SMOL, llama3_folder, read_cases
 from benchmarks.extraction import is_same, record_of
 from benchmarks.report import print_machine, print_table
 
@@ -60,7 +60,7 @@ def records(llm: Any, requests: list[Any], budget: int) -> list[str]:
 
 
 def extraction_row(name: str) -> list[object]:
-    requests, row = read_cases(SHARED / "data" / "extraction.jsonl"), [name]
+    requests, row = read_cases(EXTRACTION), [name]
     with running(SMOL, **BACKENDS[name]) as llm:
         for budget in (48, 160, 160):
             began = time.perf_counter()
@@ -149,7 +149,7 @@ def masks_row(name: str, budget: int) -> list[object]:
     from vllm.v1.request import Request
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama3_folder())
-    manager, cases = _manager(name, tokenizer), read_cases(SHARED / "data" / "extraction.jsonl")
+    manager, cases = _manager(name, tokenizer), read_cases(EXTRACTION)
 
     def start(index: int) -> tuple[Any, list[int]]:
         case = cases[index % len(cases)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenrail
-from benchmarks.data import SHARED, read_cases
+from benchmarks.data import EXTRACTION, read_cases
 from benchmarks.report import plot_bars, print_machine, print_table
 
 SYSTEM_TOKENS = 500
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     print_machine()
-    requests = read_cases(SHARED / "data" / "extraction.jsonl")
+    requests = read_cases(EXTRACTION)
     conversations, schemas = (
         [request[key] for request in requests] for key in ("messages", "schema")
     )

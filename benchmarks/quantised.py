@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import re
+import resource
 import statistics
 import subprocess
 import sys
@@ -20,7 +21,7 @@ import torch
 import tokenrail
 from benchmarks.data import SMOL, public_text
 from benchmarks.report import print_machine, print_table
-from tokenrail.checkpoint.gguf_file import GgufFile
+from benchmarks.versions import in_own_process
 
 _READ, _WRITTEN, _ROUNDS = 512, 128, 3
 PERPLEXITY_HEADER = ["File", "tokenrail", "llama.cpp", "Difference", "Exact"]
@@ -65,27 +66,38 @@ def own_rates(llm: Any) -> list[float]:
     return [_READ / seconds(prompt, 1), _WRITTEN / seconds([100], _WRITTEN)]
 
 
-def peer_rates(tools: Path, path: Path) -> list[float]:
-    sizes = ["-p", _READ, "-n", _WRITTEN, "-r", 1, "-t", torch.get_num_threads()]
+def peer_rates(tools: Path, path: Path, *settings: str) -> np.ndarray:
+    """The best rates of `llama-bench` over the settings, which may list several values."""
+    sizes = ["-p", _READ, "-n", _WRITTEN, "-r", 1, "-t", torch.get_num_threads(), *settings]
     report = run(tools / "llama-bench", "-m", path, *sizes, "-o", "json").partition("\0")[0]
-    return [each["avg_ts"] for each in json.loads(report)]
+    return np.reshape([each["avg_ts"] for each in json.loads(report)], (-1, 2)).max(axis=0)
+
+
+def _own_round(path: Path) -> list[float]:
+    """The two rates, and the process's peak memory in bytes."""
+    rates = own_rates(tokenrail.LLM(path, backend="cpu", speculative=False))
+    return [*rates, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
 
 
 def speed_row(path: Path, arguments: argparse.Namespace) -> list[str]:
-    llm, tensors = tokenrail.LLM(path, backend="cpu", speculative=False), GgufFile(path).tensors
-    rounds = [
-        [*own_rates(llm), *peer_rates(arguments.tools, path), arithmetic_rate(), memory_rate()]
-        for _ in range(arguments.rounds)
-    ]
-    read, written, peer_read, peer_written, products, bandwidth = np.max(rounds, axis=0)
-    weights = sum(math.prod(each.shape) for name, each in tensors.items() if "blk." in name)
-    size = sum(each.size for each in tensors.values())
+    def one_round() -> list[float]:
+        found = [*in_own_process(None, _own_round, path)]
+        found += [*peer_rates(arguments.tools, path, "-fa", "0,1")]
+        if ik := arguments.ik_tools:
+            found += [*np.max([peer_rates(ik, path, "-rtr", each) for each in "01"], axis=0)]
+        return found
+
+    read, written, peak, *peers = np.max([one_round() for _ in range(arguments.rounds)], axis=0)
     return [
         path.stem,
-        f"{read:,.0f} / {peer_read:,.0f} = **{read / peer_read:.1f}x**",
-        f"{read * weights / products:.0%} of {products / 1e9:.0f} G/s",
-        f"{written:.1f} / {peer_written:.1f} = **{written / peer_written:.2f}x**",
-        f"{written * size / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s",
+        " / ".join(
+            [f"{read:,.0f}", *(f"{each:,.0f} (**{read / each:.2f}x**)" for each in peers[::2])]
+        ),
+        " / ".join(
+            [f"{written:.1f}", *(f"{each:.1f} (**{written / each:.2f}x**)" for each in peers[1::2])]
+        ),
+        f"{path.stat().st_size / 1e6:,.0f}",
+        f"{peak / 1e6:,.0f}",
     ]
 
 
@@ -129,6 +141,7 @@ def main() -> None:
     parser.add_argument("part", choices=["speed", "perplexity", "start"])
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--tools", type=Path, help="the folder of llama.cpp's programs")
+    parser.add_argument("--ik-tools", type=Path, help="the folder of ik_llama.cpp's programs")
     parser.add_argument("--rounds", type=int, default=_ROUNDS, help="the best of so many counts")
     parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, for the perplexity")
     arguments = parser.parse_args()
@@ -139,9 +152,13 @@ def main() -> None:
     if not arguments.tools:
         parser.error("Give --tools.")
     if arguments.part == "speed":
-        header = ["File", "Reading, tokenrail / llama.cpp", "Share of the arithmetic"]
-        header += ["Writing, tokenrail / llama.cpp", "Share of the memory's rate"]
+        engines = "tokenrail / llama.cpp" + (" / ik_llama.cpp" if arguments.ik_tools else "")
+        header = ["File", f"Reading: {engines}", f"Writing: {engines}", "File MB", "Peak MB"]
         print_table(header, (speed_row(path, arguments) for path in arguments.files))
+        # Only now, as a child's peak memory starts from its parent's.
+        print(
+            f"Limits: {arithmetic_rate() / 1e9:.0f} G products and {memory_rate() / 1e9:.0f} GB a second"
+        )
     else:
         print_table(
             PERPLEXITY_HEADER, (perplexity_row(path, arguments) for path in arguments.files)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.data import SHARED, read_cases
+from benchmarks.data import EXTRACTION, SHARED, read_cases
 from benchmarks.masks import Compile, Outcome, run_case, run_library
 from benchmarks.report import print_machine, print_table
 
@@ -26,7 +26,7 @@ def run_again(case: dict[str, Any], compile_case: Compile, *more: Any) -> Outcom
 
 def extraction_cases() -> list[dict[str, Any]]:
     texts = collections.defaultdict(list)
-    for case in read_cases(SHARED / "data" / "extraction.jsonl"):
+    for case in read_cases(EXTRACTION):
         texts[json.dumps(case["schema"])].append(json.dumps(case["expected"]))
     common = {"kind": "json", "reject": [], "expect": "exact"}
     return [

@@ -9,7 +9,7 @@ import tokenizers
 import transformers
 
 import tokenrail
-from benchmarks.data import SHARED, llama3_folder, read_cases
+from benchmarks.data import EXTRACTION, llama3_folder, read_cases
 from benchmarks.report import print_machine, print_table
 
 
@@ -23,9 +23,7 @@ def main() -> None:
     folder = llama3_folder()
     plugin = tokenrail.load_tokenizer(folder, custom_tokenizer="glm_moe_dsa")
     bare = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    short = [
-        each["messages"][0]["content"] for each in read_cases(SHARED / "data" / "extraction.jsonl")
-    ]
+    short = [each["messages"][0]["content"] for each in read_cases(EXTRACTION)]
     rows = []
     for name, texts in (
         ("Encode 64 short texts", short),

@@ -2,16 +2,15 @@
 
 import json
 import unittest.mock
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 import tokenrail
-from benchmarks.data import llama3_8b_config, llama3_folder, read_cases
+from benchmarks.data import EXTRACTION, llama3_8b_config, llama3_folder, read_cases
 
-_WORKLOAD = read_cases(Path(__file__).parents[2] / "tests" / "data" / "extraction.jsonl")
+_WORKLOAD = read_cases(EXTRACTION)
 _START, _END = "<|special_0|>", "<|special_1|>"
 _TEMPLATE = (
     f"{{% for m in messages %}}{_START}{{{{ m.role }}}}\n{{{{ m.content }}}}{_END}\n{{% endfor %}}"

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import tokenrail
-from benchmarks.data import CACHE, SHARED, SMOL, llama3_folder, read_cases
+from benchmarks.data import CACHE, EXTRACTION, SHARED, SMOL, llama3_folder, read_cases
 from benchmarks.gpu.inputs import llama3_tokenizer
 from benchmarks.report import print_machine, print_table
 from benchmarks.simulated.device import Device, Script, simulated
@@ -37,7 +37,7 @@ class Measurement(NamedTuple):
 
 def extraction_cases() -> list[Case]:
     """The workload's requests, each with a real model's `answer`."""
-    cases = read_cases(SHARED / "data" / "extraction.jsonl")
+    cases = read_cases(EXTRACTION)
     if not (path := CACHE / "extraction-answers.json").exists():
         results = tokenrail.LLM(SMOL).chat(
             [case["messages"] for case in cases],
