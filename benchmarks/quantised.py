@@ -156,9 +156,8 @@ def main() -> None:
         header = ["File", f"Reading: {engines}", f"Writing: {engines}", "File MB", "Peak MB"]
         print_table(header, (speed_row(path, arguments) for path in arguments.files))
         # Only now, as a child's peak memory starts from its parent's.
-        print(
-            f"Limits: {arithmetic_rate() / 1e9:.0f} G products and {memory_rate() / 1e9:.0f} GB a second"
-        )
+        products, bandwidth = arithmetic_rate() / 1e9, memory_rate() / 1e9
+        print(f"The machine's limits: {products:.0f} G products and {bandwidth:.0f} GB a second")
     else:
         print_table(
             PERPLEXITY_HEADER, (perplexity_row(path, arguments) for path in arguments.files)
