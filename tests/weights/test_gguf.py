@@ -89,6 +89,50 @@ def test_a_wrong_type_or_offset_is_refused(at, value, whole, tmp_path):
         LLM(path, backend="cpu")
 
 
+def test_qwen3_5_with_joined_matrices_and_a_block_that_guesses(tmp_path):
+    def as_newer_converters_write(out, tensors):
+        for joined, parts in [
+            ("attn_qkv_gate", ("attn_qkv", "attn_gate")),
+            ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
+        ]:
+            rows = [tensors.pop(f"blk.0.{part}.weight")[0] for part in parts]
+            tensors[f"blk.0.{joined}.weight"] = np.concatenate(rows), "F32"
+        out.add_block_count(3)
+        out.add_nextn_predict_layers(1)
+        tensors["blk.2.nextn.enorm.weight"] = np.ones(64, np.float32), "F32"
+
+    model = small("qwen3_5_text")
+    newer = write_gguf(model, tmp_path / "a.gguf", change=as_newer_converters_write)
+    assert answer(newer) == answer(write_gguf(model, tmp_path / "b.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change", "cause"),
+    [
+        ("mixtral", lambda out, _: out.add_expert_used_count(5), "uses 5 of its 4 experts"),
+        ("mixtral", lambda out, _: out.add_expert_count(3), r"ffn_gate_inp.weight has the shape"),
+        (
+            "gpt_oss",
+            lambda _, found: found.pop("blk.1.attn_sinks.weight"),
+            "no tensor blk.1.attn_s",
+        ),
+        ("lfm2", lambda out, _: out.add_head_count_kv([0]), "no number for layer 1"),
+        (
+            "qwen3_5_text",
+            lambda out, _: out.add_ssm_group_count(4),
+            "attn_qkv.weight has the shape",
+        ),
+    ],
+)
+@pytest.mark.parametrize("backend", ["cpu", "pytorch"])
+def test_settings_that_do_not_fit_the_layers_are_refused(
+    model_type, change, cause, backend, tmp_path
+):
+    path = write_gguf(small(model_type), tmp_path / "a.gguf", change=change)
+    with pytest.raises(ConfigError, match=cause):
+        LLM(path, backend=backend)
+
+
 def test_an_adapter_is_named_as_one(tmp_path):
     path = write_gguf(small(), tmp_path / "a.gguf", change=lambda out, _: out.add_type("adapter"))
     with pytest.raises(ConfigError, match="is a LoRA adapter.*llama-export-lora"):
@@ -149,7 +193,9 @@ def test_a_missing_file_and_a_dtype_are_refused(whole):
         LLM(whole, backend="cpu", dtype="bfloat16")
 
 
-def test_a_damaged_header_loads_or_is_refused(whole, tmp_path):
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_moe_text"])
+def test_a_damaged_header_loads_or_is_refused(model_type, tmp_path):
+    whole = Path(write_gguf(small(model_type), tmp_path / "whole.gguf", "Q8_0"))
     reader, chance, outcomes = gguf.GGUFReader(whole), random.Random(0), set()
     settings_end = reader.fields["tokenizer.ggml.tokens"].offset + 60
     places = [*range(settings_end), *range(reader.tensors[0].field.offset, reader.data_offset)]
