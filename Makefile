@@ -32,6 +32,24 @@ $(ARM)/.ready: tests/arm/make_root.sh | $(VENV)/.dev
 	tests/arm/make_root.sh $(ARM) $(BIN)/python
 	touch $@
 
+# The newest Python for which every dependency has a wheel. It needs micromamba. torch is
+# conda-forge's, as PyPI's brings gigabytes of CUDA. Choose other tests with NEWEST_TESTS.
+NEWEST_PYTHON ?= 3.14
+NEWEST_TESTS ?= tests/test_platforms.py tests/test_types.py tests/runner/test_fused.py
+NEWEST := $(VENV)/python$(NEWEST_PYTHON)
+
+test-newest-python: $(NEWEST)/.ready
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest $(NEWEST_TESTS)
+
+$(NEWEST)/.ready: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) --channel conda-forge \
+		python=$(NEWEST_PYTHON) 'pytorch=*=cpu*' pip
+	$(NEWEST)/bin/python -m pip install --quiet uv
+	printf 'torch\ntriton\n' > $(NEWEST)/excluded.txt
+	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST)/bin/python \
+		--excludes $(NEWEST)/excluded.txt --editable '.[dev]'
+	touch $@
+
 # vLLM's build for CPUs runs a model. The newest wheels of vLLM and SGLang lend their classes.
 ENGINES := $(VENV)/engines
 IN_ENGINES := $(ENGINES)/bin/python -m pytest -p no:cacheprovider

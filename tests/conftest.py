@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 import tokenrail
 from tests.frames import with_room_for_calls
 from tests.support import ROOT, SMOL, save_checkpoint, tiny_model, with_python_path
+from tests.windows import lock_open_files
 from tokenrail.cli import main
 
 settings.register_profile(
@@ -36,6 +37,15 @@ with_room_for_calls(pytest.CallInfo.from_call.__func__)
 def pytest_collection_finish():
     """Hide what the imports have made from the garbage collector, as it stays to the end."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def open_files_are_locked(request):
+    """Hold the parts that replace and remove files to Windows' rule."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name in ("batch", "review", "tuning"):
+            lock_open_files(patch)
+        yield
 
 
 @pytest.fixture(scope="session")
