@@ -35,7 +35,9 @@ $(ARM)/.ready: tests/arm/make_root.sh | $(VENV)/.dev
 # The newest Python for which every dependency has a wheel. It needs micromamba. torch is
 # conda-forge's, as PyPI's brings gigabytes of CUDA. Choose other tests with NEWEST_TESTS.
 NEWEST_PYTHON ?= 3.14
-NEWEST_TESTS ?= tests/test_platforms.py tests/test_types.py tests/runner/test_fused.py
+NEWEST_TESTS ?= tests/test_platforms.py tests/test_types.py tests/runner/test_fused.py \
+	tests/grammar/test_pydantic_types.py tests/grammar/test_regex.py tests/tasks/test_driver.py \
+	tests/api/test_async_llm.py tests/api/test_outputs.py
 NEWEST := $(VENV)/python$(NEWEST_PYTHON)
 
 test-newest-python: $(NEWEST)/.ready

@@ -89,7 +89,7 @@ class WordChoice(Lexeme):
     def _branches(self) -> Iterator[tuple[bytes, int, int]]:
         """Yield for each next byte the words' prefix through it, their bits and first index."""
         words, depth = self.table.words, self.depth
-        bits, start = self.bits & ~(self.label != UNFINISHED), self.start
+        bits, start = self.bits & ~int(self.label != UNFINISHED), self.start
         while bits:
             skipped = (bits & -bits).bit_length() - 1
             bits, start = bits >> skipped, start + skipped

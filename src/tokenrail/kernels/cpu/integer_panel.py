@@ -135,7 +135,8 @@ class _Emitter:
         first, second = (builder.and_(self._shifted(m, -4), self._each(15)) for m in multipliers)
         # The first meets the total of all inputs, so the second half needs only the difference.
         parts = (first, builder.sub(second, first))
-        return _Weights(codes, plain.scales, [self._times(*plain.minimums, part) for part in parts])
+        minimums = [self._times(plain.minimums[0], part) for part in parts]
+        return _Weights(codes, plain.scales, minimums)
 
     def _sums(self, codes: list[Any], records: list[Any], group: int, groups: int) -> list[Any]:
         """Each row's integer products with one group of a block, added to the bits of `BASE`."""
