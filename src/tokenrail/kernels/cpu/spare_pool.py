@@ -3,6 +3,7 @@
 from typing import Any
 
 import numba
+import torch
 from llvmlite import ir
 from numba import types
 
@@ -45,6 +46,13 @@ def _launch(worker: int, job: int, threads: int, flags: int) -> None:
         _swap_busy(0)
 
 
-# Code from the cache does not start numba's threads by itself. This does.
-numba.get_num_threads()
+def _start_threads() -> None:
+    """Start numba's threads, which code from the cache does not do by itself."""
+    before = torch.get_num_threads()
+    numba.get_num_threads()
+    # numba gives OpenMP its own count of threads, and torch may share that setting.
+    torch.set_num_threads(before)
+
+
+_start_threads()
 LAUNCHER = c_function(_launch, "pool")
