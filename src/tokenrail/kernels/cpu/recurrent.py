@@ -103,45 +103,60 @@ def _prepare(step: Record, this: Record, head: int, row: int, out: Pointer) -> N
     size, keys = step.key_size, step.key_heads * step.key_size
     sharing = step.value_heads // step.key_heads
     key_head = head % step.key_heads if step.cycles_keys else head // sharing
-    source = advance(floats_of(this, SPARE), row * (2 * keys + step.value_heads * step.value_size))
+    channels = 2 * keys + step.value_heads * step.value_size
+    source = advance(floats_of(this, SPARE), row * channels)
+    gates = advance(floats_of(this, PROJECTED), row * step.width)
+    # Rows lie too far apart for the processor to foresee the next.
+    for at in range(key_head * size, (key_head + 1) * size, LANES):
+        simd.prefetch_float(source, 2 * channels + at)
+        simd.prefetch_float(source, 2 * channels + keys + at)
+    for at in range(head * step.value_size, (head + 1) * step.value_size, LANES):
+        simd.prefetch_float(source, 2 * channels + 2 * keys + at)
+        simd.prefetch_float(gates, step.gate_column + at)
     _scale_to_length(advance(source, key_head * size), size, 1 / math.sqrt(size), out)
     _scale_to_length(advance(source, keys + key_head * size), size, 1.0, advance(out, size))
     for at in range(0, step.value_size, LANES):
         simd.store(out, 2 * size + at, simd.load(source, 2 * keys + head * step.value_size + at))
-    gates = advance(floats_of(this, PROJECTED), row * step.width + head)
-    alpha = gates[step.alpha_column] + pointer(step.decay_bias, np.float32)[head]
+    alpha = gates[step.alpha_column + head] + pointer(step.decay_bias, np.float32)[head]
     softplus = max(alpha, 0.0) + math.log1p(math.exp(-abs(alpha)))
     decay = math.exp(softplus * pointer(step.decay_rates, np.float32)[head])
     out[2 * size + step.value_size] = 0.0 if decay < _LEAST_DECAY else decay
-    out[2 * size + step.value_size + 1] = 1 / (1 + math.exp(-gates[step.beta_column]))
+    out[2 * size + step.value_size + 1] = 1 / (1 + math.exp(-gates[step.beta_column + head]))
 
 
 @helper
 def _recall(strip: Pointer, key: Pointer, size: int) -> Vector:
-    """Multiply a key by a strip of the state. Four sums run at once, so that none waits."""
-    a = b = c = d = splat(0.0)
-    for at in range(0, size, 4):
-        a = simd.fma(splat(key[at]), simd.load(strip, at * LANES), a)
-        b = simd.fma(splat(key[at + 1]), simd.load(strip, (at + 1) * LANES), b)
-        c = simd.fma(splat(key[at + 2]), simd.load(strip, (at + 2) * LANES), c)
-        d = simd.fma(splat(key[at + 3]), simd.load(strip, (at + 3) * LANES), d)
-    return (a + b) + (c + d)
+    """Multiply a key by a strip of the state, in the same order as `_update` does."""
+    even = odd = splat(0.0)
+    for at in range(0, size, 2):
+        even = simd.fma(splat(key[at]), simd.load(strip, at * LANES), even)
+        odd = simd.fma(splat(key[at + 1]), simd.load(strip, (at + 1) * LANES), odd)
+    return even + odd
 
 
 @helper
 def _update(
-    before: Pointer, after: Pointer, query: Pointer, size: int, decay: Vector, change: Vector
-) -> Vector:
-    """Decay a strip, add the key times `change`, and multiply the query by the result."""
-    key = advance(query, size)
-    a = b = splat(0.0)
+    strips: tuple[Pointer, Pointer],
+    query: Pointer,
+    next_key: Pointer,
+    size: int,
+    decay: Vector,
+    change: Vector,
+) -> tuple[Vector, Vector]:
+    """Decay the first strip and add the token's key times `change`, into the second.
+
+    Return the products of the result with the token's query, and with the next token's key.
+    """
+    (before, after), key = strips, advance(query, size)
+    a = b = c = d = splat(0.0)
     for at in range(0, size, 2):
         even = simd.fma(splat(key[at]), change, simd.load(before, at * LANES) * decay)
         odd = simd.fma(splat(key[at + 1]), change, simd.load(before, (at + 1) * LANES) * decay)
         simd.store(after, at * LANES, even)
         simd.store(after, (at + 1) * LANES, odd)
         a, b = simd.fma(splat(query[at]), even, a), simd.fma(splat(query[at + 1]), odd, b)
-    return a + b
+        c, d = simd.fma(splat(next_key[at]), even, c), simd.fma(splat(next_key[at + 1]), odd, d)
+    return a + b, c + d
 
 
 @threaded
@@ -159,13 +174,14 @@ def _delta_head(head: int, thread: int, step: Record, this: Record) -> None:
                 _prepare(step, this, head, first + index, advance(room, index * stride))
             for column in range(0, values, LANES):
                 old, new = advance(before, column * size), advance(after, column * size)
+                recalled = _recall(old, advance(room, size), size)
                 for index in range(count):
                     token = advance(room, index * stride)
+                    next_key = advance(room, min(index + 1, count - 1) * stride + size)
                     decay, beta = splat(token[stride - LANES]), splat(token[stride - LANES + 1])
-                    recalled = _recall(old, advance(token, size), size) * decay
-                    change = (simd.load(token, 2 * size + column) - recalled) * beta
+                    change = (simd.load(token, 2 * size + column) - recalled * decay) * beta
+                    output, recalled = _update((old, new), token, next_key, size, decay, change)
                     # The output takes the value's place.
-                    output = _update(old, new, token, size, decay, change)
                     simd.store(token, 2 * size + column, output)
                     old = new
             before = after
