@@ -11,6 +11,7 @@ import itertools
 import json
 import resource
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -163,9 +164,19 @@ def _values_of(value: Any) -> set[str]:
     return {_plain(each) for each in (value if isinstance(value, list) else [value]) if each}
 
 
+def _one_by_one(way: Callable[..., Any], llm: Any, cases: list[Case]) -> Iterator[Answer]:
+    """Answer each contract alone, and log it: read whole and together, they fill 10 GB of cache."""
+    for number, case in enumerate(cases, 1):
+        began = time.process_time()
+        (answer,) = way(llm, [case["text"]], Contract, [])
+        spent = f"{len(case['text']):,} characters in {time.process_time() - began:.0f} s"
+        print(f"{number} of {len(cases)}: {spent}, {answer.record}", file=sys.stderr, flush=True)
+        yield answer
+
+
 def measure_contracts(way: Callable[..., Any], arguments: argparse.Namespace) -> list[str]:
     (cases,) = [group.cases for group in groups_of("cuad", arguments.every)]
-    answers = way(_loaded(arguments), [case["text"] for case in cases], Contract, [])
+    answers = list(_one_by_one(way, _loaded(arguments), cases))
     row = [f"{sum(answer.record is not None for answer in answers)} of {len(cases)}"]
     for name in Contract.model_fields:
         given = [
