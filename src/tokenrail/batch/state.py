@@ -8,6 +8,7 @@ from typing import Any
 
 import filelock
 
+from tokenrail.batch.credentials import without_credentials
 from tokenrail.batch.readers import Reading
 from tokenrail.batch.writers import Writer
 from tokenrail.errors import ConfigError
@@ -16,6 +17,8 @@ from tokenrail.types.backend import BackendType
 _FORMAT = 1
 # These do not change what the results are. A server's address, which may hold a key, is not kept.
 _UNRECORDED = ("max_batch_size", "speculative", "progress", "base_url", "api_key")
+# These may hold a credential, such as the hub's token, beside what does change the results.
+_WITH_CREDENTIALS = ("model", "tokenizer", "model_kwargs")
 # The ways of reading that a state file lacks if it is older than they are.
 _LATER_READING = ("keeps_empty_cell", "keeps_unsaved_formulas")
 
@@ -51,7 +54,19 @@ def stamp_of(job: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """All that decides a batch's results: its input and task, and the engine's settings."""
     engine = {name: value for name, value in settings.items() if name not in _UNRECORDED}
     stamp = {"format": _FORMAT, **job, **engine, "backend": _backend_of(settings)}
-    return json.loads(json.dumps({k: v for k, v in stamp.items() if v is not None}, default=str))
+    given = {name: value for name, value in stamp.items() if value is not None}
+    return _storable(json.loads(json.dumps(given, default=str)))
+
+
+def _storable(stamp: dict[str, Any]) -> dict[str, Any]:
+    """The stamp with no credentials, so that it is the same with another token or with none."""
+    kept = {
+        name: without_credentials(value) if name in _WITH_CREDENTIALS else value
+        for name, value in stamp.items()
+    }
+    if not kept.get("model_kwargs"):
+        kept.pop("model_kwargs", None)
+    return kept
 
 
 def claim(writer: Writer, stamp: dict[str, Any]) -> bool:
@@ -62,14 +77,15 @@ def claim(writer: Writer, stamp: dict[str, Any]) -> bool:
         state.write_text(json.dumps(stamp, indent=2))
         return True
     try:
-        earlier = dict(json.loads(state.read_bytes()))
+        stored = dict(json.loads(state.read_bytes()))
     except (OSError, ValueError, TypeError):
         raise ConfigError(
             f"{existing[0]} exists, and is not the output of a batch. Remove it, or choose another "
             "name."
         ) from None
+    recorded = _storable(stored)
     # These keys are optional in format 1.
-    earlier = {name: stamp.get(name) for name in ("backend", *_LATER_READING)} | earlier
+    earlier = {name: stamp.get(name) for name in ("backend", *_LATER_READING)} | recorded
     if changed := sorted(
         name for name in earlier.keys() | stamp.keys() if earlier.get(name) != stamp.get(name)
     ):
@@ -78,6 +94,11 @@ def claim(writer: Writer, stamp: dict[str, Any]) -> bool:
             f"Run it as {state} records, or choose another output."
         )
     _require_own_rows(writer, state)
+    if recorded != stored:
+        # Earlier releases stored credentials. A kill must not leave half a file.
+        unfinished = state.with_name(state.name + ".new")
+        unfinished.write_text(json.dumps(recorded, indent=2))
+        unfinished.replace(state)
     return False
 
 
