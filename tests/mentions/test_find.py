@@ -60,6 +60,54 @@ def test_a_number_is_read_with_its_sign_and_scale(text, words, value):
 
 
 @pytest.mark.parametrize(
+    ("before", "words", "value"),
+    [
+        ("It is", "one and a half million", "1500000"),
+        ("It is", "2 and a quarter\nbillion", "2250000000"),
+        ("It is", "Two-and-a-half", "2.5"),
+        ("It is", "two and three quarters", "2.75"),
+        ("It is", "two and one-half percent (2.5%)", "2.5"),
+        ("It is", "two-thirds", "0.666667"),
+        ("It is", "half a million", "500000"),
+        ("It is", "three quarters of a million", "750000"),
+        ("It is", "two million and a half", "2500000"),
+        ("It is", "one and a half hundred thousand", "150000"),
+        ("It is", "one point five million", "1500000"),
+        ("It is", "five lakh", "500000"),
+        ("It is", "1½ million", "1500000"),
+        ("It is", "3/4 million", "750000"),
+        ("Das sind", "anderthalb Millionen", "1500000"),
+        ("Das sind", "zweieinhalb Millionen", "2500000"),
+        ("Das ist", "eine halbe Million", "500000"),
+        ("Le prix est", "un million et demi", "1500000"),
+        ("El precio es", "medio millón", "500000"),
+        ("El precio es", "1,5 mil millones", "1500000000"),
+        ("Il prezzo è", "un milione e mezzo", "1500000"),
+        ("Não é", "um milhão e meio", "1500000"),
+        ("Het is niet", "tweeënhalf miljoen", "2500000"),
+        ("Det er", "halvanden million", "1500000"),
+    ],
+)
+def test_a_fraction_its_whole_and_its_scale_are_one_number(before, words, value):
+    assert found(f"{before} {words}.", "number") == [(words, Decimal(value))]
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("the other half of the quarter", []),
+        ("we sold 20 and a quarter of them broke", [20]),
+        ("in 2019 and a half year later", [2019]),
+        ("for 2 and a half-day tour", [2]),
+        ("we have 2 and\n\nhalf are gone", [2]),
+        ("on the media million is a word", [1_000_000]),
+    ],
+)
+def test_a_fraction_s_word_in_another_phrase_changes_no_number(text, values):
+    assert [value for _, value in found(text, "number")] == values
+
+
+@pytest.mark.parametrize(
     ("text", "words", "value"),
     [
         ("Datum: 07.05.2014", "07.05.2014", date(2014, 5, 7)),

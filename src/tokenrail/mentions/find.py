@@ -7,6 +7,7 @@ import regex
 from tokenrail.mentions import lexicon
 from tokenrail.mentions.conventions import Conventions
 from tokenrail.mentions.dates import Order, WrittenDate, written_dates
+from tokenrail.mentions.fractions import with_fractions
 from tokenrail.mentions.mention import Mention, in_order
 from tokenrail.mentions.numerals import find_numerals
 from tokenrail.mentions.spelled import find_spelled
@@ -40,9 +41,10 @@ def find_mentions(text: str, conventions: Conventions | None = None) -> list[Men
     clocks = find_times(in_digits, may_be_twelve_hour=not languages or "en" in languages)
     times = [time for time in clocks if not in_dates[time.span[0]]]
     in_moments = _covered(text, [*dates, *times])
+    joined = with_fractions(text, [*numerals, *spelled], languages)
     numbers = [
         number._replace(plausibility=_PART) if in_moments[number.span[1] - 1] else number
-        for number in _without_restatements(text, in_order([*numerals, *spelled]))
+        for number in _without_restatements(text, joined)
     ]
     return in_order([*numbers, *dates, *times, *find_datetimes(text, dates, times)])
 

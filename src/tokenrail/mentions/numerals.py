@@ -81,7 +81,13 @@ def decimal_marks(text: str) -> Iterator[tuple[int, str]]:
 
 def find_numerals(text: str, point_chance: float, languages: Sequence[str]) -> Iterator[Mention]:
     """Yield the numbers in digits. `point_chance` is the chance that the decimal mark is "."."""
-    sums = list(_han_sums(text))
+    sums, fractions = list(_han_sums(text)), []
+    for match in _FRACTION.finditer(text):
+        if (scaled := with_scale(text, fraction := _fraction(match), languages)) == fraction:
+            fractions.append(fraction)
+        else:
+            # "3/4 million" is no date, and has no "4 million" in it.
+            sums.append(scaled._replace(plausibility=1.0))
     yield from sums
     in_sums = {at for each in sums for at in range(*each.span)}
     for match in _NUMERAL.finditer(text):
@@ -91,8 +97,8 @@ def find_numerals(text: str, point_chance: float, languages: Sequence[str]) -> I
                 continue
             if readings := _readings(text[slice(*span)], point_chance):
                 bare = Mention("number", span, readings, plausibility)
-                yield _with_sign(text, _with_unit(text, _unless_code(text, bare), languages))
-    yield from map(_fraction, _FRACTION.finditer(text))
+                yield _with_sign(text, with_unit(text, _unless_code(text, bare), languages))
+    yield from fractions
 
 
 def _han_sums(text: str) -> Iterator[Mention]:
@@ -164,24 +170,45 @@ def _follows_currency(text: str, start: int) -> bool:
     return bool(match and (match["symbol"] or match["code"] in lexicon.currency_codes()))
 
 
-def _with_unit(text: str, mention: Mention, languages: Sequence[str]) -> Mention:
+def with_unit(text: str, mention: Mention, languages: Sequence[str]) -> Mention:
     """Take in a per cent sign, or a word such as "million"."""
     start, end = mention.span
     if percent := _PERCENT.match(text, end):
         fractions = _multiplied(mention, Decimal("0.01"))
         return _in_two_forms((start, percent.end()), mention, fractions, "fraction")
-    scale = _SCALE.match(text, end)
-    if not (scale and (powers := lexicon.scales().get(word := lexicon.folded(scale["word"])))):
+    return with_scale(text, mention, languages)
+
+
+def with_scale(text: str, mention: Mention, languages: Sequence[str]) -> Mention:
+    """Take in a word such as "million", or two that rise, such as "hundred thousand"."""
+    if not (first := _scale_after(text, mention.span, languages)):
         return mention
-    power = next((powers[each] for each in (*languages, "en") if each in powers), None)
-    if len(word) > 5 or not word.isascii():
-        power = power or next(iter(powers.values()))
+    start, (power, end) = mention.span[0], first
+    if (second := _scale_after(text, (start, end), languages)) and second[0] > power:
+        power, end = power + second[0], second[1]
+    scaled = _multiplied(mention, Decimal(10**power))
+    return _in_two_forms((start, end), scaled, mention, "unscaled")
+
+
+def _scale_after(text: str, span: Span, languages: Sequence[str]) -> tuple[int, int] | None:
+    """The power of ten and the end of the scale that follows a number."""
+    scale = _SCALE.match(text, span[1])
+    if not (scale and (power := power_of(word := lexicon.folded(scale["word"]), languages))):
+        return None
     # Without a currency, "5 m" is a length, and "12B" a flat.
     is_short = len(word) <= 2 and word.isascii() and (word != "k" or bool(scale["gap"]))
-    if not power or (is_short and not _is_amount(text, (start, scale.end()))):
-        return mention
-    scaled = _multiplied(mention, Decimal(10**power))
-    return _in_two_forms((start, scale.end()), scaled, mention, "unscaled")
+    if is_short and not _is_amount(text, (span[0], scale.end())):
+        return None
+    return power, scale.end()
+
+
+def power_of(word: str, languages: Sequence[str]) -> int | None:
+    """The power of ten that a folded word stands for. A short one must be of those languages."""
+    powers = lexicon.scales().get(word, {})
+    power = next((powers[each] for each in (*languages, "en") if each in powers), None)
+    if len(word) > 5 or not word.isascii():
+        return power or next(iter(powers.values()), None)
+    return power
 
 
 def _is_amount(text: str, span: Span) -> bool:

@@ -9,10 +9,14 @@ import text_to_num
 
 from tokenrail.mentions import lexicon
 from tokenrail.mentions.mention import Mention, Reading, in_order
+from tokenrail.mentions.numerals import with_scale
 from tokenrail.pacing import checkpoint
 
 # A blank line parts two numbers, as a mark does. One line break may only wrap a sentence.
-_TOKEN = regex.compile(r"[\p{L}\p{M}]+(?:-[\p{L}\p{M}]+)*|\d+|\n\s*\n|\S")
+# The "two" of "two-and-a-half" is a word of its own.
+_TOKEN = regex.compile(
+    r"[\p{L}\p{M}]+(?:-(?!(?i:and-\w+-(?:half|third|quarter)))[\p{L}\p{M}]+)*|\d+|\n\s*\n|\S"
+)
 _HAN_NUMBER = regex.compile(
     r"(?<![\d〇零一二两兩三四五六七八九十百千万萬亿億])"
     r"[〇零一二两兩三四五六七八九十][〇零一二两兩三四五六七八九十百千万萬亿億]{0,23}"
@@ -50,7 +54,12 @@ def find_spelled(text: str, languages: Sequence[str]) -> list[Mention]:
             value = Decimal(str(number.value).removesuffix(".0"))
             is_sure = (languages or language == "en") and not number.is_ordinal and value != 1
             mention = Mention("number", span, (Reading(value),), 1.0 if is_sure else _DOUBTFUL)
-            found.setdefault(span, mention)
+            if not number.is_ordinal:
+                # text2num stops before the scale of "one point five million" and "five lakh".
+                scaled = with_scale(text, mention, languages)
+                is_sure = scaled != mention and (languages or language == "en")
+                mention = scaled._replace(plausibility=1.0) if is_sure else scaled
+            found.setdefault(mention.span, mention)
     kept: list[Mention] = []
     for mention in in_order([*found.values(), *_han_numbers(text)]):
         # One language may read a part of what another reads whole.
