@@ -24,6 +24,45 @@ def test_an_open_quote_costs_its_own_row_alone(separator, later, ending, tmp_pat
     assert "Line 3 opens a quote" in rows[1].error
 
 
+@pytest.mark.parametrize(
+    ("separator", "lines"),
+    [
+        *((each, ['1,"Best ever,x', "2,bad,y", '3,a pizza of 12",z']) for each in "\t|"),
+        ("\t", ['1,"Best ever', "", "2,bad,y", "3,short", '4,say,"']),
+        # Together, these would be a record of another width than the header.
+        *((each, ['1,"Best ever,x', "2,bad,y", '3,fine,12"']) for each in "\t,;"),
+        *((each, ['1,x,"Best ever', '2,12",y']) for each in "\t,;"),
+    ],
+)
+def test_a_quote_that_a_later_row_happens_to_close_swallows_no_row(separator, lines, tmp_path):
+    path = tmp_path / "in.tsv"
+    path.write_text("\n".join(["id,prompt,note", *lines, "9,last,z"]).replace(",", separator))
+    first, *others = read_rows(path, ["prompt"])
+    assert "Line 2 opens a quote" in first.error
+    assert [row.fields["id"] for row in others] == [*(line[0] for line in lines[1:] if line), "9"]
+
+
+@pytest.mark.parametrize(
+    ("separator", "text"),
+    [("\t", "One\n\nTwo"), ("\t", "Tea\t3\nJam\t4"), ("\t", "A\nb\tc\nd"), (",", "Hi\nthanks, Bo")],
+)
+def test_a_quoted_cell_may_have_lines_and_separators(separator, text, tmp_path):
+    with (path := tmp_path / "in.tsv").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([["id", "prompt"], [1, text]])
+    assert list(read_rows(path, ["prompt"])) == [({"id": "1", "prompt": text}, None)]
+
+
+def test_a_job_that_began_with_rows_in_a_quote_goes_on_so(cli, loaded_once, tmp_path):
+    (source := tmp_path / "in.tsv").write_text('id\tprompt\n1\t"a\n2\tb"\n3\tc\n')
+    command = ["batch", source, output := tmp_path / "out.jsonl", "-m", "tiny", "--choice", "x"]
+    assert "has 3 rows" in cli(*command).output
+    state = tmp_path / "out.jsonl.tokenrail"
+    state.write_text(state.read_text().replace('"keeps_rows_in_quotes": true,', ""))
+    output.write_text(output.read_text().splitlines(keepends=True)[0])
+    assert "has 2 rows. 1 were done before" in cli(*command).output
+    assert '"id": "3"' in output.read_text().splitlines()[1]
+
+
 @given(st.lists(st.lists(st.text('a,"\n\r '), min_size=2, max_size=3), max_size=4))
 def test_what_the_csv_module_writes_is_read_back(table):
     file = io.StringIO(newline="")

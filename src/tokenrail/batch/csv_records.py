@@ -11,6 +11,7 @@ from tokenrail.batch.tables import Columns, Header, Row, fields_of, find_header,
 from tokenrail.files import open_text
 
 _SEPARATORS = ",;\t|"
+_IN_PROSE = ",;"
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -24,15 +25,20 @@ class Record(NamedTuple):
 
 
 def read_csv(
-    path: Path, columns: list[str], encoding: str | None, keeps_empty_cell: bool
+    path: Path,
+    columns: list[str],
+    encoding: str | None,
+    keeps_empty_cell: bool,
+    keeps_rows_in_quotes: bool,
 ) -> Iterator[Columns | Row]:
     csv.field_size_limit(_LONGEST_CELL)
     header, separator = _find_header(path, columns, encoding)
     require_usable(header)
     yield Columns(list(filter(None, header.names)))
+    width = len(header.names) if keeps_rows_in_quotes else 0
     with open_text(path, "", encoding) as file:
-        records = itertools.islice(read_records(file, separator), header.above + 1, None)
-        for number, cells, has_open_quote in records:
+        records = read_records(file, separator, width)
+        for number, cells, has_open_quote in itertools.islice(records, header.above + 1, None):
             is_one_cell = keeps_empty_cell and len(cells) == len(header.names) == 1
             if not (has_open_quote or is_one_cell or any(cell.strip() for cell in cells)):
                 continue
@@ -60,8 +66,11 @@ def _find_header(path: Path, columns: list[str], encoding: str | None) -> tuple[
     return min(found, key=lambda pair: pair[0].rank)
 
 
-def read_records(lines: Iterable[str], separator: str) -> Iterator[Record]:
-    """Split lines into records. One with a stray quote ends with its first line."""
+def read_records(lines: Iterable[str], separator: str, width: int = 0) -> Iterator[Record]:
+    """Split lines into records. One with a stray quote ends with its first line.
+
+    Given the table's `width`, a quote is also stray if the lines that it encloses look like rows.
+    """
     unread, number = iter(lines), 1
     put_back: collections.deque[str] = collections.deque()
     taken: list[str] = []
@@ -75,17 +84,34 @@ def read_records(lines: Iterable[str], separator: str) -> Iterator[Record]:
         taken.clear()
         try:
             # Only a record whose quotes are all in order may run over several lines.
-            record = Record(
-                number, next(csv.reader(take_lines(), delimiter=separator, strict=True))
-            )
+            cells = next(csv.reader(take_lines(), delimiter=separator, strict=True))
         except StopIteration:
             return
         except csv.Error:
+            cells = None
+        if cells is None or _are_rows(taken, cells, separator, width):
             put_back.extendleft(reversed(taken[1:]))
             del taken[1:]
             record = _one_line(number, taken[0], separator)
+        else:
+            record = Record(number, cells)
         number += len(taken)
         yield record
+
+
+def _are_rows(lines: list[str], cells: list[str], separator: str, width: int) -> bool:
+    """Whether the lines of one record are rows of their own, joined by two unrelated quotes.
+
+    Most programs write TSV with no quoting, so a later cell such as `12"` closes an open quote.
+    """
+    if len(lines) < 2 or width < 2:
+        return False
+    # A text that has a comma on each line is nothing odd, if its record fits the table.
+    if separator in _IN_PROSE and len(cells) == width:
+        return False
+    first, *later = [line.count(separator) + 1 for line in lines if line.strip()]
+    # A row may leave out its last cells where they are empty.
+    return first <= width and 2 * later.count(width) > len(later)
 
 
 def _one_line(number: int, line: str, separator: str) -> Record:

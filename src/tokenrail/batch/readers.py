@@ -23,6 +23,8 @@ class Reading(NamedTuple):
     keeps_empty_cell: bool = True
     # The same for a workbook's row that has only formulas, with no saved values.
     keeps_unsaved_formulas: bool = True
+    # The same for the rows between an open quote and a later one that happens to close it.
+    keeps_rows_in_quotes: bool = True
 
 
 _AS_FOUND = Reading()

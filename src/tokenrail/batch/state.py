@@ -20,7 +20,7 @@ _UNRECORDED = ("max_batch_size", "speculative", "progress", "base_url", "api_key
 # These may hold a credential, such as the hub's token, beside what does change the results.
 _WITH_CREDENTIALS = ("model", "tokenizer", "model_kwargs")
 # The ways of reading that a state file lacks if it is older than they are.
-_LATER_READING = ("keeps_empty_cell", "keeps_unsaved_formulas")
+_LATER_READING = ("keeps_empty_cell", "keeps_unsaved_formulas", "keeps_rows_in_quotes")
 
 
 def state_of(target: Path) -> Path:
