@@ -138,6 +138,7 @@ def test_a_job_that_began_without_empty_cells_goes_on_without_them(cli, folder, 
         ("--classify a --choice x", "choose one with --sheet"),
         ("--classify a --choice x --sheet June", "sheet 'June'"),
         ("--examples bad.csv", "needs --extract or --classify"),
+        ("--classify a --choice x --examples-sheet May", "needs --examples"),
         ("--encoding cp9999", "is unknown"),
     ],
 )
@@ -166,3 +167,32 @@ def test_a_title_that_is_the_column_s_name_is_no_header(folder, name):
     save_workbook(folder / "a.xlsx", one=rows)
     (row,) = read_rows(folder / name, ["feedback"])
     assert row.fields == {"id": "x", "feedback": '"Heat" is good'}
+
+
+@pytest.mark.parametrize("command", ["batch in.xlsx out.csv", "eval in.xlsx"])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--examples two.xlsx", "label 'of May'"),
+        ("--examples two.xlsx --examples-sheet April", "label 'of April'"),
+        ("--examples two.xlsx --examples-sheet June", "sheet 'June'"),
+        ("--examples one.xlsx", "label 'of Only'"),
+        ("--examples in.xlsx", "--examples-sheet"),
+        ("--examples in.xlsx --examples-sheet April", "label 'of April'"),
+    ],
+)
+def test_the_sheet_of_the_examples_is_chosen(cli, folder, command, flags, message):
+    """Each sheet has a wrong label of its own, so the error says which one was read."""
+    sheets = {name: [["a", "label"], ["b", f"of {name}"]] for name in ("April", "May", "Only")}
+    save_workbook(folder / "in.xlsx", April=sheets["April"], May=[["a", "label"], ["c", "x"]])
+    save_workbook(folder / "two.xlsx", April=sheets["April"], May=sheets["May"])
+    save_workbook(folder / "one.xlsx", May=[["Notes"]], Only=sheets["Only"])
+    result = cli(*f"{command} -m none --classify a --choice x --sheet May {flags}".split())
+    assert result.exit_code == 2 and message in result.output, result.output
+
+
+def test_tune_reads_the_sheet_that_is_named(cli, folder):
+    sheets = {name: [["text", "label"], ["b", f"of {name}"]] for name in ("April", "May")}
+    save_workbook(folder / "in.xlsx", **sheets)
+    result = cli("tune", "in.xlsx", "out", "-m", "none", "--choice", "x", "--sheet", "May")
+    assert "label 'of May'" in result.output

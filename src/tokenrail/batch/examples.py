@@ -15,7 +15,7 @@ from typing import Any
 import pydantic
 
 from tokenrail.batch.layouts import NEEDS_REVIEW, RecordLayout
-from tokenrail.batch.readers import Reading, read_rows
+from tokenrail.batch.readers import AS_FOUND, Reading, read_rows
 from tokenrail.batch.saved import SavedResults
 from tokenrail.batch.task import as_text
 from tokenrail.batch.writers import unguarded
@@ -46,10 +46,10 @@ class _ExamplesFile:
         self._path, self._column, self._answers = path, column, answers
 
     def examples(
-        self, needed: list[str], encoding: str | None, is_whole: bool, record_in: RecordIn
+        self, needed: list[str], reading: Reading, is_whole: bool, record_in: RecordIn
     ) -> list[Example]:
         """Each row's example. Unless `is_whole`, that of a reviewed row is an excerpt."""
-        rows = read_rows(self._path, [self._column, *needed], reading=Reading(encoding))
+        rows = read_rows(self._path, [self._column, *needed], reading=reading)
         examples, left_out = [], 0
         for number, (cells, error) in enumerate(rows, 1):
             name = f"Example {number} of {self._path}"
@@ -128,8 +128,18 @@ def _reviewed_row(cells: Cells, name: str) -> _ReviewedRow:
         ) from None
 
 
+def reading_beside(source: Path, reading: Reading, examples: Path, sheet: str | None) -> Reading:
+    """How to read the examples of `source`. `sheet` is the one that was named for them.
+
+    The source's own sheet settles a choice too, but not within its own workbook: a row is no
+    example for itself.
+    """
+    is_same = source.exists() and examples.exists() and source.samefile(examples)
+    return Reading(reading.encoding, sheet, preferred_sheet=None if is_same else reading.sheet)
+
+
 def read_records(
-    path: Path, column: str, schema: JsonSchema, encoding: str | None, is_whole: bool = False
+    path: Path, column: str, schema: JsonSchema, reading: Reading = AS_FOUND, is_whole: bool = False
 ) -> list[Example]:
     """Read the examples of `extract`, as pairs of a text and its record.
 
@@ -163,7 +173,7 @@ def read_records(
         return record
 
     answers = RecordLayout(schema, None, has_pages=False).columns or {"record": "text"}
-    return _ExamplesFile(path, column, answers).examples([], encoding, is_whole, record_in)
+    return _ExamplesFile(path, column, answers).examples([], reading, is_whole, record_in)
 
 
 def _parsed(cell: Any) -> Any:
@@ -174,10 +184,10 @@ def _parsed(cell: Any) -> Any:
 
 
 def read_labels(
-    path: Path, column: str, labels: Choice, encoding: str | None, is_whole: bool = False
+    path: Path, column: str, labels: Choice, reading: Reading = AS_FOUND, is_whole: bool = False
 ) -> list[Example]:
     pairs = _ExamplesFile(path, column, {"label": "label"}).examples(
-        ["label"], encoding, is_whole, lambda row: row["label"]
+        ["label"], reading, is_whole, lambda row: row["label"]
     )
     examples = [(as_text(text), as_text(label)) for text, label in pairs]
     for number, (_, label) in enumerate(examples, 1):

@@ -25,13 +25,15 @@ class Reading(NamedTuple):
     keeps_unsaved_formulas: bool = True
     # The same for the rows between an open quote and a later one that happens to close it.
     keeps_rows_in_quotes: bool = True
+    # With no `sheet`, the one to take if it is among several that have the columns.
+    preferred_sheet: str | None = None
 
 
-_AS_FOUND = Reading()
+AS_FOUND = Reading()
 
 
 def read_rows(
-    path: Path, needed: list[str], file_format: str | None = None, reading: Reading = _AS_FOUND
+    path: Path, needed: list[str], file_format: str | None = None, reading: Reading = AS_FOUND
 ) -> Iterator[Row]:
     """The file's rows. One that cannot be read has an error, and harms no other.
 

@@ -34,12 +34,16 @@ class _Cell(NamedTuple):
 
 
 def read_workbook(
-    path: Path, columns: list[str], sheet: str | None, keeps_unsaved_formulas: bool
+    path: Path,
+    columns: list[str],
+    sheet: str | None,
+    keeps_unsaved_formulas: bool,
+    preferred_sheet: str | None,
 ) -> Iterator[Columns | Row]:
     """The rows of `sheet`, or else of the one sheet that has the `columns`."""
     try:
         with _opened(path, data_only=True) as values, _opened(path, data_only=False) as formulas:
-            name, header = _find_table(values, columns, sheet)
+            name, header = _find_table(values, columns, sheet, preferred_sheet)
             yield Columns(list(filter(None, header.names)))
             written = (formulas if keeps_unsaved_formulas else values)[name]
             table = _checked(values[name], written, _awaits_calculation(path))
@@ -62,7 +66,9 @@ def _awaits_calculation(path: Path) -> bool:
         return any(_AWAITS_CALCULATION.search(archive.read(name)) for name in names)
 
 
-def _find_table(book: Any, columns: list[str], sheet: str | None) -> tuple[str, Header]:
+def _find_table(
+    book: Any, columns: list[str], sheet: str | None, preferred: str | None
+) -> tuple[str, Header]:
     sheets = {each.title: each for each in book.worksheets}
     if not sheets:
         raise ValueError("it is damaged, or in the Strict format. Save it as an ordinary .xlsx")
@@ -72,10 +78,14 @@ def _find_table(book: Any, columns: list[str], sheet: str | None) -> tuple[str, 
         name: find_header(([_plain(c.value) for c in row] for row in _cells(sheets[name])), columns)
         for name in (sheets if sheet is None else [sheet])
     }
-    if len(usable := [name for name, header in headers.items() if not header.lacking]) > 1:
-        fix = "choose one with --sheet, or in a file of examples keep only one"
+    usable = [name for name, header in headers.items() if not header.lacking]
+    if preferred is not None and preferred in usable:
+        name = preferred
+    elif len(usable) > 1:
+        fix = "choose one with --sheet, or for --examples with --examples-sheet, or keep only one"
         raise ValueError(f"the sheets {usable} all have that column; {fix}")
-    name = min(headers, key=lambda name: headers[name].rank)
+    else:
+        name = min(headers, key=lambda name: headers[name].rank)
     require_usable(headers[name])
     return name, headers[name]
 

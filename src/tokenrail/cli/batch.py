@@ -11,6 +11,7 @@ from tokenrail.errors import ConfigError
 from tokenrail.types.constraints import Choice, Constraint, JsonSchema
 
 if TYPE_CHECKING:
+    from tokenrail.batch.readers import Reading
     from tokenrail.batch.task import BatchTask
 
 _A_COLUMN: Any = {"metavar": "[COLUMN]", "is_flag": False, "flag_value": "text"}
@@ -29,6 +30,7 @@ _column_options = options.Group(
     click.option("--classify", **_A_COLUMN, help="Give it one of the --choice labels."),
     click.option("--each", metavar="FIELD", help="Write a row for each item of this list."),
     click.option("--examples", type=Path, help="A file with that column and the right answers."),
+    options.examples_sheet_option,
     click.option(
         "--min-confidence",
         type=click.FloatRange(0, 1),
@@ -51,7 +53,7 @@ _column_options = options.Group(
 @options.constraint_options
 @click.option("--review", type=Path, metavar="FILE.html", help="Also write a page to check it on.")
 @click.option("--encoding", help="Of the input and the examples, if not UTF-8: such as cp1252.")
-@click.option("--sheet", help="The sheet of an .xlsx input, if several have the column.")
+@click.option("--sheet", help="The sheet of an .xlsx file, if several have the column.")
 @click.option(
     "--ray", "address", help="Run on the Ray cluster at this address; 'local' starts one."
 )
@@ -85,7 +87,8 @@ def batch(
     options.require_encoding(encoding)
     if review and not (values["extract"] or values["classify"]):
         raise ConfigError("--review needs --extract or --classify. Remove it.")
-    task, settings = _take_task(values, encoding), options.take_settings(values)
+    reading = Reading(encoding, sheet)
+    task, settings = _take_task(values, source, reading), options.take_settings(values)
     EngineConfig(**settings)
 
     def start_worker() -> Worker:
@@ -96,7 +99,7 @@ def batch(
         )
 
     say = functools.partial(click.echo, err=True)
-    job = Job(source, target, task, Reading(encoding, sheet), review, say)
+    job = Job(source, target, task, reading, review, say)
     rows, inputs, resumed, failed = job.run(settings, start_worker)
     kind = "files" if job.has_documents else "rows"
     origin = f" from {inputs:,} {kind}" if job.has_documents or rows != inputs else ""
@@ -109,7 +112,8 @@ def _refuse(given: options.Values, reason: str) -> None:
         raise ConfigError(f"--{name.replace('_', '-')} {reason}. Remove it.")
 
 
-def _take_task(values: options.Values, encoding: str | None) -> "BatchTask":
+def _take_task(values: options.Values, source: Path, reading: "Reading") -> "BatchTask":
+    from tokenrail.batch.examples import reading_beside
     from tokenrail.batch.task import PromptTask
     from tokenrail.grammar.recognizer import recognizer_of
     from tokenrail.types.sampling import SamplingParams
@@ -121,7 +125,12 @@ def _take_task(values: options.Values, encoding: str | None) -> "BatchTask":
         recognizer_of(constraint)
     if "extract" in of_column or "classify" in of_column:
         _refuse(of_prompt, "is of no use where tokenrail writes the prompt")
-        return _column_task(of_column, constraint, sampling, encoding)
+        sheet = of_column.pop("examples_sheet", None)
+        if examples := of_column.get("examples"):
+            reading = reading_beside(source, reading, examples, sheet)
+        elif sheet is not None:
+            raise ConfigError("--examples-sheet needs --examples. Remove it.")
+        return _column_task(of_column, constraint, sampling, reading)
     _refuse(of_column, "needs --extract or --classify")
     task = PromptTask(constraint=constraint, sampling=sampling, **of_prompt)
     if not task.columns:
@@ -133,8 +142,9 @@ def _column_task(
     given: options.Values,
     constraint: Constraint | None,
     sampling: options.Values,
-    encoding: str | None,
+    reading: "Reading",
 ) -> "BatchTask":
+    """The task of --extract or --classify. `reading` is that of its examples."""
     from tokenrail.batch.column_tasks import ClassifyTask, ExtractTask
     from tokenrail.batch.examples import read_labels, read_records
 
@@ -144,7 +154,7 @@ def _column_task(
         _refuse(given, "cannot be combined with --extract")
         if not isinstance(constraint, JsonSchema):
             raise ConfigError("--extract needs --schema: a JSON Schema, or module:Class.")
-        examples = read_records(path, column, constraint, encoding) if path else []
+        examples = read_records(path, column, constraint, reading) if path else []
         task = ExtractTask(
             column=column,
             instructions=instructions,
@@ -162,7 +172,7 @@ def _column_task(
     if not isinstance(constraint, Choice):
         raise ConfigError("--classify needs its labels. Give --choice for each.")
     column = given.pop("classify", "")
-    examples = read_labels(path, column, constraint, encoding) if path else []
+    examples = read_labels(path, column, constraint, reading) if path else []
     return ClassifyTask(
         column=column, instructions=instructions, examples=examples, labels=constraint, **given
     )

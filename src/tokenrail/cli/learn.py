@@ -12,6 +12,7 @@ from tokenrail.errors import ConfigError
 from tokenrail.types.constraints import Choice, JsonSchema
 
 if TYPE_CHECKING:
+    from tokenrail.batch.readers import Reading
     from tokenrail.tasks.evaluation import Evaluation
 
 _file_options = options.Group(
@@ -26,6 +27,7 @@ _file_options = options.Group(
         help="The column that has the texts. By default it is 'text'.",
     ),
     click.option("--encoding", help="Of the files, if not UTF-8: such as cp1252."),
+    click.option("--sheet", help="The sheet of an .xlsx file, if several have the column."),
 )
 
 
@@ -33,17 +35,25 @@ class _Labelled(NamedTuple):
     """How to read a file of texts with their right answers."""
 
     constraint: JsonSchema | Choice
-    column: str = "text"
-    encoding: str | None = None
+    column: str
+    reading: "Reading"
 
     @classmethod
     def take(cls, values: options.Values) -> "_Labelled":
+        from tokenrail.batch.readers import Reading
+
         constraint = options.take_constraint(values)
         if not isinstance(constraint, JsonSchema | Choice):
             raise ConfigError("The record is missing. Give --schema, or --choice for each label.")
-        labelled = cls(constraint, **_file_options.take(values))
-        options.require_encoding(labelled.encoding)
-        return labelled
+        given = _file_options.take(values)
+        options.require_encoding(given.get("encoding"))
+        return cls(constraint, given.pop("column", "text"), Reading(**given))
+
+    def beside(self, cases: Path, examples: Path, sheet: str | None) -> "_Labelled":
+        """How to read the examples that go with a file of cases."""
+        from tokenrail.batch.examples import reading_beside
+
+        return self._replace(reading=reading_beside(cases, self.reading, examples, sheet))
 
     @property
     def schema(self) -> JsonSchema:
@@ -55,8 +65,8 @@ class _Labelled(NamedTuple):
         from tokenrail.batch.examples import read_labels, read_records
 
         if isinstance(self.constraint, Choice):
-            return read_labels(path, self.column, self.constraint, self.encoding, is_whole)
-        return read_records(path, self.column, self.constraint, self.encoding, is_whole)
+            return read_labels(path, self.column, self.constraint, self.reading, is_whole)
+        return read_records(path, self.column, self.constraint, self.reading, is_whole)
 
 
 @click.command("eval")
@@ -64,6 +74,7 @@ class _Labelled(NamedTuple):
 @_file_options
 @options.constraint_options
 @click.option("--examples", type=Path, help="Another such file, for the prompt.")
+@options.examples_sheet_option
 @click.option("--instructions", help="More for the prompt.")
 @click.option(
     "--precision",
@@ -80,6 +91,7 @@ class _Labelled(NamedTuple):
 def evaluate(
     cases: Path,
     examples: Path | None,
+    examples_sheet: str | None,
     instructions: str | None,
     precision: float,
     review: Path | None,
@@ -94,6 +106,10 @@ def evaluate(
 
     labelled, sampling = _Labelled.take(values), options.sampling_options.take(values)
     schema, pairs = labelled.schema.for_generation(), labelled.read(cases, is_whole=True)
+    if examples:
+        labelled = labelled.beside(cases, examples, examples_sheet)
+    elif examples_sheet is not None:
+        raise ConfigError("--examples-sheet needs --examples. Remove it.")
     shown = labelled.read(examples, is_whole=False) if examples else []
     # What is wrong with a file is said before the model loads.
     checked_pairs(schema, pairs, "Case")

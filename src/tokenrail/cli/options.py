@@ -120,6 +120,9 @@ sampling_options = Group(
     click.option("--on-length", type=click.Choice(["finish", "truncate"])),
     click.option("--thinking-budget", type=int),
 )
+examples_sheet_option = click.option(
+    "--examples-sheet", help="The sheet of an .xlsx file of examples, if it is not --sheet."
+)
 raw_option = click.option("--raw", is_flag=True, help="Do not use the chat template.")
 
 
