@@ -3,9 +3,9 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import json
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any
 
 import pydantic_core
@@ -26,6 +26,7 @@ from tokenrail.pacing import cached_property
 from tokenrail.tasks.decide import Decider, Decision
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.extract import Extraction
+from tokenrail.tasks.findings import exact_number
 from tokenrail.tasks.many_examples import FEW_EXAMPLES
 from tokenrail.tasks.questions import which_label
 from tokenrail.types.constraints import Choice, JsonSchema
@@ -80,11 +81,6 @@ class ColumnTask(BatchTask):
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
 
-def _number(text: str) -> float | str:
-    """Read a JSON number. It stays text if a float would lose some of its digits."""
-    return float(text) if Decimal(repr(float(text))) == Decimal(text) else text
-
-
 def _as_data(report: FieldReport) -> dict[str, Any]:
     """A report as JSON can hold it. An option may be the member of an Enum."""
     shares = report.probabilities or {}
@@ -131,7 +127,8 @@ class ExtractTask(ColumnTask):
         output = yield from self.extraction.task(abilities, document, seed)
         results = {name: getattr(output, name) for name in RESULT_TYPES}
         if output.valid:
-            results["value"] = json.loads(output.text, parse_float=_number)
+            number = functools.partial(exact_number, otherwise=str)
+            results["value"] = json.loads(output.text, parse_float=number)
             results["fields"] = {key: _as_data(each) for key, each in output.fields.items()}
         return results
 

@@ -1,5 +1,6 @@
 """`evaluate`: extract from texts whose records are known, and score the result."""
 
+import functools
 import json
 from decimal import Decimal
 from typing import Any
@@ -12,6 +13,7 @@ from tokenrail.tasks.driver import Call
 from tokenrail.tasks.evaluation import Evaluation, Verdict
 from tokenrail.tasks.examples import as_validated, checked_pairs
 from tokenrail.tasks.extract import Extraction, extract_each
+from tokenrail.tasks.findings import exact_number
 from tokenrail.tasks.matching import Match, Matcher
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output
@@ -54,9 +56,5 @@ def _mistakes_in(matches: list[Match]) -> int:
 
 
 def _data_of(output: Output[Any]) -> Any:
-    return json.loads(output.text, parse_float=_exact) if output.valid else None
-
-
-def _exact(numeral: str) -> float | Decimal:
-    """A float, unless that would lose digits."""
-    return float(numeral) if Decimal(repr(float(numeral))) == Decimal(numeral) else Decimal(numeral)
+    number = functools.partial(exact_number, otherwise=Decimal)
+    return json.loads(output.text, parse_float=number) if output.valid else None

@@ -9,6 +9,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
 from tokenrail.grammar.schema.containers import Object
@@ -56,6 +57,12 @@ def fields_of(shape: Object) -> list[Field]:
 
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def exact_number(numeral: str, otherwise: Callable[[str], Any]) -> Any:
+    """A JSON number as a float, or as `otherwise` reads it if a float would lose digits."""
+    is_exact = Decimal(repr(float(numeral))) == Decimal(numeral)
+    return float(numeral) if is_exact else otherwise(numeral)
 
 
 def overlaps(first: Span, second: Span) -> bool:
