@@ -13,10 +13,9 @@ import regex
 
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.schema.field_list import description_of
-from tokenrail.grammar.schema.text_fields import is_quote, strings_of
 from tokenrail.tasks.classify import scores_in
 from tokenrail.tasks.driver import Task
-from tokenrail.tasks.findings import Field, Place, as_json, overlaps, value_in
+from tokenrail.tasks.findings import Field, Place, as_json, is_plain_quote, overlaps, value_in
 from tokenrail.tasks.questions import as_words
 from tokenrail.types.query import Query, Scoring
 from tokenrail.types.results import Span
@@ -49,7 +48,7 @@ class Block(NamedTuple):
 
 def block_noun(field: Field, examples: list[tuple[str, Any]]) -> str | None:
     """The last word of a quote's name, if it is an address or fills whole lines in the examples."""
-    if not (is_quote(field.node) and all(shape.is_plain for shape in strings_of(field.node))):
+    if not is_plain_quote(field.node):
         return None
     name = as_words(field.name).lower()
     if _ADDRESS.search(name):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tokenrail.grammar.schema.containers import Object
 from tokenrail.grammar.schema.nodes import Node
-from tokenrail.grammar.schema.text_fields import may_be
+from tokenrail.grammar.schema.text_fields import is_quote, may_be, strings_of
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Task
@@ -53,6 +53,11 @@ def fields_of(shape: Object) -> list[Field]:
         for name, node in nodes.items()
         if node.example() is not None
     ]
+
+
+def is_plain_quote(node: Node) -> bool:
+    """Whether the value is a quote with no rule of its own, such as a pattern or a length."""
+    return is_quote(node) and all(shape.is_plain for shape in strings_of(node))
 
 
 def as_json(value: Any) -> str:

@@ -8,10 +8,9 @@ import re
 from typing import Any
 
 from tokenrail.grammar.schema.field_list import description_of
-from tokenrail.grammar.schema.text_fields import is_quote, strings_of
 from tokenrail.mentions.find import find_mentions
 from tokenrail.mentions.mention import Kind
-from tokenrail.tasks.findings import Field, value_in
+from tokenrail.tasks.findings import Field, is_plain_quote, value_in
 from tokenrail.tasks.questions import as_words
 from tokenrail.types.results import Span
 
@@ -25,7 +24,7 @@ _FEWEST_SHOWN = 2
 
 def printed_kind(field: Field, examples: list[tuple[str, Any]]) -> Kind | None:
     """What a plain quote is in all the examples, or else a date if its description says so."""
-    if not (is_quote(field.node) and all(shape.is_plain for shape in strings_of(field.node))):
+    if not is_plain_quote(field.node):
         return None
     shown = [value for _, record in examples if (value := value_in(record, field.name))]
     kinds = [k for k in _KINDS if all((0, len(value)) in spans_of(k, value) for value in shown)]

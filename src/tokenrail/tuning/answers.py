@@ -17,7 +17,6 @@ from tokenrail.grammar.schema.text_fields import (
     may_be,
     only_shape,
     record_shape,
-    strings_of,
 )
 from tokenrail.mentions.conventions import Conventions
 from tokenrail.mentions.find import find_mentions
@@ -28,7 +27,15 @@ from tokenrail.tasks import marking_prompt
 from tokenrail.tasks.example_quotes import with_plain_quotes
 from tokenrail.tasks.examples import Example, as_validated
 from tokenrail.tasks.extract import Extraction
-from tokenrail.tasks.findings import Field, FieldGroup, Place, as_json, fields_of, value_in
+from tokenrail.tasks.findings import (
+    Field,
+    FieldGroup,
+    Place,
+    as_json,
+    fields_of,
+    is_plain_quote,
+    value_in,
+)
 from tokenrail.tasks.lists import LONGEST_TERM
 from tokenrail.tasks.parts import is_stated
 from tokenrail.tasks.pointed_fields import PointedField, kinds_of
@@ -49,7 +56,7 @@ def form_for(schema: JsonSchema, examples: Sequence[Example]) -> AnswerForm:
     fields, shape = top_fields(schema), record_shape(root_of(schema))
     arrays = [list_shape(field.node) for field in fields]
     if not fields or not all(
-        each and _is_plain_quote(each.rest) and not each.low for each in arrays
+        each and is_plain_quote(each.rest) and not each.low for each in arrays
     ):
         return "json"
     if shape and len(fields) < len(shape.names):
@@ -62,10 +69,6 @@ def form_for(schema: JsonSchema, examples: Sequence[Example]) -> AnswerForm:
         marked += len({(text[slice(*span)], label) for span, label in mentions})
     are_terms = lengths and statistics.median(lengths) <= LONGEST_TERM
     return "marks" if are_terms and marked >= _MARKABLE * len(lengths) else "json"
-
-
-def _is_plain_quote(node: Node) -> bool:
-    return is_quote(node) and all(shape.is_plain for shape in strings_of(node))
 
 
 def _markable(text: str, values: dict[str, list[Any]]) -> list[tuple[Span, str]]:
