@@ -57,8 +57,10 @@ class _Labelled(NamedTuple):
 
     @property
     def schema(self) -> JsonSchema:
+        from tokenrail.batch.column_tasks import ClassifyTask
+
         if isinstance(self.constraint, Choice):
-            return JsonSchema({"enum": list(self.constraint.values)})
+            return ClassifyTask(column=self.column, labels=self.constraint).review_schema
         return self.constraint
 
     def read(self, path: Path, is_whole: bool) -> list[tuple[str, Any]]:
