@@ -15,6 +15,10 @@ _ZONE = r"""(?P<zone>Z\b
     |(?:[ ]?(?:UTC|GMT))? [-+]\d\d:?\d\d (?![\d:])
     |[ ]?(?:UTC|GMT) (?:[-+]\d\d?)?\b)"""
 _MINUTE = r"(?P<minute>\d\d)"
+# The "-4 pm" of "2-4 pm". It is also a part of a verbose pattern.
+_END_OF_RANGE = regex.compile(
+    r"[ ]?(?:[-–]|to[ ])[ ]?(?P<end_hour>\d\d?)(?::\d\d)?\s?(?P<end_half>(?i:[ap]))(?i:\.?m\b)"
+)
 # A spelled number is seen as its digits, filled up to its length with \0.
 _TIME = regex.compile(
     rf"""(?<![\d:]|\d[.,]|:\d\d:\d\d[-+]) (?P<hour>\d\d?) \0* (?:
@@ -32,7 +36,7 @@ _TIME = regex.compile(
     |(?<=(?P<half>[上下]午|午[前後]|晚上|早上|오[전후])?[ ]?\d+\0*) [時时点點시] (?![間间])
       (?:[ ]?(?P<minute>\d\d?)\0*[分분]|(?P<and_half>半))?
     # 2 of 2-4 pm
-    |(?=[ ]?(?:[-–]|to[ ])[ ]?\d\d?(?::\d\d)?\s?(?i:[ap]\.?m\b))
+    |(?={_END_OF_RANGE.pattern})
     # at 2
     |(?<=\b(?i:at|um|las|alle|às|om)[ ]\d+\0*) (?P<bare>) (?:\.{_MINUTE})? (?![\w\0%]|[.,:/]\d)
     )""",
@@ -44,9 +48,6 @@ _NAMED = regex.compile(
 _LATER_HALVES = ("p", "afternoon", "evening", "night", "下午", "午後", "晚上", "오후")
 # What may stand between a date and its time: a few marks, and words such as "at" or "a las".
 _BETWEEN = regex.compile(r"[\s,@–-]{0,3}(?:\p{L}{1,8}[\s:]{0,3}){0,2}")
-_END_OF_RANGE = regex.compile(
-    r" ?(?:[-–]|to ) ?(?P<hour>\d\d?)(?::\d\d)?\s?(?P<half>(?i:[ap]))(?i:\.?m\b)"
-)
 _DAWN = 6
 _FARTHEST = 25
 _DOUBTFUL = 0.3
@@ -77,7 +78,7 @@ def _readings(match: regex.Match[str], may_be_twelve_hour: bool) -> tuple[Readin
         hours = {hour % 12 + 12 * is_later: 1.0}
     elif 0 < hour <= 12 and (end := _END_OF_RANGE.match(match.string, match.end())):
         # "11-1 pm" begins in the other half of the day.
-        is_later = (end["half"] in "pP") != (hour % 12 > int(end["hour"]) % 12)
+        is_later = (end["end_half"] in "pP") != (hour % 12 > int(end["end_hour"]) % 12)
         hours = {hour % 12 + 12 * is_later: 1.0}
     elif may_be_twelve_hour and len(match["hour"]) == 1 and hour and not match["second"]:
         # Little happens before seven in the morning.
