@@ -11,8 +11,8 @@ from pydantic import Field
 
 from tokenrail.server.bodies import ChatTemplateFields, SampledBody
 from tokenrail.server.dispatch import Dispatcher
+from tokenrail.tasks.example_quotes import misquote_warnings
 from tokenrail.tasks.extract import extract
-from tokenrail.tasks.many_examples import misquote_warnings
 from tokenrail.tasks.tuned import tuning_warning
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import Output

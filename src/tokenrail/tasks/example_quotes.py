@@ -1,13 +1,18 @@
 """The quotes in the examples of `extract`: how they are shown, and which could never be written."""
 
 import copy
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import root_of
 from tokenrail.grammar.schema.spans import quotes_of
 from tokenrail.grammar.schema.validator import pointer_of
+from tokenrail.tasks.examples import Example
 from tokenrail.types.constraints import JsonSchema
+
+_MOST_WARNINGS = 5
 
 
 def with_plain_quotes(schema: JsonSchema, text: str, record: Any) -> Any:
@@ -42,6 +47,21 @@ def misquote_warning(schema: JsonSchema, text: str, record: Any, number: int) ->
         f"Example {number} has a quote that does not stand in its text, so the model could never "
         f"write it: {problem}. Copy it from the text, or make that field a plain string."
     )
+
+
+def misquote_warnings(schema: JsonSchema, examples: Sequence[Example]) -> list[str]:
+    """What to tell the caller about quotes that do not stand in their examples' texts."""
+    numbered = enumerate(examples, 1)
+    found = [each for at, pair in numbered if (each := misquote_warning(schema, *pair, at))]
+    if len(found) <= _MOST_WARNINGS:
+        return found
+    rest = f"{len(found) - _MOST_WARNINGS} more examples have such a quote."
+    return [*found[:_MOST_WARNINGS], rest]
+
+
+def warn_of_misquotes(schema: JsonSchema, examples: Sequence[Example]) -> None:
+    for warning in misquote_warnings(schema, examples):
+        warnings.warn(warning, stacklevel=1)
 
 
 def _plain(source: Source, quote: str) -> str:

@@ -14,12 +14,10 @@ from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of, root_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Call, Task
+from tokenrail.tasks.example_quotes import warn_of_misquotes
 from tokenrail.tasks.examples import checked_examples, schema_of_record
 from tokenrail.tasks.findings import Place
 from tokenrail.tasks.inputs import listed, without_thinking
-from tokenrail.tasks.many_examples import (
-    warn_of_misquotes,
-)
 from tokenrail.tasks.merge import merged
 from tokenrail.tasks.parts import (
     SHORTEST_SPLIT,

@@ -2,10 +2,9 @@
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Iterable, Sequence
 
-from tokenrail.tasks.example_quotes import misquote_warning, with_plain_quotes
+from tokenrail.tasks.example_quotes import with_plain_quotes
 from tokenrail.tasks.examples import Example, RecordChecker
 from tokenrail.tasks.excerpts import excerpt
 from tokenrail.tasks.findings import as_json
@@ -16,7 +15,6 @@ from tokenrail.types.constraints import JsonSchema
 FEW_EXAMPLES = 8
 # Of more, a prompt shows so many, if they fit.
 _MOST_SHOWN = 8
-_MOST_WARNINGS = 5
 
 
 def as_shown(schema: JsonSchema, examples: Sequence[Example]) -> list[Example]:
@@ -31,21 +29,6 @@ def as_shown(schema: JsonSchema, examples: Sequence[Example]) -> list[Example]:
         is_cut = len(examples) > FEW_EXAMPLES
         shown.append(excerpt(text, record, {}) if is_cut else (text, record))
     return shown
-
-
-def misquote_warnings(schema: JsonSchema, examples: Sequence[Example]) -> list[str]:
-    """What to tell the caller about quotes that do not stand in their examples' texts."""
-    numbered = enumerate(examples, 1)
-    found = [each for at, pair in numbered if (each := misquote_warning(schema, *pair, at))]
-    if len(found) <= _MOST_WARNINGS:
-        return found
-    rest = f"{len(found) - _MOST_WARNINGS} more examples have such a quote."
-    return [*found[:_MOST_WARNINGS], rest]
-
-
-def warn_of_misquotes(schema: JsonSchema, examples: Sequence[Example]) -> None:
-    for warning in misquote_warnings(schema, examples):
-        warnings.warn(warning, stacklevel=1)
 
 
 def picked(examples: Sequence[Example], order: Iterable[int], room: int) -> list[Example]:
