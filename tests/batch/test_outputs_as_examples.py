@@ -52,7 +52,7 @@ def test_the_sure_rows_are_examples(batch, tmp_path, suffix, is_folder, caplog):
     assert batch(source, output).exit_code == 0
     flags = [row["needs_review"] or None for row in read_table(output)]
     assert flags == [None, None, "text", "(record)"]
-    assert read_records(output, "text", JsonSchema(SCHEMA)) == list(RECORDS.items())[:2]
+    assert read_records(output, "text", JsonSchema(SCHEMA)).whole == list(RECORDS.items())[:2]
     assert "2 rows" in caplog.text
 
 
@@ -60,7 +60,7 @@ def test_a_cell_that_a_person_corrected_counts(batch, tmp_path):
     source = write_lines(tmp_path / "in.jsonl", [{"text": "Maybe Quito"}])
     batch(source, output := tmp_path / "out.jsonl")
     write_lines(output, [read_table(output)[0] | {"needs_review": None, "seats": 5}])
-    examples = read_records(output, "text", JsonSchema(SCHEMA))
+    examples = read_records(output, "text", JsonSchema(SCHEMA)).whole
     assert examples == [("Maybe Quito", {"text": "Quito", "seats": 5})]
     with pytest.raises(ConfigError, match="has no 'city'. Give the schema of that batch"):
         read_records(output, "text", JsonSchema({"type": "object", "properties": {"city": {}}}))

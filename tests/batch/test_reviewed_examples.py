@@ -21,10 +21,10 @@ def write(path, *rows):
 
 def test_it_serves_any_column_and_labels_too(tmp_path):
     path = write(tmp_path / "a.jsonl", {"text": "An LP", "record": {"record": "LP"}})
-    assert read_records(path, "review", SCHEMA) == [("An LP", {"record": "LP"})]
+    assert read_records(path, "review", SCHEMA).for_prompt() == [("An LP", {"record": "LP"})]
     path = write(tmp_path / "b.jsonl", {"text": "Fine", "record": "good"})
     labels = tokenrail.Choice(["good", "bad"])
-    assert read_labels(path, "review", labels) == [("Fine", "good")]
+    assert read_labels(path, "review", labels).for_prompt() == [("Fine", "good")]
     path = write(tmp_path / "c.jsonl", {"text": "Fine", "record": "good", "spans": {"": 5}})
     with pytest.raises(tokenrail.ConfigError, match="Example 1 of .* 'spans' is wrong"):
         read_labels(path, "review", labels)
@@ -33,9 +33,9 @@ def test_it_serves_any_column_and_labels_too(tmp_path):
 def test_every_row_is_used_and_a_long_one_is_whole_only_if_that_is_asked(tmp_path):
     rows = [{"text": f"{number} {FILLER * 200}", "record": {}} for number in range(100)]
     path = write(tmp_path / "a.jsonl", *rows)
-    whole = read_records(path, "text", SCHEMA, is_whole=True)
-    assert [text for text, _ in whole] == [row["text"] for row in rows]
-    assert [len(text) < 1300 for text, _ in read_records(path, "text", SCHEMA)] == [True] * 100
+    examples = read_records(path, "text", SCHEMA)
+    assert [text for text, _ in examples.whole] == [row["text"] for row in rows]
+    assert [len(text) < 1300 for text, _ in examples.for_prompt()] == [True] * 100
 
 
 def test_an_excerpt_shows_a_number_or_a_date_however_it_is_spelt():

@@ -167,7 +167,7 @@ def test_every_kind_of_correction_keeps_its_type(review, tmp_path):
         **{"/shop": "Cafe Roth", "/day": "3 May 2024", "/people/0": "Lea Roth"},
         **{"/lines/0/name": "Cake", "/lines/1/name": "Green\ntea", "/lines/1/price": "4,50"},
     }
-    ((text, record),) = read_records(path, "any", JsonSchema(Receipt))
+    ((text, record),) = read_records(path, "any", JsonSchema(Receipt)).for_prompt()
     assert text == SOURCE and Receipt(**record).day == datetime.date(2024, 5, 3)
 
 

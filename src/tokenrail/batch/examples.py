@@ -26,6 +26,7 @@ from tokenrail.tasks.examples import Example
 from tokenrail.tasks.excerpts import excerpt
 from tokenrail.tasks.findings import fields_of
 from tokenrail.types.constraints import Choice, JsonSchema
+from tokenrail.types.results import Span
 
 logger = logging.getLogger("tokenrail")
 Cells = dict[str, Any]
@@ -39,18 +40,36 @@ class _ReviewedRow(pydantic.BaseModel):
     spans: dict[str, tuple[int, int]]
 
 
+class Examples:
+    """The examples of a file. `whole` has the pairs of a text and its record."""
+
+    def __init__(self) -> None:
+        self.whole: list[Example] = []
+        # Where the values of each reviewed example stand, by its place in `whole`.
+        self._spans: dict[int, dict[str, Span]] = {}
+
+    def add(self, text: str, record: Any, spans: dict[str, Span] | None = None) -> None:
+        if spans is not None:
+            self._spans[len(self.whole)] = spans
+        self.whole.append((text, record))
+
+    def for_prompt(self) -> list[Example]:
+        """The pairs, with an excerpt in place of each reviewed one."""
+        return [
+            excerpt(*pair, self._spans[at]) if at in self._spans else pair
+            for at, pair in enumerate(self.whole)
+        ]
+
+
 class _ExamplesFile:
     """`answers` has the column of a batch's output for each column that an example needs."""
 
     def __init__(self, path: Path, column: str, answers: dict[str, str]) -> None:
         self._path, self._column, self._answers = path, column, answers
 
-    def examples(
-        self, needed: list[str], reading: Reading, is_whole: bool, record_in: RecordIn
-    ) -> list[Example]:
-        """Each row's example. Unless `is_whole`, that of a reviewed row is an excerpt."""
+    def examples(self, needed: list[str], reading: Reading, record_in: RecordIn) -> Examples:
         rows = read_rows(self._path, [self._column, *needed], reading=reading)
-        examples, left_out = [], 0
+        examples, left_out = Examples(), 0
         for number, (cells, error) in enumerate(rows, 1):
             name = f"Example {number} of {self._path}"
             missing = [each for each in [self._column, *needed] if cells.get(each) in (None, "")]
@@ -58,13 +77,12 @@ class _ExamplesFile:
                 raise ConfigError(f"{name} cannot be used. {error}")
             if _is_reviewed(cells):
                 row = _reviewed_row(cells, name)
-                whole = row.text, row.record
-                examples.append(whole if is_whole else excerpt(*whole, row.spans))
+                examples.add(row.text, row.record, row.spans)
             elif {"valid", "error", "finish_reason"} <= cells.keys():
                 if cells["error"] or cells.get(NEEDS_REVIEW):
                     left_out += 1
                 else:
-                    examples.append(self._of_output(cells, name, record_in))
+                    examples.add(*self._of_output(cells, name, record_in))
             elif missing:
                 raise ConfigError(
                     f"{name} cannot be used. It has no {missing[0]!r}. Its columns are: "
@@ -73,7 +91,7 @@ class _ExamplesFile:
             else:
                 # The texts' column may be a field too.
                 own = {k: v for k, v in cells.items() if k != self._column or k in self._answers}
-                examples.append((as_text(cells[self._column]), record_in(own)))
+                examples.add(as_text(cells[self._column]), record_in(own))
         if left_out:
             logger.warning(
                 f"{left_out:,} rows of {self._path} failed or need a review, and are left out. "
@@ -139,9 +157,9 @@ def reading_beside(source: Path, reading: Reading, examples: Path, sheet: str | 
 
 
 def read_records(
-    path: Path, column: str, schema: JsonSchema, reading: Reading = AS_FOUND, is_whole: bool = False
-) -> list[Example]:
-    """Read the examples of `extract`, as pairs of a text and its record.
+    path: Path, column: str, schema: JsonSchema, reading: Reading = AS_FOUND
+) -> Examples:
+    """Read the examples of `extract`.
 
     In place of the fields' columns, a column `record` may hold the whole record.
     """
@@ -173,7 +191,7 @@ def read_records(
         return record
 
     answers = RecordLayout(schema, None, has_pages=False).columns or {"record": "text"}
-    return _ExamplesFile(path, column, answers).examples([], reading, is_whole, record_in)
+    return _ExamplesFile(path, column, answers).examples([], reading, record_in)
 
 
 def _parsed(cell: Any) -> Any:
@@ -183,14 +201,11 @@ def _parsed(cell: Any) -> Any:
     return cell
 
 
-def read_labels(
-    path: Path, column: str, labels: Choice, reading: Reading = AS_FOUND, is_whole: bool = False
-) -> list[Example]:
-    pairs = _ExamplesFile(path, column, {"label": "label"}).examples(
-        ["label"], reading, is_whole, lambda row: row["label"]
-    )
-    examples = [(as_text(text), as_text(label)) for text, label in pairs]
-    for number, (_, label) in enumerate(examples, 1):
+def read_labels(path: Path, column: str, labels: Choice, reading: Reading = AS_FOUND) -> Examples:
+    file = _ExamplesFile(path, column, {"label": "label"})
+    examples = file.examples(["label"], reading, lambda row: row["label"])
+    examples.whole = [(text, as_text(label)) for text, label in examples.whole]
+    for number, (_, label) in enumerate(examples.whole, 1):
         if label not in labels.values:
             problem = unknown_name("label", label, labels.values)
             raise ConfigError(f"Example {number} of {path}: {problem}")

@@ -154,7 +154,7 @@ def _column_task(
         _refuse(given, "cannot be combined with --extract")
         if not isinstance(constraint, JsonSchema):
             raise ConfigError("--extract needs --schema: a JSON Schema, or module:Class.")
-        examples = read_records(path, column, constraint, reading) if path else []
+        examples = read_records(path, column, constraint, reading).for_prompt() if path else []
         task = ExtractTask(
             column=column,
             instructions=instructions,
@@ -172,7 +172,7 @@ def _column_task(
     if not isinstance(constraint, Choice):
         raise ConfigError("--classify needs its labels. Give --choice for each.")
     column = given.pop("classify", "")
-    examples = read_labels(path, column, constraint, reading) if path else []
+    examples = read_labels(path, column, constraint, reading).for_prompt() if path else []
     return ClassifyTask(
         column=column, instructions=instructions, examples=examples, labels=constraint, **given
     )

@@ -12,6 +12,7 @@ from tokenrail.errors import ConfigError
 from tokenrail.types.constraints import Choice, JsonSchema
 
 if TYPE_CHECKING:
+    from tokenrail.batch.examples import Examples
     from tokenrail.batch.readers import Reading
     from tokenrail.tasks.evaluation import Evaluation
 
@@ -49,11 +50,12 @@ class _Labelled(NamedTuple):
         options.require_encoding(given.get("encoding"))
         return cls(constraint, given.pop("column", "text"), Reading(**given))
 
-    def beside(self, cases: Path, examples: Path, sheet: str | None) -> "_Labelled":
-        """How to read the examples that go with a file of cases."""
+    def read_beside(self, cases: Path, examples: Path, sheet: str | None) -> "Examples":
+        """Read the examples that go with a file of cases."""
         from tokenrail.batch.examples import reading_beside
 
-        return self._replace(reading=reading_beside(cases, self.reading, examples, sheet))
+        reading = reading_beside(cases, self.reading, examples, sheet)
+        return self._replace(reading=reading).read(examples)
 
     @property
     def schema(self) -> JsonSchema:
@@ -63,12 +65,12 @@ class _Labelled(NamedTuple):
             return ClassifyTask(column=self.column, labels=self.constraint).review_schema
         return self.constraint
 
-    def read(self, path: Path, is_whole: bool) -> list[tuple[str, Any]]:
+    def read(self, path: Path) -> "Examples":
         from tokenrail.batch.examples import read_labels, read_records
 
         if isinstance(self.constraint, Choice):
-            return read_labels(path, self.column, self.constraint, self.reading, is_whole)
-        return read_records(path, self.column, self.constraint, self.reading, is_whole)
+            return read_labels(path, self.column, self.constraint, self.reading)
+        return read_records(path, self.column, self.constraint, self.reading)
 
 
 @click.command("eval")
@@ -102,17 +104,17 @@ def evaluate(
 ) -> None:
     """Score extraction on a file of texts and their right records, such as saved corrections."""
     from tokenrail.api.llm import LLM
+    from tokenrail.batch.examples import Examples
     from tokenrail.batch.reviews import require_reviewable
     from tokenrail.tasks.examples import checked_examples, checked_pairs
     from tokenrail.types.tuning import digest_of_text
 
     labelled, sampling = _Labelled.take(values), options.sampling_options.take(values)
-    schema, pairs = labelled.schema.for_generation(), labelled.read(cases, is_whole=True)
-    if examples:
-        labelled = labelled.beside(cases, examples, examples_sheet)
-    elif examples_sheet is not None:
+    schema, pairs = labelled.schema.for_generation(), labelled.read(cases).whole
+    if examples_sheet is not None and not examples:
         raise ConfigError("--examples-sheet needs --examples. Remove it.")
-    shown = labelled.read(examples, is_whole=False) if examples else []
+    given = labelled.read_beside(cases, examples, examples_sheet) if examples else Examples()
+    shown = given.for_prompt()
     # What is wrong with a file is said before the model loads.
     checked_pairs(schema, pairs, "Case")
     checked_examples(schema, shown)
@@ -121,7 +123,7 @@ def evaluate(
     llm = LLM.from_config(options.take_settings(values))
     report = llm.evaluate(pairs, schema, examples=shown, instructions=instructions, **sampling)
     # The prompt has only excerpts of long examples.
-    seen = {digest_of_text(text) for text, _ in labelled.read(examples, True)} if examples else ()
+    seen = {digest_of_text(text) for text, _ in given.whole}
     shared = {index for index, (text, _) in enumerate(pairs) if digest_of_text(text) in seen}
     report.also_examples = sorted({*report.also_examples, *shared})
     if as_json:
@@ -172,4 +174,4 @@ def tune(examples: Path, output: Path, model: str, minutes: float | None, **valu
 
     labelled = _Labelled.take(values)
     minutes = tuning.DEFAULT_MINUTES if minutes is None else minutes
-    tuning.tune(model, labelled.schema, labelled.read(examples, True), output, minutes=minutes)
+    tuning.tune(model, labelled.schema, labelled.read(examples).whole, output, minutes=minutes)

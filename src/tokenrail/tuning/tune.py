@@ -39,7 +39,7 @@ def tune(
         raise RequestError(f"minutes is {minutes!r}. Give a number above 0.")
     schema = schema_of_record(record)
     if isinstance(examples, os.PathLike):
-        examples = read_records(Path(examples), "text", schema, is_whole=True)
+        examples = read_records(Path(examples), "text", schema).whole
     pairs = checked_examples(schema, examples)
     Run(base_model(model), schema, pairs, Path(output), progress).finish(minutes)
     return Path(output)
