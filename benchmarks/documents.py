@@ -164,11 +164,13 @@ def _values_of(value: Any) -> set[str]:
     return {_plain(each) for each in (value if isinstance(value, list) else [value]) if each}
 
 
-def _one_by_one(way: Callable[..., Any], llm: Any, cases: list[Case]) -> Iterator[Answer]:
+def _one_by_one(
+    way: Callable[..., Any], llm: Any, record: Any, cases: list[Case]
+) -> Iterator[Answer]:
     """Answer each contract alone, and log it: read whole and together, they fill 10 GB of cache."""
     for number, case in enumerate(cases, 1):
         began = time.process_time()
-        (answer,) = way(llm, [case["text"]], Contract, [])
+        (answer,) = way(llm, [case["text"]], record, [])
         spent = f"{len(case['text']):,} characters in {time.process_time() - began:.0f} s"
         print(f"{number} of {len(cases)}: {spent}, {answer.record}", file=sys.stderr, flush=True)
         yield answer
@@ -176,9 +178,15 @@ def _one_by_one(way: Callable[..., Any], llm: Any, cases: list[Case]) -> Iterato
 
 def measure_contracts(way: Callable[..., Any], arguments: argparse.Namespace) -> list[str]:
     (cases,) = [group.cases for group in groups_of("cuad", arguments.every)]
-    answers = list(_one_by_one(way, _loaded(arguments), cases))
+    fields: Any = {
+        name: (field.annotation, field)
+        for name, field in Contract.model_fields.items()
+        if name in arguments.contract_fields
+    }
+    record = pydantic.create_model("Contract", **fields)
+    answers = list(_one_by_one(way, _loaded(arguments), record, cases))
     row = [f"{sum(answer.record is not None for answer in answers)} of {len(cases)}"]
-    for name in Contract.model_fields:
+    for name in arguments.contract_fields:
         given = [
             (value, case)
             for case, answer in zip(cases, answers, strict=True)
@@ -225,15 +233,16 @@ def _pdf_rows(arguments: argparse.Namespace) -> Iterator[list[str]]:
             ]
 
 
+def _ways(arguments: argparse.Namespace) -> Iterator[tuple[str, str | None, Callable[..., Any]]]:
+    """The label, the commit and the function of each way that was asked for."""
+    yield from ((way, None, WAYS[way]) for way in arguments.ways)
+    if arguments.against:
+        yield f"extract at {arguments.against}", arguments.against, extract
+
+
 def _rows(names: list[str], arguments: argparse.Namespace) -> Iterator[list[str]]:
     for name, count in itertools.product(names, arguments.examples):
-        ways = [(way, None, WAYS[way]) for way in arguments.ways]
-        ways += (
-            [(f"extract at {arguments.against}", arguments.against, extract)]
-            if arguments.against
-            else []
-        )
-        for label, commit, way in ways:
+        for label, commit, way in _ways(arguments):
             yield [
                 name,
                 str(count),
@@ -254,6 +263,8 @@ def main() -> None:
     parser.add_argument("--ways", nargs="*", choices=WAYS, default=list(WAYS))
     parser.add_argument("--every", type=int, default=1, help="take one test row in so many")
     parser.add_argument("--against", metavar="COMMIT", help="also run tokenrail as it was then")
+    fields = list(Contract.model_fields)
+    parser.add_argument("--contract-fields", nargs="+", choices=fields, default=fields)
     arguments = parser.parse_args()
     print_machine()
     if names := [name for name in arguments.parts if name in sets]:
@@ -261,10 +272,10 @@ def main() -> None:
         print_table(header, _rows(names, arguments))
     if "cuad" in arguments.parts:
         rows = (
-            [way, *in_own_process(None, measure_contracts, WAYS[way], arguments)]
-            for way in arguments.ways
+            [label, *in_own_process(commit, measure_contracts, way, arguments)]
+            for label, commit, way in _ways(arguments)
         )
-        print_table(["Way", "Records", "Name", "Parties", "Date", "Governing law"], rows)
+        print_table(["Way", "Records", *arguments.contract_fields], rows)
     if "pdf" in arguments.parts:
         print_table(["Pages", "Seconds", "Peak MB"], _pdf_rows(arguments))
 
