@@ -62,6 +62,12 @@ def excerpt(text: str, record: Any, spans: Mapping[str, Span]) -> tuple[str, Any
     return _GAP.join(shown), _without(record, dropped)
 
 
+def passages_around(text: str, spans: list[Span], context: int) -> str:
+    """The spans with so many characters on either side, in the text's order. Gaps are marked."""
+    passages = _merged([_whole_words(text, a - context, b + context) for a, b in spans])
+    return _GAP.join(text[start:end].strip() for start, end in passages)
+
+
 def leaves_of(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each value of some JSON data that is no list or object, with its path."""
     if isinstance(data, dict | list):

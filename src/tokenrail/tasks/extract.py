@@ -29,6 +29,7 @@ from tokenrail.tasks.parts import (
 )
 from tokenrail.tasks.readers import Readers
 from tokenrail.tasks.record import loosened, output_of_text, top_fields
+from tokenrail.tasks.run_off import run_offs
 from tokenrail.tasks.splitting import size_of
 from tokenrail.tasks.tuned import TunedReader
 from tokenrail.types.constraints import JsonSchema
@@ -157,6 +158,15 @@ class Extraction:
             query = self._query(abilities, reader.messages_about(part), part, schema, params)
             return reader.read(Place(abilities, query, text, known))
 
+        def ask(name: str, passages: str) -> Task[Any]:
+            reader = self.readers.for_text(abilities, passages)
+            if isinstance(reader, TunedReader):
+                # It has learnt to write whole records, and its confidences are calibrated.
+                return None
+            messages = reader.messages_about(passages)
+            query = self._query(abilities, messages, passages, self._part_schema, params)
+            return (yield from reader.find_alone(Place(abilities, query, text, known), name))
+
         if self._is_read_whole(abilities, text):
             try:
                 return (yield from read((0, len(text)), self.schema))
@@ -164,8 +174,8 @@ class Extraction:
                 if size_of(text) <= SHORTEST_SPLIT:
                     raise
         parts = yield from read_in_parts(read, text, part_size(abilities))
-        source = Source.of(text)
-        record, reports = merged(parts, root_of(self.schema), source)
+        source, winners = Source.of(text), (yield from run_offs(ask, text, parts))
+        record, reports = merged(parts, root_of(self.schema), source, winners)
         # Each quote was checked against its own part, so no source is needed.
         judge = recognizer_of(self.schema)
         if problem := judge.problem(record):
@@ -176,7 +186,7 @@ class Extraction:
             with contextlib.suppress(ConstraintError):
                 first = yield from read((0, end), self.schema.replace(keeps_data=True))
                 parts = [Part(0, first), *parts] if first.valid else parts
-                record, reports = merged(parts, root_of(self.schema), source)
+                record, reports = merged(parts, root_of(self.schema), source, winners)
                 problem = judge.problem(record)
         if problem:
             error = f"the parts of the text give no valid record together: {problem}"

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tokenrail.cursor.outline import Outline, Value
@@ -24,6 +24,7 @@ class _Found:
     text: str
     report: FieldReport | None
     children: dict[str | int, "_Found"] = field(default_factory=dict)
+    has_won_run_off: bool = False
 
     @property
     def confidence(self) -> float:
@@ -57,13 +58,18 @@ class _Found:
         return reports
 
 
-def merged(parts: list[Part], root: Node, source: Source) -> tuple[str, dict[str, FieldReport]]:
-    """The JSON text of the whole source's record, and the reports on its fields."""
-    record = _merged([_found_in(part) for part in parts], root)
+def merged(
+    parts: list[Part], root: Node, source: Source, winners: Mapping[str, Span] | None = None
+) -> tuple[str, dict[str, FieldReport]]:
+    """The JSON text of the whole source's record, and the reports on its fields.
+
+    `winners` says where the value stands that has won a field's run-off, by the field's pointer.
+    """
+    record = _merged([_found_in(part, winners or {}) for part in parts], root)
     return record.json(), record.reports(source)
 
 
-def _found_in(part: Part) -> _Found:
+def _found_in(part: Part, winners: Mapping[str, Span]) -> _Found:
     data = part.output.text.encode()
 
     def moved(span: Span) -> Span:
@@ -74,9 +80,9 @@ def _found_in(part: Part) -> _Found:
             span, spans = report.span and moved(report.span), tuple(map(moved, report.spans))
             report = dataclasses.replace(report, span=span, spans=spans)
         text = value.mark if value.is_container else data[value.start : value.end]
-        return _Found(
-            text.decode(), report, {each.path[-1]: found(each) for each in value.children}
-        )
+        own = _Found(text.decode(), report, {each.path[-1]: found(each) for each in value.children})
+        own.has_won_run_off = value.pointer in winners and winners[value.pointer] in own.evidence()
+        return own
 
     return found(Outline(data).values[0])
 
@@ -160,10 +166,13 @@ def _pooled(equals: list[_Found]) -> FieldReport | None:
 
 
 def _best(values: list[_Found]) -> _Found:
-    """The surest value that stands in the text. Else yes, if any part says so, or the vote."""
+    """The run-off's winner, or the surest value that stands in the text.
+
+    Else yes, if any part says so, or the vote.
+    """
     stated = [value for value in values if any(value.evidence())]
     groups = collections.defaultdict(list)
-    for value in sorted(stated or values, key=lambda value: -value.confidence):
+    for value in sorted(stated or values, key=lambda v: (not v.has_won_run_off, -v.confidence)):
         groups[value.json()].append(value)
     if stated:
         best = next(iter(groups.values()))

@@ -66,7 +66,9 @@ class RecordReader:
         self._chosen = choices.names if choices else []
         fields = [field for field in top_fields(schema) if field.name not in self._chosen]
         said = "\n\n".join(filter(None, [description_of(root_of(schema)), instructions]))
-        self._finders = finder(FieldGroup(fields, (), prompt.examples, said or None))
+        self._finder, self._group = finder, FieldGroup(fields, (), prompt.examples, said or None)
+        self._finders = finder(self._group)
+        self._lone_finders: dict[str, Finder] = {}
         # One window of a text need not have what the whole record requires.
         self._asked_schema = loosened(schema, {field.name for field in fields})
 
@@ -79,11 +81,7 @@ class RecordReader:
         assert isinstance(schema, JsonSchema)
         if self._choices and (whole := (yield from self._choices.of_whole(place))):
             return output_of_text(schema, as_json(whole.value), whole.reports)
-        asked = dataclasses.replace(
-            place,
-            query=dataclasses.replace(query, constraint=self._asked_schema),
-            before="{" if self._is_object else "",
-        )
+        asked = self._for_finders(place)
         choosing = [self._choices.find(asked)] if self._choices else []
         *decided, found = yield from together([*choosing, self._finders.find(asked)])
         chosen = decided[0] if decided else {}
@@ -100,6 +98,21 @@ class RecordReader:
             return self._with_reports(result.outputs[0], findings)
         (result,) = yield [query]
         return self._with_reports(result.outputs[0], {} if is_tightened else found)
+
+    def find_alone(self, place: Place, name: str) -> Task[Any]:
+        """The value of one field at the top, or None unless its finder settles it."""
+        if name not in self._lone_finders:
+            fields = [field for field in self._group.fields if field.name == name]
+            self._lone_finders[name] = self._finder(self._group._replace(fields=fields))
+        finding = (yield from self._lone_finders[name].find(self._for_finders(place))).get(name)
+        return finding.rule.get("const") if finding and finding.is_settled else None
+
+    def _for_finders(self, place: Place) -> Place:
+        return dataclasses.replace(
+            place,
+            query=dataclasses.replace(place.query, constraint=self._asked_schema),
+            before="{" if self._is_object else "",
+        )
 
     def _under(self, query: Query, schema: JsonSchema, findings: Findings, has_room: bool) -> Query:
         """The query with the findings in its schema. If they settle it all, it needs no pass."""
