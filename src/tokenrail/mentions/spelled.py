@@ -52,13 +52,12 @@ def find_spelled(text: str, languages: Sequence[str]) -> list[Mention]:
         for number in text_to_num.find_numbers(tokens, language, 0):
             span = tokens[number.start].span[0], tokens[number.end - 1].span[1]
             value = Decimal(str(number.value).removesuffix(".0"))
-            is_sure = (languages or language == "en") and not number.is_ordinal and value != 1
-            mention = Mention("number", span, (Reading(value),), 1.0 if is_sure else _DOUBTFUL)
+            mention = Mention("number", span, (Reading(value),))
             if not number.is_ordinal:
                 # text2num stops before the scale of "one point five million" and "five lakh".
-                scaled = with_scale(text, mention, languages)
-                is_sure = scaled != mention and (languages or language == "en")
-                mention = scaled._replace(plausibility=1.0) if is_sure else scaled
+                mention = with_scale(text, mention, languages)
+            if not (languages or language == "en") or number.is_ordinal or mention.value == 1:
+                mention = mention._replace(plausibility=_DOUBTFUL)
             found.setdefault(mention.span, mention)
     kept: list[Mention] = []
     for mention in in_order([*found.values(), *_han_numbers(text)]):
