@@ -12,6 +12,8 @@ from tokenrail.errors import ConfigError
 from tokenrail.types.constraints import Choice, JsonSchema
 
 if TYPE_CHECKING:
+    from tokenrail.batch.examples import Examples
+    from tokenrail.batch.readers import Reading
     from tokenrail.tasks.evaluation import Evaluation
 
 _file_options = options.Group(
@@ -26,6 +28,7 @@ _file_options = options.Group(
         help="The column that has the texts. By default it is 'text'.",
     ),
     click.option("--encoding", help="Of the files, if not UTF-8: such as cp1252."),
+    click.option("--sheet", help="The sheet of an .xlsx file, if several have the column."),
 )
 
 
@@ -33,30 +36,41 @@ class _Labelled(NamedTuple):
     """How to read a file of texts with their right answers."""
 
     constraint: JsonSchema | Choice
-    column: str = "text"
-    encoding: str | None = None
+    column: str
+    reading: "Reading"
 
     @classmethod
     def take(cls, values: options.Values) -> "_Labelled":
+        from tokenrail.batch.readers import Reading
+
         constraint = options.take_constraint(values)
         if not isinstance(constraint, JsonSchema | Choice):
             raise ConfigError("The record is missing. Give --schema, or --choice for each label.")
-        labelled = cls(constraint, **_file_options.take(values))
-        options.require_encoding(labelled.encoding)
-        return labelled
+        given = _file_options.take(values)
+        options.require_encoding(given.get("encoding"))
+        return cls(constraint, given.pop("column", "text"), Reading(**given))
+
+    def read_beside(self, cases: Path, examples: Path, sheet: str | None) -> "Examples":
+        """Read the examples that go with a file of cases."""
+        from tokenrail.batch.examples import reading_beside
+
+        reading = reading_beside(cases, self.reading, examples, sheet)
+        return self._replace(reading=reading).read(examples)
 
     @property
     def schema(self) -> JsonSchema:
+        from tokenrail.batch.column_tasks import ClassifyTask
+
         if isinstance(self.constraint, Choice):
-            return JsonSchema({"enum": list(self.constraint.values)})
+            return ClassifyTask(column=self.column, labels=self.constraint).review_schema
         return self.constraint
 
-    def read(self, path: Path, is_whole: bool) -> list[tuple[str, Any]]:
+    def read(self, path: Path) -> "Examples":
         from tokenrail.batch.examples import read_labels, read_records
 
         if isinstance(self.constraint, Choice):
-            return read_labels(path, self.column, self.constraint, self.encoding, is_whole)
-        return read_records(path, self.column, self.constraint, self.encoding, is_whole)
+            return read_labels(path, self.column, self.constraint, self.reading)
+        return read_records(path, self.column, self.constraint, self.reading)
 
 
 @click.command("eval")
@@ -64,6 +78,7 @@ class _Labelled(NamedTuple):
 @_file_options
 @options.constraint_options
 @click.option("--examples", type=Path, help="Another such file, for the prompt.")
+@options.examples_sheet_option
 @click.option("--instructions", help="More for the prompt.")
 @click.option(
     "--precision",
@@ -80,6 +95,7 @@ class _Labelled(NamedTuple):
 def evaluate(
     cases: Path,
     examples: Path | None,
+    examples_sheet: str | None,
     instructions: str | None,
     precision: float,
     review: Path | None,
@@ -88,13 +104,17 @@ def evaluate(
 ) -> None:
     """Score extraction on a file of texts and their right records, such as saved corrections."""
     from tokenrail.api.llm import LLM
+    from tokenrail.batch.examples import Examples
     from tokenrail.batch.reviews import require_reviewable
     from tokenrail.tasks.examples import checked_examples, checked_pairs
     from tokenrail.types.tuning import digest_of_text
 
     labelled, sampling = _Labelled.take(values), options.sampling_options.take(values)
-    schema, pairs = labelled.schema.for_generation(), labelled.read(cases, is_whole=True)
-    shown = labelled.read(examples, is_whole=False) if examples else []
+    schema, pairs = labelled.schema.for_generation(), labelled.read(cases).whole
+    if examples_sheet is not None and not examples:
+        raise ConfigError("--examples-sheet needs --examples. Remove it.")
+    given = labelled.read_beside(cases, examples, examples_sheet) if examples else Examples()
+    shown = given.for_prompt()
     # What is wrong with a file is said before the model loads.
     checked_pairs(schema, pairs, "Case")
     checked_examples(schema, shown)
@@ -103,7 +123,7 @@ def evaluate(
     llm = LLM.from_config(options.take_settings(values))
     report = llm.evaluate(pairs, schema, examples=shown, instructions=instructions, **sampling)
     # The prompt has only excerpts of long examples.
-    seen = {digest_of_text(text) for text, _ in labelled.read(examples, True)} if examples else ()
+    seen = {digest_of_text(text) for text, _ in given.whole}
     shared = {index for index, (text, _) in enumerate(pairs) if digest_of_text(text) in seen}
     report.also_examples = sorted({*report.also_examples, *shared})
     if as_json:
@@ -154,4 +174,4 @@ def tune(examples: Path, output: Path, model: str, minutes: float | None, **valu
 
     labelled = _Labelled.take(values)
     minutes = tuning.DEFAULT_MINUTES if minutes is None else minutes
-    tuning.tune(model, labelled.schema, labelled.read(examples, True), output, minutes=minutes)
+    tuning.tune(model, labelled.schema, labelled.read(examples).whole, output, minutes=minutes)

@@ -9,11 +9,12 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
 from tokenrail.grammar.schema.containers import Object
 from tokenrail.grammar.schema.nodes import Node
-from tokenrail.grammar.schema.text_fields import may_be
+from tokenrail.grammar.schema.text_fields import is_quote, may_be, strings_of
 from tokenrail.grammar.schema.validator import pointer_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Task
@@ -54,8 +55,19 @@ def fields_of(shape: Object) -> list[Field]:
     ]
 
 
+def is_plain_quote(node: Node) -> bool:
+    """Whether the value is a quote with no rule of its own, such as a pattern or a length."""
+    return is_quote(node) and all(shape.is_plain for shape in strings_of(node))
+
+
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def exact_number(numeral: str, otherwise: Callable[[str], Any]) -> Any:
+    """A JSON number as a float, or as `otherwise` reads it if a float would lose digits."""
+    is_exact = Decimal(repr(float(numeral))) == Decimal(numeral)
+    return float(numeral) if is_exact else otherwise(numeral)
 
 
 def overlaps(first: Span, second: Span) -> bool:
