@@ -21,7 +21,8 @@ from benchmarks import quantised
 from benchmarks.data import SMOL
 from benchmarks.report import print_machine, print_table
 
-# Every model gets SmolLM2's vocabulary, which the converter would take for another.
+# Every model gets SmolLM2's vocabulary, which the converter would take for another. In the large
+# files Qwen3.5's matrices stay apart, as ik_llama.cpp cannot read them joined.
 _CONVERT = """
 import runpy, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
@@ -29,6 +30,9 @@ from conversion.base import TextModel
 from conversion.gemma import Gemma4Model
 TextModel.get_vocab_base_pre = lambda *_: "smollm"
 Gemma4Model.set_vocab = Gemma4Model._set_vocab_gpt2
+if "bf16" in sys.argv:
+    from conversion.qwen import Qwen3_5TextModel
+    Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
 runpy.run_path(sys.argv.pop(1) + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 _TINY = {"vocab_size": 49152, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4}
