@@ -20,6 +20,7 @@ import tokenrail
 
 Run = Callable[[list[dict[str, Any]]], list[str]]
 _LLAMA_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
+_IK_LOOKUP = "--run-time-repack --spec-type ngram-simple:n_max=3,ngram_size_n=2,ngram_size_m=3"
 
 
 @contextlib.contextmanager
@@ -229,10 +230,11 @@ ENGINES |= {
     "llama.cpp, n-gram": functools.partial(run_llama_cpp, flags=_LLAMA_LOOKUP),
     "ik_llama.cpp": run_ik_llama_cpp,
     "ik_llama.cpp, repacked": functools.partial(run_ik_llama_cpp, flags="--run-time-repack"),
+    "ik_llama.cpp, n-gram": functools.partial(run_ik_llama_cpp, flags=_IK_LOOKUP),
     "OpenVINO GenAI": run_openvino,
 }
 COMPARED_ON_GGUF = ["tokenrail", "llama.cpp", "llama.cpp, n-gram", "OpenVINO GenAI"]
-COMPARED_WITH_IK = ["ik_llama.cpp", "ik_llama.cpp, repacked"]
+COMPARED_WITH_IK = ["ik_llama.cpp", "ik_llama.cpp, repacked", "ik_llama.cpp, n-gram"]
 ENGINES |= {
     mode: functools.partial(run_tokenrail, whitespace=mode)
     for mode in ("spaced", "compact", "indented", "flexible")
