@@ -79,26 +79,30 @@ def _own_round(path: Path) -> list[float]:
     return [*rates, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
 
 
+def _ik_rates(tools: Path, path: Path) -> np.ndarray:
+    """The best with and without repacking, or 0 for an architecture that it lacks."""
+    try:
+        return np.max([peer_rates(tools, path, "-rtr", each) for each in "01"], axis=0)
+    except RuntimeError as error:
+        if "failed to load model" not in str(error):
+            raise
+        return np.zeros(2)
+
+
+def _beside(own: float, peers: list[float], digits: int) -> str:
+    others = (f"{each:,.{digits}f} (**{own / each:.2f}x**)" if each else "none" for each in peers)
+    return " / ".join([f"{own:,.{digits}f}", *others])
+
+
 def speed_row(path: Path, arguments: argparse.Namespace) -> list[str]:
     def one_round() -> list[float]:
         found = [*in_own_process(None, _own_round, path)]
         found += [*peer_rates(arguments.tools, path, "-fa", "0,1")]
-        if ik := arguments.ik_tools:
-            found += [*np.max([peer_rates(ik, path, "-rtr", each) for each in "01"], axis=0)]
-        return found
+        return found + ([*_ik_rates(arguments.ik_tools, path)] if arguments.ik_tools else [])
 
     read, written, peak, *peers = np.max([one_round() for _ in range(arguments.rounds)], axis=0)
-    return [
-        path.stem,
-        " / ".join(
-            [f"{read:,.0f}", *(f"{each:,.0f} (**{read / each:.2f}x**)" for each in peers[::2])]
-        ),
-        " / ".join(
-            [f"{written:.1f}", *(f"{each:.1f} (**{written / each:.2f}x**)" for each in peers[1::2])]
-        ),
-        f"{path.stat().st_size / 1e6:,.0f}",
-        f"{peak / 1e6:,.0f}",
-    ]
+    rates = _beside(read, peers[::2], 0), _beside(written, peers[1::2], 1)
+    return [path.stem, *rates, f"{path.stat().st_size / 1e6:,.0f}", f"{peak / 1e6:,.0f}"]
 
 
 def _perplexity(path: Path, backend: str, text: str, chunks: int) -> float:
