@@ -1,12 +1,26 @@
 import collections
 import gc
+import json
 import weakref
 
+import numpy as np
 import pytest
 from scipy import stats
 
 from tests.support import EXTRACTION, SMOL, tiny_model
-from tokenrail import LLM, Choice, ConfigError, JsonSchema, Regex, SpeculativeConfig
+from tokenrail import (
+    LLM,
+    Choice,
+    ConfigError,
+    JsonSchema,
+    Regex,
+    SpeculativeConfig,
+    compile_constraint,
+)
+from tokenrail.cursor.compiler import compiler_for
+from tokenrail.sampling.draws import DrawRow
+from tokenrail.speculation.drafter import Question
+from tokenrail.speculation.lookup import LookupDrafter
 from tokenrail.types.sampling import SamplingParams
 
 LOOKUP = {
@@ -160,3 +174,26 @@ def test_config_errors_name_the_field(given, message, tokenizer):
         given = given | {"model": tiny_model(**given["model"])}
     with pytest.raises(ConfigError, match=message):
         LLM(tiny_model(), tokenizer=tokenizer, speculative=given)
+
+
+def test_lookup_guesses_where_a_copied_value_ends(tokenizer):
+    """Each value's first token takes a draw. Its rest, its end and the next key share a pass."""
+    record = {"name": "Ana Maria Ruiz", "city": "San Sebastian", "job": "night nurse", "paid": True}
+    fields = {key: {"type": "boolean" if key == "paid" else "string"} for key in record}
+    schema = {"type": "object", "properties": fields, "required": list(record)}
+    text = "Ana Maria Ruiz lives in San Sebastian as a night nurse, and has paid."
+    drafter = LookupDrafter(compiler_for(tokenizer).vocabulary, range(1, 5), 6, 1, 1000)
+    matcher = compile_constraint(schema, tokenizer).matcher()
+    tokens = tokenizer.encode(text)
+    start, mask, guessed = len(tokens), np.zeros((1, len(tokenizer) // 32), np.int32), []
+    for token in tokenizer.encode(json.dumps(record)):
+        matcher.fill_bitmask(mask, 0)
+        row = DrawRow(SamplingParams(), 0, tokens, len(tokens), start, mask[0], True, None)
+        (guess,) = drafter.guess([Question("only", row, None)])
+        if tokenizer.decode([token]) == '",':
+            guessed.append(guess == token)
+        elif tokenizer.decode(tokens[start:]).endswith(': "'):
+            assert guess is None
+        assert matcher.accept(token)
+        tokens.append(token)
+    assert guessed == [True] * 3
