@@ -166,7 +166,8 @@ def run_llama_cpp(batch: int, arguments: argparse.Namespace, flags: str = "") ->
 
 
 def run_ik_llama_cpp(batch: int, arguments: argparse.Namespace, flags: str = "") -> Any:
-    return run_llama_server(batch, arguments, arguments.ik_server, f"{flags} {arguments.ik_flags}")
+    flags = f"--log-disable {flags} {arguments.ik_flags}"
+    return run_llama_server(batch, arguments, arguments.ik_server, flags)
 
 
 @contextlib.contextmanager
