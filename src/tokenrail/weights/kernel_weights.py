@@ -27,37 +27,27 @@ def _products_in(steps: list[Step]) -> Iterator[Product]:
             yield from value
 
 
-class KernelWeights:
-    """Packs a decoder for the CPU kernels, and keeps what its `Program` says of a pass.
+class PackedSteps:
+    """Packs the weights of some steps, and some embeddings, for the CPU kernels.
 
     `steps` are valid for as long as this object lives. It holds nothing that can read the
     weights' source, which may be a whole model in memory.
     """
 
-    def __init__(self, decoder: Decoder, quantization: str | None) -> None:
-        program = Program(decoder)
-        self.widths, self.state_size = program.widths, program.state_size
-        self.thread_bytes, self.ropes = program.thread_bytes, program.ropes
-        self.caches = list(program.caches.values())
-        self.layer_embedding_scale = program.layer_embedding_scale
-        # Whether some layers attend only for the rows that need logits.
-        self.attends_for_wanted = any(
-            step.is_for_wanted and step.kernel is attention_step.attend for step in program.steps
-        )
-        per_layer = decoder.layer_embeddings
-        embeddings = [decoder.embedding, *([per_layer.embedding] if per_layer else [])]
-        self._pack(program, embeddings, _KINDS[quantization] if quantization else {})
-        self.embedding = self._panels[decoder.embedding]
-        self.layer_embedding = self._panels[per_layer.embedding] if per_layer else None
+    def __init__(
+        self, steps: list[Step], embeddings: list[Stored], quantization: str | None
+    ) -> None:
+        self._pack(steps, embeddings, _KINDS[quantization] if quantization else {})
+        self.embeddings = [self._panels[each] for each in embeddings]
         self.is_quantised = any(each.is_integer for each in self._panels.values())
         self.weight_bytes = sum(each.data.nbytes for each in self._panels.values())
         self._held = [each.data for each in self._panels.values()]
-        self.steps = np.array([self._encoded(step) for step in program.steps], STEP)
+        self.steps = np.array([self._encoded(step) for step in steps], STEP)
         del self._panels
 
-    def _pack(self, program: Program, embeddings: list[Stored], wanted: dict[str, str]) -> None:
+    def _pack(self, steps: list[Step], embeddings: list[Stored], wanted: dict[str, str]) -> None:
         kinds: dict[Stored, str] = {}
-        for product in _products_in(program.steps):
+        for product in _products_in(steps):
             weights = [each.weight for each in product.linears]
             kinds |= zip(weights, kinds_for(weights, wanted.get(product.role)), strict=True)
         for weight in [each for each in embeddings if each not in kinds]:
@@ -96,3 +86,22 @@ class KernelWeights:
             bias = self._address(np.concatenate(biases, int(axis)))
         panels = sum(len(each.data) for each in parts)
         return self._address(table), bias, parts[0].inputs, panels, parts[0].is_integer
+
+
+class KernelWeights(PackedSteps):
+    """A whole decoder, packed, with what its `Program` says of a pass."""
+
+    def __init__(self, decoder: Decoder, quantization: str | None) -> None:
+        program, per_layer = Program(decoder), decoder.layer_embeddings
+        embeddings = [decoder.embedding, *([per_layer.embedding] if per_layer else [])]
+        super().__init__(program.steps, embeddings, quantization)
+        self.embedding = self.embeddings[0]
+        self.layer_embedding = self.embeddings[1] if per_layer else None
+        self.layer_embedding_scale = program.layer_embedding_scale
+        self.widths, self.state_size = program.widths, program.state_size
+        self.thread_bytes, self.ropes = program.thread_bytes, program.ropes
+        self.caches = list(program.caches.values())
+        # Whether some layers attend only for the rows that need logits.
+        self.attends_for_wanted = any(
+            step.is_for_wanted and step.kernel is attention_step.attend for step in program.steps
+        )
