@@ -72,7 +72,7 @@ def test_every_spelling_of_a_constraint(fields, tiny_server):
         ({"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
         ({"tool_choice": "required"}, 400, "needs tools"),
         ({"temperature": -1}, 400, "temperature"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text parts"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, 400, "text parts"),
         ({"n": 129}, 400, "--max-n"),
         ({"n": 101}, 429, "--max-queue"),
         ({"user": "x" * 300_000}, 413, "--max-body-bytes"),

@@ -3,12 +3,18 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Unpack, overload
 
 from typing_extensions import TypeForm
 
-from tokenrail.api.base import BaseLLM, ConstraintLike, Conversation, Examples, RawPrompt
+from tokenrail.api.base import (
+    BaseLLM,
+    ConstraintLike,
+    Conversation,
+    Examples,
+    Extractable,
+    RawPrompt,
+)
 from tokenrail.api.progress import ProgressBar
 from tokenrail.api.service import prepare_async
 from tokenrail.tasks.classify import classify, score
@@ -96,7 +102,7 @@ class AsyncLLM(BaseLLM):
     @overload
     async def extract(
         self,
-        texts: str | Path | Iterable[str | Path],
+        texts: Extractable | Iterable[Extractable],
         record: TypeForm[T],
         *,
         examples: Examples | None = None,
@@ -109,7 +115,7 @@ class AsyncLLM(BaseLLM):
     @overload
     async def extract(
         self,
-        texts: str | Path | Iterable[str | Path],
+        texts: Extractable | Iterable[Extractable],
         record: object,
         *,
         examples: Examples | None = None,
@@ -121,7 +127,7 @@ class AsyncLLM(BaseLLM):
 
     async def extract(
         self,
-        texts: str | Path | Iterable[str | Path],
+        texts: Extractable | Iterable[Extractable],
         record: object,
         *,
         examples: Examples | None = None,

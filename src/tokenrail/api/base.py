@@ -4,7 +4,8 @@ import os
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeAlias
 
 from tokenrail.api.service import Service
 from tokenrail.config import read_config
@@ -14,6 +15,15 @@ from tokenrail.types.constraints import Constraint
 from tokenrail.types.messages import Function, Message
 from tokenrail.types.results import T
 
+
+class PillowImage(Protocol):
+    """An image of Pillow's, which need not be installed."""
+
+    def getbands(self) -> tuple[str, ...]: ...
+
+
+# A text, the path of a document or an image, or an image.
+Extractable: TypeAlias = str | Path | PillowImage
 # A text, or token ids.
 RawPrompt: TypeAlias = str | Sequence[int]
 Conversation: TypeAlias = Sequence[Message]

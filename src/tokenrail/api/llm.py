@@ -2,12 +2,18 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Unpack, overload
 
 from typing_extensions import TypeForm
 
-from tokenrail.api.base import BaseLLM, ConstraintLike, Conversation, Examples, RawPrompt
+from tokenrail.api.base import (
+    BaseLLM,
+    ConstraintLike,
+    Conversation,
+    Examples,
+    Extractable,
+    RawPrompt,
+)
 from tokenrail.api.progress import ProgressBar
 from tokenrail.api.service import prepare
 from tokenrail.tasks.classify import classify, score
@@ -90,7 +96,7 @@ class LLM(BaseLLM):
     @overload
     def extract(
         self,
-        texts: str | Path | Iterable[str | Path],
+        texts: Extractable | Iterable[Extractable],
         record: TypeForm[T],
         *,
         examples: Examples | None = None,
@@ -103,7 +109,7 @@ class LLM(BaseLLM):
     @overload
     def extract(
         self,
-        texts: str | Path | Iterable[str | Path],
+        texts: Extractable | Iterable[Extractable],
         record: object,
         *,
         examples: Examples | None = None,
@@ -115,7 +121,7 @@ class LLM(BaseLLM):
 
     def extract(
         self,
-        texts: str | Path | Iterable[str | Path],
+        texts: Extractable | Iterable[Extractable],
         record: object,
         *,
         examples: Examples | None = None,

@@ -7,6 +7,7 @@ import gc
 import json
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -20,6 +21,13 @@ from tokenrail.errors import RequestError
 @click.command()
 @click.argument("text", metavar="[PROMPT]", required=False)
 @click.option("--prompt", help="The prompt, if not the argument or standard input.")
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="An image that comes before the prompt. It may be given several times.",
+)
 @options.constraint_options
 @options.raw_option
 @click.option("-n", "--n", "n", type=int, help="How many outputs to write.")
@@ -31,7 +39,13 @@ from tokenrail.errors import RequestError
 @options.engine_options
 @options.served_options
 def generate(
-    text: str | None, prompt: str | None, raw: bool, n: int | None, as_json: bool, **values: Any
+    text: str | None,
+    prompt: str | None,
+    images: tuple[Path, ...],
+    raw: bool,
+    n: int | None,
+    as_json: bool,
+    **values: Any,
 ) -> None:
     """Answer a prompt under a constraint. Exits with 1 if an output is not valid."""
     click.get_current_context().with_resource(_with_few_collections())
@@ -40,6 +54,8 @@ def generate(
 
     if text is not None and prompt is not None:
         raise click.UsageError("Give the prompt once: as the argument, or with --prompt.")
+    if images and raw:
+        raise click.UsageError("An image needs the chat template. Leave out --raw.")
     constraint, sampling = options.take_constraint(values), options.sampling_options.take(values)
     # Whatever is wrong with these is said before the model loads.
     SamplingParams(n=1 if n is None else n, **sampling)
@@ -55,7 +71,9 @@ def generate(
     from tokenrail.api.llm import LLM
     from tokenrail.api.one_call import answer, doubt_about
 
-    outputs = answer(LLM(**settings), prompt, constraint, raw, n=n, **sampling).outputs
+    shown = [{"type": "image", "image": path} for path in images]
+    asked = [{"role": "user", "content": [*shown, prompt]}] if shown else prompt
+    outputs = answer(LLM(**settings), asked, constraint, raw, n=n, **sampling).outputs
     for output in outputs:
         click.echo(
             _as_json(output) if as_json else output.text,

@@ -48,10 +48,10 @@ def queue_prefill(runner: Runner, samples: list[Sample], room: int, turn: int) -
             allowance, promised = max(room, promised), 0
         elif (allowance := room - promised) <= 0:
             continue
-        slot, prompt = _slot_for(runner, sample), sample.sequence.request.prompt
-        start = len(slot.tokens)
+        slot, request = _slot_for(runner, sample), sample.sequence.request
+        start, prompt = len(slot.tokens), request.prompt
         if len(prompt) - start > allowance and runner.splits_prompts:
-            runner.queue(slot, prompt[start : start + allowance], [])
+            runner.queue(slot, request.for_runner(prompt, start, start + allowance), [])
             room -= allowance
         else:
             room -= _queue_draft(runner, sample)
@@ -91,7 +91,9 @@ def _slot_for(runner: Runner, sample: Sample) -> Slot:
     shared_lengths = [request.shared_length]
     if request.params.n > 1:
         shared_lengths.append(len(request.prompt))
-    sample.slot = runner.open(request.prompt, *shared_lengths)
+    prompt = request.for_runner(request.prompt, 0, len(request.prompt))
+    sample.slot = runner.open(prompt, *shared_lengths)
+    sample.slot.images = request.images
     if sample.shuns_cache:
         runner.rewind(sample.slot, 0)
     if old:
@@ -107,7 +109,7 @@ def _queue_draft(runner: Runner, sample: Sample) -> int:
     wanted = [row.length - 1 for row in draft.rows]
     runner.rewind(slot, min(sequence.unchanged, length - 1))
     # Forced tokens after the last draw are needed by no one.
-    fresh = draft.tokens[len(slot.tokens) : wanted[-1] + 1]
+    fresh = sequence.request.for_runner(draft.tokens, len(slot.tokens), wanted[-1] + 1)
     runner.queue(slot, fresh, wanted)
     sequence.unchanged = length
     return len(fresh)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tokenrail.runner.images import PlacedImage
 from tokenrail.runner.memory import free_bytes
 from tokenrail.types.backend import BackendType
 
@@ -38,6 +39,8 @@ def announce(name: str, how: str, level: int = logging.INFO) -> None:
 class Slot:
     """One sequence's share of the cache. `tokens` are those that it holds, or will after `run`."""
 
+    images: tuple[PlacedImage, ...] = ()
+
     def __init__(self, tokens: list[int], state: Any) -> None:
         self.tokens, self.state = tokens, state
 
@@ -58,6 +61,8 @@ class Runner:
     step_tokens = capacity = sys.maxsize
     # What a slot takes of that room, however few tokens it has.
     slot_cells = 0
+    # Whether it heeds a slot's `images`.
+    takes_images = False
     # Whether a prompt may be read over several passes.
     splits_prompts = True
     # Up to so many sequences, a few more tokens in a pass cost next to nothing. N-gram lookup is

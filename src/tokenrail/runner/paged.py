@@ -33,6 +33,7 @@ _LAST_USED = operator.attrgetter("last_used")
 class PagedRunner(Runner):
     # With more tokens than this in the prefix tree, old prompts go before the cache grows.
     cached_tokens = 16_384
+    takes_images = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

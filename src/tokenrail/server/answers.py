@@ -91,6 +91,10 @@ class Answer:
         if count is None:
             return
         for request in self.requests:
+            if request.images:
+                raise Refusal(
+                    "An image has no logprobs. Leave out prompt_logprobs.", "prompt_logprobs"
+                )
             prompt, entries = request.given_prompt, []
             if len(prompt) > 1:
                 scoring = self.dispatcher.requests.of_prompt_logprobs(prompt, count)

@@ -10,7 +10,14 @@ import fastapi
 from tokenrail.server.blocks import Block, Event, is_cut_off, verdict_of
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal
-from tokenrail.server.translated import BlockAnswer, Data, as_response_format, prepared, text_parts
+from tokenrail.server.translated import (
+    BlockAnswer,
+    Data,
+    as_response_format,
+    content_of,
+    prepared,
+    text_parts,
+)
 from tokenrail.types.results import Output
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -81,7 +88,7 @@ def _messages_of(turn: Data) -> Iterator[Data]:
     if texts or calls or thoughts:
         message = {
             "role": turn["role"],
-            "content": text_parts(texts, "messages"),
+            "content": content_of(texts, "messages"),
             "tool_calls": calls,
         }
         yield message | ({"reasoning": "\n".join(thoughts)} if thoughts else {})

@@ -13,7 +13,14 @@ from tokenrail.server.blocks import Block, Event, is_cut_off, verdict_of
 from tokenrail.server.bodies import ChatBody
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal
-from tokenrail.server.translated import BlockAnswer, Data, as_response_format, prepared, text_parts
+from tokenrail.server.translated import (
+    BlockAnswer,
+    Data,
+    as_response_format,
+    content_of,
+    prepared,
+    text_parts,
+)
 from tokenrail.types.results import Output
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
@@ -80,7 +87,7 @@ def _add_item(messages: list[Data], item: Data) -> None:
         )
     if kind == "message" and item["role"] != "assistant":
         return messages.append(
-            {"role": item["role"], "content": text_parts(item["content"], "input")}
+            {"role": item["role"], "content": content_of(item["content"], "input")}
         )
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": "", "tool_calls": []})

@@ -1,6 +1,7 @@
 """What the routes share that translate a request into a chat completion's, and its answer back."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import fastapi
 import pydantic
 
+from tokenrail.chat.images import is_image
 from tokenrail.engine.request import Request
 from tokenrail.server.answers import EventStream
 from tokenrail.server.blocks import Blocks, Event, as_piece
@@ -32,6 +34,17 @@ def text_parts(content: Any, field: str) -> str:
                 f"{field} has a part of type {part.get('type')!r}. Send only text.", field
             )
     return "\n\n".join(part["text"] for part in content)
+
+
+def content_of(content: Any, field: str) -> Any:
+    """The content of a message: its text, or its parts if some of them are images."""
+    if not (isinstance(content, list) and any(map(is_image, content))):
+        return text_parts(content, field)
+    parts: list[Any] = []
+    for are_images, group in itertools.groupby(content, is_image):
+        run = list(group)
+        parts += run if are_images else [text_parts(run, field)]
+    return parts
 
 
 def as_response_format(given: Data | None) -> Data | None:

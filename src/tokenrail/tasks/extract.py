@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenrail.documents import read_document
+from tokenrail.documents.images import is_pillow_image
 from tokenrail.errors import ConstraintError, PromptTooLong, RequestError, TokenrailError, reason_of
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of, root_of
@@ -31,6 +32,7 @@ from tokenrail.tasks.readers import Readers
 from tokenrail.tasks.record import loosened, output_of_text, top_fields
 from tokenrail.tasks.run_off import run_offs
 from tokenrail.tasks.splitting import size_of
+from tokenrail.tasks.transcribe import is_picture, transcribe
 from tokenrail.tasks.tuned import TunedReader
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.document import Document
@@ -70,11 +72,11 @@ def _texts(given: Any) -> list[Any]:
     if hasattr(given, "dtype") or hasattr(given, "type"):
         texts = ["" if _is_missing(text) else text for text in texts]
     for number, text in enumerate(texts, 1):
-        if not isinstance(text, str | os.PathLike):
+        if not (isinstance(text, str | os.PathLike) or is_pillow_image(text)):
             raise RequestError(
                 f"Text {number} is a {type(text).__name__}. Give strings, or a Path for a file."
             )
-    return [text if isinstance(text, str) else Path(text) for text in texts]
+    return [Path(text) if isinstance(text, os.PathLike) else text for text in texts]
 
 
 def _is_missing(cell: Any) -> bool:
@@ -129,6 +131,8 @@ class Extraction:
     ) -> Task[Output[Any]]:
         """Extract from one text. `seed` takes the place of the call's own."""
         try:
+            if is_picture(given):
+                given = yield from transcribe(given, self._template_options)
             read = read_document(given) if isinstance(given, Path) else given
         except TokenrailError as error:
             return _failed(error)

@@ -154,6 +154,9 @@ ARCHITECTURES = {
 ARCHITECTURES |= {
     name.removesuffix("_text"): row for name, row in ARCHITECTURES.items() if name.endswith("_text")
 }
+# The vision-language models whose text side is any causal model, as it is. An image is only some
+# embeddings in their prompts, with ordinary positions and attention.
+WITH_PLAIN_IMAGES = ("idefics3", "llava")
 
 
 def model_type_of(gguf_name: str, has_experts: bool = False) -> str | None:

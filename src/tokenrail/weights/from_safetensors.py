@@ -40,7 +40,7 @@ def read_checkpoint(checkpoint: Checkpoint, kind: str, trusts_code: bool) -> Dec
     settings = base.read_json("config.json")
     if not settings:
         raise NotInSafetensors
-    from_transformers.architecture_of(settings.get("model_type"))
+    from_transformers.require_served(settings)
     if "auto_map" in settings and trusts_code:
         raise Unsuited("it has code of its own")
     quantised = settings.get("quantization_config")

@@ -10,7 +10,7 @@ from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.errors import Unsuited
 from tokenrail.kernels.cpu.matmul import CLAMP_ALPHA, CLAMP_LIMIT
 from tokenrail.weights import expert_layouts
-from tokenrail.weights.architectures import ARCHITECTURES, Architecture
+from tokenrail.weights.architectures import ARCHITECTURES, WITH_PLAIN_IMAGES, Architecture
 from tokenrail.weights.decoder import (
     Activation,
     Decoder,
@@ -30,9 +30,11 @@ from tokenrail.weights.tensors import Tensors
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Where the text side of a multimodal checkpoint has its tensors.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
+_TEXT_PREFIXES |= {"model.text_model.": "model."}
 # The parts for images and sound, and the layer that guesses a further token.
 _UNUSED = (
     *("vision_tower.", "multi_modal_projector.", "visual.", "embed_vision."),
+    *("vision_model.", "connector."),
     *("audio_tower.", "embed_audio.", "mtp.", ".rotary_emb.inv_freq"),
 )
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -44,6 +46,16 @@ def architecture_of(model_type: object) -> Architecture:
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise Unsuited(f"its type is {model_type}")
     return ARCHITECTURES[model_type]
+
+
+def require_served(settings: Mapping[str, Any]) -> None:
+    """Raise `Unsuited` unless the fused kernels serve the model of a config, or its text side."""
+    if settings.get("model_type") not in WITH_PLAIN_IMAGES:
+        architecture_of(settings.get("model_type"))
+        return
+    traits = architecture_of((settings.get("text_config") or {}).get("model_type", "llama"))
+    if traits.scales_embedding or traits.has_multipliers:
+        raise Unsuited("its text side scales its embeddings")
 
 
 def is_causal(config: Any) -> bool:
@@ -86,7 +98,7 @@ def describe(whole_config: Any, text: Mapping[str, Stored]) -> Decoder:
 
 def describe_loaded(model: Any) -> Decoder:
     """Describe a model that only transformers can read, such as one in a `.bin` file."""
-    architecture_of(model.config.model_type)
+    require_served(model.config.to_dict())
     if not type(model).__module__.startswith("transformers."):
         raise Unsuited(f"its class {type(model).__name__} is not one of transformers' own")
     if any("forward" in vars(module) for module in model.modules()):

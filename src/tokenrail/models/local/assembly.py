@@ -16,6 +16,7 @@ from tokenrail.engine.engine import Engine
 from tokenrail.errors import ConfigError, TokenizerError
 from tokenrail.kernels.backends import choose_backend, require_available
 from tokenrail.models.local.requests import RequestBuilder
+from tokenrail.models.local.vision import Vision
 from tokenrail.runner.loading import LoadedModel, LoadOptions, device_of, prepare, read_model
 from tokenrail.runner.stock.model import unwrapped
 from tokenrail.speculation.draft_model import ModelDrafter
@@ -76,8 +77,11 @@ def assemble(config: EngineConfig) -> Assembly:
         )
     context = config.max_seq_len or loaded.context
     tokenizer = tokenizer.for_model(loaded.stop_ids, loaded.vocab_size)
+    stock = model if isinstance(model, torch.nn.Module) else None
+    name = getattr(stock, "name_or_path", "") if is_shared else config.model
+    vision = Vision(name, stock, loaded.runner, config.quantization, is_shared)
     requests = RequestBuilder(
-        tokenizer, loaded.vocab_size, context, config.grammar_backend, config.jump_forward
+        tokenizer, loaded.vocab_size, context, config.grammar_backend, config.jump_forward, vision
     )
     engine = Engine(
         loaded.runner,

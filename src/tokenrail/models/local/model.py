@@ -53,6 +53,8 @@ class LocalModel(Model[Compiled]):
 
     def reset_prefix_cache(self) -> None:
         self.engine.reset_prefix_cache()
+        if self.requests.vision:
+            self.requests.vision.forget()
 
     def close(self) -> None:
         self.engine.close()

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenrail.chat.family import Family
 from tokenrail.chat.history import fitted
+from tokenrail.chat.images import Illustrated
 from tokenrail.chat.messages import normalised, text_of
 from tokenrail.errors import PromptTooLong, RequestError
 from tokenrail.models.tools import as_function, functions_of
@@ -69,7 +70,9 @@ class Prompts:
         tools: Any = None,
         template_options: Any = None,
         keep_last: int | None = None,
+        illustrated: Illustrated | None = None,
     ) -> list[int]:
+        """The ids of a conversation. If it is that of `illustrated`, each image has one token."""
         options = template_options or {}
         if not isinstance(options, Mapping) or any(
             name in options for name in _NOT_TEMPLATE_OPTIONS
@@ -82,6 +85,8 @@ class Prompts:
         family = self._family(options)
         escaper = self._tokenizer.escaper_under(options.get("chat_template"))
         messages = fitted(normalised(messages), functions_of(tools), family, escaper.escape)
+        if illustrated:
+            messages = illustrated.with_parts(messages, lambda _: [{"type": "image"}])
         tools = list(map(as_function, tools or ())) if family.shows_tools else None
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tokenrail.bitmask import allow, first_allowed
 from tokenrail.chat.family import Family
+from tokenrail.chat.images import Illustrated, has_images
 from tokenrail.chat.messages import is_chat, last_user_text
 from tokenrail.chat.pieces import is_marker, pieces
 from tokenrail.cursor.backends import grammar_backend_named
@@ -25,6 +26,7 @@ from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.models.continuation import begun_output
 from tokenrail.models.local.prompts import Prompts
+from tokenrail.models.local.vision import Vision
 from tokenrail.models.tools import with_tools
 from tokenrail.pacing import cached_property, checkpoint
 from tokenrail.tokenizer.base import Tokenizer
@@ -60,8 +62,10 @@ class RequestBuilder(Prompts):
         context: int,
         grammar_backend: str,
         jump_forward: bool,
+        vision: Vision | None = None,
     ) -> None:
         super().__init__(tokenizer, width, context)
+        self.vision = vision
         self._backend, self._jump_forward = grammar_backend_named(grammar_backend), jump_forward
         self._jumper = functools.cache(self._make_jumper)
         # Recent requests without their prompts, each with the objects whose ids are in its key.
@@ -91,6 +95,8 @@ class RequestBuilder(Prompts):
         tools, tool_choice, is_parallel, template_options, keep_last = options
         family = self._family(template_options)
         reply = with_tools(_reply(constraint), tools, tool_choice, is_parallel, family)
+        if has_images(messages):
+            return self._with_images(Illustrated(messages), reply, params, options, source)
         prompt = self.encode_chat(messages, tools, template_options, keep_last)
         continued = self.continued_text(messages, template_options, prompt)
         if tools or continued or reply.needs_source:
@@ -108,6 +114,29 @@ class RequestBuilder(Prompts):
             self._recent = {}
         self._recent[key] = request.with_prompt([]), shared
         return request
+
+    def _with_images(
+        self,
+        chat: Illustrated,
+        reply: Reply,
+        params: SamplingParams,
+        options: ChatOptions,
+        source: str | None,
+    ) -> Request:
+        """The request to answer a conversation that has images. The tower runs last of all."""
+        if not self.vision:
+            raise RequestError("The model takes no images. Send only text.")
+        if options.keep_last:
+            raise RequestError("truncate_prompt_tokens could cut through an image. Leave it out.")
+        self.vision.require_sight()
+        template_options, texts = options.template_options, chat.without_images()
+        short = self.encode_chat(chat.messages, options.tools, template_options, None, chat)
+        prompt, pictures = self.vision.expanded(short, chat.sources)
+        continued = self.continued_text(texts, template_options, prompt)
+        family = self._family(template_options)
+        request = self.build(prompt, reply, params, texts, False, continued, family, source)
+        images = tuple(self.vision.placed(picture, start) for start, picture in pictures)
+        return dataclasses.replace(request, images=images)
 
     def _last_markers(self, prompt: list[int], family: Family) -> tuple[bool, ...]:
         """Whether `prompt` ends with each of: the start of reasoning, its end, and the answer's."""

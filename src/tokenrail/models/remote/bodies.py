@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenrail.chat.images import Illustrated, has_images
 from tokenrail.chat.messages import normalised
+from tokenrail.documents.images import data_urls
 from tokenrail.errors import RequestError, Unsupported
 from tokenrail.models.remote import wording
 from tokenrail.models.remote.dialects import Dialect, Form
@@ -77,14 +79,21 @@ def require_json(fields: Any) -> None:
 
 def _messages(conversation: Any) -> list[dict[str, Any]]:
     """With text wherever OpenAI's API wants text."""
-    messages: list[Any] = normalised(conversation)
+    chat = Illustrated(conversation) if has_images(conversation) else None
+    messages: list[Any] = normalised(chat.messages if chat else conversation)
     require_json(messages)
     for message in messages:
         if not isinstance(message.get("content"), str):
             message["content"] = json.dumps(message.get("content"), ensure_ascii=False)
         for function in (call["function"] for call in message.get("tool_calls", ())):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    return messages
+    return chat.with_parts(messages, image_parts) if chat else messages
+
+
+def image_parts(source: Any) -> list[dict[str, Any]]:
+    """An image as OpenAI's parts. A URL is left to the server, and anything else is read here."""
+    urls = [source] if isinstance(source, str) else data_urls(source)
+    return [{"type": "image_url", "image_url": {"url": url}} for url in urls]
 
 
 def _with_last_word(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
@@ -92,6 +101,9 @@ def _with_last_word(messages: list[dict[str, Any]], text: str) -> list[dict[str,
     *earlier, last = messages
     if last["role"] != "user":
         return [*messages, {"role": "user", "content": text}]
+    if isinstance(parts := last["content"], list):
+        word = {"type": "text", "text": text}
+        return messages if word in parts else [*earlier, last | {"content": [*parts, word]}]
     if last["content"].endswith(text):
         return messages
     return [*earlier, last | {"content": f"{last['content']}\n\n{text}"}]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokenrail.chat.family import Family
+from tokenrail.chat.images import Illustrated
 from tokenrail.chat.messages import checked, last_user_text
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import RequestError, describe
@@ -123,7 +124,7 @@ def _source_of(query: Query) -> str:
     if query.source is not None:
         return query.source
     if query.is_chat:
-        return last_user_text(query.prompt)
+        return last_user_text(Illustrated(query.prompt).without_images())
     if not isinstance(query.prompt, str):
         raise RequestError("A Quote needs a text, and the prompt is token ids. Give it as a text.")
     return query.prompt

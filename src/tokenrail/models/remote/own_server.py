@@ -4,7 +4,8 @@ import dataclasses
 import json
 from typing import Any
 
-from tokenrail.chat.messages import described, text_of
+from tokenrail.chat.images import Illustrated, has_images
+from tokenrail.chat.messages import described, normalised, text_of
 from tokenrail.checkpoint.tuning_file import tuning_from
 from tokenrail.config import EngineConfig
 from tokenrail.errors import RequestError, TokenrailError
@@ -12,7 +13,7 @@ from tokenrail.grammar.recognizer import recognizer_of
 from tokenrail.models.base import Abilities, OnPiece
 from tokenrail.models.continuation import begun_output
 from tokenrail.models.remote import wire
-from tokenrail.models.remote.bodies import require_json
+from tokenrail.models.remote.bodies import image_parts, require_json
 from tokenrail.models.remote.connection import Connection, Rejected
 from tokenrail.models.remote.judge import Question
 from tokenrail.models.remote.text_model import is_continued
@@ -39,6 +40,10 @@ class OwnServerModel(ThreadedModel):
     def prepare(self, query: Query) -> Question:
         if isinstance(query.tools, list | tuple):
             query = dataclasses.replace(query, tools=list(map(described, query.tools)))
+        if has_images(query.prompt):
+            chat = Illustrated(query.prompt)
+            messages = chat.with_parts(normalised(chat.messages), image_parts)
+            query = dataclasses.replace(query, prompt=messages)
         return super().prepare(query)
 
     def answer(self, question: Question, on_piece: OnPiece | None) -> Result[Any]:

@@ -15,6 +15,7 @@ from tokenrail.kernels.cpu.steps import HIDDEN, LOGITS, PER_LAYER
 from tokenrail.kernels.cpu.threads import current_pool
 from tokenrail.kernels.sharing import shared_prefixes
 from tokenrail.runner.base import Slot, Work
+from tokenrail.runner.images import ImageRows, take_image_rows
 from tokenrail.runner.paged import PagedRunner, PassArrays
 from tokenrail.weights.decoder import Decoder
 from tokenrail.weights.kernel_weights import KernelWeights
@@ -112,9 +113,11 @@ class FusedRunner(PagedRunner):
         """This pass's `SEGMENT`s, for a model with recurrent layers."""
         return _NO_SEGMENTS
 
-    def _embed(self, tokens: np.ndarray) -> None:
+    def _embed(self, tokens: np.ndarray, images: ImageRows | None) -> None:
         weights, hidden = self._weights, self._buffers[HIDDEN][: len(tokens)]
         np.multiply(weights.embedding.rows(tokens), self._embedding_scale, out=hidden)
+        if images:
+            hidden[images.rows] = images.features.numpy()
         if weights.layer_embedding:
             rows, out = weights.layer_embedding.rows(tokens), self._buffers[PER_LAYER]
             np.multiply(rows, weights.layer_embedding_scale, out=out[: len(tokens)])
@@ -123,7 +126,7 @@ class FusedRunner(PagedRunner):
         spans, ids, positions, cells, wanted = PassArrays.of(queued)
         weights, (launcher, threads) = self._weights, current_pool()
         self._make_room(len(ids), len(wanted), threads)
-        self._embed(ids)
+        self._embed(ids, take_image_rows(queued, ids))
         described = _described_tokens(spans, positions)
         rope_tables = self._rope_tables(positions, spans.lengths.repeat(spans.news))
         # These locals keep the arrays alive, of which the kernels have only the addresses.

@@ -17,6 +17,7 @@ from tokenrail.kernels.cuda import tiles
 from tokenrail.kernels.cuda.attention import PagedAttention
 from tokenrail.kernels.transfer import upload
 from tokenrail.runner.base import Work
+from tokenrail.runner.images import ImageRows, take_image_rows
 from tokenrail.runner.packed.graphs import Graphs
 from tokenrail.runner.packed.hybrid import HybridRunner
 from tokenrail.runner.packed.model import PackedModel
@@ -56,10 +57,11 @@ class GpuRunner(PackedRunner):
         spans, *inputs = PassArrays.of(queued)
         tokens, rows = len(inputs[0]), len(inputs[3])
         is_dense = inputs[1].max() < self._model.dense_up_to
-        if not (self.graphs.is_on and is_dense and tokens <= SIZES[-1] and rows <= _ROWS[-1]):
+        fits = is_dense and tokens <= SIZES[-1] and rows <= _ROWS[-1]
+        if (images := take_image_rows(queued, inputs[0])) or not (self.graphs.is_on and fits):
             layout, plan = tiles.plan(spans, for_graph=False)
             array = upload(_as_array(inputs, tokens, rows, plan), self.device)
-            return self._call(tokens, rows, layout, spans, array)
+            return self._call(tokens, rows, layout, spans, array, images)
         size = SIZES[bisect.bisect_left(SIZES, tokens)]
         padded_rows = min(size, _ROWS[bisect.bisect_left(_ROWS, rows)])
         if padding := size - tokens:
@@ -73,12 +75,18 @@ class GpuRunner(PackedRunner):
         return self.graphs.run(shape, _as_array(inputs, size, padded_rows, plan), call)[:rows]
 
     def _call(
-        self, size: int, rows: int, layout: tiles.Layout, spans: Iterable[Span], array: torch.Tensor
+        self,
+        size: int,
+        rows: int,
+        layout: tiles.Layout,
+        spans: Iterable[Span],
+        array: torch.Tensor,
+        images: ImageRows | None = None,
     ) -> torch.Tensor:
         end = 3 * size + rows
         tokens, positions, cells, wanted = array[:end].long().split([size, size, size, rows])
         this = self._new_pass(PagedAttention(layout, array[end:]), cells, spans)
-        return self._model(tokens, positions, wanted, this)
+        return self._model(tokens, positions, wanted, this, images)
 
 
 class HybridGpuRunner(GpuRunner, HybridRunner):

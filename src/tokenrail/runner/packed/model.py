@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from tokenrail.errors import Unsuited
+from tokenrail.kernels.transfer import upload
+from tokenrail.runner.images import ImageRows
 from tokenrail.runner.packed import latent, recurrent
 from tokenrail.runner.packed.forward_pass import ATTENTION, CURRENT, Pass
 from tokenrail.runner.stock.model import base_of, longrope_threshold
@@ -34,13 +36,23 @@ class PackedModel:
                 module._buffers = module._buffers | {"inv_freq": module.original_inv_freq}
 
     def __call__(
-        self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, this: Pass
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        rows: torch.Tensor,
+        this: Pass,
+        images: ImageRows | None = None,
     ) -> torch.Tensor:
         """Run one pass, and return the logits of `rows`."""
+        inputs = {"input_ids": tokens[None]}
+        if images:
+            embedded = self.view.get_input_embeddings()(tokens)
+            embedded[upload(images.rows, embedded.device)] = images.features.to(embedded)
+            inputs = {"inputs_embeds": embedded[None]}
         previous = CURRENT.set(this)
         try:
             logits = self.view(
-                input_ids=tokens[None],
+                **inputs,
                 position_ids=positions[None],
                 # Without a mask, transformers waits for the device to look for packed sequences.
                 attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),

@@ -8,6 +8,7 @@ import torch
 from tokenrail.kernels.attention import AttentionShape, PlainAttention, Span
 from tokenrail.kernels.transfer import upload
 from tokenrail.runner.base import Work
+from tokenrail.runner.images import take_image_rows
 from tokenrail.runner.packed.forward_pass import CellCache, Pass
 from tokenrail.runner.packed.model import PackedModel
 from tokenrail.runner.paged import PagedRunner, PassArrays
@@ -35,10 +36,11 @@ class PackedRunner(PagedRunner):
         if self._cache.cells < self.cells:
             self._cache.grow(self.cells)
         spans, *inputs = PassArrays.of(queued)
+        images = take_image_rows(queued, inputs[0])
         joined = upload(np.concatenate(inputs), self.device)
         tokens, positions, cells, rows = joined.split([len(each) for each in inputs])
         this = self._new_pass(PlainAttention(spans, self.device), cells, spans)
-        return self._model(tokens, positions, rows, this)
+        return self._model(tokens, positions, rows, this, images)
 
     def _new_pass(self, attention: object, cells: torch.Tensor, spans: Iterable[Span]) -> Pass:
         this = Pass(self._cache, attention, cells, spans)
