@@ -74,6 +74,7 @@ def _add_layer_settings(out, config):
     if kind == "lfm2_moe":
         out.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
         out.add_expert_weights_scale(config.routed_scaling_factor)
+        out.add_leading_dense_block_count(config.num_dense_layers)
     if kind.startswith("qwen3_5"):
         out.add_ssm_state_size(config.linear_key_head_dim)
         out.add_ssm_group_count(config.linear_num_key_heads)
