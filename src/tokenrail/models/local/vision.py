@@ -52,7 +52,9 @@ class Vision:
         quantization: str | None,
         is_shared: bool,
     ) -> None:
-        self._name, self._model, self._quantization = name, model, quantization
+        # Not the checkpoint itself, which may hold all of a GGUF file's header.
+        self._name, self._access = os.fspath(name), Checkpoint.configured(name, {}).access
+        self._model, self._quantization = model, quantization
         self._runner_takes_images = runner.takes_images
         self._pictures: weakref.WeakValueDictionary[bytes, Picture] = weakref.WeakValueDictionary()
         # Whoever shares the model may train its tower between two calls.
@@ -63,7 +65,7 @@ class Vision:
 
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint:
-        return Checkpoint.configured(self._name, {})
+        return Checkpoint(self._name, self._access)
 
     @functools.cached_property
     def _config(self) -> Mapping[str, Any]:
