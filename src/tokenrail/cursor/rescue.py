@@ -75,8 +75,15 @@ class Rescuer:
 
     def skip_required_repeat(self, parse: Parse) -> None:
         """Move the floor past a repeat that the schema requires, as no cut could remove it."""
-        if _must_go_on(parse):
-            self._onset = len(parse.lengths) - 1
+        # A step may add several tokens, and so never end at a comma.
+        text, lengths, last = parse.text, parse.lengths, len(parse.lengths) - 1
+        recent = range(last, max(self._onset, last - _ITEM), -1)
+        if comma := next((at for at in recent if text.endswith(b",", 0, lengths[at])), None):
+            if comma < last:
+                parse = parse.fork()
+                parse.pop(last - comma)
+            if _must_go_on(parse):
+                self._onset = comma
 
     def has_ample_room(self, parse: Parse, room: int) -> bool:
         """Whether there is so much room that nothing written so far will have to be given up."""
