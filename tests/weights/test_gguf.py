@@ -193,6 +193,11 @@ def test_a_missing_file_and_a_dtype_are_refused(whole):
         LLM(whole, backend="cpu", dtype="bfloat16")
 
 
+def test_a_dtype_still_takes_a_mixture_to_the_stock_layers(tmp_path):
+    llm = LLM(write_gguf(small("qwen3_moe"), tmp_path / "a.gguf"), backend="cpu", dtype="bfloat16")
+    assert str(llm._engine.runner._model.view.dtype) == "torch.bfloat16"
+
+
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_5_moe_text"])
 def test_a_damaged_header_loads_or_is_refused(model_type, tmp_path):
     whole = Path(write_gguf(small(model_type), tmp_path / "whole.gguf", "Q8_0"))

@@ -11,7 +11,7 @@ from tokenrail.types.constraints import as_constraint, require_no_quotes
 
 
 def grammar_backend_named(name: str | None) -> tuple[str, type[GrammarBackend]]:
-    # `native` is the quickest of the back ends in docs/performance.md.
+    # `native` is the quickest of the back ends in docs/performance-masks.md.
     if name is None or str(name).lower() == "auto":
         return "native", NativeBackend
     return str(name).lower(), installed().grammar_backends.resolve(str(name))

@@ -13,8 +13,9 @@ from tokenrail.runner.base import Runner, RunnerOptions, announce
 from tokenrail.runner.fused.hybrid import fused_runner
 from tokenrail.runner.stock.loading import OPTIONS_OF_READING, from_pretrained
 from tokenrail.types.backend import BackendType
+from tokenrail.weights.architectures import ARCHITECTURES
 from tokenrail.weights.decoder import Decoder, Malformed
-from tokenrail.weights.from_gguf import read_gguf
+from tokenrail.weights.from_gguf import read_gguf, type_of_file
 from tokenrail.weights.from_safetensors import NotInSafetensors, read_checkpoint
 from tokenrail.weights.from_transformers import describe_loaded
 
@@ -78,6 +79,10 @@ def _read_files(checkpoint: Checkpoint, options: LoadOptions) -> Decoder:
         )
     decoder = read_gguf(checkpoint.gguf)
     if kind != "F32":
+        traits = ARCHITECTURES[type_of_file(checkpoint.gguf) or ""]
+        # Released programs give these files a dtype, and get the stock layers.
+        if traits.has_experts or traits.recurrence or traits.has_layer_extras:
+            raise Unsuited(f"dtype={options.dtype!r} asks for its weights as floats")
         raise ConfigError(
             f"dtype={options.dtype!r} cannot apply to a GGUF file on the CPU kernels, which keep "
             "the file's own types. Leave it out."
