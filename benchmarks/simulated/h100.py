@@ -2,8 +2,8 @@
 
 import numpy as np
 
-# `benchmarks.gpu` measured these for a step with one new token in each row, as docs/performance.md
-# lists them. The last continues the slope of the two before it.
+# `benchmarks.gpu` measured these for a step with one new token in each row, as
+# docs/performance-gpu.md lists them. The last continues the slope of the two before it.
 _ROWS, _STEP_MS = (1, 32, 128, 1024), (6.83, 8.98, 14.74, 68.5)
 # It measured this rate for a large copy too.
 _BYTES_PER_SECOND = 2.44e12
