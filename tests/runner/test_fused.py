@@ -21,7 +21,7 @@ from tests.runner.oracle import (
 from tests.support import BYTES, run_python, tiny_model
 from tests.weights.gguf_files import write_gguf
 from tokenrail import LLM, ConfigError
-from tokenrail.kernels.cpu import threads
+from tokenrail.kernels.cpu import processor, threads
 from tokenrail.runner.fused import runner as fused_module
 from tokenrail.runner.fused.runner import FusedRunner
 
@@ -408,3 +408,15 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(backend, tmp_path):
     saved(model, tmp_path, state_dict={k: v for k, v in model.state_dict().items() if k != name})
     with pytest.raises(ConfigError, match=f"no tensor {name}"):
         LLM(tmp_path, tokenizer=BYTES, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("triple", "name", "has_it"),
+    [
+        ("arm64-apple-darwin24.0.0", "apple-m1", True),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", True),
+        ("aarch64-unknown-linux-gnu", "cortex-a72", False),
+    ],
+)
+def test_arm_s_dot_products_are_known_by_the_processor_s_name(triple, name, has_it):
+    assert processor.has_arm_dot(triple, name, "") == has_it
