@@ -111,7 +111,7 @@ class Vision:
     def _tower(self) -> Any:
         if self._model is not None:
             return base_of(self._model).model
-        from tokenrail.runner.tower import load_tower
+        from tokenrail.runner.vision.loading import load_tower
 
         return load_tower(self._checkpoint, self._quantization)
 
