@@ -33,11 +33,12 @@ $(ARM)/.ready: tests/arm/make_root.sh | $(VENV)/.dev
 	touch $@
 
 # The newest Python for which every dependency has a wheel. It needs micromamba. torch is
-# conda-forge's, as PyPI's brings gigabytes of CUDA. Choose other tests with NEWEST_TESTS.
+# conda-forge's, as PyPI's brings gigabytes of CUDA. It has torchvision too, without which the tests
+# of two vision-language families skip. Choose other tests with NEWEST_TESTS.
 NEWEST_PYTHON ?= 3.14
 NEWEST_TESTS ?= tests/test_platforms.py tests/test_types.py tests/runner/test_fused.py \
 	tests/grammar/test_pydantic_types.py tests/grammar/test_regex.py tests/tasks/test_driver.py \
-	tests/api/test_async_llm.py tests/api/test_outputs.py
+	tests/api/test_async_llm.py tests/api/test_outputs.py tests/models/test_images.py
 NEWEST := $(VENV)/python$(NEWEST_PYTHON)
 
 test-newest-python: $(NEWEST)/.ready
@@ -45,7 +46,7 @@ test-newest-python: $(NEWEST)/.ready
 
 $(NEWEST)/.ready: pyproject.toml
 	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) --channel conda-forge \
-		python=$(NEWEST_PYTHON) 'pytorch=*=cpu*' pip
+		python=$(NEWEST_PYTHON) 'pytorch=*=cpu*' 'torchvision=*=cpu*' pip
 	$(NEWEST)/bin/python -m pip install --quiet uv
 	printf 'torch\ntriton\n' > $(NEWEST)/excluded.txt
 	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST)/bin/python \

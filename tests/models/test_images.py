@@ -1,17 +1,22 @@
 """Images in conversations, against transformers' own processor and forward pass."""
 
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pydantic
 import pytest
-import torch
 
 import tokenrail
+from tests.models.mock_server import completion
 from tests.runner.oracle import JUMPY
-from tests.vision import asking, data_url, encoded, noise, save_tiny_vlm
+from tests.vision import FAMILIES, asking, data_url, encoded, noise, own_logprobs, save_tiny_vlm
 from tokenrail import LLM, RequestError
-from tokenrail.models.local.vision import Vision
+from tokenrail.documents.images import pages_of
 from tokenrail.runner.fused.runner import FusedRunner
+from tokenrail.runner.vision.tower import Tower
 from tokenrail.types.sampling import SamplingParams
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": 0}
@@ -32,32 +37,29 @@ def logprobs_of(results):
     return [[entry.logprob for entry in result.outputs[0].logprobs] for result in results]
 
 
-@pytest.mark.parametrize("backend", ["cpu", "pytorch"])
-@pytest.mark.parametrize("kind", ["idefics3", "llava"])
-def test_a_ragged_batch_of_texts_and_images(kind, backend, tmp_path):
-    model, processor = save_tiny_vlm(kind, tmp_path)
-    llm = LLM(tmp_path, backend=backend)
-    assert isinstance(llm._engine.runner, FusedRunner) == (backend == "cpu")
+def assert_agrees(llm, model, processor):
     # So few that passes end within images.
     llm._engine.runner.step_tokens = 13
     chats = [
         asking(noise(0), "What is it?"),
         asking("Only text"),
         asking(noise(1), "What is it?"),
-        asking("Is", noise(1), "like", noise(2, (30, 70)), "?"),
+        asking(noise(0), "And who?"),
+        asking("Is", noise(1), noise(3, (40, 3)), "like", noise(2, (30, 70)), "?"),
     ]
     results = llm.chat(chats, constraint=JUMPY, max_tokens=30, logprobs=0, seed=0)
     for chat, result, found in zip(chats, results, logprobs_of(results), strict=True):
-        inputs = processor.apply_chat_template(
-            chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-        )
-        assert result.prompt_token_ids == inputs.pop("input_ids")[0].tolist()
-        ids = result.outputs[0].token_ids
-        del inputs["attention_mask"]
-        with torch.no_grad():
-            logits = model(torch.tensor([result.prompt_token_ids + ids]), **inputs).logits[0]
-        expected = logits[-len(ids) - 1 : -1].log_softmax(1)[range(len(ids)), ids]
-        assert found == pytest.approx(expected.tolist(), abs=2e-3)
+        assert found == pytest.approx(own_logprobs(model, processor, chat, result), abs=2e-3)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_ragged_batch_of_texts_and_images(kind, tmp_path):
+    model, processor = save_tiny_vlm(kind, tmp_path)
+    for backend in ("cpu", "pytorch"):
+        llm = LLM(tmp_path, backend=backend)
+        is_fused = backend == "cpu" and kind != "llava_next"
+        assert isinstance(llm._engine.runner, FusedRunner) == is_fused
+        assert_agrees(llm, model, processor)
 
 
 def test_images_of_one_size_keep_their_own_answers(llm):
@@ -75,9 +77,7 @@ def test_questions_about_one_image_read_it_once(llm, tmp_path):
     (path := tmp_path / "a.png").write_bytes(encoded(image := noise(9)))
     sources, runner = [image, path, image.copy(), image] * 2, llm._engine.runner
     with (
-        mock.patch.object(
-            Vision, "_features_of", autospec=True, side_effect=Vision._features_of
-        ) as tower,
+        mock.patch.object(Tower, "encode", autospec=True, side_effect=Tower.encode) as tower,
         mock.patch.object(runner, "queue", wraps=runner.queue) as queue,
     ):
         chats = [asking(source, f"Question {n}?") for n, source in enumerate(sources)]
@@ -90,7 +90,7 @@ def test_questions_about_one_image_read_it_once(llm, tmp_path):
 def test_text_loads_no_tower_and_a_marker_in_it_stays_text(folder):
     llm = LLM(folder, backend="cpu")
     llm.chat(asking("Hello"), max_tokens=2)
-    assert not {"_tower", "_processor"} & vars(llm._model.requests.vision).keys()
+    assert not {"tower", "processor"} & vars(llm._model.requests.vision._parts).keys()
     plain, marked = llm.chat([asking(noise(0), text) for text in ("a", "<image>")], max_tokens=1)
     token = llm.tokenizer.added_tokens["<image>"]
     assert plain.prompt_token_ids.count(token) == marked.prompt_token_ids.count(token)
@@ -98,7 +98,7 @@ def test_text_loads_no_tower_and_a_marker_in_it_stays_text(folder):
 
 def test_a_quantised_tower_is_near_the_exact_one(llm, folder):
     exact, rounded = (
-        each._model.requests.of_chat(asking(noise(0)), None, SamplingParams()).images[0]
+        each._model.requests.of_chat(asking(noise(0)), None, SamplingParams()).images.placed[0]
         for each in (llm, LLM(folder, quantization="int8"))
     )
     assert 0 < (rounded.features - exact.features).std() / exact.features.std() < 0.1
@@ -131,6 +131,43 @@ def test_extract_quotes_from_a_transcript(llm, tmp_path):
         first, damaged, second = llm.extract([good, bad, noise(0)], Note)
     assert first.source[slice(*first.fields["/word"].span)] == first.value.word
     assert second.source == first.source and "damaged" in damaged.error
+
+
+def test_encoding_an_image_holds_up_no_other_request(llm):
+    has_begun, may_end, encode = threading.Event(), threading.Event(), Tower.encode
+
+    def slow(tower, inputs):
+        has_begun.set()
+        assert may_end.wait(60)
+        return encode(tower, inputs)
+
+    known, new = asking(noise(0), "Who?"), asking(noise(77), "Who?")
+    llm.chat(known, **GREEDY)
+    with mock.patch.object(Tower, "encode", slow), ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(llm.chat, new, **GREEDY)
+        assert has_begun.wait(60)
+        assert len(llm.chat([asking("Hello"), known], **GREEDY)) == 2 and not waiting.done()
+        may_end.set()
+    assert waiting.result()[0].outputs[0].token_ids
+
+
+def test_a_template_that_only_the_processor_has_is_used(llm, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    template = (path := tmp_path / "chat_template.jinja").read_text()
+    path.unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    found, expected = (
+        each.chat(asking(noise(0), "Who?"), **GREEDY) for each in (LLM(tmp_path), llm)
+    )
+    assert logprobs_of(found) == logprobs_of(expected)
+
+
+def test_another_server_gets_an_upright_image_in_its_place(served):
+    server, llm = served([completion("yes")])
+    llm.chat(asking("Is", noise(0), "red?"), constraint=tokenrail.Choice(["yes", "no"]))
+    before, image, after = server.bodies[-1]["messages"][-1]["content"][:3]
+    assert (before["text"], after["text"][:4]) == ("Is", "red?")
+    assert next(pages_of(image["image_url"]["url"])).tobytes() == noise(0).tobytes()
 
 
 def test_the_command_line(llm, folder, cli, tmp_path):

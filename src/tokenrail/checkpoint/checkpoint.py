@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenrail.checkpoint import gguf_tokens, hub
-from tokenrail.checkpoint.gguf_file import GgufFile, open_gguf
+from tokenrail.checkpoint.gguf_file import GgufFile, may_have_projector, open_gguf
 from tokenrail.errors import TokenizerError
 from tokenrail.files import read_text
 
@@ -150,6 +150,12 @@ class Checkpoint:
             if name
             else None
         )
+
+    def has_tower(self) -> bool:
+        """Whether it has a vision tower, as far as its config or a GGUF file's neighbours say."""
+        if self.gguf:
+            return may_have_projector(self.gguf, self.name)
+        return bool((self.base() or self).read_json("config.json").get("vision_config"))
 
     def stop_ids(self) -> list[int]:
         if self.gguf:

@@ -1,16 +1,21 @@
 """Find a model's GGUF files, and read their settings and their list of tensors."""
 
+import contextlib
+import difflib
 import functools
+import logging
 import os
 import re
 import struct
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenrail.checkpoint import hub
 from tokenrail.errors import ConfigError
+
+logger = logging.getLogger("tokenrail")
 
 _ON_THE_HUB = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -54,9 +59,10 @@ class GgufFile:
                 f"{path} is a LoRA adapter, and has no model of its own. Merge it into its base "
                 "with llama-export-lora, or give the PEFT folder that it was converted from."
             )
-        self.tensors = {
-            name: place for name, place in self.tensors.items() if not name.startswith(_NOT_OF_TEXT)
-        }
+        if self.architecture != "clip":
+            others = [name for name in self.tensors if name.startswith(_NOT_OF_TEXT)]
+            for name in others:
+                del self.tensors[name]
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         """The setting, which must be an instance of `kind`."""
@@ -88,6 +94,58 @@ def open_gguf(name: str | os.PathLike[str], access: hub.Access) -> GgufFile | No
     key = (path.absolute(), status.st_mtime_ns, status.st_size)
     _open_files[key] = file = _open_files.get(key) or GgufFile(path)
     return file
+
+
+def may_have_projector(file: GgufFile, name: str) -> bool:
+    """Whether the model `name` has a marker for images, and perhaps an `mmproj` file."""
+    tokens = file.settings.get("tokenizer.ggml.tokens") or ()
+    is_on_the_hub = not os.path.exists(name)  # noqa: PTH110
+    has_file = is_on_the_hub or any(file.path.parent.glob("*mmproj*.gguf"))
+    return has_file and any(marker in tokens for marker in ("<image>", "<start_of_image>"))
+
+
+def projector_of(file: GgufFile, name: str, access: hub.Access) -> GgufFile | None:
+    """Find the `mmproj` file that belongs to the model `name`, beside it or in its repository.
+
+    Of those that fit its hidden size, it is the one whose name is most like the model's.
+    """
+    repo = None if os.path.exists(name) else name.partition(":")[0]  # noqa: PTH110
+    names = _projectors_among(each.name for each in file.path.parent.iterdir())
+    with _reporting_hub_faults(name):
+        if repo and not names:
+            from huggingface_hub import list_repo_files
+
+            names = _projectors_among(
+                list_repo_files(repo, revision=access.revision, token=access.token)
+            )
+        names.sort(key=lambda each: -difflib.SequenceMatcher(None, each, file.path.name).ratio())
+        for each in names:
+            found = GgufFile(
+                hub.download(repo, each, access) if repo else file.path.with_name(each)
+            )
+            width = file.settings.get(f"{file.architecture}.embedding_length")
+            if found.settings.get("clip.vision.projection_dim") == width:
+                logger.info("%s sees with %s.", name, each)
+                return found
+    return None
+
+
+def _projectors_among(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if name.lower().endswith(".gguf") and "mmproj" in name)
+
+
+@contextlib.contextmanager
+def _reporting_hub_faults(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    failures: tuple[type[Exception], ...] = (*hub.transfer_errors(), errors.HFValidationError)
+    try:
+        yield
+    except failures as error:
+        raise ConfigError(
+            f"Cannot get {name} from the hub: {' '.join(str(error).split())[:400]} Check "
+            "the name and the network, or give a file's path."
+        ) from error
 
 
 def is_other_than_gguf(name: str) -> bool:
@@ -133,12 +191,11 @@ def _named(quant: str, models: list[str]) -> list[str]:
 
 
 def _from_the_hub(repo: str, quant: str, access: hub.Access) -> Path:
-    from huggingface_hub import errors, list_repo_files
+    from huggingface_hub import list_repo_files
 
     folder = hub.snapshot(repo, access)
     cached = [each.relative_to(folder).as_posix() for each in folder.rglob("*")] if folder else []
-    failures: tuple[type[Exception], ...] = (*hub.transfer_errors(), errors.HFValidationError)
-    try:
+    with _reporting_hub_faults(f"{repo}:{quant}"):
         if len(found := _named(quant, models := _models_among(cached))) != 1:
             commit = folder.name if folder else access.revision
             models = _models_among(list_repo_files(repo, revision=commit, token=access.token))
@@ -146,11 +203,6 @@ def _from_the_hub(repo: str, quant: str, access: hub.Access) -> Path:
         if len(found) == 1:
             first, *_ = [hub.download(repo, name, access) for name in _parts_of(found[0])]
             return first
-    except failures as error:
-        raise ConfigError(
-            f"Cannot get {repo}:{quant} from the hub: {' '.join(str(error).split())[:400]} Check "
-            "the name and the network, or give a file's path."
-        ) from error
     if not models:
         raise ConfigError(
             f"{repo} has no GGUF file. Leave out ':{quant}', or give a repo that has."

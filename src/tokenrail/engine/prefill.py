@@ -50,9 +50,10 @@ def queue_prefill(runner: Runner, samples: list[Sample], room: int, turn: int) -
             continue
         slot, request = _slot_for(runner, sample), sample.sequence.request
         start, prompt = len(slot.tokens), request.prompt
-        if len(prompt) - start > allowance and runner.splits_prompts:
-            runner.queue(slot, request.for_runner(prompt, start, start + allowance), [])
-            room -= allowance
+        stop = request.images.cut_at(start + allowance) if request.images else start + allowance
+        if stop < len(prompt) and runner.splits_prompts:
+            runner.queue(slot, request.for_runner(prompt, start, stop), [])
+            room -= stop - start
         else:
             room -= _queue_draft(runner, sample)
             finished.append(sample)
@@ -91,7 +92,11 @@ def _slot_for(runner: Runner, sample: Sample) -> Slot:
     shared_lengths = [request.shared_length]
     if request.params.n > 1:
         shared_lengths.append(len(request.prompt))
-    prompt = request.for_runner(request.prompt, 0, len(request.prompt))
+    prompt = request.prompt
+    if request.images:
+        # Other questions about the same images may follow.
+        shared_lengths.append(request.images.end + 1)
+        prompt = request.prompt_array.tolist()
     sample.slot = runner.open(prompt, *shared_lengths)
     sample.slot.images = request.images
     if sample.shuns_cache:

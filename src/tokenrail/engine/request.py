@@ -10,7 +10,7 @@ from tokenrail.cursor.compiler import CompiledConstraint
 from tokenrail.cursor.options import CursorOptions
 from tokenrail.engine.stops import StopStrings
 from tokenrail.grammar.reply import Reply
-from tokenrail.runner.images import PlacedImage
+from tokenrail.runner.images import PromptImages
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import SamplingParams
 
@@ -42,7 +42,7 @@ class Request:
     shared_length: int = 0
     # Whether a field's confidence leaves out the probability that the masks removed.
     ignores_removed: bool = False
-    images: tuple[PlacedImage, ...] = ()
+    images: PromptImages | None = None
 
     def with_prompt(self, prompt: list[int]) -> "Request":
         """The same request for another prompt, several times as fast as `dataclasses.replace`."""
@@ -54,10 +54,7 @@ class Request:
     @functools.cached_property
     def prompt_array(self) -> np.ndarray:
         """The prompt as a runner knows it, with each image's key in place of its placeholders."""
-        array = np.array(self.prompt, np.int32)
-        for image in self.images:
-            array[image.positions] = image.key
-        return array
+        return self.images.keyed(self.prompt) if self.images else np.array(self.prompt, np.int32)
 
     def for_runner(self, tokens: list[int], start: int, stop: int) -> list[int]:
         """Some of `tokens`, which begin with the prompt, as a runner knows them."""

@@ -56,6 +56,15 @@ class Spans:
             start += length
 
 
+class Lookahead(NamedTuple):
+    """Which later tokens the queries of a pass attend to, as those of Gemma's images do."""
+
+    # For each query, how many. They are all in the pass.
+    counts: np.ndarray
+    # Whether the layers that have no sliding window stay causal.
+    needs_window: bool
+
+
 class Scoring(NamedTuple):
     """How a layer turns the products of queries and keys into attention scores."""
 
@@ -88,10 +97,12 @@ class AttentionShape(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """Sequences that attend in one call: their queries' rows and positions, and their cells."""
+    """Sequences that attend in one call: their queries, and their cells."""
 
     rows: torch.Tensor
     positions: torch.Tensor
+    # How many later tokens each query may see.
+    ahead: torch.Tensor
     tables: torch.Tensor
 
 
@@ -115,19 +126,30 @@ def _padded(rows: list[np.ndarray]) -> np.ndarray:
     return table
 
 
-def _in_pieces(span: Span) -> Iterator[Span]:
-    """Cut a long prefill into several spans, so that no mask or matrix of scores is huge."""
-    step, first = max(_MOST_SCORES // len(span.cells), _FEW_TOKENS), len(span.cells) - span.new
-    for start in range(first, len(span.cells), step):
-        cells = span.cells[: start + step]
-        yield Span(cells, len(cells) - start)
+def _in_pieces(whole: Iterable[Span], ahead: np.ndarray) -> Iterator[Span]:
+    """Cut each long prefill into several spans, so that no mask or matrix of scores is huge."""
+    row = 0
+    for cells, new in whole:
+        step, start = max(_MOST_SCORES // len(cells), _FEW_TOKENS), len(cells) - new
+        while start < len(cells):
+            count = min(step, len(cells) - start)
+            count += int(ahead[row + count - 1])
+            start, row = start + count, row + count
+            yield Span(cells[:start], count)
 
 
 class PlainAttention:
     """One pass's attention, for any device. It copies the keys and values that it reads."""
 
-    def __init__(self, whole: Iterable[Span], device: torch.device) -> None:
-        spans = [piece for span in whole for piece in _in_pieces(span)]
+    def __init__(
+        self, whole: Iterable[Span], device: torch.device, lookahead: Lookahead | None = None
+    ) -> None:
+        whole = list(whole)
+        ahead, self._needs_window = lookahead or (
+            np.zeros(sum(new for _, new in whole), int),
+            False,
+        )
+        spans = list(_in_pieces(whole, ahead))
         positions = np.concatenate(
             [np.arange(len(cells) - new, len(cells)) for cells, new in spans]
         )
@@ -141,7 +163,7 @@ class PlainAttention:
         for members in [*by_similar_length(few), *alone]:
             rows = _padded([query_rows[index] for index in members])
             tables = _padded([spans[index].cells for index in members])
-            group = (upload(each, device) for each in (rows, positions[rows], tables))
+            group = (upload(each, device) for each in (rows, positions[rows], ahead[rows], tables))
             self._groups.append(_Group(*group))
             for index in members:
                 order[query_rows[index]] = padded_rows + np.arange(spans[index].new)
@@ -159,7 +181,10 @@ class PlainAttention:
         self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         if scoring.window not in self._masks:
-            self._masks[scoring.window] = [_mask(group, scoring.window) for group in self._groups]
+            is_causal = self._needs_window and scoring.window is None
+            self._masks[scoring.window] = [
+                _mask(group, scoring.window, is_causal) for group in self._groups
+            ]
         # The heads that share a key head become more queries of one head.
         sharing, mixed = query.shape[1] // keys.shape[1], []
         query = query.to(keys.dtype).unflatten(1, (-1, sharing))
@@ -175,10 +200,11 @@ def _gathered(cache: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
     return cache.index_select(0, tables.flatten()).unflatten(0, tables.shape).transpose(1, 2)
 
 
-def _mask(group: _Group, window: int | None) -> torch.Tensor:
+def _mask(group: _Group, window: int | None, is_causal: bool) -> torch.Tensor:
     keys = torch.arange(group.tables.shape[1], device=group.tables.device)
     distance = group.positions[:, None, :, None] - keys
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    seen = distance >= (0 if is_causal else -group.ahead[:, None, :, None])
+    return seen if window is None else seen & (distance < window)
 
 
 def _mix(

@@ -30,6 +30,8 @@ class Abilities:
     context: int | None = None
     # What `tune` has trained it for, if anything.
     tuning: Tuning | None = None
+    # Whether it is known to have a vision tower. An image may be sent to any model all the same.
+    sees: bool = False
 
 
 class Answer(NamedTuple):

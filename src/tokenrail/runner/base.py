@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tokenrail.runner.images import PlacedImage
+from tokenrail.runner.images import PromptImages
 from tokenrail.runner.memory import free_bytes
 from tokenrail.types.backend import BackendType
 
@@ -39,7 +39,7 @@ def announce(name: str, how: str, level: int = logging.INFO) -> None:
 class Slot:
     """One sequence's share of the cache. `tokens` are those that it holds, or will after `run`."""
 
-    images: tuple[PlacedImage, ...] = ()
+    images: PromptImages | None = None
 
     def __init__(self, tokens: list[int], state: Any) -> None:
         self.tokens, self.state = tokens, state

@@ -56,7 +56,7 @@ class Trial:
         expected = torch.cat([self._expected[index] for index in order]).to(found.device)
         error = _error(found, expected)
         if not (error <= self._tolerance or error <= 2 * self._own_error):
-            raise Unsuited(f"a trial gave logits that are off by {error:.2g} of their spread")
+            require_close(self._model, found, expected)
 
     def require_positions_to_matter(self) -> None:
         """Raise `Unsuited` if the model ignores its position ids, and so counts its own.
@@ -83,6 +83,12 @@ class Trial:
             alone = [self._model(input_ids=row[None]).logits[0] for row in ids]
         found = torch.cat([logits[cut:] for logits, cut in zip(alone, _CUTS, strict=True)])
         return _error(found, torch.cat(self._expected))
+
+
+def require_close(model: Any, found: torch.Tensor, expected: torch.Tensor) -> None:
+    """Raise `Unsuited` unless some logits differ from the model's own only by rounding."""
+    if not (error := _error(found, expected)) <= (_EXACT if _is_exact(model) else _ROUNDED):
+        raise Unsuited(f"a trial gave logits that are off by {error:.2g} of their spread")
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor) -> float:

@@ -64,6 +64,7 @@ class Architecture(NamedTuple):
 
 _GEMMA_NAMES = {"mlp_norm": "pre_feedforward_layernorm"}
 _NORM_AFTER_ATTENTION = {"mlp_norm": "post_attention_norm"}
+_QWEN2 = Architecture("qwen2", windows="by layer type")
 _QWEN3 = Architecture("qwen3", has_head_norms=True, windows="by layer type")
 _QWEN3_5 = Architecture(
     "qwen35",
@@ -111,8 +112,11 @@ ARCHITECTURES = {
     "llama": Architecture("llama", gguf_interleaves_rope=True),
     "mistral": Architecture("llama", windows="all", gguf_interleaves_rope=True),
     "mixtral": Architecture("llama", windows="all", gguf_interleaves_rope=True, has_experts=True),
-    "qwen2": Architecture("qwen2", windows="by layer type"),
+    "qwen2": _QWEN2,
+    "qwen2_vl_text": _QWEN2,
+    "qwen2_5_vl_text": _QWEN2,
     "qwen3": _QWEN3,
+    "qwen3_vl_text": _QWEN3._replace(windows="none"),
     "qwen3_moe": _QWEN3._replace(gguf_name="qwen3moe", windows="all", has_experts=True),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5._replace(
@@ -151,12 +155,13 @@ ARCHITECTURES = {
     ),
 }
 # A checkpoint for text and images has the same text side.
-ARCHITECTURES |= {
+_WITH_OWN_TEXT_SIDE = {
     name.removesuffix("_text"): row for name, row in ARCHITECTURES.items() if name.endswith("_text")
 }
-# The vision-language models whose text side is any causal model, as it is. An image is only some
-# embeddings in their prompts, with ordinary positions and attention.
-WITH_PLAIN_IMAGES = ("idefics3", "llava")
+ARCHITECTURES |= _WITH_OWN_TEXT_SIDE
+# The vision-language models whose text side is any causal model, as it is.
+WITH_ANY_TEXT_SIDE = ("idefics3", "smolvlm", "llava", "mistral3", "lfm2_vl")
+WITH_IMAGES = (*WITH_ANY_TEXT_SIDE, *_WITH_OWN_TEXT_SIDE)
 
 
 def model_type_of(gguf_name: str, has_experts: bool = False) -> str | None:

@@ -141,6 +141,13 @@ def saved_vocab_size(adapter: Checkpoint) -> int | None:
     return None
 
 
+def adapts_tower(checkpoint: Checkpoint) -> bool:
+    """Whether it is an adapter with tensors for more than the text side."""
+    path = checkpoint.find("adapter_model.safetensors") if checkpoint.base() else None
+    tensors = _tensors_in(path) if path else {}
+    return len(from_transformers.renamed_for_text(tensors)) < len(tensors)
+
+
 def _scale(settings: dict[str, Any], layer: str, rank: int) -> float:
     patterns = settings.get("alpha_pattern") or {}
     alphas = [value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", layer)]

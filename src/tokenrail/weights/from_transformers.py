@@ -10,7 +10,7 @@ from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.errors import Unsuited
 from tokenrail.kernels.cpu.matmul import CLAMP_ALPHA, CLAMP_LIMIT
 from tokenrail.weights import expert_layouts
-from tokenrail.weights.architectures import ARCHITECTURES, WITH_PLAIN_IMAGES, Architecture
+from tokenrail.weights.architectures import ARCHITECTURES, WITH_ANY_TEXT_SIDE, Architecture
 from tokenrail.weights.decoder import (
     Activation,
     Decoder,
@@ -50,7 +50,7 @@ def architecture_of(model_type: object) -> Architecture:
 
 def require_served(settings: Mapping[str, Any]) -> None:
     """Raise `Unsuited` unless the fused kernels serve the model of a config, or its text side."""
-    if settings.get("model_type") not in WITH_PLAIN_IMAGES:
+    if settings.get("model_type") not in WITH_ANY_TEXT_SIDE:
         architecture_of(settings.get("model_type"))
         return
     traits = architecture_of((settings.get("text_config") or {}).get("model_type", "llama"))

@@ -100,7 +100,7 @@ class KernelWeights(PackedSteps):
         self.layer_embedding_scale = program.layer_embedding_scale
         self.widths, self.state_size = program.widths, program.state_size
         self.thread_bytes, self.ropes = program.thread_bytes, program.ropes
-        self.caches = list(program.caches.values())
+        self.caches, self.layer_ends = list(program.caches.values()), program.layer_ends
         # Whether some layers attend only for the rows that need logits.
         self.attends_for_wanted = any(
             step.is_for_wanted and step.kernel is attention_step.attend for step in program.steps

@@ -34,7 +34,6 @@ from tokenrail.weights.decoder import (
     ShortConvolution,
 )
 
-_NO_WINDOW = 1 << 40
 _GATINGS = {
     "silu": matmul.SILU_GATED,
     "gelu_tanh": matmul.GELU_GATED,
@@ -80,6 +79,8 @@ class Program:
 
     def __init__(self, decoder: Decoder) -> None:
         self.steps: list[Step] = []
+        # How many steps lead to the output of each layer that runs on all rows.
+        self.layer_ends: list[int] = []
         # The floats of a row of each buffer, and of one sequence's recurrent state.
         self.widths = [0 for _ in BUFFERS]
         self.state_size = 0
@@ -96,6 +97,8 @@ class Program:
         last = max(index for index, layer in enumerate(decoder.layers) if _remembers(layer))
         for index, layer in enumerate(decoder.layers):
             self._layer(index, layer, is_last_to_remember=index == last)
+            if index < last:
+                self.layer_ends.append(len(self.steps))
         self._norm(HIDDEN, decoder.final_norm, NORMED)
         self._multiply(NORMED, Product([decoder.head], "head"), LOGITS)
 
@@ -178,7 +181,7 @@ class Program:
             query_norm=mixer.query_norm,
             key_norm=mixer.key_norm,
             value_norm=mixer.value_norm,
-            window=min(mixer.window or _NO_WINDOW, _NO_WINDOW),
+            window=min(mixer.window or attention.NO_WINDOW, attention.NO_WINDOW),
             sinks=mixer.sinks,
             width=product.columns[-1],
             cache=list(self.caches).index(mixer.cache_of),

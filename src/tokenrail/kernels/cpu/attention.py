@@ -41,8 +41,11 @@ _LONG = ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 
 # A token of a pass: its row, its position, and where its sequence's table starts. The tokens of a
-# group follow one another, and their tables have the first `shared` cells in common.
-TOKEN = np.dtype([(name, np.int64) for name in ("row", "position", "table", "group", "shared")])
+# group follow one another, and their tables have the first `shared` cells in common. A token also
+# sees `ahead` later ones in a layer with no sliding window, and `ahead_in_window` in the others.
+_FIELDS = ("row", "position", "table", "group", "shared", "ahead", "ahead_in_window")
+TOKEN = np.dtype([(name, np.int64) for name in _FIELDS])
+NO_WINDOW = 1 << 40
 # The query heads, the key heads and the size of a head.
 Heads = tuple[int, int, int]
 # The addresses of the keys and of the values, the cells, and the bytes of a number.
@@ -215,35 +218,35 @@ def _query_floats(size: int) -> int:
 
 
 def scratch_bytes(size: int) -> int:
-    """For one thread: a block of keys or values, and a run's queries and positions."""
-    return 4 * (BLOCK * size + _RUN * _query_floats(size)) + 8 * _RUN
+    """For one thread: a block of keys or values, and a run's queries and their ranges."""
+    return 4 * (BLOCK * size + _RUN * _query_floats(size)) + 16 * _RUN
 
 
 @helper
 def _attend_to_keys(
     queries: Pointer,
-    positions: Pointer,
+    ranges: Pointer,
     count: int,
     size: int,
     cache: tuple[int, int, int],
     table: int,
     keys: tuple[int, int],
-    window: int,
     block: Pointer,
 ) -> None:
     """Take `count` queries through the positions from `keys[0]` to `keys[1]` of one table.
 
-    The queries are in order of position, unless all lie past those keys. `cache` is the addresses
-    of one head's keys and values, and the bytes of a number.
+    `ranges` has two numbers for each query: the first position that it sees, and the end of those.
+    The ends are in order, unless all lie past those keys. `cache` is the addresses of one head's
+    keys and values, and the bytes of a number.
     """
-    stride, row_bytes, earliest = _query_floats(size), size * cache[2], positions[0]
+    stride, row_bytes, earliest = _query_floats(size), size * cache[2], ranges[0]
     for query in range(count):
-        earliest = min(earliest, positions[query])
-    low, done = max(earliest - window + 1, keys[0]) // BLOCK * BLOCK, 0
+        earliest = min(earliest, ranges[2 * query])
+    low, done = max(earliest, keys[0]) // BLOCK * BLOCK, 0
     _prefetch(cache[1], pointer(table, np.int32), low, min(low + BLOCK, keys[1]), row_bytes)
     for start in range(low, keys[1], BLOCK):
         cells, length = pointer(table + 4 * start, np.int32), min(keys[1] - start, BLOCK)
-        while positions[done] < start:
+        while ranges[2 * done + 1] <= start:
             done += 1
         # Each tile prefetches its share of the next block, so that memory works while it does.
         share, next_end = BLOCK * _TILE // (count - done) + 1, min(keys[1] - start, 2 * BLOCK)
@@ -256,13 +259,14 @@ def _attend_to_keys(
             _prefetch(cache[0], cells, ahead, min(ahead + share, next_end), row_bytes)
             height, tile = min(count - first, _TILE), advance(queries, first * stride)
             columns, scores = (block, np.int64(BLOCK)), (advance(tile, size), stride)
-            seen = min(positions[first + height - 1] + 1 - start, length)
+            seen = min(ranges[2 * (first + height) - 1] - start, length)
             width = (seen + LANES - 1) // LANES * LANES
             _multiply(height, (tile, stride), columns, scores, size, width, np.bool_(False))
             for query in range(first, first + height):
-                end, row = positions[query] + 1 - start, advance(queries, query * stride + size)
-                if end > window or min(end, length) < BLOCK:
-                    _hide(row, end - window, min(end, length))
+                begin, end = ranges[2 * query] - start, min(ranges[2 * query + 1] - start, length)
+                row = advance(queries, query * stride + size)
+                if begin > 0 or end < BLOCK:
+                    _hide(row, begin, end)
                 _weigh(row, advance(row, BLOCK), size)
 
         _gather_rows(cache[1], cells, length, size, cache[2], block)
@@ -271,7 +275,7 @@ def _attend_to_keys(
             _prefetch(cache[1], cells, ahead, min(ahead + share, next_end), row_bytes)
             height, tile = min(count - first, _TILE), advance(queries, first * stride)
             weights, states = (advance(tile, size), stride), (advance(tile, size + BLOCK), stride)
-            seen = min(positions[first + height - 1] + 1 - start, length)
+            seen = min(ranges[2 * (first + height) - 1] - start, length)
             _multiply(height, weights, (block, size), states, seen, size, np.bool_(True))
 
 
@@ -319,15 +323,17 @@ def attend(
     sharing, stride = query_heads // key_heads, _query_floats(size)
     head, run = divmod(item, len(starts) - 1)
     begin, end = starts[run], starts[run + 1]
-    positions = pointer(scratch[0] + thread * scratch[1], np.int64)
-    block = pointer(scratch[0] + thread * scratch[1] + 8 * _RUN, np.float32)
+    ranges = pointer(scratch[0] + thread * scratch[1], np.int64)
+    block = pointer(scratch[0] + thread * scratch[1] + 16 * _RUN, np.float32)
     queries = advance(block, BLOCK * size)
     offset = head * cache[2] * size * cache[3]
     own_cache = (cache[0] + offset, cache[1] + offset, cache[3])
 
     for query in range(begin, end):
         token, own = tokens[query // sharing], advance(queries, (query - begin) * stride)
-        positions[query - begin] = token.position
+        ahead = token.ahead if window == NO_WINDOW else token.ahead_in_window
+        ranges[2 * (query - begin)] = token.position + 1 - window
+        ranges[2 * (query - begin) + 1] = token.position + 1 + ahead
         place = token.row * projected[1] + (head * sharing + query % sharing) * size
         for at in range(0, size, LANES):
             loaded = simd.load(pointer(projected[0], np.float32), place + at)
@@ -342,20 +348,16 @@ def attend(
 
     table, shared = tokens[begin // sharing].table, tokens[begin // sharing].shared // BLOCK * BLOCK
     keys = (np.int64(0), shared)
-    _attend_to_keys(
-        queries, positions, end - begin, size, own_cache, tables + 4 * table, keys, window, block
-    )
+    _attend_to_keys(queries, ranges, end - begin, size, own_cache, tables + 4 * table, keys, block)
     # Each sequence goes on alone after the prefix.
     first = begin
     for last in range(begin, end):
         token = tokens[last // sharing]
         if last + 1 == end or tokens[(last + 1) // sharing].table != token.table:
             own, count = advance(queries, (first - begin) * stride), last + 1 - first
-            own_positions = pointer(
-                scratch[0] + thread * scratch[1] + 8 * (first - begin), np.int64
-            )
-            table, keys = tables + 4 * token.table, (shared, token.position + 1)
-            _attend_to_keys(own, own_positions, count, size, own_cache, table, keys, window, block)
+            own_ranges = pointer(scratch[0] + thread * scratch[1] + 16 * (first - begin), np.int64)
+            table, keys = tables + 4 * token.table, (shared, own_ranges[2 * count - 1])
+            _attend_to_keys(own, own_ranges, count, size, own_cache, table, keys, block)
             first = last + 1
 
     for query in range(begin, end):

@@ -22,7 +22,7 @@ _RUNS_PER_THREAD = 4
 TILE_BYTES = 2 * _MOST_BAND_ROWS * PANEL * 4
 
 # What becomes of a product. In a gated one, each panel of the gate is followed by one of `up`.
-STORE, ADD, SILU_GATED, GELU_GATED, CLAMPED_GATED = range(5)
+STORE, ADD, GELU, SILU_GATED, GELU_GATED, CLAMPED_GATED = range(6)
 # Of gpt-oss's clamped SwiGLU.
 CLAMP_LIMIT, CLAMP_ALPHA = 7.0, 1.702
 MATRIX = np.dtype(
@@ -93,6 +93,8 @@ def _write_tile(tile: int, rows: int, bias: int, out: int, width: int, mode: int
                 value = value + simd.load(pointer(bias, np.float32), lane)
             if mode == ADD:
                 value = value + simd.load(target, row * width + lane)
+            elif mode == GELU:
+                value = gated(value, splat(1.0), np.int64(GELU_GATED))
             elif mode != STORE:
                 up = simd.load(sums, (rows + row) * PANEL + lane)
                 if bias:

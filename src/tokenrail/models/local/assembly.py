@@ -19,6 +19,7 @@ from tokenrail.models.local.requests import RequestBuilder
 from tokenrail.models.local.vision import Vision
 from tokenrail.runner.loading import LoadedModel, LoadOptions, device_of, prepare, read_model
 from tokenrail.runner.stock.model import unwrapped
+from tokenrail.runner.vision.parts import VisionParts
 from tokenrail.speculation.draft_model import ModelDrafter
 from tokenrail.speculation.drafter import Drafter
 from tokenrail.speculation.lookup import LookupDrafter
@@ -79,7 +80,10 @@ def assemble(config: EngineConfig) -> Assembly:
     tokenizer = tokenizer.for_model(loaded.stop_ids, loaded.vocab_size)
     stock = model if isinstance(model, torch.nn.Module) else None
     name = getattr(stock, "name_or_path", "") if is_shared else config.model
-    vision = Vision(name, stock, loaded.runner, config.quantization, is_shared)
+    parts = VisionParts(name, stock, loaded.runner, config.quantization)
+    vision = Vision(
+        parts, tokenizer, is_shared, bool(config.chat_template or config.custom_tokenizer)
+    )
     requests = RequestBuilder(
         tokenizer, loaded.vocab_size, context, config.grammar_backend, config.jump_forward, vision
     )

@@ -33,6 +33,7 @@ class LocalModel(Model[Compiled]):
             can_score=True,
             context=self.requests.context,
             tuning=tuning,
+            sees=bool(self.requests.vision and self.requests.vision.has_tower),
         )
         self._compiler = QueryCompiler(self.requests)
 

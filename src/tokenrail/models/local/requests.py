@@ -129,14 +129,14 @@ class RequestBuilder(Prompts):
         if options.keep_last:
             raise RequestError("truncate_prompt_tokens could cut through an image. Leave it out.")
         self.vision.require_sight()
-        template_options, texts = options.template_options, chat.without_images()
+        template_options = self.vision.template_options(options.template_options)
+        texts = chat.without_images()
         short = self.encode_chat(chat.messages, options.tools, template_options, None, chat)
         prompt, pictures = self.vision.expanded(short, chat.sources)
         continued = self.continued_text(texts, template_options, prompt)
         family = self._family(template_options)
         request = self.build(prompt, reply, params, texts, False, continued, family, source)
-        images = tuple(self.vision.placed(picture, start) for start, picture in pictures)
-        return dataclasses.replace(request, images=images)
+        return dataclasses.replace(request, images=self.vision.placed(prompt, pictures))
 
     def _last_markers(self, prompt: list[int], family: Family) -> tuple[bool, ...]:
         """Whether `prompt` ends with each of: the start of reasoning, its end, and the answer's."""

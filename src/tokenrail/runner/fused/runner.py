@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import torch
 
-from tokenrail.kernels.attention import Spans
+from tokenrail.kernels.attention import Lookahead, Spans
 from tokenrail.kernels.cpu import attention, dots, steps
 from tokenrail.kernels.cpu.processor import HAS_FLOAT16
 from tokenrail.kernels.cpu.recurrent import SEGMENT
@@ -15,7 +15,7 @@ from tokenrail.kernels.cpu.steps import HIDDEN, LOGITS, PER_LAYER
 from tokenrail.kernels.cpu.threads import current_pool
 from tokenrail.kernels.sharing import shared_prefixes
 from tokenrail.runner.base import Slot, Work
-from tokenrail.runner.images import ImageRows, take_image_rows
+from tokenrail.runner.images import ImageRows, take_images
 from tokenrail.runner.paged import PagedRunner, PassArrays
 from tokenrail.weights.decoder import Decoder
 from tokenrail.weights.kernel_weights import KernelWeights
@@ -96,7 +96,10 @@ class FusedRunner(PagedRunner):
             self._room = _floats(needed // 4)
 
     def _rope_tables(self, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Each RoPE's cosines and sines for each token. `lengths` are the tokens' slots'."""
+        """Each RoPE's cosines and sines for each token. `lengths` are the tokens' slots'.
+
+        `positions` has a row for each token, with one number or one for each frequency.
+        """
         ropes = self._weights.ropes
         tables = np.empty((len(ropes), len(positions), self._rope_width), np.float32)
         for rope, out in zip(ropes, tables, strict=True):
@@ -104,7 +107,7 @@ class FusedRunner(PagedRunner):
             if rope.long_frequencies is not None:
                 is_long = lengths[:, None] > rope.short_up_to
                 frequencies = np.where(is_long, rope.long_frequencies, frequencies)
-            angles = positions.astype(np.float32)[:, None] * frequencies
+            angles = positions.astype(np.float32) * frequencies
             out[:, :half] = np.cos(angles) * rope.scale
             out[:, half : 2 * half] = np.sin(angles) * rope.scale
         return tables
@@ -117,18 +120,32 @@ class FusedRunner(PagedRunner):
         weights, hidden = self._weights, self._buffers[HIDDEN][: len(tokens)]
         np.multiply(weights.embedding.rows(tokens), self._embedding_scale, out=hidden)
         if images:
-            hidden[images.rows] = images.features.numpy()
+            hidden[images.rows] = images.features[:, : hidden.shape[1]].numpy()
         if weights.layer_embedding:
             rows, out = weights.layer_embedding.rows(tokens), self._buffers[PER_LAYER]
             np.multiply(rows, weights.layer_embedding_scale, out=out[: len(tokens)])
+
+    def _run_deep_layers(self, images: ImageRows, passes: np.ndarray) -> int:
+        """Run the layers to which DeepStack adds features. Return how many steps those were."""
+        hidden, done = self._buffers[HIDDEN], 0
+        _, *deep = images.features.split(hidden.shape[1], 1)
+        for features, end in zip(deep, self._weights.layer_ends, strict=False):
+            steps.run(self._weights.steps[done:end], passes)
+            hidden[images.rows] += features.numpy()
+            done = end
+        return done
 
     def _forward(self, queued: list[Work]) -> torch.Tensor:
         spans, ids, positions, cells, wanted = PassArrays.of(queued)
         weights, (launcher, threads) = self._weights, current_pool()
         self._make_room(len(ids), len(wanted), threads)
-        self._embed(ids, take_image_rows(queued, ids))
-        described = _described_tokens(spans, positions)
-        rope_tables = self._rope_tables(positions, spans.lengths.repeat(spans.news))
+        rope_positions, images = take_images(queued, ids, positions)
+        self._embed(ids, images)
+        described = _described_tokens(spans, positions, images.lookahead if images else None)
+        by_frequency = rope_positions[:, None]
+        if images and images.rope_positions is not None:
+            by_frequency = images.rope_positions[images.traits.rope_axes].T
+        rope_tables = self._rope_tables(by_frequency, spans.lengths.repeat(spans.news))
         # These locals keep the arrays alive, of which the kernels have only the addresses.
         attended = [(_grouped(described), rope_tables)]
         if weights.attends_for_wanted:
@@ -145,7 +162,8 @@ class FusedRunner(PagedRunner):
         passes[1]["rows"] = len(wanted)
         for this, (tokens, tables) in zip(passes, attended, strict=False):
             this["tokens"], this["rope_tables"] = tokens.ctypes.data, tables.ctypes.data
-        steps.run(weights.steps, passes)
+        done = self._run_deep_layers(images, passes) if images else 0
+        steps.run(weights.steps[done:], passes)
         logits = torch.from_numpy(self._buffers[LOGITS][: len(wanted), : self._vocab_size])
         if self._logit_cap:
             logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
@@ -157,16 +175,21 @@ def _floats(*shape: int) -> np.ndarray:
     return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
 
 
-def _described_tokens(spans: Spans, positions: np.ndarray) -> np.ndarray:
+def _described_tokens(
+    spans: Spans, positions: np.ndarray, lookahead: Lookahead | None
+) -> np.ndarray:
     """Describe a pass's tokens for the attention. Those that share a prefix are one group."""
     news = spans.news
     groups, shared = np.arange(len(news)), np.zeros(len(news), np.int64)
     cached = [cells[: len(cells) - new] for cells, new in spans]
     for length, members in shared_prefixes(cached, attention.BLOCK):
         groups[members], shared[members] = members[0], length
-    tokens = np.empty(len(positions), attention.TOKEN)
+    tokens = np.zeros(len(positions), attention.TOKEN)
     tokens["position"], tokens["table"] = positions, spans.starts.repeat(news)
     tokens["group"], tokens["shared"] = groups.repeat(news), shared.repeat(news)
+    if lookahead:
+        tokens["ahead_in_window"] = lookahead.counts
+        tokens["ahead"] = 0 if lookahead.needs_window else lookahead.counts
     return tokens
 
 

@@ -63,6 +63,8 @@ class Pass:
         # Of sparse attention and of recurrent layers: see latent.py and recurrent.py.
         self.selection: list[tuple[slice, torch.Tensor]] = []
         self.rounds: list[Any] = []
+        # With DeepStack: the index of the rows of images, and what the first layers add to those.
+        self.deep_features: tuple[Any, list[torch.Tensor]] | None = None
         self.is_trial = False
 
     def keep(self, *entries: torch.Tensor) -> list[torch.Tensor]:

@@ -17,7 +17,7 @@ from tokenrail.kernels.cuda import tiles
 from tokenrail.kernels.cuda.attention import PagedAttention
 from tokenrail.kernels.transfer import upload
 from tokenrail.runner.base import Work
-from tokenrail.runner.images import ImageRows, take_image_rows
+from tokenrail.runner.images import ImageRows, take_images
 from tokenrail.runner.packed.graphs import Graphs
 from tokenrail.runner.packed.hybrid import HybridRunner
 from tokenrail.runner.packed.model import PackedModel
@@ -58,7 +58,11 @@ class GpuRunner(PackedRunner):
         tokens, rows = len(inputs[0]), len(inputs[3])
         is_dense = inputs[1].max() < self._model.dense_up_to
         fits = is_dense and tokens <= SIZES[-1] and rows <= _ROWS[-1]
-        if (images := take_image_rows(queued, inputs[0])) or not (self.graphs.is_on and fits):
+        inputs[1], images = take_images(queued, *inputs[:2])
+        if images and images.lookahead:
+            # Triton's kernel is causal.
+            return self._plain_forward(spans, inputs, images)
+        if images or not (self.graphs.is_on and fits):
             layout, plan = tiles.plan(spans, for_graph=False)
             array = upload(_as_array(inputs, tokens, rows, plan), self.device)
             return self._call(tokens, rows, layout, spans, array, images)

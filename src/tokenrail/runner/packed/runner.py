@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from tokenrail.kernels.attention import AttentionShape, PlainAttention, Span
+from tokenrail.kernels.attention import AttentionShape, PlainAttention, Span, Spans
 from tokenrail.kernels.transfer import upload
 from tokenrail.runner.base import Work
-from tokenrail.runner.images import take_image_rows
+from tokenrail.runner.images import ImageRows, take_images
 from tokenrail.runner.packed.forward_pass import CellCache, Pass
 from tokenrail.runner.packed.model import PackedModel
 from tokenrail.runner.paged import PagedRunner, PassArrays
@@ -36,11 +36,16 @@ class PackedRunner(PagedRunner):
         if self._cache.cells < self.cells:
             self._cache.grow(self.cells)
         spans, *inputs = PassArrays.of(queued)
-        images = take_image_rows(queued, inputs[0])
+        inputs[1], images = take_images(queued, *inputs[:2])
+        return self._plain_forward(spans, inputs, images)
+
+    def _plain_forward(
+        self, spans: Spans, inputs: list[np.ndarray], images: ImageRows | None
+    ) -> torch.Tensor:
         joined = upload(np.concatenate(inputs), self.device)
         tokens, positions, cells, rows = joined.split([len(each) for each in inputs])
-        this = self._new_pass(PlainAttention(spans, self.device), cells, spans)
-        return self._model(tokens, positions, rows, this, images)
+        attention = PlainAttention(spans, self.device, images.lookahead if images else None)
+        return self._model(tokens, positions, rows, self._new_pass(attention, cells, spans), images)
 
     def _new_pass(self, attention: object, cells: torch.Tensor, spans: Iterable[Span]) -> Pass:
         this = Pass(self._cache, attention, cells, spans)
