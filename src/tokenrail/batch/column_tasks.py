@@ -18,7 +18,7 @@ from tokenrail.batch.layouts import (
     Results,
     rounded,
 )
-from tokenrail.batch.task import BatchTask, as_text, is_missing, seed_of_row
+from tokenrail.batch.task import BatchTask, as_text, is_blank, is_missing, seed_of_row
 from tokenrail.errors import RequestError
 from tokenrail.grammar.schema.options import Option
 from tokenrail.models.base import Abilities
@@ -27,8 +27,10 @@ from tokenrail.tasks.decide import Decider, Decision
 from tokenrail.tasks.driver import Task
 from tokenrail.tasks.extract import Extraction
 from tokenrail.tasks.findings import exact_number
+from tokenrail.tasks.inputs import without_thinking
 from tokenrail.tasks.many_examples import FEW_EXAMPLES
 from tokenrail.tasks.questions import which_label
+from tokenrail.tasks.transcribe import transcribed
 from tokenrail.types.constraints import Choice, JsonSchema
 from tokenrail.types.document import Document
 from tokenrail.types.results import FieldReport, Output
@@ -72,9 +74,18 @@ class ColumnTask(BatchTask):
 
     def _document(self, fields: dict[str, Any]) -> Document:
         cell = fields.get(self.column)
-        if is_missing(cell) or not as_text(cell).strip():
+        if is_missing(cell) or is_blank(cell):
             raise RequestError(f"The row's {self.column!r} is empty.")
         return cell if isinstance(cell, Document) else Document(as_text(cell))
+
+    def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
+        given = self._document(fields)
+        document = yield from transcribed(given, without_thinking(None))
+        results = yield from self._of_document(abilities, key, document)
+        return results if document is given else results | {"transcript": document}
+
+    @abc.abstractmethod
+    def _of_document(self, abilities: Abilities, key: Any, document: Document) -> Task[Results]: ...
 
     def __getstate__(self) -> dict[str, Any]:
         # Ray pickles a task, and what it has compiled cannot travel.
@@ -122,8 +133,8 @@ class ExtractTask(ColumnTask):
     def set_up(self, abilities: Abilities) -> list[Task[None]]:
         return [self.extraction.readers.measure_priors(abilities)]
 
-    def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
-        document, seed = self._document(fields), seed_of_row(self.sampling, key)
+    def _of_document(self, abilities: Abilities, key: Any, document: Document) -> Task[Results]:
+        seed = seed_of_row(self.sampling, key)
         output = yield from self.extraction.task(abilities, document, seed)
         results = {name: getattr(output, name) for name in RESULT_TYPES}
         if output.valid:
@@ -179,9 +190,8 @@ class ClassifyTask(ColumnTask):
         report = output.fields[""]
         return Decision(output.value, report.confidence, report.probabilities)
 
-    def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
-        text = self._document(fields).text
-        label, confidence, probabilities = yield from self._decide(abilities, text)
+    def _of_document(self, abilities: Abilities, key: Any, document: Document) -> Task[Results]:
+        label, confidence, probabilities = yield from self._decide(abilities, document.text)
         report = _as_data(FieldReport(confidence, probabilities=probabilities))
         results = {"label": label, "label_confidence": rounded(confidence), "fields": {"": report}}
         return results | {"text": label, "value": label, "valid": True, "finish_reason": "stop"}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenrail.batch.parquet import is_parquet
+from tokenrail.documents.pictures import is_image_file
 from tokenrail.documents.reading import document_suffixes, is_document
 from tokenrail.errors import ConfigError
 
@@ -19,6 +20,8 @@ _TABLE_LOGS = {
     ".hoodie": "Hudi",
 }
 _MOST_NAMED = 20
+# Finds out whether the batch's model has a vision tower. Of a served one that is not known.
+Sees = Callable[[], bool | None]
 
 
 class Listing(NamedTuple):
@@ -29,8 +32,11 @@ class Listing(NamedTuple):
     skipped: str | None
 
 
-def list_folder(folder: Path, is_own: Callable[[Path], bool]) -> Listing:
-    """Look through a folder and those in it. `is_own` tells the files that the batch writes."""
+def list_folder(folder: Path, is_own: Callable[[Path], bool], sees: Sees) -> Listing:
+    """Look through a folder and those in it. `is_own` tells the files that the batch writes.
+
+    Images count as documents for a model that sees, and for a served one if there are no others.
+    """
     for pattern, name in _TABLE_LOGS.items():
         if any(folder.glob(pattern)):
             raise ConfigError(
@@ -51,13 +57,15 @@ def list_folder(folder: Path, is_own: Callable[[Path], bool]) -> Listing:
         documents = []
     else:
         parts = []
+        if any(map(is_image_file, files)) and (sees() or (sees() is None and not documents)):
+            documents = [path for path in files if is_document(path) or is_image_file(path)]
     skipped += set(files).difference(documents, parts)
     kind = "a Parquet part" if parts else "a document"
     sentence = _about_skipped([path.relative_to(folder).as_posix() for path in skipped], kind)
     if not (documents or parts):
         raise ConfigError(
             f"{folder} has no Parquet parts, and no documents ({', '.join(document_suffixes())}). "
-            f"Give a table's own path. {sentence or ''}".strip()
+            f"Give a table's own path, or a model that sees. {sentence or ''}".strip()
         )
     return Listing(documents, parts, sentence)
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenrail.batch.folders import list_folder
+from tokenrail.batch.folders import Sees, list_folder
 from tokenrail.batch.parquet import ParquetTable, rows_of
 from tokenrail.batch.readers import Reading, read_columns, read_rows, reporting_errors
 from tokenrail.batch.saved import Key
 from tokenrail.batch.tables import Row
-from tokenrail.documents import read_document
 from tokenrail.documents.limits import MOST_FILE_BYTES
+from tokenrail.documents.pictures import document_of, is_image_file
 from tokenrail.errors import ConfigError, RequestError
 from tokenrail.registry.builtin import DOCUMENT_READERS
 
@@ -88,7 +88,13 @@ class Documents(Input):
     """A row for each file. Its key is its name and content, so files may come, go and change."""
 
     def __init__(
-        self, source: Path, paths: list[Path], target: Path, needed: list[str], encoding: str | None
+        self,
+        source: Path,
+        paths: list[Path],
+        target: Path,
+        needed: list[str],
+        encoding: str | None,
+        sees: Sees,
     ) -> None:
         self.columns = ["file", "warning"]
         others = [name for name in needed if name not in self.columns]
@@ -97,7 +103,7 @@ class Documents(Input):
                 f"A document is one text, with its name in 'file', and the command needs "
                 f"{', '.join(map(repr, needed))}. Call the document 'text'."
             )
-        self._column, self._encoding = others[0], encoding
+        self._column, self._encoding, self._sees = others[0], encoding, sees
         folder = source if source.is_dir() else source.parent
         names = {path.relative_to(folder).as_posix(): path for path in paths}
         self._files = {f"{name} {_version_of(path)}": (name, path) for name, path in names.items()}
@@ -108,6 +114,9 @@ class Documents(Input):
     def rows(self, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Key, Row]]:
         return ((key, self._row(*self._files[key])) for key in self._files if is_wanted(key))
 
+    def path_of(self, key: Key) -> Path:
+        return self._files[str(key)][1]
+
     def gone(self, earlier: Iterable[Key]) -> list[str]:
         """The names of the files that an earlier run had the keys of, and that are gone now."""
         names = {str(key).rpartition(" ")[0] for key in earlier}
@@ -115,7 +124,9 @@ class Documents(Input):
 
     def _row(self, name: str, path: Path) -> Row:
         try:
-            document = read_document(path, self._encoding)
+            document = document_of(
+                path, path.suffix.lower() == ".pdf" and bool(self._sees()), self._encoding
+            )
         except RequestError as error:
             return Row({"file": name, "warning": None}, str(error))
         return Row({"file": name, "warning": document.warning, self._column: document})
@@ -140,19 +151,24 @@ def _version_of(path: Path) -> str:
 
 
 def input_at(
-    source: Path, target: Path, needed: list[str], reading: Reading, is_own: Callable[[Path], bool]
+    source: Path,
+    target: Path,
+    needed: list[str],
+    reading: Reading,
+    is_own: Callable[[Path], bool],
+    sees: Sees,
 ) -> Input:
     """Open a batch's input. `is_own` tells the files that the batch writes."""
     if not source.exists():
         raise ConfigError(f"Cannot read {source}: there is no such file or folder. Check the path.")
     if not source.is_dir():
-        if source.suffix.lower() in DOCUMENT_READERS:
-            return Documents(source, [source], target, needed, reading.encoding)
+        if source.suffix.lower() in DOCUMENT_READERS or is_image_file(source):
+            return Documents(source, [source], target, needed, reading.encoding, sees)
         return Table(source, needed, reading)
-    documents, parts, skipped = list_folder(source, is_own)
+    documents, parts, skipped = list_folder(source, is_own, sees)
     given: Input
     if documents:
-        given = Documents(source, documents, target, needed, reading.encoding)
+        given = Documents(source, documents, target, needed, reading.encoding, sees)
     elif target.suffix.lower() == ".parquet" and source.resolve() in target.resolve().parents:
         raise ConfigError(f"{target} would be taken for a part of {source}. Put it elsewhere.")
     else:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from tokenrail.batch.column_tasks import ColumnTask
+from tokenrail.batch.folders import Sees
 from tokenrail.batch.inputs import Documents, digest_of, input_at
 from tokenrail.batch.layouts import RESULT_TYPES, Results
 from tokenrail.batch.readers import Reading
@@ -63,12 +64,18 @@ class Job:
         reading: Reading,
         review: Path | None,
         say: Callable[[str], object],
+        sees: Sees,
     ) -> None:
         self._target, self._task, self._review, self._say = target, task, review, say
         if review:
             require_reviewable(review)
         self._input = input_at(
-            source, target, task.columns, as_begun(reading, target), self._is_own
+            source,
+            target,
+            task.columns,
+            as_begun(reading, target),
+            self._is_own,
+            functools.cache(sees),
         )
         self.has_documents = isinstance(self._input, Documents)
         self._layout = task.layout(has_pages=self.has_documents)
@@ -169,7 +176,11 @@ class Job:
                 answered, filter(is_wanted, self._input.keys), strict=True
             ):
                 cells = {k: v for k, v in row.fields.items() if not isinstance(v, Document)}
-                answer = Answer(results, cells, self._task.source_in(row.fields))
+                source = self._task.source_in(row.fields)
+                if transcript := results.pop("transcript", None):
+                    source, cells["warning"] = transcript.text, transcript.warning
+                    results["scans"] = transcript.scans
+                answer = Answer(results, cells, source)
                 if self._rewrites:
                     self._saved.put(key, answer)
                 elif isinstance(self._task, ColumnTask):

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tokenrail.batch.column_tasks import ColumnTask, output_of
 from tokenrail.batch.inputs import Documents, Input
 from tokenrail.batch.readers import read_rows
 from tokenrail.batch.saved import Answer, SavedResults
+from tokenrail.documents.pictures import pictures_of
 from tokenrail.errors import ConfigError
 from tokenrail.review import ReviewItem, write_review
 
@@ -45,7 +47,10 @@ def write_review_of(
         for number, key in enumerate(given.keys, 1):
             results, cells, source = saved.answer(key)
             name = cells["file"] if isinstance(given, Documents) else f"Row {number}"
-            yield ReviewItem(name, output_of(results, source))
+            pictures: Iterable[Any] = ()
+            if isinstance(given, Documents) and "scans" in results:
+                pictures = pictures_of(given.path_of(key), results["scans"])
+            yield ReviewItem(name, output_of(results, source), pictures=pictures)
 
     write_review(path, items(), task.review_schema)
 

@@ -13,6 +13,8 @@ from typing import Any
 from tokenrail.api.service import Service
 from tokenrail.batch.layouts import RESULT_TYPES, Layout, Results
 from tokenrail.batch.tables import Row
+from tokenrail.chat.images import require_few
+from tokenrail.documents.pictures import pictures_of
 from tokenrail.errors import ConfigError, RequestError, Unsupported, reason_of
 from tokenrail.models.base import Abilities
 from tokenrail.tasks.driver import Task
@@ -44,6 +46,10 @@ def as_text(cell: Any) -> str:
             raise RequestError("The row has binary data in place of a text.") from None
     is_data = isinstance(cell, dict | list)
     return json.dumps(cell, ensure_ascii=False, default=str) if is_data else str(cell)
+
+
+def is_blank(cell: Any) -> bool:
+    return not (as_text(cell).strip() or (isinstance(cell, Document) and cell.pictured))
 
 
 def seed_of_row(sampling: dict[str, Any], key: Any) -> int | None:
@@ -148,7 +154,8 @@ class PromptTask(BatchTask):
         }
 
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
-        prompt = as_asked(abilities, self._prompt(fields), self.raw)
+        prompt = _with_pictures(self._prompt(fields), fields)
+        prompt = as_asked(abilities, prompt, self.raw)
         constraint = self._constraint(fields)
         sampling = self.sampling | {"seed": seed_of_row(self.sampling, key)}
         (result,) = yield [query_for(prompt, constraint, sampling)]
@@ -167,7 +174,7 @@ class PromptTask(BatchTask):
             return fields[name]
 
         names = self._prompt_columns or [self.prompt_column]
-        if not any(as_text(cell(name)).strip() for name in names):
+        if all(is_blank(cell(name)) for name in names):
             raise RequestError(f"The row's {names[0]!r} is empty.")
         if not self.template:
             prompt = cell(self.prompt_column)
@@ -177,6 +184,17 @@ class PromptTask(BatchTask):
     def _constraint(self, fields: dict[str, Any]) -> Constraint | None:
         given = fields.get(self.constraint_column) if self.constraint_column else None
         return self.constraint if is_missing(given) or given == "" else constraint_in(given)
+
+
+def _with_pictures(prompt: Any, fields: dict[str, Any]) -> Any:
+    """Show the model a document's image or its scanned pages, before the prompt."""
+    for cell in fields.values():
+        if isinstance(cell, Document) and cell.pictured:
+            require_few(len(cell.scans))
+            sources = pictures_of(cell.pictured, cell.scans) if cell.scans else [cell.pictured]
+            images = [{"type": "image", "image": source} for source in sources]
+            return [{"role": "user", "content": [*images, prompt.strip()]}]
+    return prompt
 
 
 def constraint_in(cell: Any) -> Constraint:

@@ -75,12 +75,13 @@ def batch(
     """Answer each row of a table, or each document of a folder. Run it again to resume.
 
     INPUT is a CSV, Excel, JSON or Parquet file, a folder of Parquet parts, or a text, Markdown,
-    HTML, PDF or Word file or a folder of those.
+    HTML, PDF, Word or image file or a folder of those.
     """
     from tokenrail.api.service import Service
     from tokenrail.batch.cluster import Cluster
     from tokenrail.batch.job import Job, Worker
     from tokenrail.batch.readers import Reading
+    from tokenrail.checkpoint.checkpoint import Checkpoint
     from tokenrail.config import EngineConfig
 
     # What is wrong for every row is said once, before any work.
@@ -89,7 +90,7 @@ def batch(
         raise ConfigError("--review needs --extract or --classify. Remove it.")
     reading = Reading(encoding, sheet)
     task, settings = _take_task(values, source, reading), options.take_settings(values)
-    EngineConfig(**settings)
+    config = EngineConfig(**settings)
 
     def start_worker() -> Worker:
         return (
@@ -98,8 +99,13 @@ def batch(
             else functools.partial(task.run, Service(**settings))
         )
 
+    def sees() -> bool | None:
+        if config.base_url or not isinstance(config.model, str):
+            return None
+        return Checkpoint.configured(config.model, config.model_kwargs).has_tower()
+
     say = functools.partial(click.echo, err=True)
-    job = Job(source, target, task, reading, review, say)
+    job = Job(source, target, task, reading, review, say, sees)
     rows, inputs, resumed, failed = job.run(settings, start_worker)
     kind = "files" if job.has_documents else "rows"
     origin = f" from {inputs:,} {kind}" if job.has_documents or rows != inputs else ""

@@ -34,7 +34,7 @@ def pages_of(source: Any) -> Iterator[Any]:
 
     `source` is a `data:` URL, a `Path` or an image of Pillow's. Any fault raises `RequestError`.
     """
-    with _reporting_faults():
+    with reporting_faults():
         if is_pillow_image(source):
             yield _upright_rgb(source)
             return
@@ -49,12 +49,17 @@ def data_urls(source: Any) -> Iterator[str]:
     for page in pages_of(source):
         # A photo would be many times as large without loss.
         kind = "png" if page.width * page.height <= _MOST_LOSSLESS_PIXELS else "jpeg"
-        page.save(file := io.BytesIO(), kind, quality=90)
-        yield f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+        yield data_url(page, kind)
+
+
+def data_url(image: Any, kind: str) -> str:
+    image.save(file := io.BytesIO(), kind, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 @contextlib.contextmanager
-def _reporting_faults() -> Iterator[None]:
+def reporting_faults() -> Iterator[None]:
+    """Turn whatever goes wrong in reading an image into a `RequestError`."""
     try:
         import PIL.Image
     except ImportError:

@@ -1,7 +1,6 @@
 """The text of a PDF file, page by page, by PDFium."""
 
 import contextlib
-import itertools
 import math
 import mmap
 import re
@@ -29,7 +28,6 @@ from tokenrail.types.document import Document
 _PDFIUM = threading.Lock()
 # PDFium keeps all that it has parsed until the file is closed.
 _PAGES_AT_ONCE = 25
-_PAGE_BREAK = "\n\n"
 # PDFium's codes for a hyphen at the end of a line, after which it puts no line break.
 _HYPHEN = re.compile("[\x02\ufffe]")
 # Some fonts give it for every hyphen. A real one stands only between letters.
@@ -44,7 +42,9 @@ _IS_NOT_READ = re.compile(rb"/Subtype\s*/Image|/EmbeddedFile")
 _STEP = 4096
 # A scanner may stamp this many characters on a page.
 _LONGEST_STAMP = 80
-_MOST_PAGES_NAMED = 20
+_JUMBLED = "Its Arabic or Hebrew may be out of order. Prefer the file it was made of."
+# A picture's longer side: 175 dots an inch on A4.
+_PICTURE_PIXELS = 2048
 
 
 class _Page(NamedTuple):
@@ -68,10 +68,18 @@ def read_pdf(path: Path) -> Document:
                     pages.append(_read_page(page))
                 length += len(pages[-1].text)
                 require_within(MOST_CHARACTERS, length, "characters")
-    if any(page.is_scan for page in pages) and all(page.is_scan or not page.text for page in pages):
-        raise ValueError("it is a scan, with no text that can be copied. Run OCR on it first")
-    starts = itertools.accumulate((len(page.text + _PAGE_BREAK) for page in pages[:-1]), initial=0)
-    return Document(_PAGE_BREAK.join(page.text for page in pages), tuple(starts), _warning(pages))
+    scans = tuple(number for number, page in enumerate(pages, 1) if page.is_scan)
+    warning = _JUMBLED if any(page.is_jumbled for page in pages) else None
+    return Document.of_pages([page.text for page in pages], warning=warning, scans=scans)
+
+
+def picture_of_page(path: Path, number: int) -> Any:
+    """Draw a page, counted from 1, as an image of Pillow's."""
+    with _opened(path) as pdf, contextlib.closing(pdf[number - 1]) as page:
+        # Its size does not depend on the page's, which a file may claim to be miles.
+        scale = _PICTURE_PIXELS / max(page.get_size())
+        with contextlib.closing(page.render(scale=scale)) as bitmap:
+            return bitmap.to_pil().convert("RGB")
 
 
 def _refuse_bomb(path: Path) -> None:
@@ -150,18 +158,3 @@ def _looks_scanned(page: Any, has_text: bool) -> bool:
     boxes = (each.get_bounds() for each in page.get_objects(filter=[raw.FPDF_PAGEOBJ_IMAGE]))
     area = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
     return area > page.get_width() * page.get_height() / 2
-
-
-def _warning(pages: list[_Page]) -> str | None:
-    sentences = []
-    if scans := [number for number, page in enumerate(pages, 1) if page.is_scan]:
-        named = ", ".join(map(str, scans[:_MOST_PAGES_NAMED]))
-        if len(scans) > _MOST_PAGES_NAMED:
-            named += f" and {len(scans) - _MOST_PAGES_NAMED:,} more"
-        subject = f"Pages {named} have" if len(scans) > 1 else f"Page {named} has"
-        sentences.append(f"{subject} pictures in place of text. If they count, run OCR first.")
-    if any(page.is_jumbled for page in pages):
-        sentences.append(
-            "Its Arabic or Hebrew may be out of order. Prefer the file it was made of."
-        )
-    return " ".join(sentences) or None

@@ -3,6 +3,7 @@
 A reader refuses a file with a ValueError that says the cause and then the fix.
 """
 
+import dataclasses
 import logging
 import os
 import stat
@@ -20,6 +21,7 @@ logger = logging.getLogger("tokenrail")
 
 # The libraries of the `documents` extra.
 _EXTRA = ("inscriptis", "lxml", "mammoth", "pypdfium2", "w3lib")
+_MOST_PAGES_NAMED = 20
 
 
 def document_suffixes() -> list[str]:
@@ -31,13 +33,18 @@ def is_document(path: Path) -> bool:
     return installed().readers.suffix_of(path.name) in document_suffixes()
 
 
-def read_document(path: str | os.PathLike[str], encoding: str | None = None) -> Document:
+def read_document(
+    path: str | os.PathLike[str], encoding: str | None = None, keeps_scans: bool = False
+) -> Document:
     """Read a file's text. Whatever is wrong with the file raises a `RequestError`.
 
-    `encoding` is that of a text or HTML file which neither is UTF-8 nor says what it is.
+    `encoding` is that of a text or HTML file which neither is UTF-8 nor says what it is. With
+    `keeps_scans` the caller reads the scanned pages itself, so they are no fault.
     """
     try:
         document = _read(Path(path), encoding)
+        if not (keeps_scans and document.scans):
+            document = _without_scans(document)
     except (OSError, ValueError, TokenrailError) as error:
         raise RequestError(f"Cannot read {path}: {_reason(error)}.") from None
     except Exception as error:
@@ -67,6 +74,24 @@ def _read(path: Path, encoding: str | None) -> Document:
             "its reader gives rows, and not one text. Give it alone to tokenrail batch"
         )
     limits.require_within(limits.MOST_CHARACTERS, len(document.text), "characters")
+    return document
+
+
+def _without_scans(document: Document) -> Document:
+    """Add a warning that names any scanned pages. A document with no other text is refused."""
+    if scans := document.scans:
+        pages = enumerate(document.pages(), 1)
+        if not any(text for number, text in pages if number not in scans):
+            raise ValueError(
+                "it is a scan, with no text that can be copied. Run OCR on it first, or use a "
+                "local vision-language model"
+            )
+        named = ", ".join(map(str, scans[:_MOST_PAGES_NAMED]))
+        if len(scans) > _MOST_PAGES_NAMED:
+            named += f" and {len(scans) - _MOST_PAGES_NAMED:,} more"
+        subject = f"Pages {named} have" if len(scans) > 1 else f"Page {named} has"
+        own = f"{subject} pictures in place of text. If they count, run OCR first."
+        return dataclasses.replace(document, warning=f"{own} {document.warning or ''}".strip())
     if not document.text.strip():
         advice = document.warning or "If it is a scan or shows pictures of text, run OCR on it."
         raise ValueError(f"it has no text. {advice}")

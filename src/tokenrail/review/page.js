@@ -67,7 +67,7 @@ class Item {
       make("button", {onclick: () => this.undo()}, "Undo all"),
       make("button", {onclick: () => this.openNext()}, "Skip"),
       make("button", {onclick: save}, "Save"));
-    const parts = isEditable ? [this.editor.draw(), actions] : ["There is no text to review."];
+    const parts = isEditable ? [withPictures(this.editor.draw(), this.pictures), actions] : ["There is no text to review."];
     if (this.mistakes.length) parts.unshift(make("ul", {className: "mistakes"}, ...this.mistakes.map(text => make("li", {}, text))));
     this.details.append(this.body = make("div", {}, ...parts));
     this.details.open = true;

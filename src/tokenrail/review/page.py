@@ -1,7 +1,9 @@
 """Write the review page. It holds the items as JSON, and its script draws one when it is opened."""
 
+import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -10,7 +12,8 @@ from typing import Any, NamedTuple, TextIO
 
 import pydantic_core
 
-from tokenrail.errors import ConfigError
+from tokenrail.documents.images import data_url
+from tokenrail.errors import ConfigError, RequestError
 from tokenrail.review.forms import forms_of, widen
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.results import FieldReport, Output
@@ -18,6 +21,7 @@ from tokenrail.view.pages import asset
 
 _PLACE_OF_DATA = "<!-- data -->"
 _MOST_OPTIONS = 3
+_MOST_PICTURES, _PICTURE_PIXELS = 16, 1200
 
 
 class ReviewItem(NamedTuple):
@@ -27,6 +31,8 @@ class ReviewItem(NamedTuple):
     output: Output[Any]
     # What is known to be wrong with it.
     mistakes: Sequence[str] = ()
+    # The images of Pillow's that its source is a transcript of.
+    pictures: Iterable[Any] = ()
 
 
 def write_review(
@@ -55,13 +61,23 @@ def _write_page(file: TextIO, items: Iterable[ReviewItem], schema: JsonSchema | 
     head, tail = asset("review/page.html").split(_PLACE_OF_DATA)
     file.write(head)
     seen: dict[str, Any] = {}
-    for name, output, mistakes in items:
-        item = _item(str(name), output)
-        file.write(_data_block("item", item | {"mistakes": list(mistakes)}))
+    for name, output, mistakes, pictures in items:
+        item, own = _item(str(name), output), {"mistakes": list(mistakes)}
+        file.write(_data_block("item", item | own | {"pictures": _shown(pictures)}))
         if schema is None and item["record"]:
             widen(seen, json.loads(item["record"]))
     file.write(_data_block("forms", forms_of(schema or JsonSchema(seen))))
     file.write(tail)
+
+
+def _shown(pictures: Iterable[Any]) -> list[str]:
+    """The first pictures as small `data:` URLs. One that can no longer be read ends the list."""
+    urls = []
+    with contextlib.suppress(RequestError):
+        for picture in itertools.islice(pictures, _MOST_PICTURES):
+            picture.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
+            urls.append(data_url(picture, "jpeg"))
+    return urls
 
 
 def _data_block(kind: str, data: Any) -> str:

@@ -34,6 +34,8 @@ _PAGE_POLICY = (
 )
 # A thread that compiles a grammar holds the interpreter this long each time the engine wants it.
 _SWITCH_SECONDS = 0.0005
+# The largest image fits, in base64.
+_BODY_BYTES_WITH_IMAGES = 32 << 20
 
 
 def create_app(dispatcher: Dispatcher) -> fastapi.FastAPI:
@@ -90,6 +92,8 @@ def serve(service: Service, settings: ServerSettings, host: str, port: int) -> N
     exit_cleanly_after_draining()
     # A full collection would otherwise walk all of torch and transformers, and stall every stream.
     gc.freeze()
+    if service.model.abilities.sees and "max_body_bytes" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"max_body_bytes": _BODY_BYTES_WITH_IMAGES})
     dispatcher = Dispatcher(service, settings)
     config = uvicorn.Config(create_app(dispatcher), host=host, port=port)
     with contextlib.closing(service), contextlib.suppress(KeyboardInterrupt):

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import json
-from typing import Any
+from typing import Any, Literal
 
 import fastapi
 import pydantic
@@ -15,6 +15,7 @@ from tokenrail.tasks.example_quotes import misquote_warnings
 from tokenrail.tasks.extract import extract
 from tokenrail.tasks.tuned import tuning_warning
 from tokenrail.types.constraints import JsonSchema
+from tokenrail.types.document import Document
 from tokenrail.types.results import Output
 from tokenrail.types.tuning import Tuning
 
@@ -26,19 +27,36 @@ class Example(pydantic.BaseModel):
     record: Any
 
 
+class ImageUrl(pydantic.BaseModel):
+    url: str
+
+
+class ImagePart(pydantic.BaseModel):
+    """An image in place of a text, as in OpenAI's chat completions."""
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class ExtractBody(SampledBody, ChatTemplateFields):
     """The body of /v1/extract."""
 
-    texts: str | list[str]
+    texts: str | list[str | ImagePart]
     record_schema: dict[str, Any] | pydantic.StrictBool = Field(alias="schema")
     examples: list[Example] | None = None
     instructions: str | None = None
 
 
-def _as_json(output: Output[Any]) -> str:
+def _pictured(part: ImagePart) -> Document:
+    return Document("", pictured=part.image_url.url)
+
+
+def _as_json(output: Output[Any], given: str | ImagePart) -> str:
     """One output as JSON. Its value is the model's own text, so no digit of a number is lost."""
     fields = {pointer: dataclasses.asdict(report) for pointer, report in output.fields.items()}
     rest = {"valid": output.valid, "error": output.error, "fields": fields}
+    if isinstance(given, ImagePart):
+        rest["source"] = output.source
     value = output.text if output.valid else "null"
     return f'{{"value": {value}, {json.dumps(rest).removeprefix("{")}'
 
@@ -60,7 +78,7 @@ def extract_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
         texts = [body.texts] if isinstance(body.texts, str) else body.texts
         call = extract(
             dispatcher.model.abilities,
-            texts,
+            [each if isinstance(each, str) else _pictured(each) for each in texts],
             body.record_schema,
             examples=[(example.text, example.record) for example in body.examples or ()],
             instructions=body.instructions,
@@ -72,7 +90,7 @@ def extract_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
         may_warn = body.examples or tuning
         warnings = await asyncio.to_thread(_warnings_about, body, tuning) if may_warn else []
         rest = f', "warnings": {json.dumps(warnings)}' if warnings else ""
-        content = f'{{"outputs": [{", ".join(map(_as_json, outputs))}]{rest}}}'
+        content = f'{{"outputs": [{", ".join(map(_as_json, outputs, texts))}]{rest}}}'
         return fastapi.Response(content, media_type="application/json")
 
     return router

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenrail.documents import read_document
 from tokenrail.documents.images import is_pillow_image
+from tokenrail.documents.pictures import document_of
 from tokenrail.errors import ConstraintError, PromptTooLong, RequestError, TokenrailError, reason_of
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of, root_of
@@ -32,7 +32,7 @@ from tokenrail.tasks.readers import Readers
 from tokenrail.tasks.record import loosened, output_of_text, top_fields
 from tokenrail.tasks.run_off import run_offs
 from tokenrail.tasks.splitting import size_of
-from tokenrail.tasks.transcribe import is_picture, transcribe
+from tokenrail.tasks.transcribe import transcribed
 from tokenrail.tasks.tuned import TunedReader
 from tokenrail.types.constraints import JsonSchema
 from tokenrail.types.document import Document
@@ -72,7 +72,7 @@ def _texts(given: Any) -> list[Any]:
     if hasattr(given, "dtype") or hasattr(given, "type"):
         texts = ["" if _is_missing(text) else text for text in texts]
     for number, text in enumerate(texts, 1):
-        if not (isinstance(text, str | os.PathLike) or is_pillow_image(text)):
+        if not (isinstance(text, str | os.PathLike | Document) or is_pillow_image(text)):
             raise RequestError(
                 f"Text {number} is a {type(text).__name__}. Give strings, or a Path for a file."
             )
@@ -131,12 +131,10 @@ class Extraction:
     ) -> Task[Output[Any]]:
         """Extract from one text. `seed` takes the place of the call's own."""
         try:
-            if is_picture(given):
-                given = yield from transcribe(given, self._template_options)
-            read = read_document(given) if isinstance(given, Path) else given
+            document = document_of(given, abilities.sees)
+            document = yield from transcribed(document, self._template_options)
         except TokenrailError as error:
             return _failed(error)
-        document = Document(read) if isinstance(read, str) else read
         params = self._params if seed is None else self._params.model_copy(update={"seed": seed})
         try:
             output = yield from self._of_text(abilities, document.text, params)

@@ -1,47 +1,76 @@
-"""Have the model write out the text of an image, so that `extract` can quote from it."""
+"""Have the model write out the text of an image or a scan, so that `extract` can quote from it."""
 
-import itertools
+import dataclasses
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tokenrail.chat.images import require_few
-from tokenrail.documents import images
-from tokenrail.documents.reading import is_document
-from tokenrail.errors import RequestError
-from tokenrail.tasks.driver import Task
+from tokenrail.documents.pictures import pictures_of
+from tokenrail.errors import RequestError, TokenrailError
+from tokenrail.tasks.driver import Task, each
 from tokenrail.types.document import Document
 from tokenrail.types.query import Query
+from tokenrail.types.results import Output
 from tokenrail.types.sampling import SamplingParams
 
 logger = logging.getLogger("tokenrail")
 
 _ASKED = "Transcribe the text."
 _PAGE_TOKENS = 1024
-_PAGE_BREAK = "\n\n"
 
 
-def is_picture(given: object) -> bool:
-    """Whether it is an image, or the path of one for which no plugin has a reader."""
-    if isinstance(given, Path):
-        return given.suffix.lower() in images.SUFFIXES and not is_document(given)
-    return images.is_pillow_image(given)
-
-
-def transcribe(source: Any, template_options: Mapping[str, Any] | None) -> Task[Document]:
-    params, texts = SamplingParams(temperature=0, max_tokens=_PAGE_TOKENS), []
-    for number, page in enumerate(images.pages_of(source), 1):
-        require_few(number)
-        chat = [{"role": "user", "content": [{"type": "image", "image": page}, _ASKED]}]
-        (result,) = yield [
-            Query(chat, is_chat=True, sampling=params, chat_template_kwargs=template_options)
-        ]
-        (output,) = result.outputs
-        if output.finish_reason == "error":
-            raise RequestError(f"The model could not read the image: {output.error}.")
+def transcribed(
+    document: Document, template_options: Mapping[str, Any] | None = None
+) -> Task[Document]:
+    """The document with the text of its pictures, if it has any."""
+    if document.pictured is None:
+        return document
+    read = _of_scans if document.scans else _of_image
+    outputs = yield from read(document, template_options)
+    pages = document.pages() if document.scans else [""] * len(outputs)
+    faults = []
+    for number, output in outputs.items():
+        if output.error:
+            faults.append(f"Page {number} could not be read: {output.error.rstrip('.')}.")
+            continue
+        pages[number - 1] = output.text.strip()
         if output.finish_reason == "length":
-            logger.warning("The transcript of page %d of %s is cut off.", number, source)
-        texts.append(output.text.strip())
-    starts = itertools.accumulate((len(text + _PAGE_BREAK) for text in texts[:-1]), initial=0)
-    return Document(_PAGE_BREAK.join(texts), tuple(starts) if len(texts) > 1 else ())
+            faults.append(f"The transcript of page {number} is cut off.")
+    if not any(pages):
+        raise RequestError(faults[0] if faults else "The model found no text in the picture.")
+    if faults:
+        logger.warning("%.200s: %s", document.pictured, " ".join(faults))
+    warning = " ".join(filter(None, [document.warning, *faults])) or None
+    found = Document.of_pages(pages, warning=warning, scans=document.scans)
+    return found if document.scans or pages[1:] else dataclasses.replace(found, page_starts=())
+
+
+def _of_image(document: Document, options: Any) -> Task[dict[int, Output[Any]]]:
+    outputs = {}
+    for number, page in enumerate(pictures_of(document.pictured), 1):
+        require_few(number)
+        outputs[number] = yield from _of_page(page, options)
+    return outputs
+
+
+def _of_scans(document: Document, options: Any) -> Task[dict[int, Output[Any]]]:
+    """Only the few pages that are under way are ever in memory. Each fails alone."""
+
+    def of_scan(number: int) -> Task[Output[Any]]:
+        try:
+            return (yield from _of_page(next(pictures_of(document.pictured, [number])), options))
+        except TokenrailError as error:
+            return Output("", [], "error", error=str(error))
+
+    outcomes = yield from each(map(of_scan, document.scans))
+    return {
+        number: outcome.unwrap() for number, outcome in zip(document.scans, outcomes, strict=True)
+    }
+
+
+def _of_page(image: Any, options: Any) -> Task[Output[Any]]:
+    chat = [{"role": "user", "content": [{"type": "image", "image": image}, _ASKED]}]
+    params = SamplingParams(temperature=0, max_tokens=_PAGE_TOKENS)
+    (result,) = yield [Query(chat, is_chat=True, sampling=params, chat_template_kwargs=options)]
+    return result.outputs[0]

@@ -152,3 +152,10 @@ class View {
     if (!tapped && entry.marks.length) scrollWithin(this.sourceBox, entry.marks[0]);
   }
 }
+
+// Put the images that a source is the transcript of beside it. Each is a data: URL.
+function withPictures(view, urls) {
+  const pictures = urls.map((src, index) => make("img", {src, alt: `Picture ${index + 1} of the source`}));
+  if (urls.length) view.querySelector(".source").before(make("div", {className: "pictures", tabIndex: 0}, ...pictures));
+  return view;
+}
