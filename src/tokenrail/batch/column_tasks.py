@@ -80,7 +80,7 @@ class ColumnTask(BatchTask):
 
     def of_row(self, abilities: Abilities, key: Any, fields: dict[str, Any]) -> Task[Results]:
         given = self._document(fields)
-        document = yield from transcribed(given, without_thinking(None))
+        document = yield from transcribed(abilities, given, without_thinking(None))
         results = yield from self._of_document(abilities, key, document)
         return results if document is given else results | {"transcript": document}
 

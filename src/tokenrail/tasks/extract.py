@@ -132,7 +132,7 @@ class Extraction:
         """Extract from one text. `seed` takes the place of the call's own."""
         try:
             document = document_of(given, abilities.sees)
-            document = yield from transcribed(document, self._template_options)
+            document = yield from transcribed(abilities, document, self._template_options)
         except TokenrailError as error:
             return _failed(error)
         params = self._params if seed is None else self._params.model_copy(update={"seed": seed})
