@@ -15,6 +15,7 @@ steps `s`, `s + n` and so on, from the lowest bit. Any further lines have the re
 by step from the lowest.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -180,8 +181,20 @@ def unpack(data: np.ndarray, form: Format, columns: np.ndarray) -> np.ndarray:
 def _codes_in(lines: np.ndarray, form: Format) -> np.ndarray:
     """Convert `[..., bits]` of words to `[..., BLOCK]` of bytes."""
     words = np.zeros((*lines.shape[:-1], STEPS), np.uint32)
-    for pieces in zip(*map(form.pieces, range(STEPS)), strict=True):
-        shifts = np.array([each.in_line for each in pieces], np.uint32)
-        bits = lines[..., [each.line for each in pieces]] >> shifts & pieces[0].mask
-        words |= bits << pieces[0].in_code
+    for indices, shifts, mask, in_code in _pieces_of_all_steps(form):
+        words |= (lines.take(indices, -1) >> shifts & mask) << in_code
     return words.view(np.uint8)
+
+
+@functools.cache
+def _pieces_of_all_steps(form: Format) -> list[tuple[np.ndarray, np.ndarray, int, int]]:
+    """For the codes' low bits, and then any others: each step's line and its place in that."""
+    return [
+        (
+            np.array([each.line for each in pieces]),
+            np.array([each.in_line for each in pieces], np.uint32),
+            pieces[0].mask,
+            pieces[0].in_code,
+        )
+        for pieces in zip(*map(form.pieces, range(STEPS)), strict=True)
+    ]

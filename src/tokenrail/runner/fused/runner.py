@@ -182,7 +182,7 @@ def _described_tokens(
     news = spans.news
     groups, shared = np.arange(len(news)), np.zeros(len(news), np.int64)
     cached = [cells[: len(cells) - new] for cells, new in spans]
-    for length, members in shared_prefixes(cached, attention.BLOCK):
+    for length, members in shared_prefixes(cached, attention.BLOCK) if cached[1:] else ():
         groups[members], shared[members] = members[0], length
     tokens = np.zeros(len(positions), attention.TOKEN)
     tokens["position"], tokens["table"] = positions, spans.starts.repeat(news)
