@@ -16,11 +16,18 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --durations 25
 
-# The frameworks pin their own clients, so they get an environment of their own.
-test-agents: $(VENV)/.dev
-	$(PYTHON) -m venv $(VENV)/agents
-	$(VENV)/agents/bin/pip install --quiet openai-agents 'pydantic-ai-slim[openai]'
-	AGENTS_PYTHON=$(VENV)/agents/bin/python $(BIN)/python -m pytest tests/server/test_agents.py
+# The frameworks pin their own clients, so they get an environment of their own. It needs npm.
+AGENTS := $(VENV)/agents
+
+test-agents: $(VENV)/.dev $(AGENTS)/.ready
+	AGENTS=$(AGENTS) $(BIN)/python -m pytest tests/server/live_agents.py
+
+$(AGENTS)/.ready:
+	$(PYTHON) -m venv $(AGENTS)
+	$(AGENTS)/bin/pip install --quiet openai-agents 'pydantic-ai-slim[openai,anthropic]' \
+		langchain langchain-openai langchain-anthropic
+	npm install --silent --prefix $(AGENTS) ai @ai-sdk/openai @ai-sdk/anthropic zod
+	touch $@
 
 # The Arm kernels under emulation. It needs Debian, with qemu-user installed.
 ARM := $(VENV)/arm

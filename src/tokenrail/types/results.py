@@ -155,3 +155,7 @@ class Piece(Generic[T]):
     index: int
     output: Output[T] | None = None
     calls: list[CallPiece] = field(default_factory=list)
+    # Of a local model's last piece: the stop string that ended the answer, if one did, and how many
+    # of the prompt's tokens came from the prefix cache.
+    stop_string: str | None = None
+    cached_tokens: int = 0
