@@ -67,3 +67,17 @@ def tiny_server(tmp_path_factory, tiny_folder):
     ]
     with _serving(tmp_path_factory.mktemp("tiny_server") / "log", *options) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def _stand_in():
+    from tests.server.stand_in import serving_stand_in
+
+    with serving_stand_in(max_stored_bytes=100_000) as model:
+        yield model
+
+
+@pytest.fixture
+def stand_in(_stand_in):
+    _stand_in.wish = "Hello."
+    return _stand_in

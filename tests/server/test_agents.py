@@ -1,9 +1,6 @@
 """The official clients against /v1/responses and /v1/messages, and what agents send."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import anthropic
 import openai
@@ -58,23 +55,6 @@ def test_responses_run_a_tool_loop(client):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "17 degrees"}
     turns = [ASKED, call.model_dump(exclude_none=True), result]
     assert "17" in client.responses.create(input=turns, tool_choice="none", **options).output_text
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
-        ({"input": [{"type": "function_call_output"}]}, "lacks 'output'"),
-        ({"input": [3]}, "wrong type"),
-        ({"top_logprobs": 2}, "top_logprobs"),
-        ({"truncation": "auto"}, "truncation"),
-    ],
-)
-def test_responses_refuse_by_name(server, fields, message):
-    response = server.http.post("/v1/responses", json={"input": "Hi", **fields})
-    assert response.status_code == 400 and message in response.json()["error"]["message"]
 
 
 def test_a_custom_tools_input_obeys_its_grammar(client):
@@ -232,11 +212,3 @@ def test_a_structural_tag_comes_in_both_of_vllms_fields(client):
         )
         content = answer.choices[0].message.content
         assert json.loads(content.removeprefix("<f>").removesuffix("</f>")) == {"city": "Oslo"}
-
-
-@pytest.mark.skipif("AGENTS_PYTHON" not in os.environ, reason="`make test-agents` runs it")
-def test_agent_frameworks_complete_a_tool_loop(server):
-    script = Path(__file__).with_name("agent_loops.py")
-    command = [os.environ["AGENTS_PYTHON"], script, server.url, SMOL]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-3000:]

@@ -23,6 +23,8 @@ from tokenrail.errors import ConfigError
 @click.option("--max-n", type=int)
 @click.option("--max-prompts", type=int, help="In one request.")
 @click.option("--max-queue", type=int, help="The samples that may wait for the batch.")
+@click.option("--max-stored-bytes", type=int, help="Of the responses that later requests refer to.")
+@click.option("--stored-seconds", type=float, help="How long such a response is kept.")
 @options.tokenizer_options
 @options.engine_options
 def serve(host: str, port: int, **values: Any) -> None:

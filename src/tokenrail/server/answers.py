@@ -1,23 +1,24 @@
 """The responses of the two OpenAI routes, whole or as a stream."""
 
+import collections
 import contextlib
 import dataclasses
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import Any
 
 import fastapi
 from fastapi.responses import StreamingResponse
 
 from tokenrail.engine.request import Request
-from tokenrail.server.blocks import as_piece, custom_input, is_cut_off, verdict_of
+from tokenrail.server.blocks import Block, Blocks, as_whole, cached_tokens, is_cut_off, verdict_of
 from tokenrail.server.bodies import CompletionBody, OpenAIBody
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal, json_response
 from tokenrail.server.logprobs import LogprobWriter, by_token_id
-from tokenrail.types.results import Logprob, Output, Piece
+from tokenrail.types.results import Logprob, Piece
 
 
 class Answer:
@@ -30,8 +31,7 @@ class Answer:
         self._writers: dict[int, LogprobWriter] = {}
         # For each request, if they are asked for: the logprobs of its prompt's later tokens.
         self.prompt_entries: list[list[Logprob]] = []
-        # By each call's id.
-        self._arguments: dict[str, str] = {}
+        self.blocks: dict[int, Blocks] = collections.defaultdict(lambda: Blocks(requests[0]))
         self._envelope = {
             "id": self.id_prefix + secrets.token_hex(12),
             "created": int(time.time()),
@@ -69,19 +69,23 @@ class Answer:
         if output := piece.output:
             choice["finish_reason"] = "length" if is_cut_off(output) else output.finish_reason
             choice |= verdict_of(output)
+            if piece.stop_string is not None:
+                choice["stop_reason"] = piece.stop_string
             if body.return_fields:
                 choice["fields"] = {
                     k: dataclasses.asdict(each) for k, each in output.fields.items()
                 }
         return choice
 
-    def _usage(self, outputs: list[Output]) -> dict[str, int]:
+    def _usage(self, lasts: list[Piece]) -> dict[str, Any]:
         prompt = sum(len(request.given_prompt) for request in self.requests)
-        completion = sum(len(output.token_ids) for output in outputs)
+        completion = sum(len(last.output.token_ids) for last in lasts if last.output)
+        firsts = (last for last in lasts if last.index % self.requests[0].params.n == 0)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(map(cached_tokens, firsts))},
         }
 
     async def _score_prompts(self, client: fastapi.Request) -> None:
@@ -114,9 +118,9 @@ class Answer:
         await self._score_prompts(client)
         if self.body.stream:
             return EventStream(self._events())
-        outputs = await self.dispatcher.outputs(self.requests, client)
-        choices = [self._choice(as_piece(each, index)) for index, each in enumerate(outputs)]
-        fields = {"object": self.whole_object, "choices": choices, "usage": self._usage(outputs)}
+        lasts = await self.dispatcher.last_pieces(self.requests, client)
+        choices = [self._choice(as_whole(last)) for last in lasts]
+        fields = {"object": self.whole_object, "choices": choices, "usage": self._usage(lasts)}
         return json_response(self._envelope | fields | self.top_level())
 
     async def _events(self) -> AsyncIterator[str]:
@@ -124,17 +128,17 @@ class Answer:
         envelope = (
             self._envelope | {"object": self.chunk_object} | ({"usage": None} if has_usage else {})
         )
-        outputs, once = [], self.top_level()
+        lasts, once = [], self.top_level()
         try:
             async with contextlib.aclosing(
                 self.dispatcher.pieces(self.requests, is_streamed=True)
             ) as pieces:
                 async for piece in pieces:
-                    outputs += [piece.output] if piece.output else []
+                    lasts += [piece] if piece.output else []
                     yield _event(envelope | once | {"choices": [self._choice(piece)]})
                     once = {}
             if has_usage:
-                yield _event(envelope | {"choices": [], "usage": self._usage(outputs)})
+                yield _event(envelope | {"choices": [], "usage": self._usage(lasts)})
         except Refusal as refusal:
             yield _event(refusal.body())
         yield "data: [DONE]\n\n"
@@ -166,35 +170,35 @@ class ChatAnswer(Answer):
     def content(
         self, piece: Piece, is_first: bool, writer: LogprobWriter, entries: list[Logprob] | None
     ) -> dict[str, Any]:
-        calls = list(self._calls(piece))
+        blocks, texts = self.blocks[piece.index], {"reasoning": "", "text": ""}
+        calls: dict[int, dict[str, Any]] = {}
+        for stage, block, text in blocks.events(piece):
+            if not block.call_id:
+                texts[block.kind] += text
+            elif block.kind == "custom":
+                if stage == "delta":
+                    custom = {"name": block.name, "input": text}
+                    calls[block.index] = self._call(blocks, block, "custom") | {"custom": custom}
+            elif stage == "start":
+                function = {"name": block.name, "arguments": ""}
+                calls[block.index] = self._call(blocks, block, "function") | {"function": function}
+            elif stage == "delta":
+                more = self._call(blocks, block, None) | {"function": {"arguments": ""}}
+                calls.setdefault(block.index, more)["function"]["arguments"] += text
         message: dict[str, Any] = {"role": "assistant"} if is_first else {}
-        message["content"] = piece.text or (None if calls else "")
-        if piece.reasoning:
-            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+        message["content"] = texts["text"] or (None if calls else "")
+        if texts["reasoning"]:
+            message["reasoning"] = message["reasoning_content"] = texts["reasoning"]
         if calls:
-            message["tool_calls"] = calls
+            message["tool_calls"] = list(calls.values())
         logprobs = None if entries is None else writer.for_chat(entries)
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
-    def _calls(self, piece: Piece) -> Iterator[dict[str, Any]]:
-        """Yield a piece's tool calls.
-
-        A function's arguments come in pieces, and a custom tool's input whole.
-        """
-        custom = dict(self.requests[0].reply.custom_tools)
-        for number, call_id, name, text in piece.calls:
-            place: dict[str, Any] = {"index": number} if self.body.stream else {}
-            is_begun = call_id in self._arguments
-            self._arguments[call_id] = self._arguments.get(call_id, "") + text
-            if name in custom:
-                if (whole := custom_input(self._arguments[call_id])) is not None:
-                    call = {"name": name, "input": whole}
-                    yield place | {"id": call_id, "type": "custom", "custom": call}
-            elif is_begun:
-                yield place | {"function": {"arguments": text}}
-            else:
-                function = {"name": name, "arguments": text}
-                yield place | {"id": call_id, "type": "function", "function": function}
+    def _call(self, blocks: Blocks, block: Block, kind: str | None) -> dict[str, Any]:
+        """What identifies a call. Only its first part, which has a `kind`, repeats its id."""
+        first = next(each.index for each in blocks.all if each.call_id)
+        place: dict[str, Any] = {"index": block.index - first} if self.body.stream else {}
+        return place | {"id": block.call_id, "type": kind} if kind else place
 
     def top_level(self) -> dict[str, Any]:
         ids = {"prompt_token_ids": self.requests[0].prompt} if self.body.return_token_ids else {}

@@ -11,7 +11,7 @@ import uvicorn
 
 from tokenrail.api.service import Service
 from tokenrail.errors import ConfigError
-from tokenrail.server.anthropic.answer import anthropic_routes
+from tokenrail.server.anthropic.routes import anthropic_routes
 from tokenrail.server.decisions import decisions_routes
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import handle_errors
@@ -19,7 +19,7 @@ from tokenrail.server.extract import extract_routes
 from tokenrail.server.guard import Guard
 from tokenrail.server.openai_routes import openai_routes
 from tokenrail.server.query_route import query_route
-from tokenrail.server.responses.answer import responses_routes
+from tokenrail.server.responses.routes import responses_routes
 from tokenrail.server.settings import ServerSettings
 from tokenrail.server.shutdown import DrainingServer, exit_cleanly_after_draining
 from tokenrail.server.trl_routes import trl_routes

@@ -1,14 +1,17 @@
-"""A reply as a list of blocks that grow one after the other, as Responses and Messages send it."""
+"""A reply as blocks that grow one after the other. All three APIs are written from their events."""
 
+import dataclasses
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tokenrail.engine.request import Request
 from tokenrail.types.results import CallPiece, Output, Piece
 
 Kind = Literal["reasoning", "text", "call", "custom"]
+# Fewer are only a template's first words. As at OpenAI and Anthropic, so short a prefix is no hit.
+_FEWEST_CACHED_TOKENS = 64
 
 
 @dataclass
@@ -21,25 +24,42 @@ class Block:
     text: str = ""
     name: str = ""
     call_id: str = ""
+    # Whether the output ran out of tokens in it.
+    is_cut_off: bool = False
 
 
-Event = tuple[Literal["start", "delta", "stop"], Block, str]
+class Event(NamedTuple):
+    stage: Literal["start", "delta", "stop"]
+    block: Block
+    text: str = ""
 
 
-def as_piece(output: Output, index: int = 0) -> Piece:
-    """A finished output as one piece of a stream."""
+def as_whole(last: Piece) -> Piece:
+    """A last piece with all of its output in it."""
+    assert last.output
+    output = last.output
     calls = [
         CallPiece(at, call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
         for at, call in enumerate(output.tool_calls)
     ]
-    reasoning = output.reasoning or ""
-    return Piece(output.text, reasoning, output.token_ids, output.logprobs, index, output, calls)
+    return dataclasses.replace(
+        last,
+        text=output.text,
+        reasoning=output.reasoning or "",
+        token_ids=output.token_ids,
+        logprobs=output.logprobs,
+        calls=calls,
+    )
 
 
-def custom_input(arguments: str) -> str | None:
-    """The input in a custom tool's arguments, or None until the call is whole."""
+def cached_tokens(last: Piece) -> int:
+    return last.cached_tokens if last.cached_tokens >= _FEWEST_CACHED_TOKENS else 0
+
+
+def arguments_in(text: str) -> dict[str, Any] | None:
+    """A call's arguments, or None if their JSON was cut off."""
     try:
-        return json.loads(arguments)["input"]
+        return json.loads(text)
     except ValueError:
         return None
 
@@ -66,27 +86,34 @@ class Blocks:
         self.all: list[Block] = []
 
     def events(self, piece: Piece) -> Iterator[Event]:
+        """Yield each event while its block is as that finds it."""
         yield from self._add("reasoning", piece.reasoning) if piece.reasoning else ()
         yield from self._add("text", piece.text) if piece.text else ()
         for _, call_id, name, text in piece.calls:
             yield from self._add("custom" if name in self._custom else "call", text, name, call_id)
-        if piece.output:
-            if all(block.kind == "reasoning" for block in self.all):
-                yield from self._add("text", "")
-            yield from self._stop()
+        if not piece.output:
+            return
+        if self.all:
+            self.all[-1].is_cut_off = is_cut_off(piece.output)
+        if all(block.kind == "reasoning" for block in self.all):
+            yield from self._add("text", "")
+            self.all[-1].is_cut_off = is_cut_off(piece.output)
+        yield from self._stop()
 
     def _add(self, kind: Kind, text: str, name: str = "", call_id: str = "") -> Iterator[Event]:
         if not self.all or (self.all[-1].kind, self.all[-1].call_id) != (kind, call_id):
             yield from self._stop()
             self.all.append(Block(kind, len(self.all), "", name, call_id))
-            yield "start", self.all[-1], ""
+            yield Event("start", self.all[-1])
         self.all[-1].text += text
         if text and kind != "custom":
-            yield "delta", self.all[-1], text
+            yield Event("delta", self.all[-1], text)
 
     def _stop(self) -> Iterator[Event]:
         for block in self.all[-1:]:
             if block.kind == "custom":
-                block.text = custom_input(block.text) or ""
-                yield "delta", block, block.text
-            yield "stop", block, ""
+                arguments, block.text = arguments_in(block.text), ""
+                if arguments is not None:
+                    block.text = arguments["input"]
+                    yield Event("delta", block, block.text)
+            yield Event("stop", block)

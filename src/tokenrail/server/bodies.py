@@ -1,7 +1,9 @@
 """The bodies of requests. A field that would change the output is honoured or refused by name."""
 
-from typing import Any, Self
+import json
+from typing import Any, ClassVar, Self, TypeVar
 
+import fastapi
 import pydantic
 from pydantic import Field
 
@@ -12,22 +14,6 @@ from tokenrail.types.sampling import SamplingParams
 
 MOST_LOGPROBS = 20
 MOST_STOPS = 1024
-# These do not change the output. Every back end gives the same guarantee.
-_HARMLESS = frozenset(
-    [
-        *(
-            "user",
-            "metadata",
-            "store",
-            "service_tier",
-            "safety_identifier",
-            "prediction",
-            "priority",
-        ),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id"),
-        "guided_decoding_backend",
-    ]
-)
 # Unsupported, but taken at the value that changes nothing.
 _NEUTRAL: dict[str, Any] = {
     "skip_special_tokens": True,
@@ -42,6 +28,15 @@ class SampledBody(pydantic.BaseModel):
     """The model's name and the sampling options."""
 
     model_config = pydantic.ConfigDict(extra="allow", protected_namespaces=())
+
+    # These fields cannot change the output. Every back end gives the same guarantee.
+    harmless: ClassVar[frozenset[str]] = frozenset(
+        {
+            *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
+            *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "priority"),
+            *("prediction", "verbosity", "guided_decoding_backend"),
+        }
+    )
 
     model: str | None = None
     n: int | None = None
@@ -66,7 +61,7 @@ class SampledBody(pydantic.BaseModel):
             is_neutral = value is None or (
                 value == _NEUTRAL[name] if name in _NEUTRAL else not value
             )
-            if not is_neutral and name not in _HARMLESS:
+            if not is_neutral and name not in self.harmless:
                 raise Refusal(
                     f"{name} is not supported, and would not be honoured. Remove it.", name
                 )
@@ -90,6 +85,8 @@ class Body(SampledBody):
     # llama.cpp's.
     grammar: str | None = None
     json_schema: Any = None
+    # What the client calls `response_format`.
+    _format_name: str = "response_format"
 
     def constraint(self) -> Constraint | None:
         guided = {
@@ -97,7 +94,10 @@ class Body(SampledBody):
         }
         given = [("json", self.json_schema), ("grammar", self.grammar or None)]
         return constraint_of(
-            self.response_format, self.structured_outputs, [*guided.items(), *given]
+            self.response_format,
+            self.structured_outputs,
+            [*guided.items(), *given],
+            self._format_name,
         )
 
     def sampling(self, *, masks_alone: bool, **defaults: Any) -> SamplingParams:
@@ -153,14 +153,12 @@ class OpenAIBody(Body):
         return bool(self.return_token_ids or self.return_tokens_as_token_ids)
 
 
-class ChatBody(OpenAIBody, ChatFields):
-    """The body of /v1/chat/completions."""
+class ConversationBody(OpenAIBody, ChatTemplateFields):
+    """The options of chat completions, which the other routes for a conversation take too."""
 
-    messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
-    tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
@@ -168,6 +166,57 @@ class ChatBody(OpenAIBody, ChatFields):
     documents: list[dict[str, str]] | None = None
     # Adds `forced`, `pushed`, `constrained_logprob`, `top_unmasked` and `drawn_as` to logprobs.
     return_mask_details: bool | None = None
+
+
+class ChatBody(ConversationBody, ChatFields):
+    """The body of /v1/chat/completions."""
+
+    messages: list[dict[str, Any]]
+    tool_choice: str | dict[str, Any] | None = None
+
+
+class SingleAnswerBody(ConversationBody):
+    """The body of a route that gives one answer, as a list of blocks."""
+
+    # Chat completions have these, and the route has nowhere to put their results.
+    unreported: ClassVar[tuple[str, ...]] = ("prompt_logprobs", "return_token_ids", "return_fields")
+
+    def refuse_unsupported(self) -> Self:
+        names = [name for name in self.unreported if getattr(self, name)]
+        for name in ["n"] if self.n not in (None, 1) else names:
+            raise Refusal(f"{name} is not supported on this route. Use /v1/chat/completions.", name)
+        return super().refuse_unsupported()
+
+    def take_format(self, given: dict[str, Any] | None, name: str) -> None:
+        """Make a format whose schema stands beside its type the `response_format`."""
+        if given and given.get("type") == "json_schema":
+            if "schema" not in given:
+                raise Refusal(f"{name} of type json_schema has no schema. Give it one.", name)
+            given = {"type": "json_schema", "json_schema": {"schema": given["schema"]}}
+        if given and not self.response_format:
+            self.response_format, self._format_name = given, name
+
+
+B = TypeVar("B", bound=SampledBody)
+
+
+async def json_bytes(client: fastapi.Request) -> bytes:
+    """A body that is yet to be parsed. Any web page could send one of another type."""
+    if "json" not in client.headers.get("content-type", "").partition(";")[0].lower():
+        raise Refusal("The body must be JSON. Send it with Content-Type: application/json.")
+    return await client.body()
+
+
+def parsed(kind: type[B], data: bytes) -> tuple[dict[str, Any], B]:
+    """Read and check a body. Return it as it was sent too."""
+    try:
+        sent = json.loads(data)
+    except ValueError as error:
+        raise Refusal(f"The JSON body: {error}.") from None
+    try:
+        return sent, kind.model_validate(sent).refuse_unsupported()
+    except pydantic.ValidationError as error:
+        raise Refusal.of_validation(error.errors(include_input=False)[0], sent) from None
 
 
 class CompletionBody(OpenAIBody):

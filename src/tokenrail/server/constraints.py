@@ -23,7 +23,7 @@ _OPTIONS = (
 )
 
 
-def _of_response_format(given: dict[str, Any]) -> list[tuple[str, Any]]:
+def _of_response_format(given: dict[str, Any], name: str) -> list[tuple[str, Any]]:
     kind = str(given.get("type"))
     if kind == "text":
         return []
@@ -41,9 +41,9 @@ def _of_response_format(given: dict[str, Any]) -> list[tuple[str, Any]]:
         return [("json", wrapper.get("schema", _ANY_OBJECT if "name" in wrapper else wrapper))]
     if kind not in _FORMAT_KEYS:
         raise Refusal(
-            f"response_format of type {kind!r} is not supported. Use text, json_object, "
+            f"{name} of type {kind!r} is not supported. Use text, json_object, "
             "json_schema, json, regex, ebnf or structural_tag.",
-            "response_format",
+            name,
         )
     return [(_FORMAT_KEYS[kind][0], given.get(_FORMAT_KEYS[kind][1]))]
 
@@ -52,13 +52,17 @@ def constraint_of(
     response_format: dict[str, Any] | None,
     structured_outputs: dict[str, Any] | None,
     guided: list[tuple[str, Any]],
+    format_name: str,
 ) -> Constraint | None:
     """The request's one constraint, if any, in whichever spelling it has.
 
-    `guided` has the kind and the value of each field that holds one constraint.
+    `guided` has the kind and the value of each field that holds one constraint. `format_name` is
+    what the client calls `response_format`.
     """
     found = [(kind, value) for kind, value in guided if value is not None]
-    found += _of_response_format(response_format) if response_format is not None else []
+    found += (
+        _of_response_format(response_format, format_name) if response_format is not None else []
+    )
     options = {
         k: v
         for k, v in (structured_outputs or {}).items()

@@ -39,7 +39,12 @@ class Dispatcher:
     def require_model(self, asked: str | None) -> None:
         name = self.settings.served_model_name
         if asked and asked != name:
-            raise Refusal(f"The model {asked!r} is not served here. Use {name!r}.", "model", 404)
+            raise Refusal(
+                f"The model {asked!r} is not served here. Use {name!r}.",
+                "model",
+                404,
+                "model_not_found",
+            )
 
     @contextlib.contextmanager
     def _admitted(self, prompts: int, n: int, param: str) -> Iterator[None]:
@@ -77,8 +82,8 @@ class Dispatcher:
             return await _unless_gone(client, self.service.run_async(call, _Meter(self.metrics)))
 
     async def prepare(
-        self, build: Callable[[], list[Request]], prompts: int, n: int, client: fastapi.Request
-    ) -> list[Request]:
+        self, build: Callable[[], T], prompts: int, n: int, client: fastapi.Request
+    ) -> T:
         """Check the limits, and then tokenise and compile on a thread, away from the batch."""
         with self._admitted(prompts, n, "prompt"):
             return await _unless_gone(client, prepare_async(build))
@@ -109,15 +114,18 @@ class Dispatcher:
             self.unfinished -= left
             submission.cancel()
 
-    async def outputs(self, requests: list[Request], client: fastapi.Request) -> list[Output]:
+    async def last_pieces(self, requests: list[Request], client: fastapi.Request) -> list[Piece]:
         """Wait for all samples, unless the client leaves. The first prompt's come first."""
 
-        async def collect() -> list[Output]:
+        async def collect() -> list[Piece]:
             async with contextlib.aclosing(self.pieces(requests, is_streamed=False)) as pieces:
-                ended = {piece.index: piece.output async for piece in pieces if piece.output}
+                ended = {piece.index: piece async for piece in pieces if piece.output}
             return [ended[index] for index in sorted(ended)]
 
         return await _unless_gone(client, collect())
+
+    async def outputs(self, requests: list[Request], client: fastapi.Request) -> list[Output]:
+        return [last.output for last in await self.last_pieces(requests, client) if last.output]
 
 
 class _Meter(Watcher):

@@ -1,6 +1,5 @@
 """/v1/chat/completions, /v1/completions and /v1/models."""
 
-import dataclasses
 import time
 from typing import Any
 
@@ -8,9 +7,9 @@ import fastapi
 
 from tokenrail.engine.request import Request
 from tokenrail.grammar.reply import Reply
-from tokenrail.models.local.requests import ChatOptions
 from tokenrail.server.answers import ChatAnswer, CompletionAnswer
-from tokenrail.server.bodies import ChatBody, CompletionBody, OpenAIBody
+from tokenrail.server.bodies import ChatBody, CompletionBody
+from tokenrail.server.chat import Conversation, chat_request, with_stop_ids
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal
 from tokenrail.server.query_route import advertisement
@@ -19,47 +18,18 @@ from tokenrail.server.query_route import advertisement
 _COMPLETION_TOKENS = 16
 
 
-def _with_stop_ids(request: Request, body: OpenAIBody) -> Request:
-    if not body.ignore_eos and not body.stop_token_ids:
-        return request
-    if request.compiled:
-        name = "ignore_eos" if body.ignore_eos else "stop_token_ids"
-        raise Refusal(f"{name} cannot be combined with a constraint or tools. Remove it.", name)
-    default_ids = () if body.ignore_eos else request.stop_ids
-    return dataclasses.replace(
-        request, stop_ids=frozenset([*default_ids, *(body.stop_token_ids or ())])
-    )
-
-
-def chat_request(dispatcher: Dispatcher, body: ChatBody) -> Request:
-    requests, tokenizer = dispatcher.requests, dispatcher.tokenizer
-    if body.top_logprobs and not body.logprobs:
-        raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
-    if body.max_completion_tokens is not None:
-        body.max_tokens = body.max_completion_tokens
-    params = body.sampling(
-        masks_alone=body.is_rollout, logprobs=(body.top_logprobs or 0) if body.logprobs else None
-    )
-    options = body.template_options(dispatcher.settings.allow_chat_template)
-    if body.reasoning_effort is not None:
-        if not tokenizer.family.format.think_close and body.reasoning_effort != "none":
-            raise Refusal(
-                "reasoning_effort is of no use to this model, which does not reason.",
-                "reasoning_effort",
-            )
-        options = {
-            "reasoning_effort": body.reasoning_effort,
-            "enable_thinking": body.reasoning_effort != "none",
-            **options,
-        }
-    options |= body.model_dump(
-        include={"add_generation_prompt", "continue_final_message", "documents"}, exclude_none=True
-    )
-    is_parallel = body.parallel_tool_calls is not False
-    chat = ChatOptions(
-        body.tools, body.tool_choice, is_parallel, options, body.truncate_prompt_tokens
-    )
-    return _with_stop_ids(requests.of_chat(body.messages, body.constraint(), params, chat), body)
+def _conversation_in(body: ChatBody) -> Conversation:
+    for index, message in enumerate(body.messages):
+        content = message.get("content")
+        parts = content if isinstance(content, list) and message.get("role") != "tool" else []
+        kinds = [part.get("type") for part in parts if isinstance(part, dict)]
+        for kind in [*kinds, "audio" if message.get("audio") else None]:
+            if kind in ("file", "input_audio", "audio"):
+                raise Refusal(
+                    f"messages.{index} has {kind}, which no model here takes. Send text parts.",
+                    f"messages.{index}",
+                )
+    return Conversation(body.messages, body.tools, body.tool_choice)
 
 
 def _completion_requests(
@@ -76,7 +46,7 @@ def _completion_requests(
     for prompt in prompts:
         ids = requests.encode(prompt, body.add_special_tokens, body.truncate_prompt_tokens)
         may_heal = isinstance(prompt, str)
-        built.append(_with_stop_ids(requests.build(ids, reply, params, prompt, may_heal), body))
+        built.append(with_stop_ids(requests.build(ids, reply, params, prompt, may_heal), body))
     return built
 
 
@@ -99,7 +69,7 @@ def openai_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
     async def chat(body: ChatBody, client: fastapi.Request) -> fastapi.Response:
         dispatcher.require_model(body.refuse_unsupported().model)
         requests = await dispatcher.prepare(
-            lambda: [chat_request(dispatcher, body)], 1, body.n or 1, client
+            lambda: [chat_request(dispatcher, body, _conversation_in(body))], 1, body.n or 1, client
         )
         return await ChatAnswer(dispatcher, body, requests).respond(client)
 

@@ -19,3 +19,6 @@ class ServerSettings(Settings):
     max_prompts: int = Field(default=1024, ge=1)
     # Samples that wait for a place in the batch.
     max_queue: int = Field(default=4096, ge=1)
+    # The responses that are kept for `previous_response_id` and references to items.
+    max_stored_bytes: int = Field(default=256 << 20, ge=0)
+    stored_seconds: float = Field(default=3600, gt=0, le=1e9)

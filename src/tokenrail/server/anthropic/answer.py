@@ -1,26 +1,24 @@
-"""Anthropic's /v1/messages."""
+"""The answer of /v1/messages, whole or as events."""
 
-import json
 import secrets
 from collections.abc import Iterator
-from typing import Annotated
 
-import fastapi
-
-from tokenrail.server.blocks import Block, Event, is_cut_off, verdict_of
+from tokenrail.engine.request import Request
+from tokenrail.server.anthropic.body import MessagesBody
+from tokenrail.server.block_answer import BlockAnswer
+from tokenrail.server.blocks import (
+    Block,
+    Event,
+    arguments_in,
+    cached_tokens,
+    is_cut_off,
+    verdict_of,
+)
+from tokenrail.server.content import Data, packed
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal
-from tokenrail.server.translated import (
-    BlockAnswer,
-    Data,
-    as_response_format,
-    content_of,
-    prepared,
-    text_parts,
-)
-from tokenrail.types.results import Output
+from tokenrail.types.results import Output, Piece
 
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -28,148 +26,84 @@ _DELTAS = {
 }
 
 
-def _as_chat(body: Data) -> Data:
-    system = text_parts(body.pop("system", None), "system")
-    messages = [{"role": "system", "content": system}] if system else []
-    messages += [message for turn in body.pop("messages") for message in _messages_of(turn)]
-    choice, thinking = body.pop("tool_choice", None) or {}, body.pop("thinking", None) or {}
-    config = body.pop("output_config", None) or {}
-    own_format = body.pop("output_format", None) or config.get("format")
-    # Every prompt's start is cached anyway.
-    body.pop("cache_control", None)
-    options = {"enable_thinking": thinking["type"] != "disabled"} if thinking else {}
-    return {
-        "stop": body.pop("stop_sequences", None),
-        "thinking_budget": thinking.get("budget_tokens"),
-        "reasoning_effort": config.get("effort"),
-        "response_format": as_response_format(own_format),
-        **body,
-        "messages": messages,
-        "continue_final_message": (bool(messages) and messages[-1]["role"] == "assistant") or None,
-        "chat_template_kwargs": options | (body.get("chat_template_kwargs") or {}),
-        "tools": list(map(_tool, body.get("tools") or ())),
-        "tool_choice": (choice and _choice(choice)) or None,
-        "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
-    }
-
-
-def _choice(choice: Data) -> str | Data:
-    return _CHOICES.get(choice["type"]) or {
-        "type": "function",
-        "function": {"name": choice["name"]},
-    }
-
-
-def _tool(tool: Data) -> Data:
-    if "input_schema" not in tool:
-        raise Refusal(f"The tool {tool.get('name')!r} has no input_schema. Give it one.", "tools")
-    function = {name: tool[name] for name in ("name", "description") if tool.get(name)}
-    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
-
-
-def _messages_of(turn: Data) -> Iterator[Data]:
-    if isinstance(turn["content"], str):
-        yield {"role": turn["role"], "content": turn["content"]}
-        return
-    texts, calls, thoughts = [], [], []
-    for block in turn["content"]:
-        if block["type"] == "tool_result":
-            text = text_parts(block.get("content"), "messages")
-            if block.get("is_error"):
-                text = f"Error: {text}"
-            yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}
-        elif block["type"] == "tool_use":
-            function = {"name": block["name"], "arguments": block["input"]}
-            calls.append({"id": block["id"], "function": function})
-        elif block["type"] == "thinking":
-            thoughts.append(block["thinking"])
-        else:
-            texts.append(block)
-    if texts or calls or thoughts:
-        message = {
-            "role": turn["role"],
-            "content": content_of(texts, "messages"),
-            "tool_calls": calls,
-        }
-        yield message | ({"reasoning": "\n".join(thoughts)} if thoughts else {})
-
-
-def _content(block: Block) -> Data:
-    if block.kind == "call":
-        arguments = json.loads(block.text or "{}")
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
-
-
-class _Answer(BlockAnswer):
-    """The response of /v1/messages."""
-
-    def _begun(self) -> Data:
-        return {
+class MessagesAnswer(BlockAnswer):
+    def __init__(self, dispatcher: Dispatcher, request: Request, body: MessagesBody) -> None:
+        super().__init__(dispatcher, request)
+        self._hides_thinking = bool(body.thinking and body.thinking.display == "omitted")
+        self._has_less_room = request.max_tokens < (body.max_tokens or 0)
+        self._begun = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": self.dispatcher.settings.served_model_name,
+            "model": dispatcher.settings.served_model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": self._usage(0),
+            "usage": self._usage(0, 0),
         }
 
-    def _usage(self, written: int) -> Data:
-        return {"input_tokens": len(self.request.prompt), "output_tokens": written}
+    def _usage(self, cached: int, written: int) -> Data:
+        # Clients add the three counts of the input up.
+        return {
+            "input_tokens": len(self.request.prompt) - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": written,
+        }
 
-    def _ending(self, output: Output) -> Data:
-        if is_cut_off(output) or output.tool_calls:
-            reason = "max_tokens" if is_cut_off(output) else "tool_use"
-            return {"stop_reason": reason, "stop_sequence": None}
-        # The ids still spell the stop string, which the text lacks.
-        rest = self.dispatcher.tokenizer.decode(output.token_ids).rpartition(output.text or "\0")[2]
-        stop = next((text for text in self.request.params.stop if rest.startswith(text)), None)
-        return {"stop_reason": "stop_sequence" if stop else "end_turn", "stop_sequence": stop}
+    def _signature(self, block: Block) -> str:
+        """Clients drop thinking that has none. It brings hidden thinking back to the model."""
+        return packed(block.text if self._hides_thinking else "")
 
-    def whole(self, output: Output) -> Data:
-        content = list(map(_content, self.blocks.all))
-        verdict = verdict_of(output)
-        usage = self._usage(len(output.token_ids))
-        return self._begun() | self._ending(output) | verdict | {"content": content, "usage": usage}
+    def _content(self, block: Block) -> Data:
+        if block.kind == "call":
+            arguments = arguments_in(block.text) or {}
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        thinking = "" if self._hides_thinking else block.text
+        return {
+            "type": "thinking",
+            "thinking": thinking,
+            "signature": self._signature(block) if block.text else "",
+        }
+
+    def _ending(self, last: Piece, output: Output) -> Data:
+        if last.stop_string is not None and not (output.tool_calls and output.valid):
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+        reason = "tool_use" if output.tool_calls else "end_turn"
+        if is_cut_off(output):
+            reason = "model_context_window_exceeded" if self._has_less_room else "max_tokens"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def finished(self, last: Piece, output: Output) -> Data:
+        content = list(map(self._content, self.blocks.all))
+        usage = self._usage(cached_tokens(last), len(output.token_ids))
+        ending = self._ending(last, output) | verdict_of(output)
+        return self._begun | ending | {"content": content, "usage": usage}
 
     def first_events(self) -> list[Data]:
-        return [{"type": "message_start", "message": self._begun()}]
+        return [{"type": "message_start", "message": self._begun}]
 
-    def events_of(self, event: Event) -> list[Data]:
+    def events_of(self, event: Event) -> Iterator[Data]:
         stage, block, text = event
-        data: Data = {"type": f"content_block_{stage}", "index": block.index}
+        place, is_thinking = {"index": block.index}, block.kind == "reasoning"
         if stage == "start":
-            data["content_block"] = _content(block)
-        elif stage == "delta":
-            data["delta"] = {"type": _DELTAS[block.kind][0], _DELTAS[block.kind][1]: text}
-        return [data]
+            yield {"type": "content_block_start", **place, "content_block": self._content(block)}
+        elif stage == "stop":
+            if is_thinking:
+                delta = {"type": "signature_delta", "signature": self._signature(block)}
+                yield {"type": "content_block_delta", **place, "delta": delta}
+            yield {"type": "content_block_stop", **place}
+        elif not (is_thinking and self._hides_thinking):
+            kind, key = _DELTAS[block.kind]
+            yield {"type": "content_block_delta", **place, "delta": {"type": kind, key: text}}
 
-    def last_events(self, output: Output) -> list[Data]:
-        usage = self._usage(len(output.token_ids))
-        delta = {"type": "message_delta", "delta": self._ending(output), "usage": usage}
+    def last_events(self, whole: Data) -> list[Data]:
+        names = ("stop_reason", "stop_sequence", "valid", "invalid_reason")
+        ending = {name: whole[name] for name in names if name in whole}
+        delta = {"type": "message_delta", "delta": ending, "usage": whole["usage"]}
         return [delta, {"type": "message_stop"}]
 
-    def error_event(self, refusal: Refusal) -> Data:
-        return refusal.body()
-
-
-def anthropic_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
-    router = fastapi.APIRouter(prefix="/v1")
-
-    @router.post("/messages")
-    async def respond(
-        body: Annotated[Data, fastapi.Body()], client: fastapi.Request
-    ) -> fastapi.Response:
-        chat, request = await prepared(dispatcher, body, _as_chat, client)
-        return await _Answer(dispatcher, chat, request).respond(client)
-
-    @router.post("/messages/count_tokens")
-    async def count(body: Annotated[Data, fastapi.Body()], client: fastapi.Request) -> Data:
-        _, request = await prepared(dispatcher, body, _as_chat, client)
-        return {"input_tokens": len(request.prompt)}
-
-    return router
+    def error_events(self, refusal: Refusal) -> list[Data]:
+        return [refusal.body()]
