@@ -31,7 +31,7 @@ class MessagesAnswer(BlockAnswer):
         super().__init__(dispatcher, request)
         self._hides_thinking = bool(body.thinking and body.thinking.display == "omitted")
         self._has_less_room = request.max_tokens < (body.max_tokens or 0)
-        self._begun = {
+        self._begun: Data = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",

@@ -18,7 +18,7 @@ _HOSTED = (
 )
 _TEXT, _NUMBER = {"type": "string"}, {"type": "integer"}
 _EDITS = ["view", "create", "str_replace", "insert"]
-_OF_FILES = dict.fromkeys(["path", "file_text", "old_str", "new_str", "insert_text"], _TEXT)
+_OF_FILES: Data = dict.fromkeys(["path", "file_text", "old_str", "new_str", "insert_text"], _TEXT)
 _OF_FILES |= {"insert_line": _NUMBER, "view_range": {"type": "array", "items": _NUMBER}}
 _OF_MEMORY = _OF_FILES | dict.fromkeys(["old_path", "new_path"], _TEXT)
 # The tools that the client runs, and whose parameters Anthropic's own models know by heart. Each

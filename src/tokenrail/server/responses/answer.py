@@ -181,7 +181,7 @@ class ResponsesAnswer(BlockAnswer):
             yield {"type": f"response.{name}.delta", **place, "delta": delta, **extra}
             return
         if stage == "stop":
-            own = {
+            own: Data = {
                 "text": {"logprobs": self._logprobs},
                 "call": self._toolbox.names.get(block.name),
             }

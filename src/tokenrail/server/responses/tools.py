@@ -95,9 +95,16 @@ class BuiltInTool(Part):
 
 class HostedTool(Part):
     type: Literal[
-        *("web_search", "web_search_2025_08_26", "web_search_preview"),
-        *("web_search_preview_2025_03_11", "file_search", "code_interpreter", "mcp"),
-        *("image_generation", "programmatic_tool_calling", "clock"),
+        "web_search",
+        "web_search_2025_08_26",
+        "web_search_preview",
+        "web_search_preview_2025_03_11",
+        "file_search",
+        "code_interpreter",
+        "mcp",
+        "image_generation",
+        "programmatic_tool_calling",
+        "clock",
     ]
 
 
@@ -151,7 +158,7 @@ class Toolbox:
             skip_hosted_tool(tool.type)
         elif isinstance(tool, BuiltInTool):
             description, parameters, *_ = BUILT_INS[tool.type]
-            fields = {"description": tool.description or description}
+            fields: Data = {"description": tool.description or description}
             self._show(
                 "function",
                 tool.type,
@@ -183,7 +190,7 @@ class Toolbox:
     def chosen(self, choice: ToolChoice | None) -> str | Data | None:
         """A `tool_choice` as chat completions have it."""
         if choice is None or choice.type in ("none", "auto", "required"):
-            return choice and choice.type
+            return choice.type if choice else None
         if choice.type != "allowed_tools":
             if not (named := self._named(choice)):
                 raise Refusal(
