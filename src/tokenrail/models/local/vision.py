@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,9 @@ class Vision:
     def template_options(self, given: Any) -> Any:
         """Add the processor's chat template, as the tokenizer's may show no image."""
         template = self._processor.chat_template
-        if self._has_own_template or template in (None, self._tokenizer.chat_template):
+        is_other = isinstance(template, str) and template != self._tokenizer.chat_template
+        # What is no mapping is refused later.
+        if self._has_own_template or not (is_other and isinstance(given, Mapping | None)):
             return given
         return {"chat_template": template, **(given or {})}
 
@@ -96,10 +98,9 @@ class Vision:
                 f"The chat template shows {count} images, and the messages have {len(sources)}. "
                 "Put images in the user's messages, and no image's marker in the system's."
             )
-        whole: list[int] = []
         pictures: list[Picture] = []
         marks = [index for index, token in enumerate(prompt) if token == marker]
-        whole += prompt[: marks[0]]
+        whole = prompt[: marks[0]]
         for source, mark, end in zip(sources, marks, [*marks[1:], len(prompt)], strict=True):
             for page in pages_of(source):
                 require_few(len(pictures) + 1)
