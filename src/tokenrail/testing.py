@@ -11,7 +11,7 @@ import numpy as np
 from tokenrail.bitmask import allows
 from tokenrail.cursor.backends import compile_constraint
 from tokenrail.errors import TokenizerError, describe
-from tokenrail.grammar.reply import Reply, recognizer_of_reply
+from tokenrail.reply import Reply, recognizer_of_reply
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.loader import as_tokenizer
 from tokenrail.types.constraints import JsonSchema, Regex

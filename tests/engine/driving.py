@@ -9,7 +9,7 @@ import tokenrail
 from tests.support import BYTES
 from tokenrail.cursor.options import CursorOptions
 from tokenrail.engine.request import Request
-from tokenrail.grammar.reply import Reply
+from tokenrail.reply import Reply
 from tokenrail.types.sampling import SamplingParams
 
 

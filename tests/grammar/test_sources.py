@@ -14,7 +14,7 @@ from tokenrail.cursor.compiler import compiler_for
 from tokenrail.grammar.core.words import Words
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of, root_of
-from tokenrail.grammar.reply import Reply, recognizer_of_reply
+from tokenrail.reply import Reply, recognizer_of_reply
 
 QUOTE = {"type": "string", "x-quote": True}
 RECORD = {

@@ -9,7 +9,7 @@ import numpy as np
 from tokenrail.cursor.compiler import CompiledConstraint
 from tokenrail.cursor.options import CursorOptions
 from tokenrail.engine.stops import StopStrings
-from tokenrail.grammar.reply import Reply
+from tokenrail.reply import Reply
 from tokenrail.runner.images import PromptImages
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import SamplingParams

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection
 
 from tokenrail.engine.sequence import Sequence
-from tokenrail.grammar.reply import Reply
+from tokenrail.reply import Reply
 from tokenrail.types.reply_format import BLANKS
 from tokenrail.types.results import CallPiece, Output, Piece
 

@@ -10,7 +10,7 @@ from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.cursor.matcher import Matcher
 from tokenrail.errors import RequestError
-from tokenrail.grammar.reply import Reply, recognizer_of_reply
+from tokenrail.reply import Reply, recognizer_of_reply
 from tokenrail.tokenizer.loader import as_tokenizer
 from tokenrail.types.constraints import as_constraint, require_no_quotes
 

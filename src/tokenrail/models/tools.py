@@ -8,7 +8,7 @@ from typing import Any
 from tokenrail.chat.family import Family
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import RequestError, unknown_name
-from tokenrail.grammar.reply import Reply
+from tokenrail.reply import Reply
 from tokenrail.types.constraints import Constraint, Grammar, JsonSchema, Regex
 
 _NAME = re.compile(r"[^\s\"<>\\\x00-\x1f]+")

@@ -7,8 +7,8 @@ from typing import Any
 import fastapi
 
 from tokenrail.engine.request import Request
-from tokenrail.grammar.reply import Reply
 from tokenrail.models.local.requests import ChatOptions
+from tokenrail.reply import Reply
 from tokenrail.server.answers import ChatAnswer, CompletionAnswer
 from tokenrail.server.bodies import ChatBody, CompletionBody, OpenAIBody
 from tokenrail.server.dispatch import Dispatcher

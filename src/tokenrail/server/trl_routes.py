@@ -6,7 +6,7 @@ from typing import Any
 import fastapi
 
 from tokenrail.engine.request import Request
-from tokenrail.grammar.reply import Reply
+from tokenrail.reply import Reply
 from tokenrail.server.bodies import RolloutBody, RolloutChatsBody, RolloutPromptsBody
 from tokenrail.server.dispatch import Dispatcher
 from tokenrail.server.errors import Refusal, json_response

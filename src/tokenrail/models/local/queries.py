@@ -7,7 +7,6 @@ import hashlib
 from tokenrail.chat.messages import checked, text_of
 from tokenrail.engine.request import Request
 from tokenrail.errors import MustReason, RequestError
-from tokenrail.grammar.reply import Reply
 from tokenrail.models.base import Answer
 from tokenrail.models.local.labels import label_trie, score_labels
 from tokenrail.models.local.marking import mark
@@ -16,6 +15,7 @@ from tokenrail.models.local.requests import ChatOptions, RequestBuilder
 from tokenrail.models.local.rounds import RoundsQuery
 from tokenrail.models.local.trained import trained_answer
 from tokenrail.models.marking import MarkedCopy
+from tokenrail.reply import Reply
 from tokenrail.types.query import Probe, Query, Scoring
 
 # A query as requests for the engine, or its answer if it needs no pass of the model.

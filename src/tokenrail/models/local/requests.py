@@ -23,12 +23,12 @@ from tokenrail.engine.stops import StopStrings
 from tokenrail.errors import RequestError
 from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.reply import Reply, recognizer_of_reply
 from tokenrail.models.continuation import begun_output
 from tokenrail.models.local.prompts import Prompts
 from tokenrail.models.local.vision import Vision
 from tokenrail.models.tools import with_tools
 from tokenrail.pacing import cached_property, checkpoint
+from tokenrail.reply import Reply, recognizer_of_reply
 from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.types.constraints import JsonSchema, as_constraint
 from tokenrail.types.results import Logprob

@@ -13,10 +13,10 @@ from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import RequestError, describe
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of
-from tokenrail.grammar.reply import Reply
 from tokenrail.grammar.verdict import problem_with
 from tokenrail.models.remote.written import Call
 from tokenrail.models.tools import with_tools
+from tokenrail.reply import Reply
 from tokenrail.types.constraints import Constraint
 from tokenrail.types.query import Query
 from tokenrail.types.results import Output

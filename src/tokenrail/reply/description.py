@@ -1,0 +1,168 @@
+"""What a reply is to be: reasoning, and then an answer or tool calls."""
+
+import dataclasses
+import functools
+import json
+from typing import Any, NamedTuple
+
+from tokenrail.chat.call_ids import ID_FORMS
+from tokenrail.chat.call_reader import calls_so_far
+from tokenrail.chat.tool_syntax import ToolSyntax
+from tokenrail.grammar.quotes import Source
+from tokenrail.grammar.recognizer import recognizer_of, root_of
+from tokenrail.grammar.schema.containers import Object
+from tokenrail.types.constraints import Constraint, JsonSchema
+from tokenrail.types.reply_format import BLANKS, ReplyFormat
+from tokenrail.types.token_names import TokenNames
+from tokenrail.types.tools import ToolCall
+
+_NO_SYNTAX, _NO_FORMAT = ToolSyntax(), ReplyFormat()
+
+
+class Parts(NamedTuple):
+    """A reply's text, split into its reasoning, its content and its tool calls."""
+
+    reasoning: str | None
+    content: str
+    calls: list[ToolCall]
+    # Whether a call was begun.
+    has_calls: bool
+    # Where all that follows the reasoning begins.
+    start: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    """What a request asks its reply to be: the constraint, the tools, and the family's markers."""
+
+    constraint: Constraint | None = None
+    tools: tuple[tuple[str, JsonSchema], ...] = ()
+    syntax: ToolSyntax = _NO_SYNTAX
+    # Those of `tools` whose one parameter, `input`, is free text or obeys a constraint.
+    custom_tools: tuple[tuple[str, Constraint | None], ...] = ()
+    least_calls: int = 0
+    most_calls: int | None = None
+    # Its `may_open` is for this very reply.
+    format: ReplyFormat = _NO_FORMAT
+    # Whether the prompt has opened reasoning.
+    is_thinking: bool = False
+    id_form: str = ID_FORMS[0]
+    # The text that its quotes come from. Until there is one, they are any strings.
+    source: Source | None = None
+
+    @property
+    def may_think(self) -> bool:
+        return self.is_thinking or self.format.may_open
+
+    @property
+    def has_markers(self) -> bool:
+        markers = self.format
+        return bool(self.may_think or self.tools or markers.before_answer or markers.after_answer)
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether every output gets a verdict. With optional tools, only one that calls does."""
+        return bool(self.constraint or self.least_calls)
+
+    def for_generation(self, names: TokenNames) -> "Reply":
+        tools = tuple((name, schema.for_generation()) for name, schema in self.tools)
+        constraint = self.constraint and self.constraint.for_generation().for_tokens(names)
+        return dataclasses.replace(self, constraint=constraint, tools=tools)
+
+    @property
+    def constraints(self) -> list[Constraint]:
+        return list(filter(None, [self.constraint, *(schema for _, schema in self.tools)]))
+
+    @property
+    def has_quotes(self) -> bool:
+        return any(constraint.has_quotes for constraint in self.constraints)
+
+    @property
+    def needs_source(self) -> bool:
+        """Whether it has quotes or a one-off schema, and so is compiled for one text."""
+        return any(constraint.needs_source for constraint in self.constraints)
+
+    def quoting(self, source: Source) -> "Reply":
+        """The reply with its quotes from `source`. One that needs no source stays as it is."""
+        return dataclasses.replace(self, source=source) if self.needs_source else self
+
+    def after_reasoning(self, text: str) -> tuple[str | None, int | None]:
+        """The reasoning, and where the rest begins. That is None while the reasoning is open."""
+        markers = self.format
+        start = (
+            0 if self.is_thinking else markers.reasoning_start(text) if markers.may_open else None
+        )
+        if start is None:
+            return None, 0
+        reasoning, closed, rest = text[start:].partition(markers.think_close)
+        blanks = BLANKS if markers.think_gap else ""
+        return reasoning.strip(blanks), len(text) - len(self._past_gap(rest)) if closed else None
+
+    def _past_gap(self, text: str) -> str:
+        """`text` without the blanks after the reasoning, unless the answer has its own."""
+        return text.lstrip(BLANKS) if self.format.think_gap and not self.has_own_blanks else text
+
+    @property
+    def has_own_blanks(self) -> bool:
+        if self.constraint is None or isinstance(self.constraint, JsonSchema):
+            return False
+        first = recognizer_of(self.constraint).start.next_bytes
+        return any(first >> ord(blank) & 1 for blank in BLANKS)
+
+    def split(self, text: str) -> Parts:
+        reasoning, start = self.after_reasoning(text)
+        text, markers, syntax = "" if start is None else text[start:], self.format, self.syntax
+        is_answer = bool(markers.before_answer) and text.startswith(markers.before_answer)
+        text = text.removeprefix(markers.before_answer)
+        bare = text.lstrip(BLANKS) if markers.call_gap else text.removeprefix(syntax.lead)
+        if syntax.is_at_start or self.constraint:
+            # Such content may spell the trigger, but it cannot begin as the calls do.
+            has_calls = not is_answer and bare.startswith(syntax.trigger)
+        else:
+            has_calls = syntax.trigger in text
+        if self.tools and has_calls:
+            content, calls = syntax.parse(bare if syntax.is_at_start else text, self._tests)
+            # Where the trigger is JSON, so may a constrained answer be.
+            if calls or not (self.constraint and syntax.is_at_start):
+                content = self._without_end(content.rstrip(BLANKS) if markers.call_gap else content)
+                return Parts(reasoning, content, calls, True, start or 0)
+        return Parts(reasoning, self._without_end(text), [], False, start or 0)
+
+    @property
+    def _tests(self) -> dict[str, Any]:
+        return {name: functools.partial(self.satisfies, schema) for name, schema in self.tools}
+
+    def calls_so_far(self, text: str) -> list[tuple[str, str]]:
+        """Each call's name and arguments so far. `text` begins with the trigger."""
+        return calls_so_far(self.syntax, text, self._tests, self._is_text)
+
+    def _is_text(self, tool: str, key: str) -> bool | None:
+        shapes = root_of(dict(self.tools)[tool], self.source).live_shapes
+        nodes = [n for each in shapes if isinstance(each, Object) for n in each.member_nodes(key)]
+        may_be_text = any(node.of_type("string").example() for node in nodes)
+        may_be_other = any(node.without_strings().example() for node in nodes)
+        return None if may_be_text == may_be_other else may_be_text
+
+    def _without_end(self, content: str) -> str:
+        end = self.format.answer_end
+        return content.partition(end)[0] if end else content
+
+    def problem(self, text: str) -> str | None:
+        _, content, calls, *_ = self.split(text)
+        schemas = dict(self.tools)
+        for call in calls:
+            if not self.satisfies(schemas[call.name], call.arguments):
+                return f"the arguments of {call.name} do not satisfy its schema"
+            rules_of_input = dict(self.custom_tools).get(call.name)
+            if rules_of_input and recognizer_of(rules_of_input).problem(call.arguments["input"]):
+                return f"the input of {call.name} does not obey its grammar"
+        if len(calls) < self.least_calls:
+            return "the text has no tool call"
+        return (
+            recognizer_of(self.constraint, self.source).problem(content)
+            if self.constraint and not calls
+            else None
+        )
+
+    def satisfies(self, schema: JsonSchema, arguments: Any) -> bool:
+        return recognizer_of(schema, self.source).problem(json.dumps(arguments)) is None
