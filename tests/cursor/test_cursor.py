@@ -13,8 +13,11 @@ from tokenrail.cursor.cursor import Mode
 from tokenrail.cursor.jump import Jumper
 from tokenrail.cursor.options import CursorOptions
 from tokenrail.cursor.parse import Parse
+from tokenrail.reply import Reply
+from tokenrail.types.reply_format import ReplyFormat
 
 STOP = BYTES.stop_ids[0]
+THINKING = {"thinking_budget": 5, "reply": Reply(format=ReplyFormat("<t>", "</t>", may_open=True))}
 
 
 def cursor_for(constraint, written=b"", jumps=False, **options):
@@ -78,9 +81,9 @@ def test_with_no_plan_it_bans_recent_tokens_and_in_the_end_gives_up():
         (b"", {}, []),
         (b"<t>a", {"jumps": True}, []),
         (b"<t>a</t>1", {"jumps": True}, [STOP]),
-        (b"<t>aa", {"thinking_budget": 5, "think_close": b"</t>"}, [*b"</t>"]),
-        (b"<t>a<", {"thinking_budget": 5, "think_close": b"</t>"}, [*b"/t>"]),
-        (b"<t></t>", {"thinking_budget": 5, "think_close": b"</t>"}, []),
+        (b"<t>aa", THINKING, [*b"</t>"]),
+        (b"<t>a<", THINKING, [*b"/t>"]),
+        (b"<t></t>", THINKING, []),
     ],
 )
 def test_forced_tokens(written, options, forced):

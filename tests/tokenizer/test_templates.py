@@ -10,8 +10,8 @@ from tests.cursor.walks import draw, uniformly
 from tests.support import SHARED, allowed_tokens, needs_shared
 from tokenrail import RequestError, Tokenizer
 from tokenrail.chat.pieces import is_marker, pieces
-from tokenrail.engine.streaming import _Splitter
 from tokenrail.models.local.requests import ChatOptions, RequestBuilder
+from tokenrail.reply.splitter import Splitter
 from tokenrail.types.sampling import SamplingParams
 
 TEMPLATES = sorted((SHARED / "data" / "templates").glob("*.jinja"))
@@ -112,9 +112,10 @@ def test_a_templates_own_calls_walk_and_parse_back(path):
     parts = reply.split(text)
     assert [(call.name, call.arguments) for call in parts.calls] == calls
     assert (parts.content, parts.reasoning or "") == ("", thought)
-    splitter = _Splitter(reply)
-    streamed = ["".join(each) for each in zip(*map(splitter.split, text), strict=True)]
-    assert streamed == [thought, ""]
+    splitter = Splitter(reply)
+    for character in text:
+        splitter.feed(character)
+    assert splitter.take() == (thought, "")
     whole = reply.calls_so_far(splitter.calls)
     assert [(name, json.loads(arguments)) for name, arguments in whole] == calls
     for end in range(len(splitter.calls)):

@@ -82,7 +82,7 @@ class Cursor:
         self._vocabulary = scanner.vocabulary
         self._parse = Parse(recognizer, options.begun, table)
         self._follower = Follower(source) if source else None
-        may_rescue = options.must_finish and (options.is_json or options.call_start)
+        may_rescue = options.must_finish and (options.is_json or options.reply.has_json_calls)
         self._rescuer = Rescuer(options, self._planner, self._vocabulary) if may_rescue else None
         # What the last retreat set the output to be, if anything. Its rest is forced.
         self.rewrite: Rewrite | None = None
@@ -354,7 +354,7 @@ class Cursor:
             options.thinking_budget is not None and len(self.tokens) >= options.thinking_budget
         )
         if has_thought_enough and options.is_thinking(parse.text):
-            return Jump(planning(self._tokens_through, options.think_close))
+            return Jump(planning(self._tokens_through, options.reply.format.think_close.encode()))
         if options.jumper is None:
             return NO_JUMP
         forced, next_bytes = parse.forced_bytes(self._rewrite_ahead() if self.rewrite else b"")

@@ -282,9 +282,8 @@ class Draft:
                 sequence.trace.keep_logprob(logprob)
             sequence.trace.add(data, place.chance if decides else None, preferred, place.kept)
         sequence.append(token, logprob, 0.0 if is_steered else place.kept)
-        may_stop = request.params.stop and sequence.length > request.params.min_tokens
-        if may_stop and (first := sequence.answer_start()) is not None:
-            sequence.cut = request.stops.find(sequence.data, sequence.ends, sequence.tokens, first)
+        if request.params.stop and sequence.length > request.params.min_tokens:
+            sequence.cut_at_stop_string()
         is_over = request.is_over and request.is_over(
             sequence.data, [*filter(None, sequence.logprobs)]
         )

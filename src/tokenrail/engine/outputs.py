@@ -44,7 +44,7 @@ def output_of(sequence: Sequence) -> Output:
         output.removed_probability = -math.expm1(sum(sequence.kept)) + 0.0
         if isinstance(reply.constraint, JsonSchema) and not calls:
             # Where the answer begins in the output's bytes. It is negative if the prompt began it.
-            before = whole[: whole.find(answer, request.cursor_options.healed_size + start)]
+            before = whole[: request.cursor_options.healed_size + start]
             offset = len(before.encode()) - len(request.cursor_options.begun)
             outline = Outline(document := answer.encode())
             output.removed_by_field = _removed_by_field(sequence, outline, offset)

@@ -33,7 +33,8 @@ class Sequence:
     call_ids: dict[int, str] = field(default_factory=dict)
     finish_reason: str | None = None
     error: str | None = None
-    # Where a stop string begins in `data`.
+    # The stop string that ended the answer, and where it begins in `data`.
+    stop_string: str | None = None
     cut: int | None = None
 
     @property
@@ -77,14 +78,14 @@ class Sequence:
         del self.data[self.ends[-1] if self.ends else 0 :]
         self.unchanged = min(self.unchanged, len(self.tokens))
 
-    def answer_start(self) -> int | None:
-        """Where the bytes after the reasoning begin, or None while that is open."""
-        reply, healed = self.request.reply, self.request.cursor_options.healed_size
-        if not reply.may_think:
-            return healed
-        text = self.data[healed:].decode(errors="surrogateescape")
-        start = reply.after_reasoning(text)[1]
-        return start and healed + len(text[:start].encode(errors="surrogateescape"))
+    def cut_at_stop_string(self) -> None:
+        """Note the stop string that the last token completes, unless that is in the reasoning."""
+        request = self.request
+        first = request.reply.starts_in(self.data, request.cursor_options.healed_size).answer
+        if first is None:
+            return
+        if found := request.stops.find(self.data, self.ends, self.tokens, first):
+            self.cut, self.stop_string = found
 
     def id_of_call(self, number: int, name: str) -> str:
         """The id of a tool call. It is kept, as a stream gives it out before the call is whole."""

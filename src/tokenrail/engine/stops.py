@@ -12,20 +12,23 @@ class StopStrings:
         every_stop = "\0".join(stops)
         named = {name: t for name, t in (control_tokens or {}).items() if name in every_stop}
         self._names = {token: name.encode() for name, token in named.items()}
-        self._stops = [stop.encode(errors="replace") for stop in stops]
+        self._stops = {stop.encode(errors="replace"): stop for stop in stops}
         self._naming = [s for s in self._stops if any(name in s for name in self._names.values())]
         # What a stream must hold back, as it may turn out to be a stop string.
         self.texts = list(filter(None, {*stops, *(_without(named, stop) for stop in stops)}))
 
-    def find(self, data: bytearray, ends: list[int], tokens: list[int], first: int) -> int | None:
-        """Where a stop string that the last token completes begins in `data`, from `first` on.
+    def find(
+        self, data: bytearray, ends: list[int], tokens: list[int], first: int
+    ) -> tuple[int, str] | None:
+        """Find the earliest stop string that the last token completes, and its place in `data`.
 
-        `ends` has the end in `data` of each output token, and `tokens` ends with those.
+        Only one from `first` on counts. `ends` has the end in `data` of each output token, and
+        `tokens` ends with those.
         """
         searched = ends[-2] if len(ends) > 1 else 0
-        found = [data.find(stop, max(searched - len(stop) + 1, first)) for stop in self._stops]
-        found += [self._find_named(stop, data, ends, tokens) for stop in self._naming]
-        return min((place for place in found if place >= first), default=None)
+        found = [(data.find(s, max(searched - len(s) + 1, first)), s) for s in self._stops]
+        found += [(self._find_named(s, data, ends, tokens), s) for s in self._naming]
+        return min(((at, self._stops[s]) for at, s in found if at >= first), default=None)
 
     def _find_named(self, stop: bytes, data: bytearray, ends: list[int], tokens: list[int]) -> int:
         spelled = b""

@@ -6,11 +6,12 @@ import json
 from typing import Any, NamedTuple
 
 from tokenrail.chat.call_ids import ID_FORMS
-from tokenrail.chat.call_reader import calls_so_far
+from tokenrail.chat.call_reader import calls_so_far, read_calls
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of, root_of
 from tokenrail.grammar.schema.containers import Object
+from tokenrail.reply.splitter import Splitter
 from tokenrail.types.constraints import Constraint, JsonSchema
 from tokenrail.types.reply_format import BLANKS, ReplyFormat
 from tokenrail.types.token_names import TokenNames
@@ -27,8 +28,17 @@ class Parts(NamedTuple):
     calls: list[ToolCall]
     # Whether a call was begun.
     has_calls: bool
-    # Where all that follows the reasoning begins.
+    # Where the content begins, or 0 if the reasoning is not closed.
     start: int
+
+
+class Starts(NamedTuple):
+    """Where each part of an output begins in its bytes, or None if it has not begun."""
+
+    # All that follows the reasoning.
+    answer: int | None
+    content: int | None
+    calls: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +70,11 @@ class Reply:
         return bool(self.may_think or self.tools or markers.before_answer or markers.after_answer)
 
     @property
+    def has_json_calls(self) -> bool:
+        """Whether it may have calls that are JSON after a marker."""
+        return bool(self.tools) and not (self.syntax.arguments or self.syntax.is_at_start)
+
+    @property
     def is_judged(self) -> bool:
         """Whether every output gets a verdict. With optional tools, only one that calls does."""
         return bool(self.constraint or self.least_calls)
@@ -86,55 +101,55 @@ class Reply:
         """The reply with its quotes from `source`. One that needs no source stays as it is."""
         return dataclasses.replace(self, source=source) if self.needs_source else self
 
-    def after_reasoning(self, text: str) -> tuple[str | None, int | None]:
-        """The reasoning, and where the rest begins. That is None while the reasoning is open."""
-        markers = self.format
-        start = (
-            0 if self.is_thinking else markers.reasoning_start(text) if markers.may_open else None
-        )
-        if start is None:
-            return None, 0
-        reasoning, closed, rest = text[start:].partition(markers.think_close)
-        blanks = BLANKS if markers.think_gap else ""
-        return reasoning.strip(blanks), len(text) - len(self._past_gap(rest)) if closed else None
-
-    def _past_gap(self, text: str) -> str:
-        """`text` without the blanks after the reasoning, unless the answer has its own."""
-        return text.lstrip(BLANKS) if self.format.think_gap and not self.has_own_blanks else text
-
     @property
     def has_own_blanks(self) -> bool:
+        """Whether the answer may begin with a blank, which then is no gap after the reasoning."""
         if self.constraint is None or isinstance(self.constraint, JsonSchema):
             return False
         first = recognizer_of(self.constraint).start.next_bytes
         return any(first >> ord(blank) & 1 for blank in BLANKS)
 
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """The texts that only calls begin with."""
+        return (self.syntax.trigger,) if self.tools else ()
+
     def split(self, text: str) -> Parts:
-        reasoning, start = self.after_reasoning(text)
-        text, markers, syntax = "" if start is None else text[start:], self.format, self.syntax
-        is_answer = bool(markers.before_answer) and text.startswith(markers.before_answer)
-        text = text.removeprefix(markers.before_answer)
-        bare = text.lstrip(BLANKS) if markers.call_gap else text.removeprefix(syntax.lead)
-        if syntax.is_at_start or self.constraint:
-            # Such content may spell the trigger, but it cannot begin as the calls do.
-            has_calls = not is_answer and bare.startswith(syntax.trigger)
-        else:
-            has_calls = syntax.trigger in text
-        if self.tools and has_calls:
-            content, calls = syntax.parse(bare if syntax.is_at_start else text, self._tests)
-            # Where the trigger is JSON, so may a constrained answer be.
-            if calls or not (self.constraint and syntax.is_at_start):
-                content = self._without_end(content.rstrip(BLANKS) if markers.call_gap else content)
-                return Parts(reasoning, content, calls, True, start or 0)
-        return Parts(reasoning, self._without_end(text), [], False, start or 0)
+        """Split a whole text."""
+        if not self.has_markers:
+            return Parts(None, text, [], False, 0)
+        splitter = Splitter.of_whole(self, text)
+        reasoning, content = splitter.take()
+        calls = read_calls(self.syntax, splitter.calls, self.tests) if splitter.calls else ()
+        return Parts(
+            reasoning if splitter.has_reasoning else None,
+            content,
+            [ToolCall(call.name, call.arguments) for call in calls],
+            bool(splitter.calls),
+            splitter.content_start or 0,
+        )
+
+    def starts_in(self, data: bytearray, first: int) -> Starts:
+        """Find the parts in an output's bytes so far. The reply begins at `first`."""
+        if not self.has_markers:
+            return Starts(first, first, None)
+        # The bytes may end inside a character.
+        text = data[first:].decode(errors="surrogateescape")
+        splitter = Splitter.of_whole(self, text)
+
+        def in_bytes(at: int | None) -> int | None:
+            return None if at is None else first + len(text[:at].encode(errors="surrogateescape"))
+
+        starts = splitter.answer_start, splitter.content_start, splitter.calls_start
+        return Starts(*map(in_bytes, starts))
 
     @property
-    def _tests(self) -> dict[str, Any]:
+    def tests(self) -> dict[str, Any]:
         return {name: functools.partial(self.satisfies, schema) for name, schema in self.tools}
 
     def calls_so_far(self, text: str) -> list[tuple[str, str]]:
         """Each call's name and arguments so far. `text` begins with the trigger."""
-        return calls_so_far(self.syntax, text, self._tests, self._is_text)
+        return calls_so_far(self.syntax, text, self.tests, self._is_text)
 
     def _is_text(self, tool: str, key: str) -> bool | None:
         shapes = root_of(dict(self.tools)[tool], self.source).live_shapes
@@ -142,10 +157,6 @@ class Reply:
         may_be_text = any(node.of_type("string").example() for node in nodes)
         may_be_other = any(node.without_strings().example() for node in nodes)
         return None if may_be_text == may_be_other else may_be_text
-
-    def _without_end(self, content: str) -> str:
-        end = self.format.answer_end
-        return content.partition(end)[0] if end else content
 
     def problem(self, text: str) -> str | None:
         _, content, calls, *_ = self.split(text)

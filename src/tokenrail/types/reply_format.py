@@ -37,9 +37,3 @@ class ReplyFormat:
         """What `after_answer` begins with, up to its first marker."""
         marked = [at for at, piece in enumerate(self.after_answer, 1) if piece.strip()]
         return "".join(self.after_answer[: marked[0]]) if marked else ""
-
-    def reasoning_start(self, text: str) -> int | None:
-        """Where reasoning that the model opened itself begins."""
-        skipped = len(text) - len(text.lstrip(BLANKS)) if self.think_gap else 0
-        starts = (at for at in (0, skipped) if text.startswith(self.think_open, at))
-        return next((at + len(self.think_open) for at in starts), None)

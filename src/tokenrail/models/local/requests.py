@@ -328,8 +328,6 @@ class RequestBuilder(Prompts):
         params, reply = request.params, request.reply
         jumps = self._jump_forward if params.jump_forward is None else params.jump_forward
         bias = params.logit_bias
-        has_json_calls = reply.tools and not (reply.syntax.arguments or reply.syntax.is_at_start)
-        may_open = reply.may_think and not reply.is_thinking
         return CursorOptions(
             request.max_tokens,
             must_finish=params.on_length == "finish",
@@ -338,12 +336,9 @@ class RequestBuilder(Prompts):
             previous=request.bytes_of(request.prompt[-1]),
             stop_token=min(request.stop_ids, key=lambda t: (-bias.get(t, 0), t), default=None),
             thinking_budget=params.thinking_budget if reply.may_think else None,
-            think_open=reply.format.think_open.encode() if may_open else b"",
-            think_close=reply.format.think_close.encode() if reply.may_think else b"",
-            before_answer=reply.format.before_answer.encode(),
+            reply=reply,
             is_json=isinstance(reply.constraint, JsonSchema),
             compact=None if begun else _compact(reply, ""),
-            call_start=reply.syntax.trigger.encode() if has_json_calls else b"",
         )
 
     def _healed(self, request: Request) -> Request:

@@ -8,10 +8,14 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from tokenrail.chat.family import THINK_MARKERS
+from tokenrail.reply import Reply
+from tokenrail.types.reply_format import ReplyFormat
+
 # The id of a token whose server gives none.
 UNKNOWN_ID = -1
 _ROUNDING = 1e-3
-_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_MAY_THINK = Reply(format=ReplyFormat(*THINK_MARKERS, may_open=True))
 _FENCE = re.compile(r"```\w*[ \t]*\n(.*)```", re.DOTALL)
 
 
@@ -61,8 +65,10 @@ class Written:
     def unframed(self) -> Self:
         """Without the reasoning, code fence and blanks that a free model puts around an answer."""
         text, reasoning = self.text, self.reasoning
-        if thought := _REASONING.match(text):
-            text, reasoning = text[thought.end() :], thought[1].strip()
+        parts = _MAY_THINK.split(text.lstrip())
+        # Reasoning that is never closed has no content after it, and stays as it is.
+        if parts.reasoning is not None and parts.start:
+            text, reasoning = parts.content, parts.reasoning.strip()
         fenced = _FENCE.fullmatch(text.strip())
         return dataclasses.replace(
             self, text=(fenced[1] if fenced else text).strip(), reasoning=reasoning
