@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tokenrail import old_pickles  # noqa: F401
-from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
+from tokenrail.chat.tags import TaggedArguments
+from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import (
     ConfigError,
     ConstraintError,

@@ -5,7 +5,8 @@ from types import ModuleType
 
 from tokenrail.chat.family import Family
 from tokenrail.chat.notations import Notation
-from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
+from tokenrail.chat.tags import TaggedArguments
+from tokenrail.chat.tool_syntax import ToolSyntax
 
 _OLD_MODULES = {
     Family: "tokenrail.tokenizer.family",

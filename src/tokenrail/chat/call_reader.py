@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
+    from tokenrail.chat.tags import TaggedArguments
+    from tokenrail.chat.tool_syntax import ToolSyntax
 
 Test = Callable[[dict[str, Any]], bool]
 # Whether a tool's parameter is always a string, or never. None if it may be either.

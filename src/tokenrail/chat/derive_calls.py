@@ -12,7 +12,8 @@ from typing import Any
 from tokenrail.chat.dummy_chats import ANSWER, FIRST, KEYS, SECOND, THOUGHT, DummyChats
 from tokenrail.chat.notations import Notation
 from tokenrail.chat.pieces import common_end, common_start, is_marker, pieces, split_gap
-from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
+from tokenrail.chat.tags import TaggedArguments
+from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.types.reply_format import BLANKS, LONGEST_GAP, ReplyFormat
 from tokenrail.types.tools import ToolCall
 

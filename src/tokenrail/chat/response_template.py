@@ -15,7 +15,8 @@ from tokenrail.chat.dummy_chats import FIRST, KEYS, SECOND
 from tokenrail.chat.messages import REASONING_FIELDS
 from tokenrail.chat.notations import Notation
 from tokenrail.chat.pieces import is_marker, pieces
-from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
+from tokenrail.chat.tags import TaggedArguments
+from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.types.tools import ToolCall
 
 Spec = Mapping[str, Any]

@@ -8,7 +8,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 
 from tokenrail.chat.notations import Notation
-from tokenrail.chat.tool_syntax import TaggedArguments, ToolSyntax
+from tokenrail.chat.tags import TaggedArguments
+from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import ConstraintError
 from tokenrail.grammar.cfg import rules
 from tokenrail.grammar.cfg.expressions import Expression, options, repetition, sequence
