@@ -94,7 +94,8 @@ def sampled(matcher, mask_of, accept, words, random, choices):
 
 def words_of(spec, encode):
     found = re.findall(r'"(?:begin|end|value|token)": \[?("(?:[^"\\]|\\.)+")', json.dumps(spec))
-    closers = [re.sub(r"\{key\}.*", "", getattr(s, "closer", '<|"|>')) for s in STYLES.values()]
+    closers = [getattr(style, "after_value", '<|"|>') for style in STYLES.values()]
+    closers = [closer.partition("{key}")[0] for closer in closers]
     texts = {*map(json.loads, found), *closers, '"', "}", "]", ","}
     return [[256], *(encode(text) for text in sorted(texts))]
 

@@ -11,6 +11,7 @@ from tests.support import SHARED, allowed_tokens, needs_shared
 from tokenrail import RequestError, Tokenizer
 from tokenrail.chat.pieces import is_marker, pieces
 from tokenrail.models.local.requests import ChatOptions, RequestBuilder
+from tokenrail.reply.calls import calls_so_far
 from tokenrail.reply.splitter import Splitter
 from tokenrail.types.sampling import SamplingParams
 
@@ -116,10 +117,10 @@ def test_a_templates_own_calls_walk_and_parse_back(path):
     for character in text:
         splitter.feed(character)
     assert splitter.take() == (thought, "")
-    whole = reply.calls_so_far(splitter.calls)
+    whole = calls_so_far(reply, splitter.calls)
     assert [(name, json.loads(arguments)) for name, arguments in whole] == calls
     for end in range(len(splitter.calls)):
-        for begun, final in zip(reply.calls_so_far(splitter.calls[:end]), whole, strict=False):
+        for begun, final in zip(calls_so_far(reply, splitter.calls[:end]), whole, strict=False):
             assert begun[0] == final[0] and final[1].startswith(begun[1]), splitter.calls[:end]
 
 

@@ -74,15 +74,26 @@ class Notation:
         keys: list[str] = []
         items: list[Any] = []
         at += 1
-        while not text.startswith(closer, at):
+        while not text.startswith(closer, at := past_blanks(text, at)):
             if items and text.startswith(comma, at):
                 at += len(comma)
             if closer == "}":
-                keys.append(text[at : text.index(colon, at)])
-                at += len(keys[-1]) + len(colon)
-            item, at = self._read_bare(text, at)
+                key_end = text.index(colon, at)
+                keys.append(text[at:key_end].strip())
+                at = key_end + len(colon)
+            item, at = self._read_bare(text, past_blanks(text, at))
             items.append(item)
         return dict(zip(keys, items, strict=True)) if closer == "}" else items, at + 1
+
+
+JSON = Notation()
+
+
+def past_blanks(text: str, at: int) -> int:
+    """Find the first place from `at` on that has no white space of JSON's."""
+    while text.startswith((" ", "\t", "\n", "\r"), at):
+        at += 1
+    return at
 
 
 def _read_python(text: str, start: int) -> tuple[Any, int]:

@@ -1,18 +1,16 @@
 """The syntax in which a model family writes tool calls."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tokenrail.chat.call_reader import read_calls
-from tokenrail.chat.notations import Notation
-from tokenrail.chat.tags import TaggedArguments
+from tokenrail.chat.notations import JSON, Notation
+from tokenrail.chat.tags import Container, TaggedArguments, Tags
 from tokenrail.types.tools import ToolCall
 
-_SHORTEST_CLOSER = 3
-_JSON = Notation()
-_TYPES = {int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_TYPES |= {type(None): "null"}
+_MOST_READINGS = 256
 
 
 @dataclass(frozen=True)
@@ -41,14 +39,18 @@ class ToolSyntax:
     whitespace: str = "spaced"
     # Whether the model writes the keys of JSON in an order of its own.
     is_sorted: bool = False
-    notation: Notation = _JSON
+    notation: Notation = JSON
+
+    @property
+    def tags(self) -> Tags | None:
+        """`arguments`, with all else that it takes to write and read them."""
+        if self.arguments is None:
+            return None
+        return Tags(**vars(self.arguments), notation=self.notation, end=self.after_call)
 
     def string_stops(self, closer: str) -> list[str]:
-        """What a bare string cannot hold. A mere quote ends it only before what follows a value."""
-        tags = self.arguments
-        if tags is None or len(closer) >= _SHORTEST_CLOSER:
-            return [closer]
-        return [closer + tags.separator + tags.before_key, closer + self.after_call]
+        """What a bare string cannot hold."""
+        return self.tags.string_stops(closer) if self.tags else [closer]
 
     def render(self, calls: Iterable[ToolCall]) -> str:
         """The calls, as the model would write them."""
@@ -58,22 +60,8 @@ class ToolSyntax:
             values = {"{id}": call.id or index, "{index}": index, "{name}": call.name}
             for word, text in values.items():
                 before, after = before.replace(word, str(text)), after.replace(word, str(text))
-            written.append(before + self._render_arguments(call) + after)
+            written.append(before + (self.tags or self.notation).write(call.arguments) + after)
         return self.lead + self.before_calls + self.separator.join(written) + self.after_calls
-
-    def _render_arguments(self, call: ToolCall) -> str:
-        tags = self.arguments
-        if tags is None:
-            return self.notation.write(call.arguments)
-        written = []
-        for key, value in call.arguments.items():
-            if isinstance(value, str) and tags.has_bare_strings:
-                text = tags.before_string + value + tags.after_value
-            else:
-                opening = dict(tags.before_type).get(_TYPES.get(type(value), ""), tags.before_json)
-                text = opening + self.notation.write(value) + tags.after_other
-            written.append(tags.before_key + key + text)
-        return tags.separator.join(written)
 
     def calls_start(self, text: str) -> int:
         """Where in a reply the trigger is, or -1."""
@@ -90,6 +78,18 @@ class ToolSyntax:
         if (start := self.calls_start(text)) < 0:
             return text, []
         calls = [
-            ToolCall(each.name, each.arguments) for each in read_calls(self, text[start:], tools)
+            ToolCall(call.name, _first_valid(call.arguments, tools[call.name]))
+            for call in read_calls(self, text[start:], tools)
         ]
         return text[:start].removesuffix(self.lead), calls
+
+
+def _first_valid(arguments: Any, is_valid: Callable[[dict[str, Any]], bool]) -> Any:
+    """Choose among the ways to read some arguments, where only a test of them all is known."""
+    if not isinstance(arguments, Container):
+        return arguments
+    readings = dict(arguments.members)
+    combinations = itertools.islice(itertools.product(*readings.values()), _MOST_READINGS)
+    candidates = [dict(zip(readings, values, strict=True)) for values in combinations]
+    candidates.append({key: values[-1] for key, values in readings.items()})
+    return next(filter(is_valid, candidates), candidates[0])

@@ -3,6 +3,7 @@
 import codecs
 
 from tokenrail.engine.sequence import Sequence
+from tokenrail.reply.calls import calls_so_far
 from tokenrail.reply.splitter import Splitter, possible_start
 from tokenrail.types.results import CallPiece, Output, Piece
 
@@ -46,7 +47,7 @@ class Streamer:
         # The calls are read from their start each time, and so ever more seldom.
         if self._splitter and len(self._splitter.calls) > self._calls_read * _GROWTH:
             self._calls_read = len(self._splitter.calls)
-            piece.calls = self._more_of(sequence.request.reply.calls_so_far(self._splitter.calls))
+            piece.calls = self._more_of(calls_so_far(sequence.request.reply, self._splitter.calls))
         return piece
 
     def _more_of(self, calls: list[tuple[str, str]]) -> list[CallPiece]:
@@ -69,7 +70,7 @@ class Streamer:
         if output.tool_calls and self._splitter:
             rest = bytes(sequence.data[self._read : sequence.cut])
             self._splitter.feed(self._held + self._decoder.decode(rest, final=True), is_last=True)
-            piece.calls = self._more_of(sequence.request.reply.calls_so_far(self._splitter.calls))
+            piece.calls = self._more_of(calls_so_far(sequence.request.reply, self._splitter.calls))
         return piece
 
     def _piece(self, text: str, reasoning: str, end: int, output: Output | None = None) -> Piece:

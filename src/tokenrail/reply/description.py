@@ -1,16 +1,14 @@
 """What a reply is to be: reasoning, and then an answer or tool calls."""
 
 import dataclasses
-import functools
 import json
 from typing import Any, NamedTuple
 
 from tokenrail.chat.call_ids import ID_FORMS
-from tokenrail.chat.call_reader import calls_so_far, read_calls
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.grammar.quotes import Source
-from tokenrail.grammar.recognizer import recognizer_of, root_of
-from tokenrail.grammar.schema.containers import Object
+from tokenrail.grammar.recognizer import recognizer_of
+from tokenrail.reply.calls import whole_calls
 from tokenrail.reply.splitter import Splitter
 from tokenrail.types.constraints import Constraint, JsonSchema
 from tokenrail.types.reply_format import BLANKS, ReplyFormat
@@ -120,7 +118,7 @@ class Reply:
             return Parts(None, text, [], False, 0)
         splitter = Splitter.of_whole(self, text)
         reasoning, content = splitter.take()
-        calls = read_calls(self.syntax, splitter.calls, self.tests) if splitter.calls else ()
+        calls = whole_calls(self, splitter.calls) if splitter.calls else ()
         return Parts(
             reasoning if splitter.has_reasoning else None,
             content,
@@ -142,21 +140,6 @@ class Reply:
 
         starts = splitter.answer_start, splitter.content_start, splitter.calls_start
         return Starts(*map(in_bytes, starts))
-
-    @property
-    def tests(self) -> dict[str, Any]:
-        return {name: functools.partial(self.satisfies, schema) for name, schema in self.tools}
-
-    def calls_so_far(self, text: str) -> list[tuple[str, str]]:
-        """Each call's name and arguments so far. `text` begins with the trigger."""
-        return calls_so_far(self.syntax, text, self.tests, self._is_text)
-
-    def _is_text(self, tool: str, key: str) -> bool | None:
-        shapes = root_of(dict(self.tools)[tool], self.source).live_shapes
-        nodes = [n for each in shapes if isinstance(each, Object) for n in each.member_nodes(key)]
-        may_be_text = any(node.of_type("string").example() for node in nodes)
-        may_be_other = any(node.without_strings().example() for node in nodes)
-        return None if may_be_text == may_be_other else may_be_text
 
     def problem(self, text: str) -> str | None:
         _, content, calls, *_ = self.split(text)

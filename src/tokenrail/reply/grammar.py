@@ -18,7 +18,7 @@ from tokenrail.grammar.regex import charsets, python, terms
 from tokenrail.grammar.regex.terms import EMPTY, EVERYTHING, NOTHING, Term, literal
 from tokenrail.grammar.schema import frames
 from tokenrail.grammar.schema.containers import Object
-from tokenrail.grammar.structural.arguments import tagged
+from tokenrail.grammar.structural.styled import TagRules
 from tokenrail.reply.description import Reply
 from tokenrail.types.reply_format import BLANKS, ReplyFormat
 
@@ -155,8 +155,7 @@ def _calls(reply: Reply) -> Expression:
         with limits.charged():
             value = recognizer_of(schema, reply.source).symbol
         assert isinstance(value, frames.Value)
-        objects = [shape for shape in value.node.live_shapes if isinstance(shape, Object)]
-        if not objects:
+        if not any(isinstance(shape, Object) for shape in value.node.live_shapes):
             raise ConstraintError(f"The parameters of tool {name!r} must describe an object.")
         arguments: Expression = value
         if rules_of_input := dict(reply.custom_tools).get(name):
@@ -168,8 +167,8 @@ def _calls(reply: Reply) -> Expression:
                     "Quote their texts."
                 )
             arguments = _custom_input(recognizer.symbol, syntax)
-        elif tags := syntax.arguments:
-            arguments = options(*[tagged(shape, syntax, tags) for shape in objects])
+        elif tags := syntax.tags:
+            arguments = TagRules(tags, value.layout).body(value.node)
         body = sequence(_fixed(syntax.after_name, name), arguments)
         if syntax.without_arguments is not None and reply.satisfies(schema, {}):
             body = options(body, _fixed(syntax.without_arguments, name))

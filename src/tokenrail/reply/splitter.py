@@ -103,7 +103,7 @@ class Splitter:
             # Where the trigger is JSON, so may a constrained answer be.
             while not self._is_whole:
                 yield
-            if not any(read_calls(syntax, self.calls, reply.tests)):
+            if not any(read_calls(syntax, self.calls, dict(reply.tools))):
                 self.calls_start = None
         return self.calls_start is not None
 

@@ -19,7 +19,6 @@ from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.layout import Layout
 from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.scalars import Bare, Listed, Shape, String, spellings
-from tokenrail.grammar.structural.arguments import Notated
 from tokenrail.grammar.structural.styled import Styled
 from tokenrail.pacing import checkpoint
 
@@ -79,7 +78,7 @@ class Lowering:
     def _body(self, symbol: Symbol) -> Expression:
         if isinstance(symbol, OneOf):
             return terms.either(*map(literal, symbol.texts))
-        if isinstance(symbol, Notated | Styled):
+        if isinstance(symbol, Styled):
             return self._item(symbol.rule)
         if isinstance(symbol, Judged):
             return self._item(symbol.inner)

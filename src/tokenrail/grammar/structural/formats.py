@@ -14,9 +14,8 @@ from tokenrail.grammar.cfg.expressions import Expression, options, repetition, s
 from tokenrail.grammar.core.machine import Symbol
 from tokenrail.grammar.regex import python, terms
 from tokenrail.grammar.regex.terms import EMPTY, NOTHING
-from tokenrail.grammar.structural import styled
 from tokenrail.grammar.structural.fields import Fields, PlacedError
-from tokenrail.grammar.structural.styles import STYLES
+from tokenrail.grammar.structural.styles import STYLES, in_style
 from tokenrail.pacing import checkpoint
 from tokenrail.types.constraints import JsonSchema
 
@@ -124,7 +123,7 @@ class _Formats:
         )
         if style == "json":
             return self._context.json(schema)
-        return styled.arguments(schema, STYLES[style], self._context)
+        return in_style(schema, STYLES[style], self._context)
 
     def _any_text(self, spec: Fields, ends: _Ends) -> Expression:
         if spec.has("max_tokens"):

@@ -1,59 +1,33 @@
-"""The value that a text in tags stands for."""
+"""Choose by a schema what a text in tags stands for."""
 
-import contextlib
-import html
-import json
+from collections.abc import Iterator
 from typing import Any
 
+from tokenrail.chat.tags import Container
 from tokenrail.grammar.schema.containers import Array, Object
 from tokenrail.grammar.schema.nodes import Node
-from tokenrail.grammar.structural.styles import Element, Tags
-from tokenrail.pacing import checkpoint
 
 
-def object_of(elements: list[Element], node: Node, style: Tags) -> dict[str, Any]:
-    shapes = [shape for shape in node.live_shapes if isinstance(shape, Object)]
-    members = {}
-    for element in elements:
-        key = element.key or "item"
-        key = key if style.escape_key is str else html.unescape(key)
-        nodes = [each for shape in shapes for each in shape.member_nodes(key)]
-        members[key] = value_of(element, nodes, style)
-    return members
+def value_of(readings: list[Any], nodes: list[Node]) -> Any:
+    """Choose the first of a value's readings that one of `nodes` allows, or else the very first.
 
-
-def value_of(element: Element, nodes: list[Node], style: Tags) -> Any:
-    """The value that `element` stands for.
-
-    Tags may write two values alike, such as 1 and "1". The first that the schema allows wins.
+    Tags may write two values alike, such as 1 and "1".
     """
-    readings = [(node, value) for node in nodes for value in _readings(element, node, style)]
-    for node, value in readings:
-        if node.admits(value):
-            return value
-    return readings[0][1] if readings else element.text
+    values = [(node, value) for node in nodes for each in readings for value in _values(each, node)]
+    if not values:
+        return next((each for each in readings if not isinstance(each, Container)), None)
+    allowed = (value for node, value in values if len(values) == 1 or node.admits(value))
+    return next(allowed, values[0][1])
 
 
-def _readings(element: Element, node: Node, style: Tags) -> list[Any]:
-    def may_be(json_type: str) -> bool:
-        return element.type_name == style.types.get(json_type)
-
-    checkpoint(1 + len(element.text) // 256)
-    readings: list[Any] = []
-    if style.item_opener and not element.text.strip():
-        if may_be("object"):
-            readings.append(object_of(element.inner, node, style))
-        for shape in node.live_shapes if may_be("array") else ():
-            if isinstance(shape, Array):
-                nodes = [
-                    shape.first[at : at + 1] or [shape.rest] for at in range(len(element.inner))
-                ]
-                readings.append(
-                    [value_of(*item, style) for item in zip(element.inner, nodes, strict=True)]
-                )
-    if element.inner:
-        return readings
-    if not style.types or not may_be("string"):
-        with contextlib.suppress(ValueError, RecursionError):
-            readings.append(json.loads(element.text))
-    return [*readings, element.text.strip(), element.text] if may_be("string") else readings
+def _values(reading: Any, node: Node) -> Iterator[Any]:
+    """The value of one reading. A container has one for each shape of `node` that it may have."""
+    if not isinstance(reading, Container):
+        yield reading
+        return
+    for shape in node.live_shapes:
+        if isinstance(shape, Object) and "object" in reading.types:
+            yield {key: value_of(each, shape.member_nodes(key)) for key, each in reading.members}
+        elif isinstance(shape, Array) and "array" in reading.types:
+            items = enumerate(each for _, each in reading.members)
+            yield [value_of(each, shape.item_nodes(index)) for index, each in items]
