@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tests.support import ROOT, SMOL, needs_shared
-from tests.tokenizer.test_templates import STOP, TEMPLATES, ControlTokenizer
+from tests.tokenizer.templates import STOP, TEMPLATES, ControlTokenizer
 from tokenrail import TokenizerError, ToolCall, load_tokenizer
 from tokenrail.chat.dummy_chats import DummyChats
 from tokenrail.chat.pieces import is_marker, pieces
