@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 
 # What a fixed text may hold besides itself, and the tool's name.
 PLACEHOLDERS = {"{id}": r"[0-9A-Za-z_-]{1,40}", "{index}": "[0-9]{1,3}"}
+_TAG = re.compile(r"<[^\s/]|\[[A-Z]")
 
 
 def pattern_of(text: str, name: str = "") -> str:
@@ -18,6 +20,16 @@ def pattern_of(text: str, name: str = "") -> str:
     patterns = PLACEHOLDERS | {"{name}": re.escape(name)}
     parts = re.split(f"({'|'.join(map(re.escape, patterns))})", text)
     return "".join(patterns.get(part) or re.escape(part) for part in parts)
+
+
+def unwrapped_head(syntax: "ToolSyntax") -> str:
+    """What stands before the first name if a model leaves out the tag that wraps its calls.
+
+    It is "" unless a call has a tag of its own, by which it can still be told from content.
+    """
+    head = syntax.before_name
+    head = (head if syntax.before_calls else head.removeprefix(syntax.trigger)).lstrip()
+    return head if _TAG.match(head) and not syntax.is_at_start else ""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -82,6 +94,8 @@ def _names_at(
 ) -> Iterator[tuple[str, int]]:
     """Each name that the call at `start` may have, the longest first, and where it ends."""
     head = (syntax.separator if start else syntax.before_calls) + syntax.before_name
-    for name in sorted(names, key=len, reverse=True):
+    unwrapped = "" if start else unwrapped_head(syntax)
+    heads = [head, unwrapped] if unwrapped else [head]
+    for head, name in itertools.product(heads, sorted(names, key=len, reverse=True)):
         if found := _compiled(head + "{name}", name).match(text, start):
             yield name, found.end()

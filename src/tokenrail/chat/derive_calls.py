@@ -11,7 +11,14 @@ from typing import Any
 
 from tokenrail.chat.dummy_chats import ANSWER, FIRST, KEYS, SECOND, THOUGHT, DummyChats
 from tokenrail.chat.notations import Notation
-from tokenrail.chat.pieces import common_end, common_start, is_marker, pieces, split_gap
+from tokenrail.chat.pieces import (
+    PLACEHOLDER,
+    common_end,
+    common_start,
+    is_marker,
+    pieces,
+    split_gap,
+)
 from tokenrail.chat.tags import TaggedArguments
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.types.reply_format import BLANKS, LONGEST_GAP, ReplyFormat
@@ -139,7 +146,7 @@ class _Derivation:
 
         That is so if it has no marker, as prose may then have it further on.
         """
-        fixed = re.split(r"\{(?:id|index|name)\}", head)[0]
+        fixed = PLACEHOLDER.split(head)[0]
         taken = common_start(fixed, "".join(self._format.after_answer))
         parts = pieces(fixed.removeprefix(taken))
         if parts and is_marker(parts[0]):

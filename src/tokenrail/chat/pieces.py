@@ -3,8 +3,9 @@
 import itertools
 import re
 
+PLACEHOLDER = re.compile(r"\{(?:name|id|index)\}")
 _MARKER = r"<[^<>\s=]+>|\[[A-Z_/ ]{2,}\]"
-_PIECE = re.compile(rf"\{{(?:name|id|index)\}}|{_MARKER}|\w+|.", re.DOTALL)
+_PIECE = re.compile(rf"{PLACEHOLDER.pattern}|{_MARKER}|\w+|.", re.DOTALL)
 
 
 def pieces(text: str) -> list[str]:

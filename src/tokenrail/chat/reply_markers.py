@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from tokenrail.chat.dummy_chats import ANSWER, USER, DummyChats, Render
 from tokenrail.chat.family import Family
+from tokenrail.chat.pieces import PLACEHOLDER
+from tokenrail.chat.tool_syntax import ToolSyntax
 
-_VARYING = re.compile(r"\{(?:name|id|index)\}")
+_MARKUP = re.compile(r"[^\w\s]\S{2,}")
 
 
 class ReplyMarkers(NamedTuple):
@@ -21,7 +23,7 @@ class ReplyMarkers(NamedTuple):
 
 def fixed_texts(family: Family) -> list[str]:
     """All the texts with which the family lays out a reply."""
-    return [*family.format.markers, *_call_texts(family)]
+    return [*family.format.markers, *_call_texts(family.syntax)]
 
 
 def reply_markers(
@@ -36,7 +38,7 @@ def reply_markers(
     turns = dummies.whole([USER, dummies.message(ANSWER), USER], True, tools=None) or ""
 
     def kept(texts: Iterable[str]) -> list[str]:
-        parts = [part.strip() for text in texts for part in _VARYING.split(text)]
+        parts = [part.strip() for text in texts for part in PLACEHOLDER.split(text)]
         whole = [part for part in parts if not any(stop in part for stop in stops)]
         inner = [name for name in markers if name not in turns and any(name in t for t in whole)]
         return [*filter(None, whole), *inner]
@@ -45,13 +47,19 @@ def reply_markers(
     answer_end = ["".join(layout.after_answer)] if layout.before_answer else []
     return ReplyMarkers(
         kept([layout.think_open, layout.think_close]),
-        kept(_call_texts(family)),
+        kept(_call_texts(family.syntax)),
         kept([layout.before_answer, *answer_end]),
     )
 
 
-def _call_texts(family: Family) -> list[str]:
-    return _strings(dataclasses.astuple(family.syntax)) if family.syntax else []
+def call_markup(syntax: ToolSyntax, added_tokens: Iterable[str]) -> tuple[str, ...]:
+    """Find the added tokens with which calls are laid out. Words and blanks are not markup."""
+    written = "\0".join(_call_texts(syntax))
+    return tuple(name for name in added_tokens if name in written and _MARKUP.fullmatch(name))
+
+
+def _call_texts(syntax: ToolSyntax | None) -> list[str]:
+    return _strings(dataclasses.astuple(syntax)) if syntax else []
 
 
 def _strings(nested: Any) -> list[str]:

@@ -1,10 +1,14 @@
 """What a reply is to be: reasoning, and then an answer or tool calls."""
 
 import dataclasses
+import functools
 import json
 from typing import Any, NamedTuple
 
 from tokenrail.chat.call_ids import ID_FORMS
+from tokenrail.chat.call_reader import unwrapped_head
+from tokenrail.chat.pieces import PLACEHOLDER
+from tokenrail.chat.reply_markers import call_markup
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.grammar.quotes import Source
 from tokenrail.grammar.recognizer import recognizer_of
@@ -48,6 +52,8 @@ class Reply:
     syntax: ToolSyntax = _NO_SYNTAX
     # Those of `tools` whose one parameter, `input`, is free text or obeys a constraint.
     custom_tools: tuple[tuple[str, Constraint | None], ...] = ()
+    # The vocabulary's added tokens that `syntax` has.
+    markup: tuple[str, ...] = ()
     least_calls: int = 0
     most_calls: int | None = None
     # Its `may_open` is for this very reply.
@@ -80,7 +86,8 @@ class Reply:
     def for_generation(self, names: TokenNames) -> "Reply":
         tools = tuple((name, schema.for_generation()) for name, schema in self.tools)
         constraint = self.constraint and self.constraint.for_generation().for_tokens(names)
-        return dataclasses.replace(self, constraint=constraint, tools=tools)
+        markup = call_markup(self.syntax, names.added) if tools else ()
+        return dataclasses.replace(self, constraint=constraint, tools=tools, markup=markup)
 
     @property
     def constraints(self) -> list[Constraint]:
@@ -108,9 +115,22 @@ class Reply:
         return any(first >> ord(blank) & 1 for blank in BLANKS)
 
     @property
+    def call_tokens(self) -> list[str]:
+        """The markup that only calls have, and free content never does."""
+        # Some families lay out their answers with the same tokens.
+        shared = [*self.format.markers, self.syntax.trigger if self.syntax.is_at_start else ""]
+        return [name for name in self.markup if not any(name in text for text in shared)]
+
+    @functools.cached_property
     def triggers(self) -> tuple[str, ...]:
-        """The texts that only calls begin with."""
-        return (self.syntax.trigger,) if self.tools else ()
+        """The texts at which free content ends and calls begin.
+
+        There are none if calls can only stand in the content's place.
+        """
+        if not self.tools or self.constraint or self.syntax.is_at_start:
+            return ()
+        unwrapped = PLACEHOLDER.split(unwrapped_head(self.syntax))[0]
+        return tuple(filter(None, [self.syntax.trigger, unwrapped, *self.call_tokens]))
 
     def split(self, text: str) -> Parts:
         """Split a whole text."""

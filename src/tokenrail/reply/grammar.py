@@ -2,7 +2,7 @@
 
 import functools
 
-from tokenrail.chat.call_reader import pattern_of
+from tokenrail.chat.call_reader import pattern_of, unwrapped_head
 from tokenrail.chat.pieces import pieces
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import ConstraintError
@@ -121,11 +121,9 @@ def _answer_or_calls(
     text = terms.negate(terms.cat(_gap(None), marker, EVERYTHING))
     if markers.before_answer:
         text = terms.cat(gap, literal(markers.before_answer), EVERYTHING)
-    if syntax.is_at_start or not reply.tools:
-        return options(text, alone)
-    return options(
-        sequence(terms.both(text, terms.without(syntax.trigger)), options(calls, EMPTY)), alone
-    )
+    if markup := [*reply.triggers, *reply.call_tokens]:
+        text = terms.both(text, terms.without(*markup))
+    return options(sequence(text, options(calls, EMPTY) if reply.triggers else EMPTY), alone)
 
 
 def _ending_after_marker(markers: ReplyFormat) -> Term:
@@ -150,7 +148,8 @@ def _custom_input(symbol: Symbol, syntax: ToolSyntax) -> Expression:
 
 def _calls(reply: Reply) -> Expression:
     syntax = reply.syntax
-    tools = []
+    # What follows each tool's name.
+    bodies = {}
     for name, schema in reply.tools:
         with limits.charged():
             value = recognizer_of(schema, reply.source).symbol
@@ -172,13 +171,18 @@ def _calls(reply: Reply) -> Expression:
         body = sequence(_fixed(syntax.after_name, name), arguments)
         if syntax.without_arguments is not None and reply.satisfies(schema, {}):
             body = options(body, _fixed(syntax.without_arguments, name))
-        tools.append(
-            sequence(
-                _fixed(syntax.before_name + "{name}", name), body, _fixed(syntax.after_call, name)
-            )
-        )
-    call = rules.build(options(*tools))
+        bodies[name] = sequence(body, _fixed(syntax.after_call, name))
+
+    def call_after(head: str) -> Symbol:
+        calls = [sequence(_fixed(head + "{name}", name), body) for name, body in bodies.items()]
+        return rules.build(options(*calls))
+
+    call = call_after(syntax.before_name)
+    first = sequence(_fixed(syntax.before_calls), call)
+    # Where a call is required, the model has no choice of how to begin.
+    if reply.triggers and not reply.least_calls and (head := unwrapped_head(syntax)):
+        first = options(first, call_after(head))
     most = reply.most_calls if syntax.is_parallel else 1
     others = repetition(sequence(_fixed(syntax.separator), call), 0, most and most - 1)
     ending = _any_start_of(reply.format.after_calls)
-    return sequence(_fixed(syntax.before_calls), call, others, _fixed(syntax.after_calls), ending)
+    return sequence(first, others, _fixed(syntax.after_calls), ending)

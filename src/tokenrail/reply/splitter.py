@@ -68,10 +68,9 @@ class Splitter:
         is_answer = yield from self._skip_marker(form.before_answer)
         self.content_start = self._taken
         # Calls either take the content's place, or may begin anywhere in it.
-        at_start = reply.syntax.is_at_start or reply.constraint
-        if reply.tools and at_start and not is_answer and (yield from self._read_calls_alone()):
-            return
-        yield from self._read_content(() if at_start else reply.triggers)
+        may_call_now = reply.tools and not (reply.triggers or is_answer)
+        if not (may_call_now and (yield from self._read_calls_alone())):
+            yield from self._read_content()
 
     def _read_reasoning(self) -> Generator[None, None, bool]:
         """Read the reasoning, if there is any. Returns False if the text ends inside it."""
@@ -107,9 +106,9 @@ class Splitter:
                 self.calls_start = None
         return self.calls_start is not None
 
-    def _read_content(self, triggers: Collection[str]) -> Iterator[None]:
-        """Read the content up to its end, and go on to the first of `triggers`."""
-        form, lead = self._reply.format, self._reply.syntax.lead
+    def _read_content(self) -> Iterator[None]:
+        """Read the content up to its end, and go on to where calls begin, if they may."""
+        form, lead, triggers = self._reply.format, self._reply.syntax.lead, self._reply.triggers
         ends = [*triggers, *(lead + each for each in triggers), *filter(None, [form.answer_end])]
         blanks = BLANKS if form.call_gap and triggers else ""
         if not (yield from self._copy_until(ends, self._content, blanks)):
