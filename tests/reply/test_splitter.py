@@ -4,13 +4,15 @@ import dataclasses
 import itertools
 import json
 import random
+import weakref
 
 import pytest
 
-from tests.support import needs_shared
+from tests.support import BYTES, needs_shared
 from tests.tokenizer.templates import CALLS, TEMPLATES, has_syntax, loaded, own_reply, request_for
 from tokenrail import Regex, TokenizerError, ToolCall, ToolSyntax
 from tokenrail.engine.outputs import output_of
+from tokenrail.engine.request import Request
 from tokenrail.engine.sequence import Sequence
 from tokenrail.engine.streaming import Streamer
 from tokenrail.reply import Reply
@@ -132,3 +134,12 @@ def test_the_starts_are_in_bytes_that_may_end_inside_a_character():
     answer = data.index(b"\n") + 1
     assert reply.starts_in(data, 2) == (answer, answer, data.index(b"<tool_call>"))
     assert reply.starts_in(data[:12], 2) == (None, None, None)
+
+
+def test_a_finished_stream_lets_go_of_its_reply_at_once():
+    stop_ids = frozenset(BYTES.stop_ids)
+    request = Request([1], SamplingParams(), 9, BYTES.token_bytes, stop_ids, Reply(format=THINKS))
+    sequence, reply = Sequence(request, 0, [1]), weakref.ref(request.reply)
+    Streamer(sequence, 0).last_piece(output_of(sequence))
+    del request, sequence
+    assert reply() is None

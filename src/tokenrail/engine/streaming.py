@@ -67,9 +67,11 @@ class Streamer:
         sequence = self._sequence
         piece = self._piece(output.text[self._text :], reasoning, sequence.length, output)
         piece.stop_string = sequence.stop_string
-        if output.tool_calls and self._splitter:
+        if self._splitter:
+            # Until it has its last text, the splitter is in a cycle that keeps the reply alive.
             rest = bytes(sequence.data[self._read : sequence.cut])
             self._splitter.feed(self._held + self._decoder.decode(rest, final=True), is_last=True)
+        if self._splitter and output.tool_calls:
             piece.calls = self._more_of(calls_so_far(sequence.request.reply, self._splitter.calls))
         return piece
 
