@@ -6,7 +6,7 @@ from typing import Any
 import fastapi
 
 from tokenrail.engine.request import Request
-from tokenrail.grammar.reply import Reply
+from tokenrail.reply import Reply
 from tokenrail.server.answers import ChatAnswer, CompletionAnswer
 from tokenrail.server.bodies import ChatBody, CompletionBody
 from tokenrail.server.chat import Conversation, chat_request, with_stop_ids
