@@ -257,7 +257,7 @@ class Engine:
     def _retire(self) -> None:
         """Free what the ended samples and submissions hold."""
         over = [self._over.popleft() for _ in range(len(self._over))]
-        for sample in self._scheduler.take_ended():
+        for sample in self._scheduler.take_ended(self.runner):
             if sample.slot:
                 self.runner.close(sample.slot)
             if self._drafter:
@@ -399,13 +399,13 @@ class Engine:
         """Forget all that is cached. Each sample that goes on reads its tokens again."""
         for sample in self.running:
             sample.slot = None
-        self._scheduler.room.take_pinned_slots()
+        self._scheduler.take_pinned_slots()
         self.runner.reset()
         if self._drafter:
             self._drafter.reset()
 
     def _forget_prefixes(self) -> None:
-        for slot in self._scheduler.room.take_pinned_slots():
+        for slot in self._scheduler.take_pinned_slots():
             self.runner.close(slot)
         self.runner.forget_prefixes()
         if self._drafter:

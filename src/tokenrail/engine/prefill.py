@@ -85,11 +85,14 @@ def _favoured(samples: list[Sample], turn: int) -> Sample:
 def _slot_for(runner: Runner, sample: Sample) -> Slot:
     """The sample's slot, or a new one if others have read further into its prompt meanwhile."""
     request, old = sample.sequence.request, sample.slot
-    if old and (
-        sample.shuns_cache or len(old.tokens) >= runner.cached_length(request.prompt_array)
-    ):
+    cached = 0 if sample.shuns_cache else runner.cached_length(request.prompt_array)
+    if old and len(old.tokens) >= cached:
         return old
+    # What it has read itself did not come from the cache.
+    sample.cached_tokens = cached - (len(old.tokens) - sample.cached_tokens if old else 0)
     shared_lengths = [request.shared_length]
+    if request.turn:
+        shared_lengths.append(request.turn.shared_length)
     if request.params.n > 1:
         shared_lengths.append(len(request.prompt))
     prompt = request.prompt

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,18 @@ from tokenrail.grammar.reply import Reply
 from tokenrail.runner.images import PromptImages
 from tokenrail.types.results import Logprob
 from tokenrail.types.sampling import SamplingParams
+
+
+class Turn(NamedTuple):
+    """A request's place in a conversation that is likely to go on."""
+
+    # How many of the prompt's first tokens the next turn's will have too.
+    shared_length: int
+    # Whether it answers the user, and not a tool. At the user's next message, a template may drop
+    # all the reasoning from here on.
+    is_question: bool
+    # Whether the assistant has yet to speak.
+    is_first: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,8 @@ class Request:
     # Whether a field's confidence leaves out the probability that the masks removed.
     ignores_removed: bool = False
     images: PromptImages | None = None
+    # If it is set, the prompt and the output stay cached for the conversation's next turn.
+    turn: Turn | None = None
 
     def with_prompt(self, prompt: list[int]) -> "Request":
         """The same request for another prompt, several times as fast as `dataclasses.replace`."""

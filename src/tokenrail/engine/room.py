@@ -21,7 +21,7 @@ class _Pin:
 
 
 class CacheRoom:
-    """Counts the cells that the running samples and the open items may come to need.
+    """Counts the cells that running samples, open items and kept turns may come to need.
 
     A prefix counts once wherever the runner stores it once. For the engine's thread alone.
     """
@@ -52,14 +52,15 @@ class CacheRoom:
     def reserve(self, sample: Sample, runner: Runner) -> None:
         """Count a sample that starts, and the prefix that its item is to keep."""
         request = sample.sequence.request
-        self._count(sample, request.prompt_array, request.max_tokens, runner)
+        self.count(sample, request.prompt_array, request.max_tokens, runner)
         if len(prefix := _prefix_to_pin(sample.submission, request)):
             pins = self.pins.setdefault(sample.submission.item, {})
             if (key := prefix.tobytes()) not in pins:
                 pins[key] = _Pin()
-                self._count(pins[key], prefix, 0, runner)
+                self.count(pins[key], prefix, 0, runner)
 
-    def _count(self, owner: Hashable, tokens: np.ndarray, more: int, runner: Runner) -> None:
+    def count(self, owner: Hashable, tokens: np.ndarray, more: int, runner: Runner) -> None:
+        """Count a slot that has `tokens` and may get `more`, until `owner` is released."""
         cells = more + runner.slot_cells
         if runner.shares_cells(len(tokens) + more):
             self._prompts.add(owner, tokens)

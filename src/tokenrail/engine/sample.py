@@ -36,6 +36,8 @@ class Sample:
         # After a look-up: whether it has only to be finished, and whether a stream is behind.
         self.is_ending = self.has_news = False
         self.failed_passes = 0
+        # How many of the prompt's tokens came from the prefix cache.
+        self.cached_tokens = 0
         # After a NaN it reads all its tokens itself, to learn whether that came from shared cells.
         self.shuns_cache = False
 
@@ -88,7 +90,9 @@ class Sample:
 
     def _send_output(self) -> None:
         streamer = self._streamer or Streamer(self.sequence, self.index)
-        self.submission.send(streamer.last_piece(output_of(self.sequence)))
+        piece = streamer.last_piece(output_of(self.sequence))
+        piece.cached_tokens = self.cached_tokens
+        self.submission.send(piece)
 
     def fill_mask(self) -> None:
         """Add the guess, if there is one, and fill the draft's last mask."""

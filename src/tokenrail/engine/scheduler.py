@@ -9,8 +9,9 @@ from tokenrail.engine import prefill
 from tokenrail.engine.room import CacheRoom
 from tokenrail.engine.sample import Sample
 from tokenrail.engine.submission import Submission
+from tokenrail.engine.turns import KeptTurns
 from tokenrail.engine.waiting import WaitingLine
-from tokenrail.runner.base import Runner
+from tokenrail.runner.base import Runner, Slot
 
 # How long items with nothing to run may keep a request out of the cache. Most are between two
 # rounds, but their caller may also be waiting for that very request.
@@ -26,6 +27,7 @@ class Scheduler:
         is_token = np.arange((vocab_size + 31) // 32 * 32) < vocab_size
         self._free_mask = Mask(np.packbits(is_token, bitorder="little").tobytes())
         self.waiting, self.room = WaitingLine(), CacheRoom()
+        self.turns = KeptTurns(self.room)
         # In the order of their starts.
         self.running: list[Sample] = []
         self._turn = 0
@@ -74,21 +76,27 @@ class Scheduler:
         finished = prefill.queue_prefill(runner, prefilling, room, self._turn)
         for sample in finished:
             self.room.pin(sample, runner)
+            self.turns.keep_prompt(sample, runner)
         return decoding + finished
 
-    def take_ended(self) -> list[Sample]:
+    def take_ended(self, runner: Runner) -> list[Sample]:
         ended = [s for s in self.running if s.sequence.finish_reason or s.submission.is_over]
         if gone := set(ended):
             self.running = [sample for sample in self.running if sample not in gone]
         for sample in ended:
+            self.turns.keep_output(sample, runner)
             self.room.release(sample)
         return ended
+
+    def take_pinned_slots(self) -> list[Slot]:
+        """Give up all the slots that only keep a prefix cached."""
+        return self.room.take_pinned_slots() + self.turns.take_slots()
 
     def _next_to_start(self, runner: Runner) -> Submission | None:
         stalled_since, self._stalled_since = self._stalled_since, None
         heads = (each for each in self.waiting.heads() if not self._must_queue(each, runner))
         head = next(heads, None)
-        if head is None or self.room.fits(head, runner):
+        if head is None or self.turns.make_room(head, runner):
             return head
         # Nothing new may pass the head, or small requests would keep a large one out for ever.
         # Items that are under way do, as they free their room only by finishing.

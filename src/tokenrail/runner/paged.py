@@ -32,6 +32,7 @@ _LAST_USED = operator.attrgetter("last_used")
 
 class PagedRunner(Runner):
     # With more tokens than this in the prefix tree, old prompts go before the cache grows.
+    # Those that the engine has pinned, such as a conversation's, stay.
     cached_tokens = 16_384
     takes_images = True
 

@@ -78,6 +78,10 @@ class FusedRunner(PagedRunner):
     def shares_cells(self, length: int) -> bool:
         return length <= self._short_up_to
 
+    def cached_length(self, prompt: np.ndarray) -> int:
+        # With the long frequencies, all of it is read again.
+        return super().cached_length(prompt) if self.shares_cells(len(prompt)) else 0
+
     def share_prefix(self, slot: Slot, length: int) -> None:
         if self.shares_cells(len(slot.tokens)):
             super().share_prefix(slot, length)
