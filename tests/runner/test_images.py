@@ -64,6 +64,20 @@ def test_a_hybrid_reads_an_image_once_for_many_questions(tmp_path):
     assert queue.called and min(min(call.args[1]) for call in queue.call_args_list) >= 0
 
 
+def test_an_image_in_a_tools_result_reaches_the_model(tmp_path):
+    model, processor = save_tiny_vlm("llava", tmp_path)
+    call = {"id": "a", "function": {"name": "look", "arguments": {}}}
+    shot = {"role": "tool", "tool_call_id": "a", "content": [{"type": "image", "image": noise(0)}]}
+    chat = [*asking("Look."), {"role": "assistant", "tool_calls": [call]}, shot]
+    (result,) = LLM(tmp_path, backend="cpu").chat(chat, **GREEDY)
+    written = '<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>'
+    told = "<tool_response>\n[Image 1, shown below]\n</tool_response>\n\n"
+    seen = [chat[0], {"role": "assistant", "content": [{"type": "text", "text": written}]}]
+    seen += asking(f"{told}Image 1, from a tool's result:", noise(0))
+    expected = own_logprobs(model, processor, seen, result)
+    assert logprobs_of(result) == pytest.approx(expected, abs=2e-3)
+
+
 def test_speculation_changes_no_token_after_an_image(tmp_path):
     save_tiny_vlm("qwen2_vl", tmp_path)
     draft = {"model": str(tmp_path), "num_speculative_tokens": 3}

@@ -33,28 +33,36 @@ class DeepSeekTokenizer(PretrainedTokenizer):
         ),
     )
 
+    def apply_chat_template(self, *arguments: Any, **options: Any) -> Any:
+        """Without `add_generation_prompt`, a last question opens its answer, as DeepSeek has it."""
+        options.setdefault("add_generation_prompt", None)
+        return super().apply_chat_template(*arguments, **options)
+
     def render_chat(self, conversation: list[Message], **options: Any) -> str:
         if options.get("chat_template"):
             return super().render_chat(conversation, **options)
-        messages = self.normalised(conversation)
+        asks = options["add_generation_prompt"]
+        messages = self.paired(conversation, is_whole=bool(asks))
         thinks = bool(options.get("thinking") or options.get("enable_thinking"))
         if options["tools"]:
             messages.insert(0, {"role": "system", "content": "", "tools": options["tools"]})
-        if thinks and options.get("drop_thinking", True):
+        if thinks and options.get("drop_thinking"):
             last = _last_question(messages)
             messages = [m for i, m in enumerate(messages) if i >= last or m["role"] != "developer"]
-        prompt = _BEGIN + self._turns(messages, thinks)
-        final_role = messages[-1]["role"]
+        _give_notes_a_turn(messages)
+        prompt, final = _BEGIN + self._turns(messages, thinks), messages[-1]
         if options["continue_final_message"]:
-            if final_role != "assistant":
+            if final["role"] != "assistant":
                 raise RequestError(
                     "continue_final_message needs the last message to be an assistant's."
                 )
-            return prompt.removesuffix(_END)
+            is_reasoning = thinks and _reasoning(final) and not final["content"]
+            return prompt.removesuffix(_END).removesuffix(_END_THINK if is_reasoning else "")
+        opening = _ASSISTANT + (_THINK if thinks else _END_THINK)
         # Every other turn already ends by opening the answer.
-        if options["add_generation_prompt"] and final_role in ("assistant", "system"):
-            return prompt + _ASSISTANT + (_THINK if thinks else _END_THINK)
-        return prompt
+        if asks and final["role"] in ("assistant", "system"):
+            return prompt + opening
+        return prompt if asks or asks is None else prompt.removesuffix(opening)
 
     def _turns(self, messages: list[NormalisedMessage], thinks: bool) -> str:
         last = _last_question(messages)
@@ -65,10 +73,6 @@ class DeepSeekTokenizer(PretrainedTokenizer):
             opening = _THINK if thinks and index >= last else _END_THINK
             if role == "tool":
                 results += 1
-                if results > calls:
-                    raise RequestError(
-                        f"Message {index} is a tool result with no call before it. Add the call."
-                    )
                 if results == 1:
                     turns.append("\n\n<function_results>")
                 turns.append(f"\n<result>{content}</result>")
@@ -94,9 +98,25 @@ class DeepSeekTokenizer(PretrainedTokenizer):
 
     def _answer(self, message: NormalisedMessage, content: str, shows_reasoning: bool) -> str:
         calls = list(map(ToolCall.from_openai, message.get("tool_calls") or ()))
-        reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-        thought = reasoning + _END_THINK if shows_reasoning else ""
+        thought = _reasoning(message) + _END_THINK if shows_reasoning else ""
         return thought + content + (self.tool_syntax.render(calls) if calls else "") + _END
+
+
+def _reasoning(message: NormalisedMessage) -> str:
+    return message.get("reasoning_content") or message.get("reasoning") or ""
+
+
+def _give_notes_a_turn(messages: list[NormalisedMessage]) -> None:
+    """Make the system's messages after results the developer's.
+
+    A system message has no marker, so there it would read as the assistant's own words.
+    """
+    follows_results = False
+    for message in messages:
+        if message["role"] in ("tool", "assistant"):
+            follows_results = message["role"] == "tool"
+        elif follows_results and message["role"] == "system" and message["content"]:
+            message["role"] = "developer"
 
 
 def _last_question(messages: list[NormalisedMessage]) -> int:

@@ -1,5 +1,7 @@
 """GLM's markers, and OpenAI-style messages in the form that its templates expect."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from tokenrail import PretrainedTokenizer, RequestError, TaggedArguments, ToolSyntax
@@ -36,7 +38,9 @@ class GlmTokenizer(PretrainedTokenizer):
         return bool(self.chat_template)
 
     def render_chat(self, conversation: list[Message], **options: Any) -> str:
-        messages = self.normalised(conversation)
+        messages = self.paired(
+            conversation, is_whole=options["add_generation_prompt"], keeps_lone=True
+        )
         for message in messages:
             # The template would drop any other role in silence.
             if message["role"] not in _ROLES:
@@ -44,4 +48,7 @@ class GlmTokenizer(PretrainedTokenizer):
                     f"GLM has no role {message['role']!r}. Use one of: {', '.join(_ROLES)}."
                 )
             message["role"] = _ROLES[message["role"]]
+            # Of a mapping it would show only the keys.
+            if isinstance(message["content"], Mapping):
+                message["content"] = json.dumps(message["content"], ensure_ascii=False)
         return super().render_chat([*messages], **options)

@@ -62,6 +62,11 @@ class DummyChats:
         except Exception:
             return None
 
+    def shows(self, messages: list[Any], *texts: str) -> bool:
+        """Whether the template takes the messages, and its prompt has all the texts."""
+        prompt = self.whole(messages, True) or ""
+        return all(text in prompt for text in texts)
+
     def _after_question(self, messages: list[Any], asks: bool, **options: Any) -> str | None:
         text = self.whole([USER, *messages], asks, **options)
         return text.rpartition(QUESTION)[2] if text and QUESTION in text else None

@@ -15,7 +15,7 @@ from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.types.reply_format import LONGEST_GAP, ReplyFormat
 
 THINK_MARKERS = ("<think>", "</think>")
-_INSTRUCTION = "Qxinstruction"
+_INSTRUCTION, _OTHER = "Qxinstruction", "Qxother"
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,19 @@ class Family:
     shows_system: bool = True
     shows_later_system: bool = True
     shows_developer: bool = True
+    # Several calls in one message.
+    shows_parallel_calls: bool = True
+    # A result that no call stands for.
+    shows_lone_results: bool = True
+    shows_mapping_results: bool = True
+    shows_list_results: bool = True
+    shows_user_after_results: bool = True
+    # The roles that may not have two turns in a row.
+    alternating_roles: tuple[str, ...] = ()
+    # Whether an assistant's message must have a field of reasoning, if only an empty one.
+    needs_reasoning: bool = False
+    # The end of a prompt that a history may not repeat, such as an open marker of reasoning.
+    opening: str = ""
 
 
 def declared_family(syntax: ToolSyntax, think_markers: tuple[str, str] | None) -> Family:
@@ -55,7 +68,9 @@ def derive_family(
         think_markers = THINK_MARKERS
     is_used = think_markers is not None and (source is None or think_markers[1] in source)
     if (prompt := dummies.whole([USER], True)) is None:
-        return Family(None, ReplyFormat(*think_markers) if think_markers else ReplyFormat())
+        # It may need options of its own, so only its text says anything.
+        layout = ReplyFormat(*think_markers) if think_markers else ReplyFormat()
+        return Family(None, layout, shows_developer=source is None or "developer" in source)
     shows_tools, syntax, shows_calls = SECOND in prompt, None, False
     layout = derive_format(dummies, think_markers if is_used else None, is_used)
     for id_form, arguments_as_text in itertools.product(ID_FORMS, (False, True)):
@@ -76,16 +91,18 @@ def derive_family(
         )
     # A template that shows tools and no calls leaves the syntax to what the model has learnt.
     has_own_calls = shows_calls or (shows_tools and not _asks_for_default(prompt))
-    return Family(
+    family = Family(
         syntax or (None if has_own_calls else ToolSyntax()),
         layout,
         dummies.id_form,
         dummies.arguments_as_text,
         shows_tools,
         shows_calls,
-        _shows_results(dummies, shows_calls),
-        *_shown_roles(dummies, source),
     )
+    plain = [[USER, dummies.message(ANSWER, thought), USER] for thought in ("", ANSWER)]
+    needs_reasoning = not dummies.shows(plain[0], ANSWER) and dummies.shows(plain[1], ANSWER)
+    family = dataclasses.replace(family, needs_reasoning=needs_reasoning, opening=dummies.opening())
+    return _with_roles(_with_results(family, dummies), dummies, source)
 
 
 def with_response_template(derived: Family, spec: Mapping[str, Any]) -> Family:
@@ -105,28 +122,59 @@ def _asks_for_default(prompt: str) -> bool:
     return all(text in prompt for text in ("<tool_call>", '"name"', '"arguments"'))
 
 
-def _shows_results(dummies: DummyChats, shows_calls: bool) -> bool:
-    """Whether the template shows tools' results.
+def _with_results(family: Family, dummies: DummyChats) -> Family:
+    """The family, with what its template shows of calls and their results."""
+    if not family.shows_calls:
+        # It would at best show a role that its model has never seen.
+        return dataclasses.replace(family, shows_results=False)
+    first: dict[str, Any] = {"role": "tool", "content": RESULT, "name": FIRST}
+    first["tool_call_id"] = dummies.ids()[0]
+    second = {"role": "tool", "content": _OTHER, "name": SECOND, "tool_call_id": dummies.ids()[1]}
 
-    One that knows no calls would at best show a role that its model has never seen.
-    """
-    result = {"role": "tool", "content": RESULT, "tool_call_id": dummies.ids()[0], "name": FIRST}
-    calls = [dummies.message("", thought, {KEYS[0]: ANSWER}) for thought in ("", ANSWER)]
-    texts = (dummies.whole([USER, call, result], True) or "" for call in calls)
-    return shows_calls and any(RESULT in text for text in texts)
+    def shows(text: str, *after: dict, calls: int = 1) -> bool:
+        arguments = [{KEYS[0]: ANSWER}, {KEYS[0]: _INSTRUCTION}][:calls]
+        # Some templates take a call only with reasoning.
+        turns = (dummies.message("", thought, *arguments) for thought in ("", ANSWER))
+        return any(dummies.shows([USER, turn, *after], text) for turn in turns)
+
+    shows_results = shows(RESULT, first)
+    answer, question = dummies.message(ANSWER, ANSWER), {"role": "user", "content": _OTHER}
+    return dataclasses.replace(
+        family,
+        shows_results=shows_results,
+        shows_parallel_calls=shows(_INSTRUCTION, *[first, second] * shows_results, calls=2),
+        shows_lone_results=shows(_OTHER, first, second)
+        and all(dummies.shows([USER, *turn, first], RESULT) for turn in ([], [answer])),
+        shows_mapping_results=shows(RESULT, first | {"content": {KEYS[0]: RESULT}}),
+        shows_list_results=shows(RESULT, first | {"content": [{KEYS[0]: RESULT}]}),
+        shows_user_after_results=not shows_results or shows(_OTHER, first, question),
+    )
 
 
-def _shown_roles(dummies: DummyChats, source: str | None) -> tuple[bool, bool, bool]:
-    """Whether the template shows a first system message, a later one, and a developer's."""
+def _with_roles(family: Family, dummies: DummyChats, source: str | None) -> Family:
+    """The family, with the places in which its template shows each role."""
+    answer = dummies.message(ANSWER, ANSWER)
 
-    def shows(role: str, *before: dict) -> bool:
-        messages = [*before, {"role": role, "content": _INSTRUCTION}, USER]
-        return _INSTRUCTION in (dummies.whole(messages, True) or "")
+    def shows_first(role: str) -> bool:
+        return dummies.shows([{"role": role, "content": _INSTRUCTION}, USER], _INSTRUCTION)
 
-    earlier = [{"role": "system", "content": "Be brief."}, USER, dummies.message(ANSWER, ANSWER)]
-    knows_developer = (source is None or "developer" in source) and shows("developer")
-    return (
-        shows("system"),
-        shows("system", *earlier),
-        knows_developer and shows("developer", *earlier),
+    def shows_later(role: str) -> bool:
+        system, later = {"role": "system", "content": _OTHER}, {"role": role, "content": RESULT}
+        # In some templates the later one takes the first one's place.
+        texts = [RESULT, _OTHER] if shows_first("system") else [RESULT]
+        return dummies.shows([system, USER, answer, later, USER], *texts)
+
+    def alternates(role: str, before: list[dict], after: list[dict]) -> bool:
+        one, two = ({"role": role, "content": text} for text in (_INSTRUCTION, _OTHER))
+        shows_both = dummies.shows([*before, one, two, *after], _INSTRUCTION, _OTHER)
+        return not shows_both and dummies.shows([*before, one, *after], _INSTRUCTION)
+
+    knows_developer = (source is None or "developer" in source) and shows_first("developer")
+    places = [("user", [], []), ("assistant", [USER], [USER])]
+    return dataclasses.replace(
+        family,
+        shows_system=shows_first("system"),
+        shows_later_system=shows_later("system"),
+        shows_developer=knows_developer and shows_later("developer"),
+        alternating_roles=tuple(place[0] for place in places if alternates(*place)),
     )

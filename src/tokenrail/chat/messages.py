@@ -1,7 +1,7 @@
 """Check the conversations that users give, and put them in one form."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, cast
 
 from tokenrail.errors import RequestError
@@ -10,6 +10,7 @@ from tokenrail.types.tools import ToolCall
 
 # The names that clients and templates have for a message's reasoning.
 REASONING_FIELDS: Final = ("reasoning_content", "reasoning", "thinking")
+_TEXT_TYPES = ("text", "input_text", "output_text")
 
 
 def is_batch(conversation: object) -> bool:
@@ -48,10 +49,37 @@ def text_of(content: object) -> str:
 
 
 def _text_of_part(part: object) -> str:
-    text = part.get("text") if isinstance(part, Mapping) else part
+    text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
     if not isinstance(text, str):
         raise RequestError("A message's content must be a string or a list of text parts.")
     return text
+
+
+def result_text(content: object) -> str:
+    """The text of a tool's result, which for structured data is its JSON."""
+    if not _is_structured(content):
+        return text_of(content)
+    try:
+        return json.dumps(content, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"A tool's result is not JSON: {error}. Give it as text.") from None
+
+
+def joined(messages: Sequence[Message]) -> Message:
+    """Messages of one role as one, with all their text, reasoning and calls."""
+    if len(messages) == 1:
+        return messages[0]
+    whole = {key: value for message in reversed(messages) for key, value in message.items()}
+    whole["content"] = _paragraphs(text_of(message.get("content")) for message in messages)
+    if reasoning := _paragraphs(text_of(reasoning_of(message)) for message in messages):
+        whole |= dict.fromkeys(REASONING_FIELDS, reasoning)
+    if calls := [call for message in messages for call in message.get("tool_calls") or ()]:
+        whole["tool_calls"] = calls
+    return whole
+
+
+def _paragraphs(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def last_user_text(conversation: object) -> str:
@@ -76,26 +104,46 @@ def described(tool: Tool) -> Any:
 
 
 def normalised(conversation: object) -> list[NormalisedMessage]:
-    """Copies of OpenAI-style messages, with text for content and mappings for arguments."""
+    """Copies of OpenAI-style messages, with text for content and mappings for arguments.
+
+    The old `function_call` and `function` role become a tool's call and result, and a `refusal`
+    becomes content.
+    """
     return list(map(_normalised_message, checked(conversation)))
 
 
 def _normalised_message(given: Message) -> NormalisedMessage:
     message, content = dict(given), given.get("content")
+    if message["role"] == "function":
+        message["role"] = "tool"
     if message["role"] != "tool" or not _is_structured(content):
-        message["content"] = text_of(content)
-    if calls := message.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise RequestError("A message's tool_calls must be a list of calls.")
-        message["tool_calls"] = list(map(_normalised_call, calls))
+        texts = text_of(content), text_of(message.pop("refusal", None))
+        message["content"] = _paragraphs(dict.fromkeys(texts))
+    calls = message.pop("tool_calls", None) or ()
+    if not isinstance(calls, list | tuple):
+        raise RequestError("A message's tool_calls must be a list of calls.")
+    calls = list(map(_normalised_call, calls))
+    if old := message.pop("function_call", None):
+        # Some clients give one call in both forms.
+        call = _normalised_call({"function": old})
+        calls += [] if any(each["function"] == call["function"] for each in calls) else [call]
+    if calls:
+        message["tool_calls"] = calls
     return cast(NormalisedMessage, message)
 
 
 def _is_structured(content: object) -> bool:
     """Whether a tool's result has anything but parts of text."""
     if isinstance(content, list):
-        return not all(isinstance(part, Mapping) and "text" in part for part in content)
-    return isinstance(content, Mapping) and "text" not in content
+        return not all(map(_is_text_part, content))
+    return isinstance(content, Mapping) and not _is_text_part(content)
+
+
+def _is_text_part(part: object) -> bool:
+    """Whether it is a part of text, and not a record that has a "text" among its fields."""
+    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+        return False
+    return part.get("type") in _TEXT_TYPES or len(part) == 1
 
 
 def _normalised_call(given: object) -> NormalisedCall:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from tokenrail.chat import messages, placeholders
+from tokenrail.chat import messages, placeholders, results
 from tokenrail.chat.dummy_chats import Render
 from tokenrail.chat.family import (
     THINK_MARKERS,
@@ -64,6 +64,8 @@ class Tokenizer:
 
     # For `render_chat`: messages with text for their content, and mappings for their arguments.
     normalised = staticmethod(messages.normalised)
+    # The same, with each result right after its call.
+    paired = staticmethod(results.paired)
 
     def __len__(self) -> int:
         return len(self.token_bytes)
@@ -204,6 +206,7 @@ class Tokenizer:
         """The prompt for a conversation, as in transformers. Text that spells a marker stays text.
 
         Only a system message's content may hold any marker, and an assistant's those of a reply.
+        Tools' results are put in the order of their calls.
         """
         if add_generation_prompt and continue_final_message:
             raise RequestError("Set only one of add_generation_prompt and continue_final_message.")
@@ -219,12 +222,15 @@ class Tokenizer:
         convert = self._encode_chat if tokenize else self._chat_text
         is_batch = messages.is_batch(conversation)
         chats = [messages.checked(chat) for chat in (conversation if is_batch else [conversation])]
-        results: list[Any] = [convert(chat, options) for chat in chats]
+        ordered = functools.partial(
+            results.in_call_order, is_whole=add_generation_prompt, keeps_lone=True
+        )
+        prompts: list[Any] = [convert(ordered(chat), options) for chat in chats]
         if not tokenize or not (return_dict or return_tensors):
-            return results if is_batch else results[0]
+            return prompts if is_batch else prompts[0]
         from transformers import BatchEncoding
 
-        columns = {"input_ids": results, "attention_mask": [[1] * len(ids) for ids in results]}
+        columns = {"input_ids": prompts, "attention_mask": [[1] * len(ids) for ids in prompts]}
         if not is_batch and not return_tensors:
             columns = {name: rows[0] for name, rows in columns.items()}
         encoding = BatchEncoding(columns, tensor_type=return_tensors)

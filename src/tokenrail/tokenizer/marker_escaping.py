@@ -61,6 +61,8 @@ class MarkerEscaper:
         escaped = self.escape({key: value for key, value in message.items() if key != "content"})
         if isinstance(calls := escaped.get("tool_calls"), list | tuple):
             escaped["tool_calls"] = [self._escape_json_arguments(call) for call in calls]
+        if call := escaped.get("function_call"):
+            escaped["function_call"] = self._escape_json_arguments(call)
         if "content" in message:
             escaped["content"] = self._escape_content(message)
         return escaped
@@ -74,7 +76,8 @@ class MarkerEscaper:
             # Where reasoning or calls have a field of their own, their markers are mere text here.
             kept += self._reply_markers.answer
             kept += () if reasoning_of(message) else self._reply_markers.reasoning
-            kept += () if message.get("tool_calls") else self._reply_markers.calls
+            has_calls = message.get("tool_calls") or message.get("function_call")
+            kept += () if has_calls else self._reply_markers.calls
         escape = functools.partial(self._escape_around, _any_of(kept))
         escaped = map_strings(escape if kept else self._escape_text, content)
         if isinstance(escaped, list | tuple):

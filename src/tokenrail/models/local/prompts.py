@@ -8,7 +8,8 @@ from typing import Any
 from tokenrail.chat.family import Family
 from tokenrail.chat.history import fitted
 from tokenrail.chat.images import Illustrated
-from tokenrail.chat.messages import normalised, text_of
+from tokenrail.chat.messages import reasoning_of, text_of
+from tokenrail.engine.request import Turn
 from tokenrail.errors import PromptTooLong, RequestError
 from tokenrail.models.tools import as_function, functions_of
 from tokenrail.pacing import checkpoint
@@ -84,11 +85,12 @@ class Prompts:
         size = _characters_in([messages, tools, options])
         family = self._family(options)
         escaper = self._tokenizer.escaper_under(options.get("chat_template"))
-        messages = fitted(normalised(messages), functions_of(tools), family, escaper.escape)
+        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        is_whole = bool(options["add_generation_prompt"])
+        messages = fitted(messages, functions_of(tools), family, escaper.escape, is_whole)
         if illustrated:
             messages = illustrated.with_parts(messages, lambda _: [{"type": "image"}])
         tools = list(map(as_function, tools or ())) if family.shows_tools else None
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         apply = functools.partial(self._tokenizer.apply_chat_template, messages, tools or None)
         if size > _CHUNK_CHARACTERS and not keep_last:
             self._require_room_for(apply(tokenize=False, **options))
@@ -119,8 +121,35 @@ class Prompts:
         # Some templates trim a message.
         return text if self._tail(prompt)[-1:].isspace() else text.rstrip()
 
-    def _tail(self, prompt: list[int]) -> bytes:
-        return b"".join(map(self._spelling_of, prompt[-_TAIL_TOKENS:]))
+    def ends_in_reasoning(self, messages: Any, prompt: list[int]) -> bool:
+        """Whether `prompt` stops within the last message's reasoning, which is to go on."""
+        last = messages[-1]
+        if last["role"] != "assistant" or last.get("content") or last.get("tool_calls"):
+            return False
+        reasoning, tail = text_of(reasoning_of(last)).encode().strip(), self._tail(prompt).strip()
+        return bool(reasoning and tail) and tail.endswith(reasoning[-len(tail) :])
+
+    def turn_of(self, messages: Any, tools: Any, options: Any, prompt: list[int]) -> Turn | None:
+        """A chat's place in its conversation. None for a lone question, which seldom goes on."""
+        is_first = all(message["role"] != "assistant" for message in messages)
+        if is_first and not tools:
+            return None
+        # The markers with which a prompt opens or skips reasoning may not stand in a history.
+        family, length = self._family(options), len(prompt)
+        layout, opening = family.format, family.opening.encode()
+        tail = self._tail(prompt, _TAIL_TOKENS + len(opening))
+        kept = tail.removesuffix(opening)
+        for marker in (layout.before_answer, layout.think_close, layout.think_open):
+            if (text := marker.strip().encode()) and kept.rstrip().endswith(text):
+                kept = kept.rstrip().removesuffix(text)
+        surplus = len(tail) - len(kept)
+        while surplus > 0:
+            length -= 1
+            surplus -= len(self._spelling_of(prompt[length]))
+        return Turn(length, messages[-1]["role"] == "user", is_first)
+
+    def _tail(self, prompt: list[int], count: int = _TAIL_TOKENS) -> bytes:
+        return b"".join(map(self._spelling_of, prompt[-count:]))
 
     @property
     def has_chat(self) -> bool:

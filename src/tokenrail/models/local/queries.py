@@ -71,7 +71,9 @@ class QueryCompiler:
         options = ChatOptions(
             query.tools, query.tool_choice, query.parallel_tool_calls, query.chat_template_kwargs
         )
-        return builder.of_chat(query.prompt, constraint, params, options, query.source)
+        # A task's earlier turns are only examples.
+        build = builder.of_last_turn if query.is_from_task else builder.of_chat
+        return build(query.prompt, constraint, params, options, query.source)
 
     def _scoring(self, query: Query, goal: Scoring) -> RoundsQuery:
         builder, text = self._builder, query.prompt

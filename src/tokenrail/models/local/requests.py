@@ -92,6 +92,21 @@ class RequestBuilder(Prompts):
         source: str | None = None,
     ) -> Request:
         """The request to answer a conversation. Its quotes come from `source`, if given."""
+        request = self.of_last_turn(messages, constraint, params, options, source)
+        turn = self.turn_of(messages, options.tools, options.template_options, request.prompt)
+        # A prompt that is cut has another start at each turn.
+        is_cut = len(request.prompt) == options.keep_last
+        return dataclasses.replace(request, turn=turn) if turn and not is_cut else request
+
+    def of_last_turn(
+        self,
+        messages: Any,
+        constraint: Any,
+        params: SamplingParams,
+        options: ChatOptions,
+        source: str | None,
+    ) -> Request:
+        """As `of_chat`, for a conversation that will not go on."""
         tools, tool_choice, is_parallel, template_options, keep_last = options
         family = self._family(template_options)
         reply = with_tools(_reply(constraint), tools, tool_choice, is_parallel, family)
@@ -99,7 +114,7 @@ class RequestBuilder(Prompts):
             return self._with_images(Illustrated(messages), reply, params, options, source)
         prompt = self.encode_chat(messages, tools, template_options, keep_last)
         continued = self.continued_text(messages, template_options, prompt)
-        if tools or continued or reply.needs_source:
+        if tools or continued or reply.needs_source or self.ends_in_reasoning(messages, prompt):
             return self.build(
                 prompt, reply, params, messages, continued=continued, family=family, source=source
             )
@@ -143,14 +158,21 @@ class RequestBuilder(Prompts):
         form, tail = family.format, self._tail(prompt).decode(errors="replace").rstrip()
         return tuple(map(tail.endswith, (form.think_open, form.think_close, form.before_answer)))
 
-    def _framed(self, reply: Reply, prompt: list[int], family: Family, begins_turn: bool) -> Reply:
+    def _framed(
+        self,
+        reply: Reply,
+        prompt: list[int],
+        family: Family,
+        begins_turn: bool,
+        is_thinking: bool = False,
+    ) -> Reply:
         """`reply`, with the markers that can still come after `prompt`."""
         form, (opens, closes, begins_answer) = family.format, self._last_markers(prompt, family)
         markers = filter(is_marker, pieces(form.think_close + form.before_answer))
         if reply.constraint and not reply.tools and any(map(reply.constraint.mentions, markers)):
             # The constraint lays out the reasoning itself.
             return reply
-        if form.think_open and opens:
+        if form.think_open and (opens or is_thinking):
             form = dataclasses.replace(form, may_open=False)
             return dataclasses.replace(reply, format=form, is_thinking=True)
         if not begins_turn:
@@ -281,7 +303,8 @@ class RequestBuilder(Prompts):
             source = self._source_in(given, prompt) if source is None else source
             reply = reply.quoting(Source.of(source))
         begins_turn, begun = is_chat(given) and not continued, ""
-        reply = self._framed(reply, prompt, family or tokenizer.family, begins_turn)
+        is_thinking = begins_turn and self.ends_in_reasoning(given, prompt)
+        reply = self._framed(reply, prompt, family or tokenizer.family, begins_turn, is_thinking)
         default_tokens = THINKING_MAX_TOKENS if reply.may_think else DEFAULT_MAX_TOKENS
         if continued and reply.constraint and not reply.is_thinking:
             constraint, begun = begun_output(reply.constraint, continued, reply.source)

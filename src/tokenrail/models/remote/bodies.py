@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenrail.chat.images import Illustrated, has_images
-from tokenrail.chat.messages import normalised
+from tokenrail.chat.results import paired
 from tokenrail.documents.images import data_urls
 from tokenrail.errors import RequestError, Unsupported
 from tokenrail.models.remote import wording
@@ -78,9 +78,9 @@ def require_json(fields: Any) -> None:
 
 
 def _messages(conversation: Any) -> list[dict[str, Any]]:
-    """With text wherever OpenAI's API wants text."""
+    """The messages as OpenAI's API wants them: with text, and each result after its call."""
     chat = Illustrated(conversation) if has_images(conversation) else None
-    messages: list[Any] = normalised(chat.messages if chat else conversation)
+    messages: list[Any] = paired(chat.messages if chat else conversation)
     require_json(messages)
     for message in messages:
         if not isinstance(message.get("content"), str):
