@@ -61,8 +61,7 @@ def fitted(
         messages = list(_with_single_calls(messages))
     for message in messages:
         if family.needs_reasoning and message["role"] == "assistant" and not reasoning_of(message):
-            for name in REASONING_FIELDS:
-                message[name] = ""
+            message["reasoning_content"] = message["reasoning"] = message["thinking"] = ""
     return messages
 
 
