@@ -40,11 +40,11 @@ DROPS_REASONING = (
 PLAIN = DROPS_REASONING.replace("<think>", "").replace("</think>", "")
 
 
-def served(model_type, folder, template=PLAIN):
+def served(model_type, folder, template=PLAIN, speculative=False):
     """A model that is given by name, as a loaded one forgets its prefixes between calls."""
     model = tiny_model(model_type, vocab_size=512, max_position_embeddings=8192)
     model.save_pretrained(folder)
-    options = {"backend": "pytorch", "speculative": False, "max_seq_len": 8192}
+    options = {"backend": "pytorch", "speculative": speculative, "max_seq_len": 8192}
     return LLM(str(folder), tokenizer=BYTES.with_chat_template(template), **options), model
 
 
@@ -111,6 +111,18 @@ def test_an_output_that_comes_back_is_not_read_again(model_type, tmp_path, monke
         prompt = prompt + output.token_ids + random_tokens(5, turn)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_wrong_guesses_do_not_reach_the_next_turn(model_type, tmp_path):
+    tiny_model(seed=1, vocab_size=512, max_position_embeddings=8192).save_pretrained(tmp_path / "d")
+    draft = {"model": str(tmp_path / "d"), "num_speculative_tokens": 3}
+    llm, model = served(model_type, tmp_path / "main", speculative=draft)
+    prompt = random_tokens(50, 0)
+    for turn in range(3):
+        (output,) = outputs_of(llm._engine, [turn_for(prompt, 7, logprobs=0)])
+        assert_right(model, prompt, output)
+        prompt = prompt + output.token_ids + random_tokens(5, turn)
+
+
 def test_a_batch_of_first_turns_pushes_out_no_conversation(tmp_path, monkeypatch):
     llm, _ = served("llama", tmp_path)
     engine, prompt = llm._engine, random_tokens(30, "kept")
@@ -171,11 +183,9 @@ def test_a_real_templates_next_turn_begins_with_a_kept_one(path):
     builder, kept = loaded(path)[1], []
     options = ChatOptions(TOOLS[:2], "none", True, options_for(path))
     for messages in agents_turns(6):
-        for message in messages:
-            # Some templates take no text beside a call's reasoning.
-            message |= {"content": ""} if "tool_calls" in message else {}
-            if path.stem == "LFM2.5-VL":
-                # It shows only the last answer's reasoning, so with that no prompt comes back.
+        if path.stem == "LFM2.5-VL":
+            # It shows only the last answer's reasoning, so with that no prompt comes back.
+            for message in messages:
                 message.pop("reasoning", None)
         request = builder.of_chat(messages, None, SamplingParams(), options)
         assert not kept or any(request.prompt[: len(each)] == each for each in kept)

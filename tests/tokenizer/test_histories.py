@@ -128,6 +128,16 @@ def test_any_history_holds_under_real_templates(path):
     assert_histories_hold(render, range(first, first + 8))
 
 
+@needs_shared
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_text_beside_calls_is_shown_under_real_templates(path):
+    for reasoning in ("", "Hm."):
+        turn = calling("look") | {"content": "One moment.", "reasoning": reasoning}
+        messages = [GO, turn, result("look", "Found")]
+        prompt = prompt_under(loaded(path)[0], messages, TOOLS, **options_for(path))
+        assert "Found" in prompt.partition("One moment.")[2]
+
+
 @pytest.fixture(
     scope="module", params=[pytest.param("glm_moe_dsa", marks=needs_shared), "deepseek_v32"]
 )

@@ -36,6 +36,8 @@ class Family:
     shows_developer: bool = True
     # Several calls in one message.
     shows_parallel_calls: bool = True
+    # The text of a message that has calls: without reasoning, and with it.
+    shows_text_beside_calls: tuple[bool, bool] = (True, True)
     # A result that no call stands for.
     shows_lone_results: bool = True
     shows_mapping_results: bool = True
@@ -137,12 +139,19 @@ def _with_results(family: Family, dummies: DummyChats) -> Family:
         turns = (dummies.message("", thought, *arguments) for thought in ("", ANSWER))
         return any(dummies.shows([USER, turn, *after], text) for turn in turns)
 
-    shows_results = shows(RESULT, first)
+    def shows_text(thought: str) -> bool:
+        turn = dummies.message(_OTHER, thought, {KEYS[0]: ANSWER})
+        prompt = dummies.whole([USER, turn, *[first] * shows_results], True) or ""
+        # After the result it would read as the answer to that.
+        return _OTHER in prompt.partition(RESULT)[0]
+
+    shows_results, least_thought = shows(RESULT, first), ANSWER if family.needs_reasoning else ""
     answer, question = dummies.message(ANSWER, ANSWER), {"role": "user", "content": _OTHER}
     return dataclasses.replace(
         family,
         shows_results=shows_results,
         shows_parallel_calls=shows(_INSTRUCTION, *[first, second] * shows_results, calls=2),
+        shows_text_beside_calls=(shows_text(least_thought), shows_text(ANSWER)),
         shows_lone_results=shows(_OTHER, first, second)
         and all(dummies.shows([USER, *turn, first], RESULT) for turn in ([], [answer])),
         shows_mapping_results=shows(RESULT, first | {"content": {KEYS[0]: RESULT}}),

@@ -55,6 +55,8 @@ def fitted(
         text = _tools_text(escape(functions), family.syntax or ToolSyntax())
         messages = _with_system_text(messages, text)
     messages = _with_shown_roles(messages, family)
+    if "assistant" not in family.alternating_roles:
+        messages = list(_with_shown_text(messages, family))
     if not family.shows_user_after_results:
         messages = list(_with_answers(messages))
     if not family.shows_parallel_calls:
@@ -123,6 +125,18 @@ def _with_shown_roles(messages: list[NormalisedMessage], family: Family) -> list
         turns[-1].append({"role": role, "content": content} if is_moved else message)
         is_first, was_moved = is_first and role == "system", is_moved
     return [cast(NormalisedMessage, joined(turn)) for turn in turns]
+
+
+def _with_shown_text(
+    messages: list[NormalisedMessage], family: Family
+) -> Iterator[NormalisedMessage]:
+    """Give the assistant's text a turn before its calls, if the template hides it beside them."""
+    for message in messages:
+        is_shown = family.shows_text_beside_calls[bool(reasoning_of(message))]
+        if "tool_calls" in message and text_of(message["content"]).strip() and not is_shown:
+            yield {"role": "assistant", "content": message["content"]}
+            message["content"] = ""
+        yield message
 
 
 def _with_answers(messages: list[NormalisedMessage]) -> Iterator[NormalisedMessage]:
