@@ -21,7 +21,8 @@ def parts():
 def generate(parts, processor, prompts, **options):
     model, tokenizer = parts
     inputs = tokenizer(prompts, return_tensors="pt", padding=True)
-    ids = model.generate(**inputs, logits_processor=[processor], max_new_tokens=12, **options)
+    defaults = {"logits_processor": [processor], "max_new_tokens": 12}
+    ids = model.generate(**inputs, **defaults | options)
     return tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
@@ -67,6 +68,126 @@ def test_each_mode_closes_within_the_budget(options, parts):
         assert texts and all(re.fullmatch(r"<[a-z ]+>\d\d", text) for text in texts)
     with pytest.raises(RequestError, match="needs 13 tokens"):
         LogitsProcessor(Regex(r"\d{13}"), parts[1], max_new_tokens=12)
+
+
+TAGGED = r"<[a-z ]+>\d\d"
+# SmolLM2's tokenizer stops at 2. 0 is another control token.
+CLOSER, SEVEN = 46, 39
+MODES = {
+    "greedy": {},
+    "sampled": {"do_sample": True},
+    "beams": {"num_beams": 3, "num_return_sequences": 2},
+    "sampled beams": {"num_beams": 2, "do_sample": True},
+    "lookup": {"prompt_lookup_num_tokens": 3},
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"eos_token_id": 0},
+        {"eos_token_id": [0, SEVEN, 2]},
+        {"eos_token_id": SEVEN},
+        {"eos_token_id": None},
+        {"max_new_tokens": 6},
+        {"max_new_tokens": None, "max_length": 13},
+        {"forced_eos_token_id": 2},
+        {"suppress_tokens": [SEVEN], "repetition_penalty": 1.5, "remove_invalid_values": True},
+    ],
+    ids=str,
+)
+def test_generates_own_options_leave_it_valid(options, mode, parts):
+    processor = LogitsProcessor(Regex(TAGGED), parts[1], max_new_tokens=9)
+    prompts = ["Say <ab ab ab ab", "Hi"][: 1 if mode == "lookup" else 2]
+    torch.manual_seed(0)
+    texts = generate(parts, processor, prompts, **MODES[mode] | options)
+    assert texts and all(re.fullmatch(TAGGED, text) for text in texts)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"min_new_tokens": 8}, "min_new_tokens"),
+        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
+        ({"bad_words_ids": [[SEVEN, SEVEN]]}, "bad_words_ids"),
+        ({"suppress_tokens": [SEVEN]}, "suppress_tokens"),
+        ({"begin_suppress_tokens": [SEVEN], "remove_invalid_values": True}, "suppress_tokens"),
+        ({"max_new_tokens": 3}, "needs 4 tokens, and the budget is 3"),
+        ({"eos_token_id": SEVEN}, "eos_token_id"),
+        ({"max_time": 1e-9}, "before it was whole"),
+    ],
+    ids=str,
+)
+def test_an_option_that_leaves_no_valid_output_raises(options, cause, mode, parts):
+    with pytest.raises(RequestError, match=cause):
+        generate(parts, LogitsProcessor(Regex("7777"), parts[1]), ["Hi"], **MODES[mode] | options)
+
+
+def test_the_output_ends_with_generates_stop_token(parts):
+    model, tokenizer = parts
+    processor, prompt = LogitsProcessor(Regex("77>"), tokenizer), torch.tensor([[50]])
+    for stop, ending in ((0, [CLOSER, 0]), (CLOSER, [CLOSER]), (None, [CLOSER, 2])):
+        ids = model.generate(
+            prompt, logits_processor=[processor], max_new_tokens=9, eos_token_id=stop
+        )
+        assert ids[0, 1:].tolist() == [SEVEN, SEVEN, *ending]
+
+
+def test_a_stop_string_may_end_only_a_whole_output(parts):
+    processor = LogitsProcessor([Regex("7>7?"), Regex("1234")], parts[1])
+    options = {"tokenizer": parts[1], "pad_token_id": 0}
+    assert generate(parts, processor, ["a", "b"], stop_strings=">", **options) == ["7>", "1234"]
+    with pytest.raises(RequestError, match="constraint 1 after 2 tokens.*stop_strings"):
+        generate(parts, processor, ["a", "b"], stop_strings="2", **options)
+
+
+def test_a_later_processor_cannot_break_it_in_silence(parts):
+    processors = [LogitsProcessor(Regex("7777"), parts[1]), lambda ids, scores: -scores.sigmoid()]
+    with pytest.raises(RequestError, match="processor last"):
+        generate(parts, None, ["Hi"], logits_processor=processors)
+
+
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"length_penalty": 0.0}], ids=str)
+def test_beams_return_no_more_outputs_than_there_are(options, parts):
+    beams = {"num_beams": 3, "num_return_sequences": 3}
+    two, three = (LogitsProcessor(Regex(each), parts[1]) for each in ("[12]7", "[123]7"))
+    assert set(generate(parts, two, ["Hi"], **beams)) == {"17", "27"}
+    assert sorted(generate(parts, three, ["Hi"], **beams | options)) == ["17", "27", "37"]
+    with pytest.raises(RequestError, match="has 2. Lower num_return_sequences"):
+        generate(parts, two, ["Hi"], **beams | options)
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_with_an_assistant(do_sample, parts):
+    processor, options = LogitsProcessor(Regex(TAGGED), parts[1]), {"do_sample": do_sample}
+    (text,) = generate(parts, processor, ["Hi"], assistant_model=tiny_model(seed=1), **options)
+    assert re.fullmatch(TAGGED, text)
+    assert do_sample or [text] == generate(parts, processor, ["Hi"])
+
+
+def test_with_an_assistant_of_another_vocabulary(parts):
+    other = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    options = {"tokenizer": parts[1], "assistant_tokenizer": other}
+    options["assistant_model"] = tiny_model(vocab_size=len(other))
+    processor = LogitsProcessor(Regex(TAGGED), parts[1])
+    assert generate(parts, processor, ["Hi"], **options) == generate(parts, processor, ["Hi"])
+
+
+def test_a_prompt_may_go_on_from_an_earlier_call(parts):
+    processor = LogitsProcessor(Regex("1234"), parts[1])
+    for prompt in ("Say", "Say12", "Say1234<|im_end|>"):
+        assert generate(parts, processor, [prompt]) == ["1234"]
+
+
+def test_in_a_loop_of_ones_own(parts):
+    processor = LogitsProcessor(Regex("7+>"), parts[1], max_new_tokens=4)
+    scores = torch.zeros(1, 49152).index_fill(1, torch.tensor(SEVEN), 1)
+    ids = [50]
+    for _ in range(8):
+        ids.append(int(processor(torch.tensor([ids]), scores).argmax()))
+    assert ids[1:] == [SEVEN, SEVEN, CLOSER, 2] * 2
 
 
 def test_the_extraction_workload_closes_at_48_tokens(parts):

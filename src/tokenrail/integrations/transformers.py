@@ -1,16 +1,21 @@
 """A logits processor for `model.generate` and `pipeline`."""
 
+import enum
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from tokenrail import kernels
+from tokenrail.bitmask import allow, allows, forbid
 from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.cursor.matcher import Matcher
 from tokenrail.errors import RequestError
 from tokenrail.grammar.reply import Reply, recognizer_of_reply
+from tokenrail.integrations.generate_call import GenerateCall, current_call
+from tokenrail.tokenizer.base import Tokenizer
 from tokenrail.tokenizer.loader import as_tokenizer
 from tokenrail.types.constraints import as_constraint, require_no_quotes
 
@@ -20,64 +25,170 @@ __all__ = ["LogitsProcessor"]
 _REMEMBERED_TOKENS = 128
 _REMEMBERED_CALLS = 4
 
+_OPTIONS_CONFLICT = (
+    "generate's options forbid every token that the constraint allows next. Remove the one that "
+    "conflicts with it, such as min_new_tokens, no_repeat_ngram_size, bad_words_ids, "
+    "suppress_tokens or forced_bos_token_id. The model's generation config may set it."
+)
+_DEAD_END = (
+    "An output met a dead end: a check failed at run time, or its next token is an eos_token_id. "
+    "Use tokenrail.LLM, which can go back."
+)
+
 # Which constraint a row has, and what it has generated.
 _Key = tuple[int, tuple[int, ...]]
 
 
-class _Call:
-    """One call of `generate`. It finds matchers by their tokens, as beams and drafts move."""
+class _State(enum.Enum):
+    """Where a row stands when it has no matcher."""
+
+    FREE = "It has no constraint."
+    ENDED = "Its output is valid, and over."
+    BROKEN = "It has left its constraint, as a draft or a hopeless beam may."
+
+
+_Row = Matcher | _State
+
+
+class _Outputs:
+    """The outputs of one call. It finds matchers by their tokens, as beams and drafts move."""
 
     def __init__(
-        self, prompts: torch.Tensor, starts: list[Matcher | None], stop_ids: list[int]
+        self,
+        prompts: torch.Tensor,
+        starts: list[_Row],
+        tokenizer: Tokenizer,
+        call: GenerateCall | None,
     ) -> None:
-        self._prompts, self._stop_ids = prompts.clone(), stop_ids
-        self._rows_each = len(prompts) // len(starts)
-        self._is_free = [each is None for each in starts]
-        # None once a row has stopped or left its constraint.
-        self._matchers: dict[_Key, Matcher | None] = {
-            (index, ()): each for index, each in enumerate(starts)
-        }
+        self.call = call
+        self._prompts, self._count = prompts.clone(), len(starts)
+        self._rows: dict[_Key, _Row] = {(index, ()): each for index, each in enumerate(starts)}
+        # A matcher knows only the tokenizer's stop tokens.
+        self._matcher_stops = tokenizer.stop_ids
+        given = call.stop_ids if call else []
+        self._other_stops = [token for token in given if token not in tokenizer.stop_ids]
+        # What follows a whole output. A token with text would spoil it.
+        silent = [t for t in given if t in tokenizer.stop_ids or not tokenizer.bytes_of(t)]
+        self.stop_ids = silent or tokenizer.stop_ids
 
-    def matchers(self, input_ids: torch.Tensor) -> list[Matcher | None] | None:
-        """Each row's matcher, or None if `input_ids` is not a step of this call."""
-        length = self._prompts.shape[1]
-        if input_ids.device != self._prompts.device or not input_ids[:, :length].equal(
-            self._prompts
-        ):
-            return None
-        keys = [
-            (row // self._rows_each, tuple(ids))
-            for row, ids in enumerate(input_ids[:, length:].tolist())
-        ]
-        if any((index, ids[:-1]) not in self._matchers for index, ids in keys):
-            return None
-        found = list(map(self._matcher, keys))
-        has_ended = [
-            matcher is None
-            and (not self._is_free[index] or not set(ids).isdisjoint(self._stop_ids))
-            for matcher, (index, ids) in zip(found, keys, strict=True)
-        ]
-        oldest = input_ids.shape[1] - length - _REMEMBERED_TOKENS
+    def _keys(self, input_ids: torch.Tensor) -> list[_Key]:
+        rows_each = len(input_ids) // self._count
+        written = input_ids[:, self._prompts.shape[1] :].tolist()
+        return [(row // rows_each, tuple(ids)) for row, ids in enumerate(written)]
+
+    def has_prompts_of(self, input_ids: torch.Tensor) -> bool:
+        return input_ids[:, : self._prompts.shape[1]].to(self._prompts.device).equal(self._prompts)
+
+    def goes_on_with(self, input_ids: torch.Tensor) -> bool:
+        """Whether `input_ids` looks like a next step, in a loop that is not `generate`'s."""
+        if not self.has_prompts_of(input_ids):
+            return False
+        keys = self._keys(input_ids)
+        return all((index, ids[:-1]) in self._rows for index, ids in keys) and any(
+            isinstance(row, Matcher) or (row is _State.FREE and set(ids).isdisjoint(self.stop_ids))
+            for row, (_, ids) in zip(map(self._row, keys), keys, strict=True)
+        )
+
+    def rows(self, input_ids: torch.Tensor) -> list[_Row]:
+        found = list(map(self._row, self._keys(input_ids)))
+        oldest = input_ids.shape[1] - self._prompts.shape[1] - _REMEMBERED_TOKENS
         if oldest > 0 and oldest % _REMEMBERED_TOKENS == 0:
-            self._matchers = {
-                key: m for key, m in self._matchers.items() if not 0 < len(key[1]) < oldest
+            self._rows = {
+                key: row for key, row in self._rows.items() if not 0 < len(key[1]) < oldest
             }
-        return None if all(has_ended) else found
+        return found
 
-    def _matcher(self, key: _Key) -> Matcher | None:
-        if key not in self._matchers:
-            index, ids = key
-            before = self._matchers[index, ids[:-1]]
-            after = before.fork() if before and ids[-1] not in self._stop_ids else None
-            self._matchers[key] = after if after and after.accept(ids[-1]) else None
-        return self._matchers[key]
+    def _row(self, key: _Key) -> _Row:
+        index, ids = key
+        known = len(ids)
+        while (row := self._rows.get((index, ids[:known]))) is None:
+            known -= 1
+        for token in ids[known:]:
+            row = self._after(row, token)
+        self._rows[key] = row
+        return row
+
+    def _after(self, row: _Row, token: int) -> _Row:
+        if not isinstance(row, Matcher):
+            return row
+        if token in self.stop_ids and self._is_whole(row):
+            return _State.ENDED
+        if not (after := row.fork()).accept(token):
+            return _State.BROKEN
+        if token in self._other_stops:
+            # `generate` stops here, so the token must be the output's last, as a "}" can be.
+            return _State.ENDED if self._is_whole(after) else _State.BROKEN
+        return _State.ENDED if token in self._matcher_stops else after
+
+    def _is_whole(self, matcher: Matcher) -> bool:
+        return matcher.fork().accept(self._matcher_stops[0])
+
+    def fill(self, row: _Row, bitmask: np.ndarray, index: int) -> None:
+        """Write a row's mask, with `generate`'s stop tokens in place of the tokenizer's."""
+        words = bitmask[index]
+        if not isinstance(row, Matcher):
+            words.fill(-1 if row is _State.FREE else 0)
+            return allow(words, self.stop_ids[0])
+        row.fill_bitmask(bitmask, index)
+        is_whole = allows(words, self._matcher_stops[0])
+        for token in self._other_stops:
+            if allows(words, token) and self._after(row, token) is _State.BROKEN:
+                forbid(words, token)
+        if is_whole:
+            for token in self._matcher_stops:
+                forbid(words, token)
+            for token in self.stop_ids:
+                allow(words, token)
+
+    def check_stops(self, input_ids: torch.Tensor, stops: list[bool]) -> list[bool]:
+        """Stop the rows that have ended too. Raise if `generate` stops one that is not valid."""
+        has_beams = self.call and self.call.has_beams
+        checked = []
+        for key, is_stopped in zip(self._keys(input_ids), stops, strict=True):
+            row = self._row(key)
+            if row is _State.BROKEN and is_stopped and not has_beams:
+                raise RequestError(
+                    f"The output for constraint {key[0]} took a token that its mask forbids. "
+                    "Put tokenrail's processor last in logits_processor."
+                )
+            if isinstance(row, Matcher) and is_stopped:
+                if not self._is_whole(row):
+                    raise RequestError(
+                        f"generate stopped the output for constraint {key[0]} after {len(key[1])} "
+                        "tokens, before it was whole. Remove the stop_strings, max_time or "
+                        "stopping_criteria that did it."
+                    )
+                # Padding follows, which is no part of it.
+                self._rows[key] = _State.ENDED
+            checked.append(is_stopped or row is _State.ENDED)
+        return checked
+
+    def require_distinct(self, count: int, words: int) -> None:
+        """Raise unless each constraint has `count` outputs, as sequences of tokens."""
+        bitmask = np.zeros((1, words), np.int32)
+        for index in range(self._count):
+            # Every matcher leads to one output or more.
+            ended, ahead = 0, [self._rows[index, ()]]
+            while ahead and ended + len(ahead) < count:
+                if (row := ahead.pop()) is _State.ENDED:
+                    ended += 1
+                    continue
+                self.fill(row, bitmask, 0)
+                tokens = np.flatnonzero(np.unpackbits(bitmask.view(np.uint8), bitorder="little"))
+                ahead += [self._after(row, token) for token in tokens[:count].tolist()]
+            if not ahead:
+                raise RequestError(
+                    f"This beam search needs {count} different outputs, and constraint {index} "
+                    f"has {ended}. Lower num_return_sequences."
+                )
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
     """Masks the logits of `model.generate`, so that each output obeys its constraint.
 
-    `constraint` is one, or a list with one (or None) for each prompt. Give it the `max_new_tokens`
-    of `generate`, and each output closes within that many tokens. It can be used again.
+    `constraint` is one, or a list with one (or None) for each prompt. Each output closes within
+    the length that `generate` allows, or within `max_new_tokens` if that is less. Where the other
+    options of `generate` leave no valid output, it raises `RequestError`. It can be used again.
     """
 
     def __init__(
@@ -99,58 +210,79 @@ class LogitsProcessor(transformers.LogitsProcessor):
         ]
         for each in filter(None, self._constraints):
             require_no_quotes(each)
-        self._starts("")
-        self._calls: list[_Call] = []
+        self._starts(self._tokenizer, "", max_new_tokens)
+        self._calls: list[_Outputs] = []
 
     def reset(self) -> None:
         """Forget earlier calls.
 
-        This is needed only before a prompt that is an earlier one plus the start of a valid output.
+        This is needed only in a loop that is not `generate`'s, before a prompt that is an earlier
+        one plus the start of a valid output.
         """
         self._calls = []
 
-    def _starts(self, prefix: str) -> list[Matcher | None]:
-        compile_recognizer = compiler_for(self._tokenizer).compile
+    def _starts(self, tokenizer: Tokenizer, prefix: str, budget: int | None) -> list[_Row]:
+        compile_recognizer = compiler_for(tokenizer).compile
         return [
             compile_recognizer(recognizer_of_reply(Reply(each), prefix), *self._backend).matcher(
-                self._max_new_tokens
+                budget
             )
             if each
-            else None
+            else _State.FREE
             for each in self._constraints
         ]
 
-    def _matchers(self, input_ids: torch.Tensor) -> list[Matcher | None]:
-        for call in self._calls:
-            if (matchers := call.matchers(input_ids)) is not None:
-                return matchers
-        if not self._constraints or len(input_ids) % len(self._constraints):
+    def _outputs(self, input_ids: torch.Tensor, words: int) -> _Outputs:
+        call = current_call()
+        for known in self._calls:
+            if call and known.call and known.call.criteria is call.criteria:
+                return known
+            if not call and not known.call and known.goes_on_with(input_ids):
+                return known
+        outputs = self._start(call.prompts if call else input_ids, call)
+        if call:
+            outputs.require_distinct(call.distinct_outputs, words)
+            call.watch(outputs.check_stops)
+        self._calls = [*self._calls[1 - _REMEMBERED_CALLS :], outputs]
+        return outputs
+
+    def _start(self, prompts: torch.Tensor, call: GenerateCall | None) -> _Outputs:
+        if not self._constraints or len(prompts) % len(self._constraints):
             raise RequestError(
-                f"There are {len(self._constraints)} constraints for {len(input_ids)} rows. Give "
+                f"There are {len(self._constraints)} constraints for {len(prompts)} rows. Give "
                 "one for each prompt."
             )
+        tokenizer, budget = self._tokenizer, self._max_new_tokens
+        if call:
+            budget = min(call.max_new_tokens, budget or call.max_new_tokens)
+            if not tokenizer.stop_ids:
+                tokenizer = self._tokenizer = tokenizer.for_model(call.stop_ids)
+        if not tokenizer.stop_ids:
+            raise RequestError("No token can end an output. Set the tokenizer's eos_token.")
         # A decoder's whole text begins with a space that SentencePiece drops again.
-        tokenizer = self._tokenizer
-        is_bare = input_ids.shape[1] == 1 and not tokenizer.bytes_of(int(input_ids[0, 0]))
+        is_bare = prompts.shape[1] == 1 and not tokenizer.bytes_of(int(prompts[0, 0]))
         has_space = is_bare and tokenizer.bytes_of(tokenizer.encode_plain("a")[0]).startswith(b" ")
-        call = _Call(input_ids, self._starts(" " if has_space else ""), tokenizer.stop_ids)
-        self._calls = [*self._calls[1 - _REMEMBERED_CALLS :], call]
-        return call.matchers(input_ids) or []
+        starts = self._starts(tokenizer, " " if has_space else "", budget)
+        return _Outputs(prompts, starts, tokenizer, call)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        vocabulary = compiler_for(self._tokenizer).vocabulary
-        bitmask = torch.zeros(
-            len(scores), max(vocabulary.words, (scores.shape[1] + 31) // 32), dtype=torch.int32
-        )
-        rows_each = len(scores) // max(len(self._constraints), 1)
-        for row, matcher in enumerate(self._matchers(input_ids)):
-            words = bitmask[row].numpy()
-            if self._constraints[row // rows_each] is None:
-                words.fill(-1)
-            elif matcher:
-                matcher.fill_bitmask(bitmask, row)
-            if not words.any():
-                vocabulary.allow_stop(words)
+        words = (max(len(self._tokenizer), scores.shape[1]) + 31) // 32
+        outputs = self._outputs(input_ids, words)
+        if not outputs.has_prompts_of(input_ids):
+            # It is an assistant with another tokenizer. Its drafts meet the masks when checked.
+            return scores
+        rows, bitmask = outputs.rows(input_ids), np.zeros((len(scores), words), np.int32)
+        for index, row in enumerate(rows):
+            outputs.fill(row, bitmask, index)
         masked = scores.clone()
-        kernels.apply_bitmask(masked, bitmask)
+        kernels.apply_bitmask(masked, torch.from_numpy(bitmask))
+        # `remove_invalid_values` turns -inf into the least number.
+        has_token = (masked.amax(1) > torch.finfo(masked.dtype).min).tolist()
+        for index, row in enumerate(rows):
+            if has_token[index] or row is _State.FREE:
+                continue
+            if isinstance(row, Matcher):
+                raise RequestError(_OPTIONS_CONFLICT if bitmask[index].any() else _DEAD_END)
+            # Sampling needs a token even for a row that is over.
+            masked[index, outputs.stop_ids[0]] = 0
         return masked
