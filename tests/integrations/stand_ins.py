@@ -167,7 +167,7 @@ def _sglang():
         },
         "srt.plugins.hook_registry": {
             "HookRegistry": HookRegistry,
-            "HookType": types.SimpleNamespace(AFTER="after"),
+            "HookType": types.SimpleNamespace(AFTER="after", BEFORE="before"),
         },
         "srt.runtime_context": {"get_serving": None, "get_spec": None},
         "srt.server_args": {

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 _MANAGER = "sglang.srt.constrained.grammar_manager.GrammarManager"
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 
 
 def register() -> None:
@@ -20,10 +21,17 @@ def register() -> None:
     # A back end is never shown a request, and so its budget. A grammar is ready after one of these.
     HookRegistry.register(f"{_MANAGER}.process_req_with_grammar", _after_one, HookType.AFTER)
     HookRegistry.register(f"{_MANAGER}.get_ready_grammar_requests", _after_many, HookType.AFTER)
+    # A prefill server overwrites the budget with 1 here.
+    HookRegistry.register(f"{_SCHEDULER}.init_req_max_new_tokens", _before_clamp, HookType.BEFORE)
 
 
 def _create(*arguments: Any) -> Any:
     return importlib.import_module(f"{__name__}.backend").create(*arguments)
+
+
+def _before_clamp(scheduler: Any, req: Any) -> None:
+    if backend := sys.modules.get(f"{__name__}.backend"):
+        backend.keep_budget(req, scheduler)
 
 
 def _after_one(is_queued: bool, manager: Any, req: Any) -> None:
@@ -33,4 +41,4 @@ def _after_one(is_queued: bool, manager: Any, req: Any) -> None:
 def _after_many(requests: list[Any], manager: Any) -> None:
     if backend := sys.modules.get(f"{__name__}.backend"):
         for request in requests:
-            backend.give_budget(request)
+            backend.give_budget(request, manager.scheduler)

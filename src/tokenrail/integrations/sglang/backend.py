@@ -60,23 +60,49 @@ def create(server_args: Any, tokenizer: Any, vocab_size: int, stop_ids: Any) -> 
     return ReasonerGrammarBackend(backend, parser, tokenizer, enable_strict_thinking=is_strict)
 
 
-def give_budget(request: Any) -> None:
+def _is_prefill_server(scheduler: Any) -> bool:
+    return bool(scheduler.disaggregation_mode.value == "prefill")
+
+
+def keep_budget(request: Any, scheduler: Any) -> None:
+    """On a prefill server, note the budget that the decode server will give a request.
+
+    The first token is drawn here, and must be one from which the output can close over there.
+    """
+    if _is_prefill_server(scheduler):
+        budget = scheduler.max_req_len - len(request.origin_input_ids)
+        if (asked := request.sampling_params.max_new_tokens) is not None:
+            budget = min(budget, asked)
+        if (limit := scheduler.max_new_tokens_limit or 0) > 0:
+            budget = min(budget, limit)
+        request.tokenrail_budget = budget
+
+
+def give_budget(request: Any, scheduler: Any) -> None:
     """Tell a request's grammar its budget and stop tokens, if the grammar is ready."""
-    grammar = getattr(request.grammar, "grammar", request.grammar)
-    params = request.sampling_params
-    if not isinstance(grammar, GrammarObject) or params.max_new_tokens is None:
+    outer, params = request.grammar, request.sampling_params
+    if not isinstance(grammar := getattr(outer, "grammar", outer), GrammarObject):
         return
     grammar.other_stops = params.stop_token_ids or ()
+    budget = params.max_new_tokens
+    if _is_prefill_server(scheduler):
+        budget = getattr(request, "tokenrail_budget", None)
+    if budget is None:
+        return
     try:
-        grammar.compiled.matcher(params.max_new_tokens)
+        grammar.compiled.matcher(budget)
     except RequestError as error:
         return request.set_finish_with_abort(str(error))
-    budget = params.max_new_tokens
-    if grammar is request.grammar or not getattr(request, "require_reasoning", True):
-        grammar.room = lambda: budget
-    else:
+
+    def room() -> int:
+        # SGLang's wrapper counts -1 tokens of reasoning until the model has begun any.
+        has_reasoned = grammar is not outer and getattr(outer, "tokens_in_think", 0) >= 0
+        if not has_reasoned or getattr(outer, "reasoning_in_grammar", False):
+            return int(budget)
         # The answer starts after the reasoning, whose last tokens may still be in a draft.
-        grammar.room = lambda: budget - len(request.output_ids) - grammar.most_drafts - 1
+        return int(budget - len(request.output_ids) - grammar.most_drafts - 1)
+
+    grammar.room = room
 
 
 class _Masks:
@@ -118,9 +144,19 @@ class GrammarObject(_Masks, BaseGrammarObject):
                     self.compiled, self.room(), stops, None, self.most_drafts
                 )
             except RequestError:
-                # The reasoning has left too little, and SGLang will cut the answer off.
-                self._started = HostedOutput(self.compiled, None, stops, None, self.most_drafts)
+                # The reasoning has left little. If any answer still fits, the shortest does.
+                least = self.compiled.fewest_tokens() or None
+                self._started = HostedOutput(self.compiled, least, stops, None, self.most_drafts)
         return self._started
+
+    def _renew_budget(self) -> None:
+        """Count the room again if the answer has not begun.
+
+        SGLang asks for its first mask early where reasoning is optional, or a draft has ended it.
+        `accept_token` does not count again, as it must take what the last mask allowed.
+        """
+        if self._started and not self._started.tokens:
+            self._started = None
 
     def accept_token(self, token: int) -> None:
         if not self.is_terminated():
@@ -129,6 +165,7 @@ class GrammarObject(_Masks, BaseGrammarObject):
             self.current_token = token
 
     def try_accept_tokens(self, tokens: list[int]) -> bool:
+        self._renew_budget()
         if (taken := self._output.accept_all(tokens)) < len(tokens):
             self.rollback(taken)
             return False
@@ -137,14 +174,12 @@ class GrammarObject(_Masks, BaseGrammarObject):
 
     def rollback(self, k: int) -> None:
         self._output.rollback(k)
-        # A drafted end of the reasoning may have started it too early.
-        if not self._output.tokens:
-            self._started = None
 
     def is_terminated(self) -> bool:
         return self._started is not None and self._started.has_stopped
 
     def fill_vocab_mask(self, vocab_mask: torch.Tensor, idx: int) -> None:
+        self._renew_budget()
         self._output.fill(vocab_mask.numpy(), idx)
 
     def copy(self) -> "GrammarObject":
