@@ -11,6 +11,7 @@ from tokenrail.errors import RequestError
 from tokenrail.kernels.pytorch import unpack_bitmask
 from tokenrail.tokenizer.loader import as_tokenizer
 from tokenrail.types.constraints import as_constraint
+from tokenrail.types.results import Result
 
 __all__ = ["constrained_logprobs", "rollout_func", "sequence_bitmask"]
 
@@ -21,7 +22,8 @@ def rollout_func(constraint: Any, **sampling: Any) -> Callable[[list[Any], Any],
     """A `rollout_func` for TRL's `GRPOTrainer`, which samples under the masks alone.
 
     `constraint` may be a function from a prompt to its constraint. `sampling` overrides the
-    trainer's settings. Reward functions also get `valid` and `constrained_logprobs`.
+    trainer's settings. Chats get the trainer's tools and chat template. Reward functions also get
+    `valid` and `constrained_logprobs`.
     """
     engines: dict[int, LLM] = {}
 
@@ -34,24 +36,22 @@ def rollout_func(constraint: Any, **sampling: Any) -> Callable[[list[Any], Any],
         options: dict[str, Any] = {name: getattr(settings, name, None) for name in _TRAINER_OPTIONS}
         options |= {"max_tokens": settings.max_completion_length, **sampling}
         is_function = callable(constraint) and not isinstance(constraint, type)
-        options["constraint"] = [
-            constraint(prompt) if is_function else constraint for prompt in prompts
-        ]
+        constraints = [constraint(prompt) if is_function else constraint for prompt in prompts]
         options |= {"on_length": "truncate", "jump_forward": False, "logprobs": 0}
         if isinstance(prompts[0], str):
-            results = llm.generate(prompts, **options)
+            results = llm.generate(prompts, constraint=constraints, **options)
         else:
-            results = llm.chat(
-                prompts,
-                chat_template_kwargs=getattr(settings, "chat_template_kwargs", None),
-                **options,
-            )
+            results = _chat(llm, prompts, constraints, options, trainer)
         outputs = [result.outputs[0] for result in results]
         entries = [output.logprobs or [] for output in outputs]
+        logprobs = [[entry.logprob for entry in of_output] for of_output in entries]
+        # After a tool's result TRL samples by itself. Without vLLM it then has no logprobs to add
+        # to these, and would raise.
+        has_later_turns = getattr(trainer, "tools", None) and not trainer.use_vllm
         return {
             "prompt_ids": [result.prompt_token_ids for result in results],
             "completion_ids": [output.token_ids for output in outputs],
-            "logprobs": [[entry.logprob for entry in of_output] for of_output in entries],
+            "logprobs": None if has_later_turns else logprobs,
             "constrained_logprobs": [
                 [entry.constrained_logprob for entry in of_output] for of_output in entries
             ],
@@ -59,6 +59,30 @@ def rollout_func(constraint: Any, **sampling: Any) -> Callable[[list[Any], Any],
         }
 
     return roll_out
+
+
+def _chat(
+    llm: LLM, chats: list[Any], constraints: list[Any], options: dict[str, Any], trainer: Any
+) -> list[Result[Any]]:
+    """Answer the chats under the template and the tools with which the trainer would."""
+    variables = dict(getattr(trainer.args, "chat_template_kwargs", None) or {})
+    # TRL swaps in a template of its own where the model's rewrites earlier turns.
+    if template := getattr(trainer, "chat_template", None):
+        variables["chat_template"] = template
+    # Each environment has its own tools.
+    names, tools = [None] * len(chats), {None: getattr(trainer, "tools", None)}
+    if getattr(trainer, "environment_factories", None):
+        names, tools = trainer._batch_environments, trainer._env_tools
+    results: dict[int, Result[Any]] = {}
+    for name in dict.fromkeys(names):
+        rows = [row for row, each in enumerate(names) if each == name]
+        answers = llm.chat(
+            [chats[row] for row in rows],
+            constraint=[constraints[row] for row in rows],
+            **{"tools": tools[name] or None, "chat_template_kwargs": variables} | options,
+        )
+        results.update(zip(rows, answers, strict=True))
+    return [results[row] for row in range(len(chats))]
 
 
 def sequence_bitmask(constraint: Any, tokenizer: Any, token_ids: Sequence[int]) -> torch.Tensor:
