@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.integrations import stand_ins
+from tests.integrations import documented, stand_ins
 from tests.integrations.hosted_cases import (
     CASES,
     STOP,
@@ -17,8 +17,10 @@ from tests.integrations.hosted_cases import (
     judge_of,
     thinking_tokenizer,
 )
+from tests.support import SMOL
 from tokenrail import ConfigError
 from tokenrail.integrations import vllm as plugin
+from tokenrail.integrations.vllm.tokenizer import _for_vllm
 
 TOKENIZER = thinking_tokenizer()
 END_THINK = len(TOKENIZER) - 1
@@ -41,6 +43,7 @@ def config_with(additional):
         model_config=model,
         structured_outputs_config=outputs,
         num_speculative_tokens=DRAFTS,
+        num_spec_tokens_for_verification=DRAFTS,
         scheduler_config=SimpleNamespace(max_num_seqs=4),
         parallel_config=SimpleNamespace(distributed_executor_backend="uni"),
     )
@@ -139,6 +142,31 @@ def test_the_context_is_a_budget_too(manager):
     assert len(tokens) <= 6 and text_of(tokens).count('"') == 2
 
 
+def test_an_images_placeholders_only_take_room(manager):
+    # Some models' placeholders lie past the vocabulary.
+    prompt, images = [5, *[WIDTH + 7] * 193], [object()]
+    request = request_for(100, prompt=prompt, regex='"[a-z]*"')
+    request.mm_features = images
+    assert plugin._check_request(lambda _: request, SimpleNamespace(**vars(manager))) is request
+    tokens = written(manager, request, 0)
+    assert len(tokens) <= 6 and text_of(tokens).count('"') == 2
+    assert request.prompt_token_ids == prompt and request.mm_features is images
+
+
+@pytest.mark.parametrize("image", [{"type": "image_url", "image_url": {}}, {"image_pil": None}])
+def test_a_custom_tokenizer_keeps_an_images_placeholder(image):
+    tokenizer = _for_vllm("tokenrail:PretrainedTokenizer", SMOL, False, None, None)
+    template = "{% for p in messages[0].content %}{{ p.text or '<file_sep>' }}{% endfor %}"
+    ids = tokenizer.apply_chat_template(
+        # As vLLM's renderer has parsed it, and as it came.
+        conversation=[{"role": "user", "content": "<file_sep>\nIs <file_sep> in it?"}],
+        messages=[{"role": "user", "content": ["Is <file_sep> in it?", image]}],
+        chat_template=template,
+    )
+    assert tokenizer.decode(ids) == "Is <file_sep> in it?<file_sep>"
+    assert ids.index(tokenizer.convert_tokens_to_ids("<file_sep>")) == len(ids) - 1
+
+
 def test_a_requests_own_stop_token_waits_for_the_end(manager):
     (a,), (b,) = TOKENIZER.encode("a"), TOKENIZER.encode("b")
     grammar = started(manager, request := request_for(9, stops=[b], regex="[ab]{2}"))
@@ -209,5 +237,17 @@ def test_it_is_idle_until_it_is_switched_on(make_manager):
 def test_a_vllm_that_differs_fails_at_the_start(make_manager, monkeypatch):
     monkeypatch.delattr(of_vllm("v1.structured_output:StructuredOutputManager"), "_get_reasoner")
     make_manager({})
-    with pytest.raises(ConfigError, match="supports vLLM 0.32 to 0.35.*_get_reasoner"):
+    with pytest.raises(ConfigError, match="supports vLLM 0.32 to 0.36.*_get_reasoner"):
         make_manager({"tokenrail": {}})
+
+
+@pytest.mark.parametrize("text", [documented.PLAIN, documented.CUSTOM_TOKENIZER, documented.GRPO])
+def test_vllm_takes_the_documented_commands(text, make_manager, monkeypatch):
+    serve = pytest.importorskip("vllm.entrypoints.cli.serve")
+    # A build for GPUs finds no device here, and its parser needs one for a default.
+    monkeypatch.setattr(of_vllm("platforms:current_platform"), "device_type", "cpu")
+    parser = of_vllm("utils.argparse_utils:FlexibleArgumentParser")()
+    serve.ServeSubcommand().subparser_init(parser.add_subparsers())
+    arguments = parser.parse_args(documented.command_with(text)[1][1:])
+    assert plugin._settings(arguments) is not None
+    assert arguments.return_sampling_mask == (text == documented.GRPO)

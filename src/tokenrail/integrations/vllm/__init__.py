@@ -17,7 +17,7 @@ from tokenrail.errors import ConfigError, TokenrailError, describe, unknown_name
 
 logger = logging.getLogger("tokenrail")
 
-SUPPORTED = "0.32 to 0.35"
+SUPPORTED = "0.32 to 0.36"
 _SETTINGS = ("custom_tokenizer",)
 _ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 _FRONT = "vllm.v1.engine.input_processor:InputProcessor"

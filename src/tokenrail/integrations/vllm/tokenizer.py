@@ -13,6 +13,7 @@ from tokenrail.tokenizer.pretrained import PretrainedTokenizer
 _LOADER = "loader_"
 # It leaves the whole prompt to the tokenizer's `apply_chat_template`, whatever the family.
 _RENDERER = ("vllm.renderers.deepseek_v32", "DeepseekV32Renderer")
+_MODALITIES = ("image", "video", "audio")
 
 
 @functools.cache
@@ -43,6 +44,33 @@ def _from_pretrained(alias: str, path: Any, *_: Any, **options: Any) -> Any:
     return get_cached_tokenizer(_for_vllm(alias, str(path), *kept))
 
 
+def with_media_parts(parsed: list[Any], given: list[Any]) -> list[Any]:
+    """The parsed messages, with parts for the content of those that came with images or the like.
+
+    vLLM's renderer spells their placeholders into the text, where a marker would stay plain text.
+    From parts, the chat template writes them.
+    """
+    messages = []
+    for message, original in zip(parsed, given, strict=True):
+        content = original.get("content")
+        parts = list(map(_template_part, content)) if isinstance(content, list) else []
+        has_media = any(part["type"] != "text" for part in parts)
+        messages.append(message | {"content": parts} if has_media else message)
+    return messages
+
+
+def _template_part(part: Any) -> dict[str, str]:
+    """One of vLLM's parts as chat templates take it. The renderer has kept its data."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    # A part without a type is known by its key, such as "image_url".
+    kind = part.get("type") or " ".join(part)
+    for modality in _MODALITIES:
+        if modality in kind:
+            return {"type": modality}
+    return {"type": "text", "text": part.get("text") or part.get(kind) or ""}
+
+
 def _for_vllm(alias: str, path: str, trusts_code: Any, revision: Any, cut_side: Any) -> Any:
     """The plugin's tokenizer of transformers, whose prompts the plugin writes."""
     loaded = load_tokenizer(
@@ -61,10 +89,11 @@ def _for_vllm(alias: str, path: str, trusts_code: Any, revision: Any, cut_side: 
         def apply_chat_template(self, conversation: Any = None, **options: Any) -> Any:
             # The renderer gives the messages both as they came and as it has parsed them.
             given = options.pop("messages", None)
+            messages = with_media_parts(conversation, given) if conversation and given else None
             # As ids, so that a user's text that spells a marker stays text.
             options |= {"tokenize": True, "return_dict": False}
             try:
-                return loaded.apply_chat_template(conversation or given, **options)
+                return loaded.apply_chat_template(messages or conversation or given, **options)
             except TokenrailError as error:
                 from vllm.exceptions import VLLMValidationError
 
