@@ -269,3 +269,6 @@ def test_a_nonce_keeps_no_api_from_the_prefix_cache(tiny_server, tiny_folder):
         == whole - 1
     )
     assert post("responses", input=messages)["input_tokens_details"]["cached_tokens"] == whole - 1
+    unseen = [{"role": "user", "content": "What was never asked? " * 15}]
+    usage = post("chat/completions", messages=unseen, n=3)
+    assert usage["prompt_tokens"] > 64 and usage["prompt_tokens_details"]["cached_tokens"] == 0

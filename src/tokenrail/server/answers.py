@@ -80,12 +80,15 @@ class Answer:
     def _usage(self, lasts: list[Piece]) -> dict[str, Any]:
         prompt = sum(len(request.given_prompt) for request in self.requests)
         completion = sum(len(last.output.token_ids) for last in lasts if last.output)
-        firsts = (last for last in lasts if last.index % self.requests[0].params.n == 0)
+        # A prompt counts once, however many samples it has, and all but one find it cached.
+        cached, samples = 0, self.requests[0].params.n
+        for index in range(len(self.requests)):
+            cached += min(cached_tokens(last) for last in lasts if last.index // samples == index)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(map(cached_tokens, firsts))},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
     async def _score_prompts(self, client: fastapi.Request) -> None:
