@@ -90,6 +90,7 @@ MODES = {
         {"eos_token_id": [0, SEVEN, 2]},
         {"eos_token_id": SEVEN},
         {"eos_token_id": None},
+        {"eos_token_id": -1},
         {"max_new_tokens": 6},
         {"max_new_tokens": None, "max_length": 13},
         {"forced_eos_token_id": 2},
@@ -155,8 +156,15 @@ def test_beams_return_no_more_outputs_than_there_are(options, parts):
     two, three = (LogitsProcessor(Regex(each), parts[1]) for each in ("[12]7", "[123]7"))
     assert set(generate(parts, two, ["Hi"], **beams)) == {"17", "27"}
     assert sorted(generate(parts, three, ["Hi"], **beams | options)) == ["17", "27", "37"]
-    with pytest.raises(RequestError, match="has 2. Lower num_return_sequences"):
+    with pytest.raises(RequestError, match="found 2. Lower num_return_sequences"):
         generate(parts, two, ["Hi"], **beams | options)
+
+
+def test_cold_beams_return_no_empty_output(parts):
+    # At this temperature the chance of every beam but the best rounds to 0.
+    options = {"num_beams": 3, "num_return_sequences": 3, "do_sample": True, "temperature": 1e-4}
+    with pytest.raises(RequestError, match="Lower num_return_sequences"):
+        generate(parts, LogitsProcessor(Regex("[1-9]7"), parts[1]), ["Hi"], **options)
 
 
 @pytest.mark.parametrize("do_sample", [False, True])

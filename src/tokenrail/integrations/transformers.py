@@ -1,5 +1,6 @@
 """A logits processor for `model.generate` and `pipeline`."""
 
+import collections
 import enum
 from typing import Any
 
@@ -63,9 +64,12 @@ class _Outputs:
         self.call = call
         self._prompts, self._count = prompts.clone(), len(starts)
         self._rows: dict[_Key, _Row] = {(index, ()): each for index, each in enumerate(starts)}
+        # For each prompt, the outputs that its beams have ended.
+        self._finished: dict[int, set[_Key]] = collections.defaultdict(set)
         # A matcher knows only the tokenizer's stop tokens.
         self._matcher_stops = tokenizer.stop_ids
-        given = call.stop_ids if call else []
+        # An id such as -1 is a common way to give `generate` none.
+        given = [token for token in call.stop_ids if 0 <= token < len(tokenizer)] if call else []
         self._other_stops = [token for token in given if token not in tokenizer.stop_ids]
         # What follows a whole output. A token with text would spoil it.
         silent = [t for t in given if t in tokenizer.stop_ids or not tokenizer.bytes_of(t)]
@@ -142,9 +146,9 @@ class _Outputs:
 
     def check_stops(self, input_ids: torch.Tensor, stops: list[bool]) -> list[bool]:
         """Stop the rows that have ended too. Raise if `generate` stops one that is not valid."""
-        has_beams = self.call and self.call.has_beams
-        checked = []
-        for key, is_stopped in zip(self._keys(input_ids), stops, strict=True):
+        assert self.call
+        keys, has_beams, checked = self._keys(input_ids), self.call.has_beams, []
+        for key, is_stopped in zip(keys, stops, strict=True):
             row = self._row(key)
             if row is _State.BROKEN and is_stopped and not has_beams:
                 raise RequestError(
@@ -161,26 +165,30 @@ class _Outputs:
                 # Padding follows, which is no part of it.
                 self._rows[key] = _State.ENDED
             checked.append(is_stopped or row is _State.ENDED)
+        if has_beams:
+            self._check_beams(keys, self.call)
         return checked
 
-    def require_distinct(self, count: int, words: int) -> None:
-        """Raise unless each constraint has `count` outputs, as sequences of tokens."""
-        bitmask = np.zeros((1, words), np.int32)
-        for index in range(self._count):
-            # Every matcher leads to one output or more.
-            ended, ahead = 0, [self._rows[index, ()]]
-            while ahead and ended + len(ahead) < count:
-                if (row := ahead.pop()) is _State.ENDED:
-                    ended += 1
-                    continue
-                self.fill(row, bitmask, 0)
-                tokens = np.flatnonzero(np.unpackbits(bitmask.view(np.uint8), bitorder="little"))
-                ahead += [self._after(row, token) for token in tokens[:count].tolist()]
-            if not ahead:
+    def _check_beams(self, keys: list[_Key], call: GenerateCall) -> None:
+        """Raise if a prompt's search is over with too few outputs, as it would return empty ones.
+
+        `keys` has each prompt's candidates, best first. Only the first `num_beams` can finish.
+        """
+        beams = call.config.num_beams
+        each = len(keys) * beams // len(self._prompts)
+        for start in range(0, len(keys), each):
+            candidates, finished = keys[start : start + each], self._finished[start // each]
+            finished.update(key for key in candidates[:beams] if self._ends_at(key))
+            is_over = all(self._row(key) in (_State.ENDED, _State.BROKEN) for key in candidates)
+            if is_over and len(finished) < call.distinct_outputs:
                 raise RequestError(
-                    f"This beam search needs {count} different outputs, and constraint {index} "
-                    f"has {ended}. Lower num_return_sequences."
+                    f"This beam search needs {call.distinct_outputs} different outputs, and found "
+                    f"{len(finished)}. Lower num_return_sequences."
                 )
+
+    def _ends_at(self, key: _Key) -> bool:
+        index, ids = key
+        return self._row(key) is _State.ENDED and self._row((index, ids[:-1])) is not _State.ENDED
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
@@ -232,7 +240,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
             for each in self._constraints
         ]
 
-    def _outputs(self, input_ids: torch.Tensor, words: int) -> _Outputs:
+    def _outputs(self, input_ids: torch.Tensor) -> _Outputs:
         call = current_call()
         for known in self._calls:
             if call and known.call and known.call.criteria is call.criteria:
@@ -241,7 +249,6 @@ class LogitsProcessor(transformers.LogitsProcessor):
                 return known
         outputs = self._start(call.prompts if call else input_ids, call)
         if call:
-            outputs.require_distinct(call.distinct_outputs, words)
             call.watch(outputs.check_stops)
         self._calls = [*self._calls[1 - _REMEMBERED_CALLS :], outputs]
         return outputs
@@ -266,11 +273,11 @@ class LogitsProcessor(transformers.LogitsProcessor):
         return _Outputs(prompts, starts, tokenizer, call)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        words = (max(len(self._tokenizer), scores.shape[1]) + 31) // 32
-        outputs = self._outputs(input_ids, words)
+        outputs = self._outputs(input_ids)
         if not outputs.has_prompts_of(input_ids):
             # It is an assistant with another tokenizer. Its drafts meet the masks when checked.
             return scores
+        words = (max(len(self._tokenizer), scores.shape[1]) + 31) // 32
         rows, bitmask = outputs.rows(input_ids), np.zeros((len(scores), words), np.int32)
         for index, row in enumerate(rows):
             outputs.fill(row, bitmask, index)

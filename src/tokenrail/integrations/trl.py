@@ -76,10 +76,11 @@ def _chat(
     results: dict[int, Result[Any]] = {}
     for name in dict.fromkeys(names):
         rows = [row for row, each in enumerate(names) if each == name]
+        defaults: dict[str, Any] = {"tools": tools[name] or None, "chat_template_kwargs": variables}
         answers = llm.chat(
             [chats[row] for row in rows],
             constraint=[constraints[row] for row in rows],
-            **{"tools": tools[name] or None, "chat_template_kwargs": variables} | options,
+            **defaults | options,
         )
         results.update(zip(rows, answers, strict=True))
     return [results[row] for row in range(len(chats))]
