@@ -266,6 +266,12 @@ def test_the_key_is_never_shown(mock, caplog, reply, place):
     assert (sent is None and quoted in server.paths[-1]) or sent == f"Bearer {KEY}"
 
 
+def test_the_key_is_in_no_logged_traceback(mock, caplog):
+    llm = tokenrail.LLM("m", base_url=mock(["Hi"]).url, api_key=KEY)
+    logging.getLogger("openai._base_client").error("Failed", exc_info=ValueError(f"at ?{KEY} now"))
+    assert "ValueError: at ?" in caplog.text and KEY not in caplog.text + repr(llm)
+
+
 def test_the_key_is_in_no_file_of_a_batch(mock, batch, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENRAIL_API_KEY", KEY)
     server = mock(lambda body: error(400, KEY) if "town3\n" in str(body["messages"]) else KEY)

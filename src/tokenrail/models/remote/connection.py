@@ -6,6 +6,7 @@ only there can one be dropped in mid-flight, which frees the server too.
 
 import asyncio
 import contextlib
+import copy
 import functools
 import json
 import logging
@@ -224,9 +225,10 @@ class Connection:
         return " ".join(self.address.hide_keys(text)[:_SHOWN_CHARACTERS].split()).rstrip(".")
 
     def _hide_keys_in_log(self, record: logging.LogRecord) -> bool:
-        message = record.getMessage()
+        # With its traceback, in which `openai` 2 logs the URL.
+        message = logging.Formatter().format(copy.copy(record))
         if (hidden := self.address.hide_keys(message)) != message:
-            record.msg, record.args = hidden, ()
+            record.msg, record.args, record.exc_info, record.exc_text = hidden, (), None, None
         return True
 
     def setup_error(self, rejected: Rejected, model: str, path: str) -> ConfigError | None:
