@@ -90,6 +90,7 @@ class Draft:
             *(free.words, is_constrained, forced),
             watched=request.watched_tokens,
             mask_number=free.number,
+            bias=self._call_bias() if forced is None else None,
         )
         if request.last_mask is not None and self.room == 1:
             row.mask, row.mask_number = request.last_mask, None
@@ -99,6 +100,13 @@ class Draft:
             self._forbid_stopping(row)
         self.rows.append(row)
         return row
+
+    def _call_bias(self) -> dict[int, float] | None:
+        sequence, request = self.sequence, self.sequence.request
+        if not request.call_bias or request.cursor_options.is_thinking(sequence.data):
+            return None
+        ahead = map(request.bytes_of, self.tokens[len(sequence.tokens) :])
+        return request.call_bias.after(b"".join([sequence.data, *ahead]))
 
     def _take_known_mask(self, row: DrawRow, cursor: Cursor) -> None:
         mask = cursor.known_mask()

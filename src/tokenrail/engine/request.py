@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenrail.cursor.compiler import CompiledConstraint
 from tokenrail.cursor.options import CursorOptions
+from tokenrail.engine.call_bias import CallBias
 from tokenrail.engine.stops import StopStrings
 from tokenrail.grammar.reply import Reply
 from tokenrail.runner.images import PromptImages
@@ -43,6 +44,7 @@ class Request:
     # Whether a field's confidence leaves out the probability that the masks removed.
     ignores_removed: bool = False
     images: PromptImages | None = None
+    call_bias: CallBias | None = None
 
     def with_prompt(self, prompt: list[int]) -> "Request":
         """The same request for another prompt, several times as fast as `dataclasses.replace`."""
@@ -64,13 +66,14 @@ class Request:
 
     @property
     def is_plain(self) -> bool:
-        """Whether nothing needs to see each token: no logprobs, and no stop but the usual ones."""
+        """Whether nothing needs to see each token: no logprobs, call bias or unusual stop."""
         params = self.params
         return not (
             params.logprobs is not None
             or params.stop
             or params.min_tokens
             or self.is_over
+            or self.call_bias
             or self.scored_tokens
             or self.last_mask is not None
         )

@@ -50,6 +50,8 @@ class DrawRow:
     watched: tuple[int, ...] = ()
     # If `mask` is the words of a shared `Mask`, its number.
     mask_number: int | None = None
+    # A logit bias for this position alone, besides that of `params`.
+    bias: dict[int, float] | None = None
     # Whether it asks for no penalty, bias or logprob. Most rows are so, and need no more looks.
     is_plain: bool = field(init=False)
     # The kernels' options but the position, as one record of `_OPTIONS`.
@@ -57,7 +59,7 @@ class DrawRow:
 
     def __post_init__(self) -> None:
         params = self.params
-        self.is_plain = params.logprobs is None and not params.adjusts_logits
+        self.is_plain = params.logprobs is None and not (params.adjusts_logits or self.bias)
         top_k, seed = min(params.top_k, 2**31 - 1), as_int64(self.seed)
         self.options = _PACKED.pack(params.temperature, top_k, params.top_p, params.min_p, seed)
 
@@ -229,9 +231,9 @@ def _wants_report(row: DrawRow) -> bool:
 
 
 def _history(row: DrawRow) -> penalties.History | None:
-    if not row.params.adjusts_logits:
+    if not (row.params.adjusts_logits or row.bias):
         return None
-    return penalties.History(row.params, row.tokens[: row.length], row.prompt_length)
+    return penalties.History(row.params, row.tokens[: row.length], row.prompt_length, row.bias)
 
 
 def _options(rows: list[DrawRow], mask_rows: list[int], device: torch.device) -> Options:

@@ -15,6 +15,8 @@ class History(NamedTuple):
     # The prompt and the output so far.
     tokens: list[int]
     prompt_length: int
+    # For this position alone.
+    bias: dict[int, float] | None = None
 
 
 # Some tokens, and an amount for each.
@@ -28,7 +30,8 @@ def adjusted(logits: torch.Tensor, histories: list[History | None]) -> torch.Ten
     scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     flat = scores.view(-1)
     for amounts_of, change in (
-        (_bias, torch.add),
+        (lambda history: _listed(history.params.logit_bias), torch.add),
+        (lambda history: _listed(history.bias), torch.add),
         (_repetition, _weaken),
         (_frequency_and_presence, torch.sub),
     ):
@@ -51,8 +54,7 @@ def _gathered(
     return (np.concatenate(places), np.concatenate(amounts).astype(np.float32)) if places else None
 
 
-def _bias(history: History) -> _Amounts | None:
-    bias = history.params.logit_bias
+def _listed(bias: dict[int, float] | None) -> _Amounts | None:
     return (np.array(list(bias), np.int64), np.array(list(bias.values()))) if bias else None
 
 
