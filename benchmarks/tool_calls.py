@@ -1,6 +1,7 @@
 """Right calls on BFCL's questions that have several tools, with a call required."""
 
 import argparse
+import time
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ def main() -> None:
     print_machine()
     llm, cases = tokenrail.LLM(arguments.model), read_cases(arguments.data)[: arguments.requests]
     valid = named = right = 0
+    start = time.process_time()
     for case in cases:
         options = {"tools": case["tools"], "tool_choice": "required", "parallel_tool_calls": False}
         output = llm.chat(case["messages"], temperature=0, max_tokens=200, **options)[0].outputs[0]
@@ -50,7 +52,8 @@ def main() -> None:
                 call.arguments, case["arguments"]
             )
     print_table(
-        ["Questions", "Valid", "Right tool", "Right call"], [(len(cases), valid, named, right)]
+        ["Questions", "Valid", "Right tool", "Right call", "CPU seconds"],
+        [(len(cases), valid, named, right, round(time.process_time() - start))],
     )
 
 
