@@ -176,7 +176,7 @@ def test_documents_may_lie_on_another_drive_than_their_output(tmp_path, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(os.path, "relpath", relpath)
-        documents = Documents(tmp_path, [], Path("out.csv"), ["text"], None)
+        documents = Documents(tmp_path, [], Path("out.csv"), ["text"], None, lambda: False)
     assert tmp_path.as_posix() in json.dumps(documents.stamp)
 
 

@@ -8,8 +8,8 @@ import pytest
 from tests.engine.driving import outputs_of, random_tokens, request_for
 from tests.engine.test_read_once import assert_right
 from tests.support import BYTES, needs_shared, tiny_model, tokens_read
+from tests.tokenizer.templates import TEMPLATES, loaded
 from tests.tokenizer.test_histories import options_for
-from tests.tokenizer.test_templates import TEMPLATES, loaded
 from tokenrail import LLM
 from tokenrail.cursor.compiler import CompiledConstraint
 from tokenrail.engine.request import Turn

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from tests.support import needs_shared
+from tests.tokenizer.templates import TEMPLATES, TemplateTokenizer, loaded
 from tests.tokenizer.test_conversations import template
-from tests.tokenizer.test_templates import TEMPLATES, TemplateTokenizer, loaded
 from tests.vision import data_url
 from tokenrail import Regex, RequestError, load_tokenizer
 from tokenrail.chat.family import Family
