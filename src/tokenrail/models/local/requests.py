@@ -11,7 +11,7 @@ import numpy as np
 from tokenrail.bitmask import allow, first_allowed
 from tokenrail.chat.family import Family
 from tokenrail.chat.images import Illustrated, has_images
-from tokenrail.chat.messages import is_chat, last_user_text, normalised
+from tokenrail.chat.messages import is_chat, last_user_text
 from tokenrail.chat.pieces import is_marker, pieces
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.cursor.backends import grammar_backend_named
@@ -19,16 +19,16 @@ from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.cursor.jump import Jumper
 from tokenrail.cursor.options import HEALING_SURCHARGE, CursorOptions
 from tokenrail.cursor.parse import Parse
-from tokenrail.engine.call_bias import CallBias
 from tokenrail.engine.request import Request
 from tokenrail.engine.stops import StopStrings
 from tokenrail.errors import RequestError
 from tokenrail.grammar.core.recognizer import Recognizer
 from tokenrail.grammar.quotes import Source
 from tokenrail.models.continuation import begun_output
+from tokenrail.models.local.calls import with_call_bias
 from tokenrail.models.local.prompts import Prompts
 from tokenrail.models.local.vision import Vision
-from tokenrail.models.tools import functions_of, with_tools
+from tokenrail.models.tools import with_tools
 from tokenrail.pacing import cached_property, checkpoint
 from tokenrail.reply import Reply, recognizer_of_reply
 from tokenrail.tokenizer.base import Tokenizer
@@ -121,7 +121,7 @@ class RequestBuilder(Prompts):
                 prompt, reply, params, messages, continued=continued, family=family, source=source
             )
             is_untrained = not family.shows_tools and reply.syntax == ToolSyntax()
-            return _with_call_bias(request, messages, tools) if is_untrained else request
+            return with_call_bias(request, messages, tools) if is_untrained else request
         # The requests of one call mostly differ in their prompts alone, and share all the rest.
         room = min(self.room_after(prompt), params.max_tokens or THINKING_MAX_TOKENS)
         shared = reply.constraint, params, family
@@ -411,23 +411,6 @@ class RequestBuilder(Prompts):
                 compiled.vocabulary.begins_token(last + byte) for byte in following
             )
         return last.decode() if is_joined else ""
-
-
-def _with_call_bias(request: Request, messages: Any, tools: Any) -> Request:
-    """The request with its calls drawn towards the user's last words and the results since.
-
-    Without jump-forward, the caller wants the model's own samples under the masks alone.
-    """
-    if not (request.reply.tools and request.compiled and request.cursor_options.jumper):
-        return request
-    turns = normalised(messages)
-    asked = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-    text = "\n".join(str(turn["content"]) for turn in turns[asked:] if turn["role"] != "assistant")
-    allowed = dict(request.reply.tools)
-    functions = [function for function in functions_of(tools) if function["name"] in allowed]
-    vocabulary, opening = request.compiled.vocabulary, request.reply.syntax.before_name
-    bias = CallBias(vocabulary, opening, functions, text, is_first_turn=asked == len(turns) - 1)
-    return dataclasses.replace(request, call_bias=bias)
 
 
 def _compact(reply: Reply, prefix: str) -> Callable[[], Recognizer] | None:
