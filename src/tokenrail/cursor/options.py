@@ -39,7 +39,7 @@ class CursorOptions:
 
     def is_thinking(self, text: bytearray) -> bool:
         """Whether `text` has begun its reasoning and not yet closed it."""
-        return self.reply.starts_in(text, self.healed_size).answer is None
+        return self.reply.may_think and self.reply.starts_in(text, self.healed_size).answer is None
 
     def json_start(self, text: bytearray) -> int | None:
         """Where the last JSON value of an output begins, if it has one."""

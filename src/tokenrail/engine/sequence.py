@@ -81,6 +81,9 @@ class Sequence:
     def cut_at_stop_string(self) -> None:
         """Note the stop string that the last token completes, unless that is in the reasoning."""
         request = self.request
+        # Splitting reads the whole output, so it waits until some stop string is there.
+        if not request.stops.find(self.data, self.ends, self.tokens, 0):
+            return
         first = request.reply.starts_in(self.data, request.cursor_options.healed_size).answer
         if first is None:
             return

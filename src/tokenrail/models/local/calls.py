@@ -16,11 +16,11 @@ def with_call_bias(request: Request, messages: Any, tools: Any) -> Request:
     """
     if not (request.reply.tools and request.compiled and request.cursor_options.jumper):
         return request
-    turns = normalised(messages)
-    asked = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-    text = "\n".join(str(turn["content"]) for turn in turns[asked:] if turn["role"] != "assistant")
+    asked = max((at for at, turn in enumerate(messages) if turn["role"] == "user"), default=0)
+    turns = normalised(messages[asked:])
+    text = "\n".join(str(turn["content"]) for turn in turns if turn["role"] != "assistant")
     allowed = dict(request.reply.tools)
     functions = [function for function in functions_of(tools) if function["name"] in allowed]
     vocabulary, opening = request.compiled.vocabulary, request.reply.syntax.before_name
-    bias = CallBias(vocabulary, opening, functions, text, is_first_turn=asked == len(turns) - 1)
+    bias = CallBias(vocabulary, opening, functions, text, is_first_turn=len(turns) == 1)
     return dataclasses.replace(request, call_bias=bias)

@@ -1,6 +1,7 @@
 """A response's whole conversation: what is stored of it, and what the request adds."""
 
 import bisect
+import functools
 import json
 from collections.abc import Callable, Iterator
 
@@ -88,6 +89,7 @@ def truncated(messages: list[Data], build: Callable[[list[Data]], Request], room
     """
     starts = _questions_in(messages) or [0]
 
+    @functools.lru_cache(maxsize=1)
     def from_turn(start: int) -> Request:
         return build(messages[: starts[0]] + messages[start:])
 
