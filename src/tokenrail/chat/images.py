@@ -5,13 +5,12 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tokenrail.chat.messages import checked, result_text
+from tokenrail.chat.messages import checked, is_result, result_text
 from tokenrail.errors import RequestError
 from tokenrail.types.messages import Message
 
 MOST_IMAGES = 16
 _TYPES = ("image_url", "input_image", "image")
-_RESULT_ROLES = ("tool", "function")
 
 
 def is_image(part: object) -> bool:
@@ -26,7 +25,7 @@ def _shows_images(message: object) -> bool:
     if not isinstance(message, Mapping):
         return False
     content = message.get("content")
-    is_shown = _is_image_in_result if message.get("role") in _RESULT_ROLES else is_image
+    is_shown = _is_image_in_result if is_result(message) else is_image
     return isinstance(content, list | tuple) and any(map(is_shown, content))
 
 
@@ -84,8 +83,7 @@ class Illustrated:
         self._mark = f"[image {secrets.token_hex(16)}]"
         self.messages: list[Message] = []
         self._own: list[Message] = []
-        runs = itertools.groupby(checked(conversation), lambda each: each["role"] in _RESULT_ROLES)
-        for are_results, run in runs:
+        for are_results, run in itertools.groupby(checked(conversation), is_result):
             first = len(self.sources) + 1
             own = list(map(self._numbered if are_results else self._marked, run))
             self._own += own

@@ -55,6 +55,11 @@ def _text_of_part(part: object) -> str:
     return text
 
 
+def is_result(message: Message) -> bool:
+    """Whether a message is a tool's result, in the new role or the old."""
+    return message.get("role") in ("tool", "function")
+
+
 def result_text(content: object) -> str:
     """The text of a tool's result, which for structured data is its JSON."""
     if not _is_structured(content):

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from tokenrail.chat.call_ids import ID_FORMS, call_id
 from tokenrail.chat.images import has_images
-from tokenrail.chat.messages import joined, normalised, result_text
+from tokenrail.chat.messages import is_result, joined, normalised, result_text
 from tokenrail.errors import RequestError
 from tokenrail.pacing import checkpoint
 from tokenrail.types.messages import Message, NormalisedMessage
@@ -80,7 +80,7 @@ def in_call_order(
         for message in this.rest:
             given = _id_of(message)
             may_stay = keeps_lone and not (given and (has_calls or given in ids))
-            ordered.append(_as_note(message) if _is_result(message) and not may_stay else message)
+            ordered.append(_as_note(message) if is_result(message) and not may_stay else message)
     return ordered
 
 
@@ -91,10 +91,6 @@ def no_result(identifier: str) -> NormalisedMessage:
 def tagged(content: object) -> str:
     """A result as the user's text."""
     return f"<tool_response>\n{result_text(content)}\n</tool_response>"
-
-
-def _is_result(message: Message) -> bool:
-    return message["role"] in ("tool", "function")
 
 
 def _id_of(result: Message) -> str:
@@ -125,7 +121,7 @@ def _rounds(messages: Sequence[Message]) -> tuple[list[_Round], set[str]]:
                 waiting[call.id].append(call)
             continue
         for message in run:
-            if _is_result(message) and (queue := waiting.get(_id_of(message))):
+            if is_result(message) and (queue := waiting.get(_id_of(message))):
                 queue.popleft().result = message
             else:
                 rounds[-1].rest.append(message)
@@ -140,7 +136,7 @@ def _pair_without_ids(this: _Round) -> None:
     for call in this.calls:
         for key in itertools.product({False, not call.id}, (call.name, None)):
             queues[key].append(call)
-    results = {at: each for at, each in enumerate(this.rest) if _is_result(each)}
+    results = {at: each for at, each in enumerate(this.rest) if is_result(each)}
     named = {at: name for at, each in results.items() if (name := str(each.get("name"))) in names}
     taken = set()
     for at in [*named, *(at for at in results if at not in named)]:

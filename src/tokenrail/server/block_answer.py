@@ -16,6 +16,11 @@ from tokenrail.server.errors import Refusal, json_response
 from tokenrail.types.results import Output, Piece
 
 
+def event_text(event: Data) -> str:
+    """A server-sent event that is named after its type."""
+    return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+
 class BlockAnswer(abc.ABC):
     """Writes a response that is made of blocks, whole or as a stream."""
 
@@ -42,7 +47,7 @@ class BlockAnswer(abc.ABC):
         return [data for event in self.blocks.events(piece) for data in self.events_of(event)]
 
     def written(self, events: Iterable[Data]) -> str:
-        return "".join(f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in events)
+        return "".join(map(event_text, events))
 
     async def respond(self, client: fastapi.Request, is_streamed: bool) -> fastapi.Response:
         if is_streamed:

@@ -9,6 +9,7 @@ import fastapi
 
 from tokenrail.engine.request import Request
 from tokenrail.errors import PromptTooLong, RequestError
+from tokenrail.server.block_answer import event_text
 from tokenrail.server.bodies import json_bytes, parsed
 from tokenrail.server.chat import Conversation, chat_request, count_tokens
 from tokenrail.server.content import Data
@@ -96,8 +97,7 @@ def _failed_stream(dispatcher: Dispatcher, error: PromptTooLong) -> fastapi.Resp
     """Codex CLI compacts its history on this event, and gives up on a status of 400."""
     begun = begun_response(dispatcher.settings.served_model_name, {})
     event = failed_event(begun, Refusal.of(error)) | {"sequence_number": 0}
-    text = f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
-    return fastapi.Response(text, media_type="text/event-stream")
+    return fastapi.Response(event_text(event), media_type="text/event-stream")
 
 
 def responses_routes(dispatcher: Dispatcher) -> fastapi.APIRouter:
