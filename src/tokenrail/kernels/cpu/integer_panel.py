@@ -42,6 +42,8 @@ class _Emitter:
         if form.table:
             self._bits = form.offset.bit_length()
         self._offset = 0 if self._bits == 8 and dot.is_signed else form.offset << self._lift
+        # A second group has sums of its own, which with several rows would spill the registers.
+        self._rows = dot.rows if form.groups == 1 or dot.is_arm else 1
 
     def _at(self, address: Any, count: Any, size: int) -> Any:
         count = _LONG(count) if isinstance(count, int) else count
@@ -175,9 +177,9 @@ class _Emitter:
         builder, dot, (records, rows, tile) = self._builder, self._dot, band
         columns = [self._at(first, vector, dot.lanes) for vector in range(dot.vectors)]
         weights = [self._weights(chunk, block, column) for column in columns]
-        odd = builder.urem(rows, _LONG(dot.rows))
+        odd = builder.urem(rows, _LONG(self._rows))
         # Single rows come first, as `add_two_rows` then may reorder the codes in their registers.
-        for start, end, count in [(_LONG(0), odd, 1), (odd, rows, dot.rows)]:
+        for start, end, count in [(_LONG(0), odd, 1), (odd, rows, self._rows)]:
             with cgutils.for_range_slice(builder, start, end, _LONG(count)) as (index, _):
                 results: list[tuple[Any, Any]] = []
                 together = count if dot.add_two_rows else 1
