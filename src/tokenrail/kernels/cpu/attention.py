@@ -243,7 +243,8 @@ def _attend_to_keys(
     for query in range(count):
         earliest = min(earliest, ranges[2 * query])
     low, done = max(earliest, keys[0]) // BLOCK * BLOCK, 0
-    _prefetch(cache[1], pointer(table, np.int32), low, min(low + BLOCK, keys[1]), row_bytes)
+    for address in (cache[0], cache[1]):
+        _prefetch(address, pointer(table, np.int32), low, min(low + BLOCK, keys[1]), row_bytes)
     for start in range(low, keys[1], BLOCK):
         cells, length = pointer(table + 4 * start, np.int32), min(keys[1] - start, BLOCK)
         while ranges[2 * done + 1] <= start:
