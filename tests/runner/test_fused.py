@@ -373,6 +373,22 @@ def test_a_long_prompt_gives_its_room_to_the_next(tmp_path):
     assert llm._engine.runner.cells < 1100
 
 
+def test_a_cache_that_outgrows_its_reserve_keeps_what_it_has(tmp_path):
+    runner, text = fused(saved(small(), tmp_path)), list(range(5, 45))
+    expected = logits_of(runner, text)[-1]
+    slot = runner.open(text)
+    runner.queue(slot, text[:-1], [0])
+    runner.run()
+    places = []
+    for _ in range(12):
+        runner.queue(runner.open([7]), [7] * 500, [499])
+        runner.run()
+        places.append(runner._caches[0].data_ptr())
+    runner.queue(slot, text[-1:], [len(text) - 1])
+    assert torch.equal(runner.run()[0], expected)
+    assert len(set(places)) == 2
+
+
 def test_another_pool_gives_the_same_bits(tmp_path, monkeypatch):
     runner, texts = fused(saved(small(**WIDE), tmp_path)), ragged_prompts(8)
     expected = logits_of(runner, *texts)

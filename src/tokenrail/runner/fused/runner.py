@@ -1,5 +1,6 @@
 """The fastest CPU runner: a described decoder on tokenrail's own kernels."""
 
+import contextlib
 import math
 import mmap
 import sys
@@ -23,6 +24,8 @@ from tokenrail.weights.kernel_weights import KernelWeights
 # Whoever quantises a model is short of memory. Its old prompts get a share of what its weights
 # take, or at least so many bytes.
 _PREFIX_SHARE, _LEAST_PREFIX_BYTES = 0.25, 200 << 20
+# The cache gets addresses for so many times its cells, so that it seldom has to be copied.
+_RESERVE = 4
 _NO_SEGMENTS = np.empty(0, SEGMENT)
 
 
@@ -44,7 +47,9 @@ class FusedRunner(PagedRunner):
         self._rope_width = max((2 * len(each.frequencies) for each in weights.ropes), default=0)
         # Beside integer products, rounding the keys and values costs next to no accuracy.
         dtype = torch.float16 if weights.is_quantised and HAS_FLOAT16 else torch.float32
-        self._number_bytes, self._cache_cells = dtype.itemsize, 0
+        self._number_bytes = dtype.itemsize
+        # The cells that the caches have addresses for, and those of them that a pass may have used.
+        self._cache_cells = self._written_cells = 0
         self._caches = [
             torch.empty(2, each.key_heads, 0, each.size, dtype=dtype, device="cpu")
             for each in weights.caches
@@ -88,10 +93,12 @@ class FusedRunner(PagedRunner):
 
     def _make_room(self, tokens: int, wanted: int, threads: int) -> None:
         if self._cache_cells < self.cells:
+            self._cache_cells = max(self.cells, min(_RESERVE * self.cells, self.capacity))
             for index, cache in enumerate(self._caches):
-                self._caches[index] = larger = _grown(cache, self.cells)
+                written = cache[:, :, : self._written_cells]
+                self._caches[index] = larger = _grown(written, self._cache_cells)
                 self._cache_table[index] = larger[0].data_ptr(), larger[1].data_ptr()
-            self._cache_cells = self.cells
+        self._written_cells = self.cells
         for index, buffer in enumerate(self._buffers):
             if len(buffer) < (rows := wanted if index == LOGITS else tokens):
                 self._buffers[index] = buffer = _floats(2 * rows, buffer.shape[1])
@@ -210,6 +217,10 @@ def _grown(cache: torch.Tensor, cells: int) -> torch.Tensor:
     shape = (*cache.shape[:2], cells, cache.shape[3])
     # Unlike malloc's, these pages go back to the system when the cache grows again.
     pages = mmap.mmap(-1, math.prod(shape) * cache.itemsize, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        # A huge page would give memory to the reserve too. A system without them refuses this.
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
     larger = torch.frombuffer(pages, dtype=cache.dtype).view(shape)
     larger[:, :, : cache.shape[2]] = cache
     return larger
