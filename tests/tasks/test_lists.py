@@ -170,6 +170,12 @@ def test_a_mark_that_the_model_calls_other_goes_by_its_kind():
     assert fitting > 0.5 and unfitting < 0.1
 
 
+def test_words_that_fit_every_type_are_less_likely_to_be_of_the_best():
+    mark, labels = Mark(0, 7, "city", opening=0.9, extent=0.8, share=0.999), ["city", "band", "law"]
+    clear, vague = (chances_of(mark, "Toronto", labels, [0, fit, fit])[0] for fit in (-11, -3))
+    assert clear > vague + 0.2
+
+
 @pytest.mark.parametrize(
     ("passage", "whole", "piece"),
     [

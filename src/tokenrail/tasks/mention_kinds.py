@@ -6,6 +6,7 @@ So it is asked, with no list of types before it, to complete `"Oslo" is the name
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
 
 from tokenrail.tasks.findings import as_json
@@ -19,6 +20,8 @@ _PLURALS = [("people$", "person"), ("ies$", "y"), ("(ss|x|ch|sh)es$", r"\1"), ("
 _CORRECTION, _LABEL_WEIGHT = 0.6, 0.5
 # A type that fits only as well as `_FIT_OF_NONE` is as likely as none at all.
 _LEAST_FIT, _FIT_OF_NONE, _BEST_FIT = -7.0, -2.0, 3.0
+# How well a wrong type fits, as a rule.
+_USUAL_FIT = -5.0
 _TINY = 1e-4
 _GOES_ON = re.compile(r" (of|for|de) (the )?[A-Z]")
 _HAS_BEGUN = re.compile(r"\b[A-Z]\w+ (of|for|de) (the )?$")
@@ -74,7 +77,8 @@ def chances_of(
     # A logistic regression, fitted to SmolLM2-360M's marks on training rows of several sets.
     odds = (
         -3.9
-        + 0.27 * fit
+        + 0.37 * fit
+        + (_odds_of_contrast(fits, best) if fits else 0.0)
         + 1.7 * shares[best] / (1 + math.exp(_FIT_OF_NONE - fit))
         + 1.0 * mark.extent
         + 0.7 * mark.opening
@@ -83,6 +87,13 @@ def chances_of(
     )
     chance = 1 / (1 + math.exp(-odds))
     return [chance * share / shares[best] for share in shares]
+
+
+def _odds_of_contrast(fits: Sequence[float], best: int) -> float:
+    """What the other types add to the log of the odds. Words that fit every type name none."""
+    others = [min(max(fit, -12.0), 5.0) for index, fit in enumerate(fits) if index != best]
+    # Few types say little, so two more count, with a usual fit.
+    return -2.8 - 0.48 * statistics.fmean([*others, _USUAL_FIT, _USUAL_FIT])
 
 
 def _odds_of_shape(passage: str, start: int, end: int) -> float:
