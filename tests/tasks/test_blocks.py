@@ -46,6 +46,21 @@ def test_an_address_has_all_its_lines_and_no_more(tokenizer, label, gap):
     assert text[start:end] == f"14 Harbour Lane,\nOld Town\nBristol{gap}BS1 4DJ"
 
 
+@pytest.mark.parametrize("after", ["VAT no 4417702931", "Old branch: Bath"])
+def test_a_poor_guess_of_the_model_does_not_stretch_or_lose_an_address(tokenizer, after):
+    kinds = {"14 Harbour Lane": "address", "Bristol": "address", "Old branch: Bath": "address"}
+    kinds |= {"Corner Books": "company", "Mill Estate": "company"}
+
+    def answers(prompt):
+        if "What is each line" in prompt:
+            return {f'"{line}" is part of the {kind}': 1.0 for line, kind in kinds.items()}
+        return {'{"name": "Corner Books"}': 1.0, '{"address": "no"}': 0.5, '{"address": "?"}': 0.5}
+
+    llm = LLM(model_that_answers(answers, tokenizer), tokenizer=tokenizer, backend="pytorch")
+    (output,) = llm.extract(f"Corner Books\n14 Harbour Lane\nMill Estate\nBristol\n{after}", Shop)
+    assert output.value.address == "14 Harbour Lane Mill Estate Bristol"
+
+
 def test_an_address_within_a_sentence_takes_no_other_words(smol):
     text = "Hello Anna,\nour shop is now at 14 Harbour Lane, Bristol.\nBest wishes"
     (output,) = smol.extract(text, Shop)

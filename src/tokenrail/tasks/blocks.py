@@ -36,7 +36,7 @@ _MOST_OF_A_LINE = 0.6
 # What else stands beside such lines.
 _RIVALS = (" phone", " email", " date", " price", " company")
 # In the log: the least fit of a block's best line, and how much less its other lines may have.
-_LEAST_FIT, _SPREAD = -3.5, 2.3
+_LEAST_FIT, _SPREAD = -3.5, 3.0
 # In the log: how much likelier a value must be for leaving out a part of a line.
 _MARGIN = 3.0
 
@@ -91,16 +91,19 @@ def find_block(
     kept = {at for at, fit in fits.items() if fit > fits[best] - _SPREAD}
     # A line that ends with a comma goes on in the next.
     kept |= {at for at in fits if at + 1 in kept and text[lines[at][1] - 1] == ","}
-    # A postcode has no word to ask about. It counts if the probe has it, if lines surround
-    # it, or if it follows them and has a postcode's form.
-    unasked = {at for at, line in enumerate(lines) if not _is_asked(text, line)}
-    kept |= {at for at in unasked if at in touched or {at - 1, at + 1} <= kept}
-    kept |= {at for at in unasked if at - 1 in kept and _POSTCODE.fullmatch(text, *lines[at])}
+    # A postcode has no word to ask about. It counts if the probe has it, or if it follows the
+    # lines and has a postcode's form.
+    wordless = {at for at, line in enumerate(lines) if not _WORD.search(text, *line)}
+    kept |= wordless.intersection(touched)
+    kept |= {at for at in wordless if at - 1 in kept and _POSTCODE.fullmatch(text, *lines[at])}
+    # So does a line between two others, unless it names a serial number or a link.
+    plain = wordless | {at for at, line in enumerate(lines) if _is_asked(text, line)}
+    kept |= {at for at in plain if {at - 1, at + 1} <= kept}
     # Of two addresses, only the probe knows which one the field means.
     first = last = next((at for at in touched if at in kept), best)
-    while first - 1 in kept and _are_adjacent(text, lines[first - 1], lines[first]):
+    while first - 1 in kept and _goes_on(text, lines[first - 1], lines[first]):
         first -= 1
-    while last + 1 in kept and _are_adjacent(text, lines[last], lines[last + 1]):
+    while last + 1 in kept and _goes_on(text, lines[last], lines[last + 1]):
         last += 1
     if own and first == last in touched:
         # Within one line, the probe knows better where the words start and end.
@@ -122,8 +125,10 @@ def _is_taken(line: Span, taken: list[Span]) -> bool:
     return any(min(end, b) - max(start, a) > _MOST_OF_A_LINE * (end - start) for a, b in taken)
 
 
-def _are_adjacent(text: str, line: Span, following: Span) -> bool:
-    return text.count("\n", line[1], following[0]) == 1
+def _goes_on(text: str, line: Span, following: Span) -> bool:
+    """Whether one line may go on in another. A blank line or a label begins something else."""
+    is_adjacent = text.count("\n", line[1], following[0]) == 1
+    return is_adjacent and (text[line[1] - 1] == "," or not _LABEL.match(text, *following))
 
 
 def _is_asked(text: str, line: Span) -> bool:

@@ -93,16 +93,20 @@ class TextFinder:
         source = Source.of(place.source)
         queries = [place.asking(self._probe(each), place.up_to(each.name)) for each in self._fields]
         first = yield from probed(queries, source, place.bounds)
+        printed = yield from together(
+            [
+                _as_printed(self._kinds[field], query, probe, source, place.bounds)
+                for field, query, probe in zip(self._fields, queries, first, strict=True)
+            ]
+        )
         taken = [
             probe.spans[0]
-            for field, probe in zip(self._fields, first, strict=True)
+            for field, probe in zip(self._fields, printed, strict=True)
             if probe.spans and probe.chance >= LEAST_LIKELY and not self._nouns[field]
         ]
         mended = [
-            _as_block(noun, query, probe, place, taken)
-            if (noun := self._nouns[field])
-            else _as_printed(self._kinds[field], query, probe, source, place.bounds)
-            for field, query, probe in zip(self._fields, queries, first, strict=True)
+            _as_block(self._nouns[field], query, probe, place, taken)
+            for field, query, probe in zip(self._fields, queries, printed, strict=True)
         ]
         found = dict(zip(self._fields, (yield from together(mended)), strict=True))
         contest = _Contest(found, self._sharing, self._anchor(place, found.values()))
@@ -158,10 +162,11 @@ def _as_printed(
 
 
 def _as_block(
-    noun: str, query: Query, probe: Probed, place: Place, taken: list[Span]
+    noun: str | None, query: Query, probe: Probed, place: Place, taken: list[Span]
 ) -> Task[Probed]:
     """Take a run of lines in place of the probe's words, unless the model is sure of those."""
-    if not place.abilities.can_score or probe.presence < LEAST_LIKELY or probe.chance >= _SURE:
+    is_doubtful = probe.presence >= LEAST_LIKELY and probe.chance < _SURE
+    if not (noun and is_doubtful and place.abilities.can_score):
         return probe
     source = Source.of(place.source)
     block = yield from find_block(place, query, noun, next(iter(probe.spans), None), taken)
