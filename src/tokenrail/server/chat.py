@@ -4,10 +4,8 @@ import dataclasses
 import functools
 import logging
 import re
-import sys
 from typing import Any, NamedTuple
 
-from tokenrail.chat.images import Illustrated, has_images
 from tokenrail.engine.request import Request
 from tokenrail.models.local.requests import ChatOptions
 from tokenrail.server.bodies import ConversationBody, OpenAIBody
@@ -56,14 +54,7 @@ def chat_request(dispatcher: Dispatcher, body: ConversationBody, given: Conversa
     params = body.sampling(
         masks_alone=body.is_rollout, logprobs=(body.top_logprobs or 0) if body.logprobs else None
     )
-    options = ChatOptions(
-        given.tools,
-        given.tool_choice,
-        body.parallel_tool_calls is not False,
-        _template_options(dispatcher, body),
-        body.truncate_prompt_tokens,
-    )
-    messages = _without_nonce(given.messages)
+    messages, options = _without_nonce(given.messages), _options(dispatcher, body, given)
     return with_stop_ids(
         dispatcher.requests.of_chat(messages, body.constraint(), params, options), body
     )
@@ -71,14 +62,18 @@ def chat_request(dispatcher: Dispatcher, body: ConversationBody, given: Conversa
 
 def count_tokens(dispatcher: Dispatcher, body: ConversationBody, given: Conversation) -> int:
     """The length of the prompt, also where that is past the context."""
-    requests, options = dispatcher.requests, _template_options(dispatcher, body)
-    messages, most = _without_nonce(given.messages), body.truncate_prompt_tokens or sys.maxsize
-    if not (requests.vision and has_images(messages)):
-        return len(requests.encode_chat(messages, given.tools, options, most))
-    requests.vision.require_sight()
-    chat, options = Illustrated(messages), requests.vision.template_options(options)
-    short = requests.encode_chat(chat.messages, given.tools, options, sys.maxsize, chat)
-    return len(requests.vision.expanded(short, chat.sources)[0])
+    messages, options = _without_nonce(given.messages), _options(dispatcher, body, given)
+    return dispatcher.requests.count_chat(messages, options)
+
+
+def _options(dispatcher: Dispatcher, body: ConversationBody, given: Conversation) -> ChatOptions:
+    return ChatOptions(
+        given.tools,
+        given.tool_choice,
+        body.parallel_tool_calls is not False,
+        _template_options(dispatcher, body),
+        body.truncate_prompt_tokens,
+    )
 
 
 def _template_options(dispatcher: Dispatcher, body: ConversationBody) -> Data:

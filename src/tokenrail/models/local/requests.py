@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -127,19 +128,35 @@ class RequestBuilder(RequestCompiler):
         source: str | None,
     ) -> Request:
         """The request to answer a conversation that has images. The tower runs last of all."""
+        vision = self._vision_for(options)
+        template_options = vision.template_options(options.template_options)
+        texts = chat.without_images()
+        short = self.encode_chat(chat.messages, options.tools, template_options, None, chat)
+        prompt, pictures = vision.expanded(short, chat.sources)
+        continued = self.continued_text(texts, template_options, prompt)
+        family = self._family(template_options)
+        request = self.build(prompt, reply, params, texts, False, continued, family, source)
+        return dataclasses.replace(request, images=vision.placed(prompt, pictures))
+
+    def _vision_for(self, options: ChatOptions) -> Vision:
+        """What reads a conversation's images. Raises RequestError if it cannot have any."""
         if not self.vision:
             raise RequestError("The model takes no images. Send only text.")
         if options.keep_last:
             raise RequestError("truncate_prompt_tokens could cut through an image. Leave it out.")
         self.vision.require_sight()
-        template_options = self.vision.template_options(options.template_options)
-        texts = chat.without_images()
-        short = self.encode_chat(chat.messages, options.tools, template_options, None, chat)
-        prompt, pictures = self.vision.expanded(short, chat.sources)
-        continued = self.continued_text(texts, template_options, prompt)
-        family = self._family(template_options)
-        request = self.build(prompt, reply, params, texts, False, continued, family, source)
-        return dataclasses.replace(request, images=self.vision.placed(prompt, pictures))
+        return self.vision
+
+    def count_chat(self, messages: Any, options: ChatOptions) -> int:
+        """The length of a conversation's prompt, also where that is past the context."""
+        tools, template_options = options.tools, options.template_options
+        if not has_images(messages):
+            most = options.keep_last or sys.maxsize
+            return len(self.encode_chat(messages, tools, template_options, most))
+        vision, chat = self._vision_for(options), Illustrated(messages)
+        template_options = vision.template_options(template_options)
+        short = self.encode_chat(chat.messages, tools, template_options, sys.maxsize, chat)
+        return len(vision.expanded(short, chat.sources)[0])
 
     def opens_reasoning(self, prompt: list[int]) -> bool:
         return self._framed(Reply(), prompt, self._tokenizer.family, False).is_thinking
