@@ -26,7 +26,8 @@ $(AGENTS)/.ready:
 	$(PYTHON) -m venv $(AGENTS)
 	$(AGENTS)/bin/pip install --quiet openai-agents 'pydantic-ai-slim[openai,anthropic]' \
 		langchain langchain-openai langchain-anthropic
-	npm install --silent --prefix $(AGENTS) ai @ai-sdk/openai @ai-sdk/anthropic zod
+	npm install --silent --prefix $(AGENTS) ai @ai-sdk/openai @ai-sdk/anthropic zod \
+		@openai/codex @anthropic-ai/claude-code
 	touch $@
 
 # The Arm kernels under emulation. It needs Debian, with qemu-user installed.
