@@ -188,7 +188,8 @@ class _Derivation:
         quote = before_string.removeprefix(before_json)
         tags, notation = self._with_other_values(tags, quote if quote == after_value else "")
         tags = self._with_awkward_strings(tags, notation)
-        syntax = ToolSyntax(arguments=tags, notation=notation, whitespace=_layout(notation))
+        whitespace = "compact" if notation.is_compact else "spaced"
+        syntax = ToolSyntax(arguments=tags, notation=notation, whitespace=whitespace)
         return syntax, start.removesuffix(before_key), end.removeprefix(after_value)
 
     def _written(self, value: Any, tags: TaggedArguments) -> str:
@@ -254,10 +255,6 @@ class _Derivation:
         tests = {call.name: call.arguments.__eq__ for call in expected}
         if syntax.parse(split_gap(self._calls(*calls))[1], tests) != ("", expected):
             raise _Unknown
-
-
-def _layout(notation: Notation) -> str:
-    return "compact" if notation.is_compact else "spaced"
 
 
 def _reads_as(notation: Notation, text: str, at: int, expected: Any) -> bool:

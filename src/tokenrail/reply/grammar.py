@@ -3,6 +3,7 @@
 import functools
 
 from tokenrail.chat.call_reader import pattern_of, unwrapped_head
+from tokenrail.chat.notations import Notation
 from tokenrail.chat.pieces import pieces
 from tokenrail.chat.tool_syntax import ToolSyntax
 from tokenrail.errors import ConstraintError
@@ -135,14 +136,9 @@ def _fixed(text: str, name: str = "") -> Term:
 
 
 def _custom_input(symbol: Symbol, syntax: ToolSyntax) -> Expression:
-    tags = syntax.arguments
-    if tags is None:
-        before, after = '{"input":"' if syntax.whitespace == "compact" else '{"input": "', '"}'
-    elif tags.has_bare_strings:
-        before, after = f"{tags.before_key}input{tags.before_string}", tags.after_value
-    else:
-        before, after = f'{tags.before_key}input{tags.before_json}"', f'"{tags.after_other}'
-    is_bare = tags and tags.has_bare_strings
+    notation = syntax.tags or Notation(is_compact=syntax.whitespace == "compact")
+    before, after = notation.write({"input": "Qxinput"}).split("Qxinput")
+    is_bare = syntax.arguments and syntax.arguments.has_bare_strings
     return sequence(literal(before), symbol if is_bare else escaped(symbol), literal(after))
 
 

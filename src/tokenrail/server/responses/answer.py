@@ -177,7 +177,7 @@ class ResponsesAnswer(BlockAnswer):
             place = place | {"content_index": 0}
         if stage == "delta":
             if block.kind == "text":
-                extra["logprobs"] = self._logprobs_of(block, delta)
+                extra["logprobs"] = self._logprobs_of(delta)
             yield {"type": f"response.{name}.delta", **place, "delta": delta, **extra}
             return
         if stage == "stop":
@@ -195,8 +195,8 @@ class ResponsesAnswer(BlockAnswer):
             ending = "added" if stage == "start" else "done"
             yield {"type": f"response.content_part.{ending}", **place, "part": self._part(block)}
 
-    def _logprobs_of(self, block: Block, delta: str) -> list[Data]:
-        entries = self._writer.for_chat(self._text_logprobs.take(block, delta))["content"]
+    def _logprobs_of(self, delta: str) -> list[Data]:
+        entries = self._writer.for_chat(self._text_logprobs.take(delta))["content"]
         self._logprobs += entries
         return entries
 

@@ -3,7 +3,6 @@
 import collections
 
 from tokenrail.engine.request import Request
-from tokenrail.server.blocks import Block
 from tokenrail.types.results import Logprob
 
 
@@ -21,12 +20,11 @@ class TextLogprobs:
             self._data += self._request.bytes_of(entry.token_id)
             self._waiting.append((entry, len(self._data)))
 
-    def take(self, block: Block, text: str) -> list[Logprob]:
+    def take(self, text: str) -> list[Logprob]:
         """The entries of the next words of a text block. Each is given once."""
         if not self._is_in_text:
-            self._is_in_text, layout = True, self._request.reply.format
-            for marker in (layout.think_close if block.index else "", layout.before_answer):
-                self._find(marker)
+            self._is_in_text = True
+            self._position = self._request.reply.starts_in(self._data, 0).content or 0
         start, taken = self._find(text), []
         while self._waiting:
             entry, end = self._waiting[0]
