@@ -11,7 +11,7 @@ import torch
 from tokenrail.errors import Unsuited, describe
 from tokenrail.runner import changes
 from tokenrail.runner.base import Runner, RunnerOptions, announce
-from tokenrail.runner.packed.hybrid import HybridRunner
+from tokenrail.runner.packed.hybrid import HybridRunner, runner_of
 from tokenrail.runner.packed.joining import join_projections
 from tokenrail.runner.packed.model import PackedModel
 from tokenrail.runner.packed.runner import PackedRunner
@@ -90,7 +90,7 @@ def _packed(model: Any, options: RunnerOptions, trial: Trial) -> PackedRunner:
     packed = PackedModel(model, options.longest)
     if model.device.type != "meta":
         _require_known_states(trial.cache, packed)
-    runner = (HybridRunner if packed.mixers else PackedRunner)(packed)
+    runner = runner_of(packed)
     trial.require_agreement(runner)
     if not (runner.attention_shapes or packed.mixers):
         raise Unsuited("it has an attention of its own")

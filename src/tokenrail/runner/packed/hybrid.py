@@ -6,6 +6,7 @@ import torch
 
 from tokenrail.kernels.attention import Span
 from tokenrail.runner.packed.forward_pass import Pass
+from tokenrail.runner.packed.model import PackedModel
 from tokenrail.runner.packed.recurrent import rounds_of
 from tokenrail.runner.packed.runner import PackedRunner
 from tokenrail.runner.recurrent import STATES_IN_A_SLOT, RecurrentRunner
@@ -26,3 +27,8 @@ class HybridRunner(RecurrentRunner, PackedRunner):
         this = super()._new_pass(attention, cells, spans)
         this.rounds = rounds_of(self._take_segments(), self.device)
         return this
+
+
+def runner_of(packed: PackedModel) -> PackedRunner:
+    """The runner for a packed model, with or without recurrent layers."""
+    return HybridRunner(packed) if packed.mixers else PackedRunner(packed)

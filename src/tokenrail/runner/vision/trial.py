@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from tokenrail.runner.images import PromptImages
-from tokenrail.runner.packed.hybrid import HybridRunner
+from tokenrail.runner.packed.hybrid import runner_of
 from tokenrail.runner.packed.model import PackedModel
-from tokenrail.runner.packed.runner import PackedRunner
 from tokenrail.runner.stock.model import base_of
 from tokenrail.runner.stock.view import override, view_of
 from tokenrail.runner.trial import require_close
@@ -36,8 +35,7 @@ def require_agreement(
     with torch.inference_mode():
         output = view(**on_device(own, model), use_cache=False, logits_to_keep=len(TEXT))
     # The engine's runner belongs to the engine's thread.
-    packed = PackedModel(model, len(prompt))
-    runner = (HybridRunner if packed.mixers else PackedRunner)(packed)
+    runner = runner_of(PackedModel(model, len(prompt)))
     slot = runner.open(keyed := images.keyed(prompt).tolist())
     slot.images = images
     runner.queue(slot, keyed, list(range(len(prompt) - len(TEXT), len(prompt))))
