@@ -19,6 +19,11 @@ class Mask:
 _numbers = itertools.count()
 
 
+def word_count(vocab_size: int) -> int:
+    """The words of a row for so many tokens."""
+    return (vocab_size + 31) // 32
+
+
 def allows(words: np.ndarray, token: int) -> bool:
     return token >> 5 < len(words) and bool(int(words[token >> 5]) >> (token & 31) & 1)
 

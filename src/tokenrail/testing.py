@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenrail.bitmask import allows
+from tokenrail.bitmask import allows, word_count
 from tokenrail.cursor.backends import compile_constraint
 from tokenrail.errors import TokenizerError, describe
 from tokenrail.reply import Reply, recognizer_of_reply
@@ -131,7 +131,7 @@ def _encoding_problems(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _round_trip_problems(tokenizer: Tokenizer) -> Iterator[str]:
-    bitmask = np.zeros((1, (len(tokenizer) + 31) // 32), np.int32)
+    bitmask = np.zeros((1, word_count(len(tokenizer))), np.int32)
     for record in _RECORDS:
         text = json.dumps(record, ensure_ascii=False)
         tokens = tokenizer.encode(text)

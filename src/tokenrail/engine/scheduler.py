@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from tokenrail.bitmask import Mask
+from tokenrail.bitmask import Mask, word_count
 from tokenrail.engine import prefill
 from tokenrail.engine.room import CacheRoom
 from tokenrail.engine.sample import Sample
@@ -24,7 +24,7 @@ class Scheduler:
 
     def __init__(self, max_batch_size: int, vocab_size: int) -> None:
         self._max_batch_size = max_batch_size
-        is_token = np.arange((vocab_size + 31) // 32 * 32) < vocab_size
+        is_token = np.arange(32 * word_count(vocab_size)) < vocab_size
         self._free_mask = Mask(np.packbits(is_token, bitorder="little").tobytes())
         self.waiting, self.room = WaitingLine(), CacheRoom()
         self.turns = KeptTurns(self.room)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tokenrail import kernels
-from tokenrail.bitmask import allow, allows, forbid
+from tokenrail.bitmask import allow, allows, forbid, word_count
 from tokenrail.cursor.backends import grammar_backend_named
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.cursor.matcher import Matcher
@@ -277,7 +277,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         if not outputs.has_prompts_of(input_ids):
             # It is an assistant with another tokenizer. Its drafts meet the masks when checked.
             return scores
-        words = (max(len(self._tokenizer), scores.shape[1]) + 31) // 32
+        words = word_count(max(len(self._tokenizer), scores.shape[1]))
         rows, bitmask = outputs.rows(input_ids), np.zeros((len(scores), words), np.int32)
         for index, row in enumerate(rows):
             outputs.fill(row, bitmask, index)

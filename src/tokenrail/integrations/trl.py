@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tokenrail.api.llm import LLM
+from tokenrail.bitmask import word_count
 from tokenrail.cursor.backends import compile_constraint
 from tokenrail.errors import RequestError
 from tokenrail.kernels.pytorch import unpack_bitmask
@@ -90,7 +91,7 @@ def sequence_bitmask(constraint: Any, tokenizer: Any, token_ids: Sequence[int]) 
     """The masks of a whole output. Row `i` is the one under which `token_ids[i]` was drawn."""
     tokenizer = as_tokenizer(tokenizer)
     matcher = compile_constraint(as_constraint(constraint).for_generation(), tokenizer).matcher()
-    bitmask = torch.zeros(len(token_ids), (len(tokenizer) + 31) // 32, dtype=torch.int32)
+    bitmask = torch.zeros(len(token_ids), word_count(len(tokenizer)), dtype=torch.int32)
     for row, token in enumerate(map(int, token_ids)):
         matcher.fill_bitmask(bitmask, row)
         if not matcher.accept(token):

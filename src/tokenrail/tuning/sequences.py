@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenrail.bitmask import allows
+from tokenrail.bitmask import allows, word_count
 from tokenrail.cursor.compiler import compiler_for
 from tokenrail.engine.request import Request
 from tokenrail.errors import RequestError
@@ -38,7 +38,7 @@ def sequence_of(model: LocalModel, query: Query, answer: str) -> TrainingSequenc
     cursor, tokens = request.compiled.cursor(request.cursor_options), list(request.prompt)
     healed = b"".join(map(request.bytes_of, request.healed))
     rest = healed + (request.reply.format.before_answer + answer).encode()
-    words, masks = np.zeros((len(model.tokenizer) + 31) // 32, np.int32), {}
+    words, masks = np.zeros(word_count(len(model.tokenizer)), np.int32), {}
     planned: collections.deque[int] = collections.deque()
     while rest or cursor.can_go_on:
         if rest and not planned:

@@ -13,7 +13,7 @@ from sglang.srt.constrained.base_grammar_backend import (
 )
 
 from tokenrail import kernels
-from tokenrail.bitmask import allow, forbid
+from tokenrail.bitmask import allow, forbid, word_count
 from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.errors import ConfigError, RequestError, TokenrailError
@@ -110,7 +110,7 @@ class _Masks:
 
     @staticmethod
     def allocate_vocab_mask(vocab_size: int, batch_size: int, device: Any) -> torch.Tensor:
-        shape, is_pinned = (batch_size, (vocab_size + 31) // 32), torch.cuda.is_available()
+        shape, is_pinned = (batch_size, word_count(vocab_size)), torch.cuda.is_available()
         return torch.full(shape, -1, dtype=torch.int32, device="cpu", pin_memory=is_pinned)
 
     @staticmethod

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
+from tokenrail.bitmask import word_count
 from tokenrail.checkpoint.checkpoint import as_ids
 from tokenrail.cursor.compiler import CompiledConstraint, compiler_for
 from tokenrail.errors import ConstraintError, RequestError
@@ -80,9 +81,7 @@ class Host:
         return self._bitmask[1]
 
     def allocate_token_bitmask(self, rows: int) -> torch.Tensor:
-        return torch.full(
-            (rows, (self._vocab_size + 31) // 32), -1, dtype=torch.int32, device="cpu"
-        )
+        return torch.full((rows, word_count(self._vocab_size)), -1, dtype=torch.int32, device="cpu")
 
     def destroy(self) -> None:
         self._bitmask = None
