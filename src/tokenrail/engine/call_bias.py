@@ -7,8 +7,7 @@ settles only close choices. It depends on the output's bytes alone, and never ch
 
 import functools
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenrail.cursor.outline import Outline, Value
@@ -27,26 +26,10 @@ _WORD_GOES_ON = re.compile(rb"[0-9A-Za-z]")
 _DETAIL = re.compile(r"\d+|(?<=[a-z,] )[A-Z][a-z]+")
 
 
-class _Tokens:
-    """Finds tokens by their bytes."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._longest = vocabulary.longest
-        self._ids: dict[bytes, list[int]] = defaultdict(list)
-        for token, data in enumerate(vocabulary.token_bytes):
-            self._ids[data].append(token)
-        self.matching = functools.cache(self._matching)
-
-    def _matching(self, pattern: bytes) -> list[int]:
-        search = re.compile(pattern).search
-        return [token for data, tokens in self._ids.items() if search(data) for token in tokens]
-
-    def that_begin(self, text: bytes) -> Iterator[int]:
-        for size in range(1, min(len(text), self._longest) + 1):
-            yield from self._ids.get(text[:size], ())
-
-
-_tokens_of = functools.lru_cache(maxsize=4)(_Tokens)
+@functools.lru_cache(maxsize=32)
+def _tokens_matching(vocabulary: Vocabulary, pattern: bytes) -> list[int]:
+    search = re.compile(pattern).search
+    return [token for token, data in enumerate(vocabulary.token_bytes) if search(data)]
 
 
 class CallBias:
@@ -61,7 +44,8 @@ class CallBias:
         is_first_turn: bool,
     ) -> None:
         """`is_first_turn` is whether nothing has been called for this request yet."""
-        self._tokens, self._opening = _tokens_of(vocabulary), opening.encode()
+        self._vocabulary, self._opening = vocabulary, opening.encode()
+        self._matching = functools.partial(_tokens_matching, vocabulary)
         self._parameters = {each["name"].encode(): each.get("parameters") for each in functions}
         # After a call, the same words would only point at the same tool again.
         names = name_biases(functions, request) if is_first_turn else {}
@@ -95,8 +79,8 @@ class CallBias:
         for name, amount in self._names.items():
             if name.startswith(written):
                 rest = name[len(written) :]
-                ends = self._tokens.matching(b'^"') if rest == b'"' else ()
-                for token in (*self._tokens.that_begin(rest), *ends):
+                ends = self._matching(b'^"') if rest == b'"' else ()
+                for token in (*self._vocabulary.tokens_that_begin(rest), *ends):
                     bias[token] = max(amount, bias.get(token, 0.0))
         return bias
 
@@ -105,9 +89,9 @@ class CallBias:
         request, tokens = self._request, set[int]()
         ends = [at + len(written) for at in self._word_starts if request.startswith(written, at)]
         for end in ends:
-            tokens.update(self._tokens.that_begin(request[end:]))
+            tokens.update(self._vocabulary.tokens_that_begin(request[end:]))
         if written and not all(_WORD_GOES_ON.match(request, end) for end in ends):
-            tokens.update(self._tokens.matching(b'^"'))
+            tokens.update(self._matching(b'^"'))
         return dict.fromkeys(tokens, _COPY)
 
     def _of_ending(self, output: bytes, call: Value) -> dict[int, float]:
@@ -124,7 +108,7 @@ class CallBias:
             return {}
         # Half on each side, which least disturbs the choice of where the value ends.
         half = self._for_more(optional, output.decode(errors="replace")) / 2
-        closing, going_on = (self._tokens.matching(closer + mark) for mark in (rb"\}", b","))
+        closing, going_on = (self._matching(closer + mark) for mark in (rb"\}", b","))
         return dict.fromkeys(going_on, half) | dict.fromkeys(closing, -half) if half else {}
 
     def _for_more(self, optional: list[str], output: str) -> float:

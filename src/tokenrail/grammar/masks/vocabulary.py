@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenrail.bitmask import word_count
 from tokenrail.grammar.core.tokens import MARK, MARKED
 from tokenrail.grammar.masks import walk
 from tokenrail.pacing import cached_property, checkpoint
@@ -44,7 +45,7 @@ class Vocabulary:
     def __init__(self, token_bytes: Sequence[bytes | None], stop_ids: Iterable[int]) -> None:
         self.stop_ids = tuple(stop_ids)
         self.size = max(len(token_bytes), max(self.stop_ids, default=0) + 1)
-        self.words = (self.size + 31) // 32
+        self.words = word_count(self.size)
         self.token_bytes = [spelled or b"" for spelled in token_bytes]
         self.token_bytes += [b""] * (self.size - len(token_bytes))
         for token in self.stop_ids:
@@ -105,6 +106,12 @@ class Vocabulary:
     def begins_token(self, prefix: bytes) -> bool:
         place = bisect.bisect_left(self._sorted, prefix)
         return place < len(self._sorted) and self._sorted[place].startswith(prefix)
+
+    def tokens_that_begin(self, text: bytes) -> Iterator[int]:
+        """The tokens whose bytes are a start of `text`."""
+        for size in range(1, min(len(text), self.longest) + 1):
+            first = bisect.bisect_left(self._sorted, text[:size])
+            yield from self.trie.tokens[first : bisect.bisect(self._sorted, text[:size])].tolist()
 
     def first_open_token(self, text: bytes, next_bytes: int) -> int:
         """The first place at which a token could begin that runs on past `text`, or else its end.
