@@ -31,6 +31,24 @@ def test_a_small_model_fills_only_the_right_lists(smol):
     assert empty.value == Names() and 0 < empty.fields["/people"].confidence <= 1
 
 
+@pytest.mark.parametrize("has_examples", [False, True])
+def test_a_list_that_is_named_for_a_role_gets_its_items(smol, has_examples):
+    field = pydantic.Field([], description="People at the meeting")
+    record = pydantic.create_model("Minutes", attendees=(list[Quote], field))
+    names = ["Maria Lopez", "John Smith", "Wei Chen", "Priya Nair", "Tom Okoye", "Lea Roth"]
+    text = f"The meeting was attended by {', '.join(names[:-1])} and {names[-1]}."
+    examples = [("Ben and Carla came to the meeting.", {"attendees": ["Ben", "Carla"]})]
+    (output,) = smol.extract(text, record, examples=examples if has_examples else [])
+    assert output.value.attendees == names
+    assert text[slice(*output.fields["/attendees/5"].span)] == names[5]
+
+
+def test_a_written_item_joins_the_marks_unless_every_list_has_it(tokenizer):
+    llm = marker(tokenizer, KINDS, {"people": ["mum", "dad"], "cities": ["Oslo", "dad"]})
+    (output,) = llm.extract("so mum, dad and Ana Ruiz saw Oslo", Names)
+    assert output.value == Names(people=["mum", "Ana Ruiz"], cities=["Oslo"])
+
+
 def marker(tokenizer, kinds, first_items=()):
     """It marks the words that `kinds` has, calls each its kind, and gives these first items."""
 
