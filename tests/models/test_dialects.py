@@ -235,15 +235,16 @@ def test_an_engine_is_probed_for_each_field(served, owner):
 def test_an_engine_marks_a_lists_items(served, owner, has_logprobs):
     marked = "fly to [New York](cities) in [May](other)"
     pieces = ["fly to", " [", "New York", "](", "cities", ") in", " [", "May", "](", "other", ")"]
-    server, llm = served(
-        [completion(marked, [(p, -0.01) for p in pieces] if has_logprobs else None)], owner
-    )
+    marking = completion(marked, [(p, -0.01) for p in pieces] if has_logprobs else None)
+    server, llm = served([marking, '{"cities": ["New York"]}'], owner)
     record = pydantic.create_model("R", cities=(list[tokenrail.Quote], ...))
     examples = [("to Oslo", {"cities": ["Oslo"]})]
     (output,) = llm.extract("fly to New York in May", record, examples=examples)
     assert output.value.cities == ["New York"] and output.fields["/cities/0"].span == (7, 15)
     assert (output.fields["/cities/0"].confidence is not None) == has_logprobs
-    (body,) = server.bodies
+    # With logprobs, the list is also written.
+    body, *written = server.bodies
+    assert len(written) == has_logprobs
     grammar = body.get("grammar") or body["structured_outputs"]["grammar"]
     assert derives(grammar, marked) and not derives(grammar, "fly to [New York](cities) in May")
 

@@ -42,6 +42,9 @@ def with_written(
 
     `labels` has each list's label, by its name. Of two mentions that overlap, the likelier stays.
     """
+    if not all(mention.is_measured for mention in mentions):
+        # A server that gives no logprobs would give none to weigh the items by.
+        return mentions
     text, lists = place.source, (yield from together([_written(place, name) for name in labels]))
 
     def words_of(each: _Item | Mention) -> str:
