@@ -244,7 +244,7 @@ def test_an_engine_marks_a_lists_items(served, owner, has_logprobs):
     assert (output.fields["/cities/0"].confidence is not None) == has_logprobs
     # With logprobs, the list is also written.
     body, *written = server.bodies
-    assert len(written) == has_logprobs
+    assert bool(written) == has_logprobs
     grammar = body.get("grammar") or body["structured_outputs"]["grammar"]
     assert derives(grammar, marked) and not derives(grammar, "fly to [New York](cities) in May")
 

@@ -44,9 +44,24 @@ def test_a_list_that_is_named_for_a_role_gets_its_items(smol, has_examples):
 
 
 def test_a_written_item_joins_the_marks_unless_every_list_has_it(tokenizer):
-    llm = marker(tokenizer, KINDS, {"people": ["mum", "dad"], "cities": ["Oslo", "dad"]})
+    llm = marker(tokenizer, KINDS, {"people": ["mum", "dad"], "cities": ["dad"]})
     (output,) = llm.extract("so mum, dad and Ana Ruiz saw Oslo", Names)
     assert output.value == Names(people=["mum", "Ana Ruiz"], cities=["Oslo"])
+
+
+@pytest.mark.parametrize(
+    ("text", "written", "kept"),
+    [
+        ("mum, dad and gran met us", ["mum", "dad", "gran"], ["mum", "dad", "gran"]),
+        ("mum, dad and gran met us", ["mum", "dad"], ["mum", "dad"]),
+        ("mum, dad and gran met us", ["mum", "gran", "us"], ["mum"]),
+        ("mum met dad and gran", ["mum", "dad", "gran"], ["mum"]),
+        ("mum said:\n- mum\n- dad", ["mum", "dad"], ["mum", "dad"]),
+    ],
+)
+def test_a_written_list_ends_with_the_texts_enumeration(tokenizer, text, written, kept):
+    (output,) = marker(tokenizer, KINDS, {"people": written}).extract(text, Names)
+    assert output.value == Names(people=kept)
 
 
 def marker(tokenizer, kinds, first_items=()):

@@ -37,7 +37,8 @@ class ProbedField:
         opening = " " if query.beginning else ""
         after = _AFTER_INNER_VALUE if goal.within else _AFTER_VALUE
         if node and (array := list_shape(node)):
-            node, opening, after = array.rest, f"{opening}[", _AFTER_INNER_VALUE
+            node, after = array.rest, _AFTER_INNER_VALUE
+            opening += "" if query.beginning.endswith(",") else "["
         self._is_quote = node is not None and is_quote(node)
         self.recognizer: Recognizer | None = None
         if (

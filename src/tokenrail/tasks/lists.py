@@ -24,7 +24,7 @@ from tokenrail.tasks.marking_prompt import Example
 from tokenrail.tasks.marks import Mention, MentionReader, Unfinished
 from tokenrail.tasks.probes import LEAST_LIKELY, PRESENT, Probed, is_copied, is_parsed, probed
 from tokenrail.tasks.questions import as_words
-from tokenrail.tasks.written_lists import with_written
+from tokenrail.tasks.written_lists import BegunList, with_written
 from tokenrail.types.query import Probe
 from tokenrail.types.results import FieldReport
 
@@ -84,8 +84,8 @@ class ListFinder:
         try:
             if marked and self._reader:
                 mentions = yield from self._reader.read(place)
-                labels = self._to_write(marked, first, place)
-                mentions = yield from with_written(mentions, labels, place)
+                begun = self._to_begin(marked, first, place)
+                mentions = yield from with_written(mentions, begun, place, path)
                 findings |= {
                     field.name: finding
                     for field, finding in lists_of(terms, mentions, source, place.is_part)
@@ -96,17 +96,15 @@ class ListFinder:
             pass
         return findings
 
-    def _to_write(
+    def _to_begin(
         self, marked: list[Field], first: dict[Field, Probed], place: Place
-    ) -> dict[str, str]:
-        """The label of each marked list that the model is to write as well, by its name."""
+    ) -> list[BegunList]:
+        """The marked lists that the model is to begin in the ordinary way as well."""
         # Each later part of a long text would offer items of its own, whether it has any or not.
-        is_opening = place.document.startswith(place.source)
-        if self._group.path or len(self._fields) > _FEW_LISTS or not is_opening:
-            return {}
+        if len(self._fields) > _FEW_LISTS or not place.document.startswith(place.source):
+            return []
         labels = labels_of(self._terms)
-        begun = [f for f in marked if f not in first or first[f].chance >= LEAST_LIKELY]
-        return {field.name: labels[field] for field in begun if field.name}
+        return [BegunList(f.name, labels[f], first.get(f)) for f in marked if f.name]
 
     def _written(self, field: Field, first: Probed | None, place: Place) -> Finding:
         """The finding of a list that is left to the model, unless a first item is unlikely."""

@@ -83,7 +83,7 @@ def chances_of(
         + 1.0 * mark.extent
         + 0.7 * mark.opening
         - 0.28 * math.log(max(1 - agreed, 0.005))
-        + odds_of_shape(passage, mark.start, mark.end)
+        + _odds_of_shape(passage, mark.start, mark.end)
     )
     chance = 1 / (1 + math.exp(-odds))
     return [chance * share / shares[best] for share in shares]
@@ -96,7 +96,7 @@ def _odds_of_contrast(fits: Sequence[float], best: int) -> float:
     return -2.8 - 0.48 * statistics.fmean([*others, _USUAL_FIT, _USUAL_FIT])
 
 
-def odds_of_shape(passage: str, start: int, end: int) -> float:
+def _odds_of_shape(passage: str, start: int, end: int) -> float:
     """What its spelling and its neighbours add to the log of the odds that a mark is whole."""
     before, words, after = passage[:start], passage[start:end], passage[end:]
     is_name = any(map(str.isalpha, words)) and not words.islower()

@@ -44,6 +44,8 @@ class Probed(NamedTuple):
     chance: float
     # The chance of any string at all, which is 0 if the window has none that would do.
     presence: float
+    # Whether the model closed a list with the same token as the string.
+    ends_list: bool = False
 
 
 def probed(queries: list[Query], source: Source, window: Span) -> Task[list[Probed]]:
@@ -58,7 +60,8 @@ def probed(queries: list[Query], source: Source, window: Span) -> Task[list[Prob
         text, entries = string_in(output.text.encode()), output.logprobs
         spans = itertools.islice(inner.spans(text or ""), MOST_MENTIONS)
         chances = (likelihood(entries), likelihood(entries[:1])) if entries else (0.0, 0.0)
-        found.append(Probed(text, [(start + a, start + b) for a, b in spans], *chances))
+        ends_list = text is not None and "]" in output.text.rpartition('"')[2]
+        found.append(Probed(text, [(start + a, start + b) for a, b in spans], *chances, ends_list))
     return found
 
 
@@ -199,7 +202,7 @@ class _Contest:
         self._claims: dict[Field, Span] = {}
         self.kept: dict[Field, Span] = {}
         for field in sorted(found, key=lambda field: (field.is_optional, -found[field].chance)):
-            _, spans, chance, _ = found[field]
+            spans, chance = found[field].spans, found[field].chance
             if not spans or (field.is_optional and chance < LEAST_LIKELY):
                 continue
             if anchor:

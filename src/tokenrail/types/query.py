@@ -23,7 +23,8 @@ class Probe:
     # A quote is given up once it is less likely than this.
     least_likely: float
     # The keys that lead from the record's top to the field's object, through any lists. Of a
-    # list, the first item is written. A record that is a list has the field "".
+    # list, the first item is written, or the next if the beginning ends with a comma. A record
+    # that is a list has the field "".
     within: tuple[str, ...] = ()
 
 
