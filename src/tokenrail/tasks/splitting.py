@@ -23,6 +23,10 @@ _PARAGRAPH, _SENTENCE, _LINE, _CLAUSE, _WORD, _CHARACTER = _BOUNDARIES = [
         r"\X",
     )
 ]
+# What stands between two items of one enumeration.
+ENUMERATES = regex.compile(
+    r"(?: *(?:[,;/&、•*\r\n-]|\b(?:and|or|und|oder|et|ou|y|e)\b))+ *(?:(?:an?|the) )?"
+)
 
 
 def size_of(text: str) -> int:

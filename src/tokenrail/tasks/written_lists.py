@@ -7,7 +7,6 @@ followed, one probe for each item, only while the text itself enumerates them.
 
 import collections
 import math
-import re
 from typing import NamedTuple
 
 from tokenrail.grammar.quotes import Source
@@ -15,16 +14,13 @@ from tokenrail.tasks.driver import Task, together
 from tokenrail.tasks.findings import Place, as_json, overlaps
 from tokenrail.tasks.marks import Mention
 from tokenrail.tasks.probes import LEAST_LIKELY, Probed, probed
+from tokenrail.tasks.splitting import ENUMERATES
 from tokenrail.types.query import Probe
 from tokenrail.types.results import Span
 
 _MOST_ITEMS = 32
 _LEAST_KEPT = 0.2
 _TINY = 1e-3
-# What stands between two items of one enumeration.
-_ENUMERATES = re.compile(
-    r"(?: *(?:[,;/&、•*\r\n-]|\b(?:and|or|und|oder|et|ou|y|e)\b))+ *(?:(?:an?|the) )?"
-)
 
 
 class BegunList(NamedTuple):
@@ -81,13 +77,13 @@ def _enumeration(begun: BegunList, place: Place, path: tuple[str, ...]) -> Task[
     items, strings, spans = [], [], probe.spans
     while spans and probe.chance >= LEAST_LIKELY:
         # Of several mentions, any may be the one that the enumeration goes on from.
-        ends = [end for _, end in spans if _ENUMERATES.match(text, end, place.bounds[1])]
+        ends = [end for _, end in spans if ENUMERATES.match(text, end, place.bounds[1])]
         items.append(_Item(spans[0], probe.chance))
         if probe.ends_list or not ends or len(items) == _MOST_ITEMS:
             break
         strings.append(as_json(probe.text))
         probe = yield from probe_after(f"{key} [{', '.join(strings)},")
-        spans = [s for s in probe.spans if any(_ENUMERATES.fullmatch(text, e, s[0]) for e in ends)]
+        spans = [s for s in probe.spans if any(ENUMERATES.fullmatch(text, e, s[0]) for e in ends)]
     return items
 
 
