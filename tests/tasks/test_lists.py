@@ -64,6 +64,34 @@ def test_a_written_list_ends_with_the_texts_enumeration(tokenizer, text, written
     assert output.value == Names(people=kept)
 
 
+def test_the_list_of_an_item_is_written_too(tokenizer):
+    person = pydantic.create_model("Person", name=(Quote, ...), guests=(list[Quote], []))
+    llm = marker(tokenizer, KINDS, {"people": [{"name": "aunt", "guests": ["mum", "dad"]}]})
+    record = pydantic.create_model("Parties", people=(list[person], ...))
+    (output,) = llm.extract("my aunt invited mum and dad", record)
+    assert output.value.model_dump() == {"people": [{"name": "aunt", "guests": ["mum", "dad"]}]}
+
+
+@pytest.mark.parametrize(
+    ("text", "cities"),
+    [
+        ("Ana saw Oslo and Lima, and Ben saw Rome.", [["Oslo", "Lima"], ["Rome"]]),
+        ("Oslo has Ana and Rome has Ben.", [["Oslo"], ["Rome"]]),
+        ("Ana and Ben saw Oslo.", [["Oslo"], ["Oslo"]]),
+        ("Ana\n- Oslo\n- Lima\nBen\n- Rome", [["Oslo", "Lima"], ["Rome"]]),
+        ("Ana\nBen\n- Rome", [[], ["Rome"]]),
+        ("In: Oslo\nWho: Ana\n\nIn: Rome\nWho: Ben", [["Oslo"], ["Rome"]]),
+    ],
+)
+def test_an_items_list_has_neither_its_name_nor_another_items_terms(tokenizer, text, cities):
+    person = pydantic.create_model("Person", name=(Quote, ...), cities=(list[Quote], []))
+    kinds = dict.fromkeys(["Oslo", "Lima", "Rome"], "cities")
+    kinds |= dict.fromkeys(["Ana", "Ben"], "other" if "Ana and Ben" in text else "cities")
+    llm = marker(tokenizer, kinds, {"people": [{"name": "Ana"}, {"name": "Ben"}]})
+    (output,) = llm.extract(text, pydantic.create_model("Trips", people=(list[person], ...)))
+    assert [each.cities for each in output.value.people] == cities
+
+
 def marker(tokenizer, kinds, first_items=()):
     """It marks the words that `kinds` has, calls each its kind, and gives these first items."""
 

@@ -101,6 +101,8 @@ class Place:
     window: Span | None = None
     # The words that name that item. Of several mentions of a value, the nearest is its own.
     anchor: Span | None = None
+    # The words that are about that item and no other. Its lists of terms come from there.
+    stretch: Span | None = None
 
     @property
     def source(self) -> str:

@@ -5,6 +5,7 @@ in the model's own words, are written in the ordinary way once a probe has shown
 """
 
 import collections
+import dataclasses
 import re
 import statistics
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from tokenrail.grammar.schema.nodes import Node
 from tokenrail.grammar.schema.options import alternatives_of
 from tokenrail.grammar.schema.text_fields import is_quote, item_or_self, list_shape, strings_of
 from tokenrail.tasks.driver import Task
-from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, value_in
+from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, overlaps, value_in
 from tokenrail.tasks.items import Item, list_finding
 from tokenrail.tasks.marking_prompt import Example
 from tokenrail.tasks.marks import Mention, MentionReader, Unfinished
@@ -71,7 +72,7 @@ class ListFinder:
     def find(self, place: Place) -> Task[dict[str, Finding]]:
         if not place.abilities.can_probe:
             return {}
-        terms = self._terms
+        terms, place = self._terms, dataclasses.replace(place, window=place.stretch or place.window)
         asked = [field for field in self._fields if field not in terms or field in self._unknown]
         source, path = Source.of(place.source), self._group.path
         queries = [
@@ -86,6 +87,9 @@ class ListFinder:
                 mentions = yield from self._reader.read(place)
                 begun = self._to_begin(marked, first, place)
                 mentions = yield from with_written(mentions, begun, place, path)
+                # The words that name a list's item are taken.
+                anchor = place.anchor
+                mentions = [m for m in mentions if not (anchor and overlaps(m.span, anchor))]
                 findings |= {
                     field.name: finding
                     for field, finding in lists_of(terms, mentions, source, place.is_part)

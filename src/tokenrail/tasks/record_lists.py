@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from tokenrail.tasks.items import Item, list_finding
 from tokenrail.tasks.nested import Inner, inner_group, object_finding
 from tokenrail.tasks.pointed_fields import kinds_of
 from tokenrail.tasks.probes import PRESENT, Probed, is_copied, is_parsed, probed
-from tokenrail.tasks.splitting import segments
+from tokenrail.tasks.splitting import ENUMERATES, last_boundary, segments
 from tokenrail.types.query import Probe, Query, Scoring
 from tokenrail.types.results import FieldReport, Span
 
@@ -102,7 +103,12 @@ def _find_list(records: _RecordList, place: Place) -> Task[Finding | None]:
     first = dataclasses.replace(
         first, abilities=dataclasses.replace(place.abilities, can_score=False)
     )
-    windows = _windows(source.text, place.bounds, [anchor.spans[0] for anchor in anchors])
+    spans = [anchor.spans[0] for anchor in anchors]
+    windows = _windows(source.text, place.bounds, spans)
+    # What stands far before the first item is about something else.
+    stretches = _stretches(
+        source.text, (min(windows, default=place.bounds)[0], place.bounds[1]), spans
+    )
     tasks = [
         records.others.find(
             dataclasses.replace(
@@ -110,9 +116,10 @@ def _find_list(records: _RecordList, place: Place) -> Task[Finding | None]:
                 before=f"{first.up_to(name)} {as_json(anchor.text)}, ",
                 window=window,
                 anchor=anchor.spans[0],
+                stretch=stretch,
             )
         )
-        for anchor, window in zip(anchors, windows, strict=True)
+        for anchor, window, stretch in zip(anchors, windows, stretches, strict=True)
     ]
     items = _items(records, anchors, windows, (yield from together(tasks)), source)
     return list_finding(records.field, list(items), absence, place.is_part)
@@ -161,6 +168,21 @@ def _windows(text: str, bounds: Span, anchors: list[Span]) -> list[Span]:
             (edges[bisect.bisect_left(edges, first)], edges[bisect.bisect_right(edges, last) - 1])
         )
     return windows
+
+
+def _stretches(text: str, bounds: Span, anchors: list[Span]) -> Iterator[Span]:
+    """For each item, the text from its own clause up to the next item's.
+
+    Items that are named in a row, as in "Ana and Ben speak French", share what follows them.
+    """
+    inner = [
+        last_boundary(text, end, start)
+        for (_, end), (start, _) in itertools.pairwise(anchors)
+        if "\n" in text[end:start] or not ENUMERATES.fullmatch(text, end, start)
+    ]
+    cuts = [bounds[0], *inner, bounds[1]]
+    for start, end in anchors:
+        yield cuts[bisect.bisect_right(cuts, start) - 1], cuts[bisect.bisect_left(cuts, end)]
 
 
 def _items(

@@ -23,10 +23,10 @@ _PARAGRAPH, _SENTENCE, _LINE, _CLAUSE, _WORD, _CHARACTER = _BOUNDARIES = [
         r"\X",
     )
 ]
+_AND = r"\b(?:and|or|und|oder|et|ou|y|e)\b"
+_CONJUNCTION = regex.compile(rf"{_AND}\s+")
 # What stands between two items of one enumeration.
-ENUMERATES = regex.compile(
-    r"(?: *(?:[,;/&、•*\r\n-]|\b(?:and|or|und|oder|et|ou|y|e)\b))+ *(?:(?:an?|the) )?"
-)
+ENUMERATES = regex.compile(rf"(?: *(?:[,;/&、•*\r\n-]|{_AND}))+ *(?:(?:an?|the) )?")
 
 
 def size_of(text: str) -> int:
@@ -76,3 +76,11 @@ def segments(text: str) -> list[Span]:
     ends = {each.end() for boundary in (_SENTENCE, _LINE) for each in boundary.finditer(text)}
     ordered = sorted(ends | {0, len(text)})
     return list(itertools.pairwise(ordered))
+
+
+def last_boundary(text: str, start: int, end: int) -> int:
+    """The start of a range's last paragraph, or else line, sentence or clause, or else `end`."""
+    for kinds in ((_PARAGRAPH,), (_SENTENCE, _LINE), (_CLAUSE, _CONJUNCTION)):
+        if ends := [at for kind in kinds for at in _ends(kind, text, start, end)]:
+            return max(ends)
+    return end
