@@ -98,6 +98,17 @@ def test_a_quoted_date_is_one_of_the_texts_dates(tokenizer, wished):
     assert (output.value.date, output.fields["/date"].span) == ("17-06-2018", (8, 18))
 
 
+@pytest.mark.parametrize(("dates", "found"), [("123", "17-06-2018"), ("12 ", None), ("12", None)])
+def test_a_date_that_every_example_has_is_kept_though_it_is_unlikely(tokenizer, dates, found):
+    record = pydantic.create_model("Slip", date=(Quote | None, None))
+    days = [day.strip() and f"0{day}-05-2017" for day in dates]
+    examples = [(f"Till 9, {day}", {"date": day or None}) for day in days]
+    llm = believer(tokenizer, ('{"date": "01-05-2017"}', 1), ('{"date": "17-06-2018"}', 1e-9))
+    dated, undated = llm.extract(["Till 4, 17-06-2018", "Till 4"], record, examples=examples)
+    assert (dated.value.date, undated.value.date) == (found, None)
+    assert not found or dated.fields["/date"].confidence < 0.1
+
+
 def test_an_items_numbers_come_from_its_own_line(tokenizer):
     line = pydantic.create_model("Line", name=(Quote, ...), price=(Decimal, ...))
     record = pydantic.create_model("Bill", items=(list[line], ...))

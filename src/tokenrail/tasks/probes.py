@@ -6,7 +6,7 @@ that copy the same words then compete for them.
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from tokenrail.errors import RequestError
@@ -17,9 +17,10 @@ from tokenrail.grammar.schema.options import alternatives_of
 from tokenrail.grammar.schema.text_fields import is_quote, strings_of
 from tokenrail.mentions.mention import Kind
 from tokenrail.models.probes import likelihood, string_in
-from tokenrail.tasks.blocks import block_noun, find_block
+from tokenrail.tasks.blocks import LineField, find_block, line_field
 from tokenrail.tasks.driver import Task, together
-from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, distance, overlaps
+from tokenrail.tasks.example_lines import lines_of
+from tokenrail.tasks.findings import Field, FieldGroup, Finding, Place, distance, overlaps, value_in
 from tokenrail.tasks.printed import listing, printed_kind, spans_of
 from tokenrail.types.query import Probe, Query
 from tokenrail.types.results import FieldReport, Span
@@ -33,6 +34,8 @@ PRESENT = 0.5
 _MOSTLY = 0.75
 # A date or a number that takes the place of other words keeps this much of its chance.
 _SECOND_CHOICE = 0.2
+# So many examples show that a field is there as a rule.
+_ENOUGH = 3
 
 
 class Probed(NamedTuple):
@@ -87,10 +90,15 @@ class TextFinder:
         self.names = [field.name for field in self._fields]
         self._path, self._sharing = group.path, _sharing_fields(group.examples)
         self._kinds = {field: printed_kind(field, group.examples) for field in self._fields}
-        self._nouns = {field: block_noun(field, group.examples) for field in self._fields}
+        self._lines = {
+            field: lines
+            for field, kind in self._kinds.items()
+            if not kind and (lines := line_field(field, group.examples))
+        }
+        self._usual = {field for field in self._fields if _is_always_there(field, group.examples)}
 
     def find(self, place: Place) -> Task[dict[str, Finding]]:
-        is_needed = any(field.is_optional or self._nouns[field] for field in self._fields)
+        is_needed = self._lines or any(field.is_optional for field in self._fields)
         if not (place.abilities.can_probe and (is_needed or place.window or place.is_part)):
             return {}
         source = Source.of(place.source)
@@ -98,20 +106,14 @@ class TextFinder:
         first = yield from probed(queries, source, place.bounds)
         printed = yield from together(
             [
-                _as_printed(self._kinds[field], query, probe, source, place.bounds)
+                _as_printed(self._kinds[field], query, probe, place, field in self._usual)
                 for field, query, probe in zip(self._fields, queries, first, strict=True)
             ]
         )
-        taken = [
-            probe.spans[0]
-            for field, probe in zip(self._fields, printed, strict=True)
-            if probe.spans and probe.chance >= LEAST_LIKELY and not self._nouns[field]
-        ]
-        mended = [
-            _as_block(self._nouns[field], query, probe, place, taken)
-            for field, query, probe in zip(self._fields, queries, printed, strict=True)
-        ]
-        found = dict(zip(self._fields, (yield from together(mended)), strict=True))
+        found = dict(zip(self._fields, printed, strict=True))
+        if self._lines:
+            asked = dict(zip(self._fields, queries, strict=True))
+            found = yield from _in_lines(self._lines, asked, found, place)
         contest = _Contest(found, self._sharing, self._anchor(place, found.values()))
         findings = {}
         for field, probe in found.items():
@@ -139,42 +141,100 @@ class TextFinder:
         return max(certain)[1] if certain else None
 
 
+def _is_always_there(field: Field, examples: list[tuple[str, Any]]) -> bool:
+    """Whether there are enough examples to tell, and each has a value for the field."""
+    return len(examples) >= _ENOUGH and all(value_in(record, field.name) for _, record in examples)
+
+
 def _as_printed(
-    kind: Kind | None, query: Query, probe: Probed, source: Source, window: Span
+    kind: Kind | None, query: Query, probe: Probed, place: Place, is_usual: bool
 ) -> Task[Probed]:
-    """Ask again among the window's dates or numbers, if the words have digits and are none."""
+    """Ask again among the window's dates or numbers, if the words have digits and are none.
+
+    A field that `is_usual` keeps that answer however unlikely it is, if the model began a value.
+    """
     is_worded = probe.text and not any(map(str.isdigit, probe.text))
     if not kind or is_worded or probe.presence < LEAST_LIKELY:
         return probe
-    low, high = window
+    source, (low, high) = Source.of(place.source), place.bounds
     spans = [(low + start, low + end) for start, end in spans_of(kind, source.text[low:high])]
     if not spans or set(spans) & set(probe.spans):
         return probe
+    again = yield from _among(spans, query, source)
+    if not again.spans:
+        return probe
+    # The model meant these words, if it only wrote more or fewer of them.
+    was_meant = any(overlaps(span, first) for span in again.spans for first in probe.spans)
+    chance = max(again.chance, probe.chance) * (1.0 if was_meant else _SECOND_CHOICE)
+    # A part of a long text need not have what every whole example has.
+    if is_usual and probe.presence >= _SURE and not place.is_part:
+        chance = max(chance, LEAST_LIKELY)
+    return Probed(again.text, again.spans, chance, probe.presence)
+
+
+def _among(spans: list[Span], query: Query, source: Source) -> Task[Probed]:
+    """Probe again, with only these pieces of the source to copy from. The answer is a whole one."""
     words, origins = listing(source.text, spans)
     assert isinstance(query.goal, Probe)
     whole = dataclasses.replace(query, goal=dataclasses.replace(query.goal, least_likely=0.0))
     (again,) = yield from probed([whole], Source.of(words), (0, len(words)))
     meant = [span for own, span in origins.items() if any(overlaps(own, s) for s in again.spans)]
     if not (meant and source.has(text := source.spelling(meant[0]))):
-        return probe
+        return Probed(None, [], 0.0, again.presence)
     same = [span for span in meant if span in source.mentions(meant[0])]
-    # The model meant these words, if it only wrote more or fewer of them.
-    was_meant = any(overlaps(span, first) for span in meant for first in probe.spans)
-    chance = max(again.chance, probe.chance) * (1.0 if was_meant else _SECOND_CHOICE)
-    return Probed(text, same or meant[:1], chance, probe.presence)
+    return Probed(text, same or meant[:1], again.chance, again.presence)
+
+
+def _in_lines(
+    fields: dict[Field, LineField],
+    asked: dict[Field, Query],
+    found: dict[Field, Probed],
+    place: Place,
+) -> Task[dict[Field, Probed]]:
+    """What was `found`, with better answers for the `fields` that have lines to themselves."""
+    text, lines = place.source, lines_of(place.source, place.bounds)
+    # For each field whose probe has only copied a label or a greeting: the other lines.
+    misled = {}
+    for field, (_, shown) in fields.items():
+        varying = [line for line in lines if not shown.is_fixed(text[slice(*line)])]
+        touched = {line for line in lines for span in found[field].spans if overlaps(line, span)}
+        if touched and touched.isdisjoint(varying):
+            misled[field] = varying
+    found = found | {field: Probed(None, [], 0.0, found[field].presence) for field in misled}
+
+    def taken(without: Container[Field]) -> list[Span]:
+        others = (probe for field, probe in found.items() if field not in without)
+        return [probe.spans[0] for probe in others if probe.spans and probe.chance >= LEAST_LIKELY]
+
+    # Single lines go first, as a block would run over them.
+    blocks = [field for field in fields if fields[field].noun]
+    for turn, unsettled in ([f for f in fields if f not in blocks], fields), (blocks, blocks):
+        tasks = [_as_block(fields[f], asked[f], found[f], place, taken(unsettled)) for f in turn]
+        found |= zip(turn, (yield from together(tasks)), strict=True)
+    for field, varying in misled.items():
+        claimed = taken([field])
+        free = [line for line in varying if not any(overlaps(line, span) for span in claimed)]
+        if free and not found[field].spans:
+            found[field] = yield from _among(free, asked[field], Source.of(text))
+    return found
 
 
 def _as_block(
-    noun: str | None, query: Query, probe: Probed, place: Place, taken: list[Span]
+    field: LineField, query: Query, probe: Probed, place: Place, taken: list[Span]
 ) -> Task[Probed]:
-    """Take a run of lines in place of the probe's words, unless the model is sure of those."""
-    is_doubtful = probe.presence >= LEAST_LIKELY and probe.chance < _SURE
-    if not (noun and is_doubtful and place.abilities.can_score):
+    """Take a run of lines in place of the probe's words, unless the model is sure of those.
+
+    If the examples have several lines, it may be just as sure of the first alone.
+    """
+    is_sure = probe.chance >= _SURE and not (field.shown.can_teach and field.shown.is_block)
+    if is_sure or probe.presence < LEAST_LIKELY or not place.abilities.can_score:
         return probe
     source = Source.of(place.source)
-    block = yield from find_block(place, query, noun, next(iter(probe.spans), None), taken)
-    if not block or block.span in probe.spans or not source.has(source.spelling(block.span)):
+    block = yield from find_block(place, query, field, next(iter(probe.spans), None), taken)
+    if not block or not source.has(source.spelling(block.span)):
         return probe
+    if block.span in probe.spans:
+        return probe._replace(chance=max(probe.chance, block.chance))
     return Probed(source.spelling(block.span), [block.span], block.chance, probe.presence)
 
 
