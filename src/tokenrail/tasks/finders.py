@@ -9,8 +9,8 @@ from tokenrail.tasks.findings import FieldGroup, Finder, Finding, Place
 from tokenrail.tasks.lists import ListFinder
 from tokenrail.tasks.nested import ObjectFinder
 from tokenrail.tasks.pointing import PointingFinder
-from tokenrail.tasks.probes import TextFinder
 from tokenrail.tasks.record_lists import RecordListFinder
+from tokenrail.tasks.strings import TextFinder
 
 # A field goes to the first of these that takes it, or else to those of objects.
 _KINDS: list[Callable[[FieldGroup], Finder]] = [PointingFinder, ListFinder, TextFinder]
