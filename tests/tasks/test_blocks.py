@@ -154,3 +154,21 @@ def test_brackets_stay_if_an_example_has_them(tokenizer):
 )
 def test_only_several_values_on_lines_among_others_teach_anything(examples):
     assert line_field(top_fields(JsonSchema(Shop))[0], examples) is None
+
+
+@pytest.mark.parametrize(
+    "examples",
+    [
+        # Two orders, each of which also names an older one.
+        [(f"Order\nAB-{n}1\nReplaces\nAB-{n}0\nThanks", {"name": f"AB-{n}1"}) for n in (3, 4)],
+        # The items of one list.
+        [
+            ("Order\nAB-31\nTea\nMilk\nof\nthese\ngoods\nwith\nThanks", {"name": name})
+            for name in ("AB-31", "Tea", "Milk")
+        ],
+    ],
+)
+def test_a_line_that_is_like_a_value_is_no_part_of_the_layout(examples):
+    shown = line_field(top_fields(JsonSchema(Shop))[0], examples).shown
+    assert not shown.is_fixed("AB-77")
+    assert shown.is_fixed("Thanks") == (len(dict(examples)) > 1)

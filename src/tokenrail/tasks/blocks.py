@@ -104,8 +104,8 @@ def find_block(
         is_lone = run.first == run.last
         return None if is_lone else Block((lines[run.first + 1][0], last[1]), run.chance)
     start, end = yield from _trimmed(place, query, (start, end), last, own)
-    is_usual = not shown.values or any(value.endswith(")") for value in shown.values)
-    aside = None if is_usual else _ASIDE.search(text, start + 1, end)
+    keeps_aside = noun or any(value.endswith(")") for value in shown.values)
+    aside = None if keeps_aside else _ASIDE.search(text, start + 1, end)
     return Block((start, aside.start() if aside else end), run.chance)
 
 

@@ -40,29 +40,39 @@ class ExampleLines:
         self._lines: list[str] = []
         self._are_own: list[bool] = []
         # For each value that stands in its text: how many lines it has to itself.
-        counts = []
-        # In how many examples each form of a line stands with no field's value in it.
+        self._counts: list[int] = []
+        # In how many texts each form of a line stands with no field's value in it.
         self._uses: collections.Counter[str] = collections.Counter()
-        for text, record in examples[:_MOST_EXAMPLES]:
-            value, lines = value_in(record, field.name), lines_of(text, (0, len(text)))
-            given = [str(each) for _, each in leaves_of(record) if each]
-            self._uses.update(
-                {
-                    _form_of(line)
-                    for line in (text[slice(*each)] for each in lines)
-                    if not any(line in each or each in line for each in given)
-                }
-            )
-            if spans := list(itertools.islice(Source.of(text).spans(value or ""), MOST_MENTIONS)):
-                self.values.append(value)
-                self._lines += [text[slice(*line)] for line in lines]
-                self._are_own += [any(overlaps(line, span) for span in spans) for line in lines]
-                counts.append(max(_count_filled(text, lines, span) for span in spans))
+        # The items of a list are examples with the same text.
+        records = collections.defaultdict(list)
+        for text, record in examples:
+            records[text].append(record)
+        for text in itertools.islice(records, _MOST_EXAMPLES):
+            self._add(text, records[text], field.name)
+        for line in itertools.compress(self._lines, self._are_own):
+            del self._uses[_form_of(line)]
+        counts, others = self._counts, self._are_own.count(False)
         # Whether most values fill several lines.
         self.is_block = 2 * sum(count > 1 for count in counts) > len(counts)
-        filling, others = sum(map(bool, counts)), self._are_own.count(False)
         # Whether most values, and several, have lines of their own among others.
+        filling = sum(map(bool, counts))
         self.can_teach = 2 * filling > max(len(counts), 2) and others >= _FEWEST_OTHERS * filling
+
+    def _add(self, text: str, records: list[Any], name: str) -> None:
+        lines, source = lines_of(text, (0, len(text))), Source.of(text)
+        words = [text[slice(*line)] for line in lines]
+        given = [str(each) for _, each in leaves_of(records) if each]
+        unused = (line for line in words if not any(line in each or each in line for each in given))
+        self._uses.update(set(map(_form_of, unused)))
+        own: list[Span] = []
+        for value in filter(None, (value_in(record, name) for record in records)):
+            if spans := list(itertools.islice(source.spans(value), MOST_MENTIONS)):
+                self.values.append(value)
+                self._counts.append(max(_count_filled(text, lines, span) for span in spans))
+                own += spans
+        if own:
+            self._lines += words
+            self._are_own += [any(overlaps(line, span) for span in own) for line in lines]
 
     @property
     def share(self) -> float:
