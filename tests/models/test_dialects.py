@@ -242,9 +242,9 @@ def test_an_engine_marks_a_lists_items(served, owner, has_logprobs):
     (output,) = llm.extract("fly to New York in May", record, examples=examples)
     assert output.value.cities == ["New York"] and output.fields["/cities/0"].span == (7, 15)
     assert (output.fields["/cities/0"].confidence is not None) == has_logprobs
-    # With logprobs, the list is also written.
+    # With logprobs, its first item is also probed, which takes vLLM two requests.
     body, *written = server.bodies
-    assert bool(written) == has_logprobs
+    assert len(written) == has_logprobs * (2 if owner == "vllm" else 1)
     grammar = body.get("grammar") or body["structured_outputs"]["grammar"]
     assert derives(grammar, marked) and not derives(grammar, "fly to [New York](cities) in May")
 
